@@ -1,0 +1,5 @@
+"""`python -m ovdebug`."""
+
+from ovdebug.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The one exception and the one warning that ovdebug raises."""
+
+import importlib.util
+import re
+
+
+class OvdebugError(Exception):
+    """Something could not be done. A mismatch is a result, never this error."""
+
+
+class OvdebugWarning(UserWarning):
+    """Something was done differently than asked, or could not be known."""
+
+
+def require_hf(purpose: str, *modules: str) -> None:
+    """Refuse, naming the extra, when a module that `purpose` needs is not installed."""
+    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
+        raise OvdebugError(
+            f"{purpose} needs {', '.join(missing)}. Install ovdebug's `hf` extra: "
+            'pip install ".[hf]" in a clone of ovdebug.'
+        )
+
+
+def native_reason(error: BaseException) -> str:
+    """Return the cause in an OpenVINO exception, without the C++ source locations that wrap it."""
+    lines = [line.strip() for line in str(error).splitlines()]
+    causes = [line for line in lines if line and not re.match(r"(Exception from |Check '.*' failed at )\S+:$", line)]
+    return " ".join(causes or lines)[:600].rstrip(". ") or type(error).__name__

@@ -1,0 +1,47 @@
+"""Writing files whole or not at all, under names that every operating system accepts."""
+
+import hashlib
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ovdebug.errors import OvdebugError
+
+StrPath = str | os.PathLike[str]
+
+_PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?")
+
+
+@contextmanager
+def replacing(path: StrPath) -> Iterator[Path]:
+    """Yield a scratch path that becomes `path` only when the block succeeds."""
+    target = Path(path)
+    scratch = target.parent / f".{uuid.uuid4().hex[:12]}.partial"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield scratch
+            scratch.replace(target)
+        finally:
+            scratch.unlink(missing_ok=True)
+    except OSError as error:
+        raise OvdebugError(
+            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another place."
+        ) from error
+
+
+def write_text(path: StrPath, text: str) -> None:
+    """Write UTF-8 text atomically."""
+    with replacing(path) as scratch:
+        scratch.write_bytes(text.encode())
+
+
+def file_stem(name: str) -> str:
+    """Return a file name for a tensor name. Distinct names stay distinct, also where case is ignored."""
+    if _PLAIN_NAME.fullmatch(name):
+        return name
+    digest = hashlib.sha256(name.encode(errors="backslashreplace")).hexdigest()[:10]
+    return f"{re.sub(r'[^A-Za-z0-9]+', '_', name)[:80]}~{digest}"

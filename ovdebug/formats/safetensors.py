@@ -1,0 +1,52 @@
+"""safetensors files, mapped and not copied, with bf16 and f8 values in their true types."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ovdebug.errors import OvdebugError
+from ovdebug.tensors.elements import ELEMENT_TYPES
+from ovdebug.tensors.view import View, describe
+
+_OTHER_NAMES = {"BOOL": "boolean", "F8_E4M3": "f8e4m3", "F8_E5M2": "f8e5m2", "F8_E8M0": "f8e8m0"}
+
+
+class Archive:
+    """The tensors and the metadata of one file."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            # The library checks the header against the file, but its NumPy loader copies and has no f8.
+            with safe_open(path, framework="numpy") as checked:
+                self.metadata: dict[str, str] = checked.metadata() or {}
+        except SafetensorError as error:
+            raise OvdebugError(f"it is not a whole safetensors file ({error}). Copy or write it again.") from error
+        data = np.asarray(np.memmap(path, np.uint8, mode="r"))
+        end = 8 + int.from_bytes(data[:8].tobytes(), "little")
+        self._header = json.loads(data[8:end].tobytes())
+        self._header.pop("__metadata__", None)
+        self._data = data[end:]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._header)
+
+    def view(self, name: str) -> View:
+        entry = self._header[name]
+        element = ELEMENT_TYPES.get(_OTHER_NAMES.get(entry["dtype"], entry["dtype"].lower()))
+        if element is None:
+            found = describe(entry["dtype"], entry["shape"])
+            raise OvdebugError(f"{name!r} is {found}, a type that OpenVINO lacks. Save it as F32.")
+        return View.of_bytes(self._data[slice(*entry["data_offsets"])], element, entry["shape"])
+
+
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
+    """Write arrays of types that safetensors has. A failure of the disk is an OSError."""
+    try:
+        save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error

@@ -1,0 +1,1 @@
+"""Element types, conversion, description, statistics, previews and building inputs."""

@@ -1,0 +1,75 @@
+"""Range, mean, spread and counts of special values, in one pass."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovdebug.tensors.view import View
+
+
+@dataclass(frozen=True, slots=True)
+class Statistics:
+    """A summary of a numeric tensor. Range, mean and spread cover its finite values; without any they are None."""
+
+    size: int
+    nan: int
+    inf: int
+    min: float | None
+    max: float | None
+    mean: float | None
+    std: float | None
+
+    @property
+    def all_zeros(self) -> bool:
+        return self.min == self.max == 0 and not self.nan and not self.inf
+
+    @property
+    def alarms(self) -> list[str]:
+        """What a reader must not miss."""
+        counts = [f"{count} {label}" for count, label in ((self.nan, "NaN"), (self.inf, "Inf")) if count]
+        return ["all zeros"] if self.all_zeros else counts
+
+    def __str__(self) -> str:
+        if not self.size:
+            return "empty"
+        parts = []
+        if self.min is not None:
+            low, high = (str(x) if isinstance(x, int) else f"{x:.4g}" for x in (self.min, self.max))
+            parts.append(f"min={low} max={high} mean={self.mean:.4g} std={self.std:.4g}")
+        if self.alarms:
+            parts.append(f"!! {', '.join(self.alarms)}")
+        return " ".join(parts)
+
+
+def measure(view: View) -> Statistics:
+    """Summarise a numeric tensor."""
+    nan = inf = count = 0
+    low, high, mean, spread = math.inf, -math.inf, 0.0, 0.0
+    is_float = view.element.kind == "float"
+    with np.errstate(all="ignore"):
+        for chunk in view.chunks():
+            values = chunk.astype(np.float64 if is_float else view.element.wide, copy=False)
+            least, most = values.min(), values.max()
+            if is_float and not (np.isfinite(least) and np.isfinite(most)):
+                nan += int(np.isnan(values).sum())
+                inf += int(np.isinf(values).sum())
+                values = values[np.isfinite(values)]
+                if not values.size:
+                    continue
+                least, most = values.min(), values.max()
+            least, most = (float(x) if is_float else int(x) for x in (least, most))
+            low, high = min(low, least), max(high, most)
+            # Pieces are merged by their means and root sums of squares, which neither cancel nor overflow.
+            scale = float(max(abs(least), abs(most))) or 1.0
+            scaled = values / scale
+            centre = float(scaled.mean())
+            scaled -= centre
+            share = values.size / (count + values.size)
+            shift = centre * scale - mean
+            spread = math.hypot(spread, math.sqrt(scaled @ scaled) * scale, shift * math.sqrt(count * share))
+            mean += shift * share
+            count += values.size
+    if not count:
+        return Statistics(view.size, nan, inf, None, None, None, None)
+    return Statistics(view.size, nan, inf, low, high, mean, spread / math.sqrt(count))

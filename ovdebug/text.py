@@ -1,0 +1,35 @@
+"""Showing users' text (prompts, tokens, layer names) as text and nothing else."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+
+
+def visible(text: str, keep: str = "") -> str:
+    """Escape what a terminal would act on or hide, except the characters in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+
+def listing(names: Sequence[object], limit: int = 6) -> str:
+    """Join the first few names, and count the rest."""
+    shown = ", ".join(visible(str(name)) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def nearest(name: str, names: Iterable[str]) -> str:
+    """Return the three names that look most like `name`, for an error message."""
+    return listing(get_close_matches(name, list(names), n=3, cutoff=0)) or "none"
+
+
+def counted(number: int, noun: str) -> str:
+    """Return '1 step' or '2 steps'."""
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def byte_size(count: float) -> str:
+    """Return a size such as '85.8 MB'."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count:.0f} B"

@@ -1,0 +1,1 @@
+"""Token display and logit metrics."""
