@@ -1,0 +1,64 @@
+"""The command line: parse arguments, call the library, show the result."""
+
+import os
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from ovdebug import __version__, telemetry
+from ovdebug.cli import compare, show
+from ovdebug.cli.console import say
+from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (show.show, compare.compare):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ovdebug {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """A debugger for OpenVINO GenAI.
+
+    Exit status: 0 fine, 1 a difference or a fault was found, 2 could not run.
+    """
+
+
+def main() -> None:
+    """Run the command line. Whatever stops it gives one message and exit status 2, so that 1 always is a result."""
+    telemetry.opt_out()
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    show_warning = warnings.showwarning
+
+    def show_note(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, OvdebugWarning):
+            say(f"note: {message}")
+        else:
+            show_warning(message, category, *args, **kwargs)
+
+    warnings.showwarning = show_note
+    try:
+        app(prog_name="ovdebug", windows_expand_args=False)
+    except Exception as error:
+        if os.environ.get("OVDEBUG_TRACEBACK"):
+            raise
+        unexpected = f"{type(error).__name__}: {native_reason(error)}. Set OVDEBUG_TRACEBACK=1 to see where."
+        say(f"error: {error if isinstance(error, OvdebugError) else unexpected}")
+        sys.exit(2)

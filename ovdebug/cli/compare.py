@@ -1,0 +1,44 @@
+"""`ovdebug compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ovdebug.cli import options
+from ovdebug.cli.console import show_json, show_text
+from ovdebug.errors import OvdebugError
+
+
+def compare(
+    actual: Annotated[Path, typer.Argument(help="The file, folder or trace under test.")],
+    expected: Annotated[Path, typer.Argument(help="Its reference.")],
+    name: Annotated[str | None, typer.Option(help="Which tensor of several. In folders, a pattern.")] = None,
+    dtype: options.Dtype = None,
+    shape: options.Shape = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    name_map: options.NameMap = None,
+    everything: Annotated[bool, typer.Option("--all", help="Show every layer and step.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Compare two tensor files, two folders of them, or two traces."""
+    for path in (actual, expected):
+        if not path.exists():
+            raise OvdebugError(f"Cannot read {path}: No such file or directory. Check the path.")
+    if actual.is_dir() != expected.is_dir():
+        raise OvdebugError(f"Of {actual} and {expected}, one is a file and one a folder. Give two of a kind.")
+    if actual.is_dir():
+        from ovdebug.report.traces import diff_text
+        from ovdebug.traces.diff import diff
+
+        found = diff(actual, expected, only=name, names=options.parse_name_map(name_map), rtol=rtol, atol=atol)
+        show_json(found) if as_json else show_text(diff_text(found, everything))
+        raise typer.Exit(0 if found else 1)
+    from ovdebug.checks.files import compare_files
+
+    result = compare_files(actual, expected, name, dtype, options.parse_shape(shape), rtol=rtol, atol=atol)
+    if not result.size:
+        raise OvdebugError(f"{actual} and {expected} hold no values, so nothing was compared.")
+    show_json(result) if as_json else show_text(result)
+    raise typer.Exit(0 if result else 1)

@@ -1,0 +1,14 @@
+"""Aligned columns of plain text."""
+
+from collections.abc import Sequence
+
+from ovdebug.text import visible
+
+
+def table(rows: Sequence[Sequence[object]], align: str = "") -> str:
+    """Lay out rows. `align` has a `>` for each column that is flush right."""
+    cells = [[visible(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    sides = align.ljust(len(widths), "<")
+    lines = ("  ".join(f"{c:{side}{w}}" for c, side, w in zip(row, sides, widths, strict=True)) for row in cells)
+    return "\n".join(line.rstrip() for line in lines)

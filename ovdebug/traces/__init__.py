@@ -1,0 +1,1 @@
+"""Events, the hooks that take them, recording, and aligning two recordings."""

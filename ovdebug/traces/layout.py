@@ -1,0 +1,72 @@
+"""The trace format on disk. docs/traces.md describes it for other readers."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovdebug.errors import OvdebugError
+from ovdebug.traces.event import Run, Tokens
+
+FORMAT = "ovdebug-trace"
+VERSION = 1
+MANIFEST = "manifest.json"
+# The key, in each safetensors file's metadata, of the JSON list that describes its tensors.
+INDEX = "tensors"
+PART_GLOB = "run*-step*-*.safetensors"
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    """What a trace says of itself. `files` maps a run's number and a step to the files that hold it."""
+
+    complete: bool
+    statistics_only: bool
+    versions: dict[str, str]
+    runs: list[Run]
+    files: dict[tuple[int, int], list[Path]]
+
+
+def part_name(run: int, step: int, serial: int) -> str:
+    return f"run{run}-step{step:05d}-{serial}.safetensors"
+
+
+def is_trace(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Read and check a trace's manifest."""
+    path = folder / MANIFEST
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] != FORMAT:
+            raise ValueError(f"its format is {data['format']!r}")
+        if data["version"] > VERSION:
+            raise OvdebugError(
+                f"{path} is a trace of format {data['version']}, but this ovdebug reads up to {VERSION}. "
+                "Upgrade ovdebug."
+            )
+        runs = [_run(entry) for entry in data["runs"]]
+        files = {
+            (int(step["run"]), int(step["step"])): [_inside(folder, name) for name in step["files"]]
+            for step in data["steps"]
+        }
+        return Manifest(bool(data["complete"]), bool(data["statistics_only"]), dict(data["versions"]), runs, files)
+    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise OvdebugError(f"{path} is not the manifest of a trace ({cause}). Copy or record it again.") from error
+
+
+def _run(entry: dict[str, Any]) -> Run:
+    sequences = [Tokens([*map(int, one["prompt_ids"])], [*map(int, one["tokens"])]) for one in entry["sequences"]]
+    known = {key: entry[key] for key in Run.__slots__ if key in entry}
+    known.update(properties=dict(entry["properties"]), generation=dict(entry["generation"]))
+    known.update(notes=[*map(str, entry["notes"])], sequences=sequences)
+    return Run(**known)
+
+
+def _inside(folder: Path, name: str) -> Path:
+    if not isinstance(name, str) or any(mark in name for mark in "/\\:\0") or not name.endswith(".safetensors"):
+        raise OvdebugError(f"{folder / MANIFEST} names {name!r}, which is outside the trace. Record it again.")
+    return folder / name

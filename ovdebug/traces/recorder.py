@@ -1,0 +1,182 @@
+"""Writing events to a trace as they come."""
+
+import json
+import math
+import platform
+import sys
+from collections.abc import Container, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.files import StrPath, replacing, write_text
+from ovdebug.formats.safetensors import write_arrays
+from ovdebug.tensors.packing import pack
+from ovdebug.tensors.statistics import measure
+from ovdebug.traces import layout
+from ovdebug.traces.event import Event, Run
+from ovdebug.traces.hooks import Selection
+from ovdebug.traces.patterns import Patterns
+
+# A step that is larger than this, such as a long prompt, is written in several files.
+_BUFFER_BYTES = 32 << 20
+_PACKAGES = ("ovdebug", "openvino", "openvino_genai", "openvino_tokenizers", "numpy", "torch", "transformers")
+
+
+class Recorder:
+    """The hook that `record` yields."""
+
+    def __init__(
+        self, folder: Path, only: Patterns | None, steps: Container[int] | None, statistics_only: bool, overwrite: bool
+    ) -> None:
+        if layout.is_trace(folder) and not overwrite:
+            raise OvdebugError(f"{folder} already holds a trace. Choose another folder, or ask to overwrite it.")
+        if not layout.is_trace(folder) and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise OvdebugError(f"{folder} exists and is not a trace. Record into a new or an empty folder.")
+        if layout.is_trace(folder):
+            layout.read_manifest(folder)  # Another program's manifest.json is not ours to replace.
+        self.folder = folder
+        self.recorded = 0
+        self._selection = Selection(only)
+        self._steps = steps
+        self._statistics_only = statistics_only
+        self._stale = list(folder.glob(layout.PART_GLOB))
+        self._runs: list[Run] = []
+        self._finished: dict[tuple[int, int], list[str]] = {}
+        self._current: tuple[int, int] | None = None
+        self._files: list[str] = []
+        self._arrays: dict[str, np.ndarray] = {}
+        self._index: dict[str, dict[str, Any]] = {}
+        self._buffered = self._serial = 0
+        self._closed = False
+
+    def __call__(self, event: Event) -> None:
+        if self._closed:
+            raise OvdebugError(f"The recording in {self.folder} is closed. Run inside the `with record(...)` block.")
+        if (self._steps is None or event.step in self._steps) and self._selection.wants(event):
+            self._add(event)
+        if event.ends_step:
+            self._end_step()
+
+    def close(self, complete: bool) -> None:
+        """Write what is left. A step that an error cut short is kept too: it shows how far the run got."""
+        self._closed = True
+        if self.recorded:
+            self._end_step()
+            self._write_manifest(complete)
+        elif complete:
+            self._selection.require_match()
+            raise OvdebugError(
+                f"Nothing was recorded in {self.folder}. Pass the hook to a Stepper, open_pipeline or watch, "
+                "and check that the run reaches the steps asked for."
+            )
+
+    def _add(self, event: Event) -> None:
+        if not any(run is event.run for run in self._runs):
+            self._runs.append(event.run)
+        place = next(i for i, run in enumerate(self._runs) if run is event.run), event.step
+        if place != self._current:
+            self._end_step()
+            self._current = place
+        view = event.view
+        entry: dict[str, Any] = {"name": event.key, "kind": event.kind, "type": view.element.name, "shape": view.shape}
+        if event.positions:
+            entry["position"] = event.positions[0]
+        if event.assigned:
+            entry["assigned"] = True
+        if self._statistics_only:
+            if view.element.kind != "string":
+                entry["statistics"] = asdict(measure(view))
+        elif view.element.kind == "string":
+            entry["strings"] = event.array.reshape(-1).tolist()
+        else:
+            self._arrays[event.key] = pack(event.array, view.element) if view.element.packed else event.array
+            self._buffered += event.array.nbytes
+        self._index[event.key] = entry
+        self.recorded += 1
+        if self._buffered > _BUFFER_BYTES:
+            self._write_part()
+
+    def _write_part(self) -> None:
+        if not self._index or self._current is None:
+            return
+        arrays, index, self._arrays, self._index, self._buffered = self._arrays, self._index, {}, {}, 0
+        if self._stale:
+            self._write_manifest(complete=False)
+            while self._stale:
+                self._stale.pop().unlink(missing_ok=True)
+        name = layout.part_name(*self._current, self._serial)
+        with replacing(self.folder / name) as scratch:
+            write_arrays(scratch, arrays, {layout.INDEX: json.dumps(list(index.values()))})
+        self._serial += 1
+        self._files.append(name)
+
+    def _end_step(self) -> None:
+        self._write_part()
+        if self._files and self._current is not None:
+            self._finished.setdefault(self._current, []).extend(self._files)
+            self._files = []
+            self._write_manifest(complete=False)
+
+    def _write_manifest(self, complete: bool) -> None:
+        manifest = {
+            "format": layout.FORMAT,
+            "version": layout.VERSION,
+            "complete": complete,
+            "statistics_only": self._statistics_only,
+            "versions": versions(),
+            "runs": [_run_entry(run, number) for number, run in enumerate(self._runs)],
+            "steps": [{"run": run, "step": step, "files": files} for (run, step), files in self._finished.items()],
+        }
+        write_text(self.folder / layout.MANIFEST, json.dumps(manifest, default=str))
+
+
+@contextmanager
+def record(
+    folder: StrPath,
+    *,
+    only: Patterns | None = None,
+    steps: Container[int] | None = None,
+    statistics_only: bool = False,
+    overwrite: bool = False,
+) -> Iterator[Recorder]:
+    """Yield a hook that writes its events to a trace. Each finished step is on disk before the next one starts."""
+    recorder = Recorder(Path(folder), only, steps, statistics_only, overwrite)
+    try:
+        yield recorder
+    except BaseException:
+        with suppress(OvdebugError):
+            recorder.close(complete=False)
+        raise
+    recorder.close(complete=True)
+
+
+_VERSIONS: dict[str, str] = {}
+
+
+def versions() -> dict[str, str]:
+    """Return the versions of Python, the system and the libraries that this process has loaded."""
+    if not _VERSIONS:
+        _VERSIONS.update(python=platform.python_version(), system=f"{platform.system()} {platform.machine()}")
+    for package in _PACKAGES:
+        loaded = "openvino_genai" if package == "openvino_tokenizers" else package
+        if package not in _VERSIONS and loaded in sys.modules:
+            try:
+                _VERSIONS[package] = metadata.version(package)
+            except metadata.PackageNotFoundError:
+                _VERSIONS[package] = "unknown"
+    return dict(_VERSIONS)
+
+
+def _run_entry(run: Run, number: int) -> dict[str, Any]:
+    entry = {key: getattr(run, key) for key in Run.__slots__}
+    entry["sequences"] = [{"prompt_ids": one.prompt_ids, "tokens": one.tokens} for one in run.sequences]
+    for key in ("properties", "generation"):
+        # Strict JSON has no Infinity.
+        entry[key] = {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry[key].items()}
+    return entry | {"number": number}

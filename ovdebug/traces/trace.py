@@ -1,0 +1,179 @@
+"""Reading a recorded trace, or a folder of tensor files as if it were one."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.files import StrPath, file_stem
+from ovdebug.formats import folders, registry
+from ovdebug.formats.safetensors import Archive
+from ovdebug.formats.stored import Stored, Wanted
+from ovdebug.tensors.elements import element_type
+from ovdebug.tensors.statistics import Statistics
+from ovdebug.tensors.view import View
+from ovdebug.text import counted, listing, nearest, visible
+from ovdebug.traces import layout
+from ovdebug.traces.event import Run
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One tensor of a trace, not yet read. In a statistics-only trace it has `statistics` and no values."""
+
+    name: str
+    kind: str
+    # Takes the tensor that this one will be compared with, if any, which lends its shape to a file without one.
+    open: Callable[[View | None], Stored]
+    statistics: Statistics | None = None
+    type: str | None = None
+    shape: tuple[int, ...] | None = None
+    # The position in the sequence of the first row.
+    position: int | None = None
+
+
+class Trace:
+    """The tensors of one run, by step and name: `trace[0, "logits"]`. Files are read when asked for."""
+
+    def __init__(self, folder: StrPath, run: int = 0) -> None:
+        self.folder = Path(folder)
+        if not self.folder.is_dir():
+            raise OvdebugError(f"{folder} is not a folder. Give a recorded trace or a folder of tensor files.")
+        self._cache: dict[int, dict[str, Entry]] = {}
+        self._manifest = layout.read_manifest(self.folder) if layout.is_trace(self.folder) else None
+        self._files: dict[int, list[Path]] = {}
+        self._dumps: dict[int, list[folders.Dump]] = {}
+        if self._manifest:
+            self.runs = len(self._manifest.runs)
+            self._files = {step: files for (number, step), files in self._manifest.files.items() if number == run}
+        else:
+            self.runs = 1 + sum(path.is_dir() for path in self.folder.glob("run[0-9]*"))
+        if not 0 <= run < self.runs:
+            raise OvdebugError(f"{folder} holds {counted(self.runs, 'run')}, so there is no run {run}.")
+        if not self._manifest:
+            for dump in folders.scan(folders.run_folder(self.folder, run)):
+                self._dumps.setdefault(dump.step, []).append(dump)
+        self.run = self._manifest.runs[run] if self._manifest else Run("files", run)
+        self.steps = sorted(self._files or self._dumps)
+        if not self.steps:
+            raise OvdebugError(
+                f"{folder} holds no tensors. Expected a trace, or files such as step0/logits.npy. Check the path."
+            )
+
+    @property
+    def recorded(self) -> bool:
+        """Whether this is a trace of `record`, rather than a folder of files."""
+        return self._manifest is not None
+
+    @property
+    def complete(self) -> bool:
+        """False when the recording was killed or ended in an error."""
+        return self._manifest is None or self._manifest.complete
+
+    @property
+    def statistics_only(self) -> bool:
+        return self._manifest is not None and self._manifest.statistics_only
+
+    @property
+    def versions(self) -> dict[str, str]:
+        return self._manifest.versions if self._manifest else {}
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """The ids that the first sequence was fed at step 0."""
+        return self.run.sequences[0].prompt_ids if self.run.sequences else []
+
+    @property
+    def tokens(self) -> list[int]:
+        """The token that the first sequence took at each step."""
+        return self.run.sequences[0].tokens if self.run.sequences else []
+
+    def names(self, step: int | None = None) -> list[str]:
+        """Return the names at one step, or at any, in the order of the run."""
+        steps = self.steps if step is None else [step]
+        return list(dict.fromkeys(name for one in steps for name in self.entries(one)))
+
+    def entries(self, step: int) -> dict[str, Entry]:
+        """Return a step's tensors by name; none for a step that the trace lacks."""
+        if step not in self._cache:
+            # One step at a time, or a long trace would keep thousands of files mapped.
+            self._cache = {step: self._recorded_entries(step) if self._manifest else self._file_entries(step)}
+        return self._cache[step]
+
+    def find(self, step: int, name: str) -> Entry | None:
+        """Return a tensor's entry, also where a file name had to stand in for its name."""
+        entries = self.entries(step)
+        return entries.get(name) or (None if self._manifest else entries.get(file_stem(name)))
+
+    def __getitem__(self, key: tuple[int, str]) -> np.ndarray:
+        step, name = key
+        if step not in self.steps:
+            raise OvdebugError(f"{self.folder} has no step {step}. It has {listing(self.steps)}.")
+        if (entry := self.find(step, name)) is None:
+            closest = nearest(name, self.entries(step))
+            raise OvdebugError(f"{self.folder} has no {name!r} at step {step}. Closest: {closest}.")
+        return np.array(entry.open(None).view.array())
+
+    def __contains__(self, key: tuple[int, str]) -> bool:
+        return self.find(*key) is not None
+
+    def __repr__(self) -> str:
+        return f"<Trace {visible(str(self.folder))}: {counted(len(self.steps), 'step')}>"
+
+    def _file_entries(self, step: int) -> dict[str, Entry]:
+        dumps: dict[str, folders.Dump] = {}
+        for dump in self._dumps.get(step, []):
+            if (first := dumps.setdefault(dump.name, dump)) is not dump:
+                raise OvdebugError(f"{first.path} and {dump.path} both hold {dump.name!r} at step {step}. Remove one.")
+        return {name: Entry(name, dump.kind, partial(_open_dump, dump)) for name, dump in dumps.items()}
+
+    def _recorded_entries(self, step: int) -> dict[str, Entry]:
+        entries = {}
+        for path in self._files.get(step, []):
+            try:
+                archive = Archive(path)
+                for item in json.loads(archive.metadata[layout.INDEX]):
+                    statistics = Statistics(**item["statistics"]) if "statistics" in item else None
+                    opener = partial(self._open_recorded, path, archive, item)
+                    described = item["type"], tuple(item["shape"]), item.get("position")
+                    entries[item["name"]] = Entry(str(item["name"]), item["kind"], opener, statistics, *described)
+            except (OSError, OvdebugError, ValueError, KeyError, TypeError) as error:
+                raise _damaged(path, error) from error
+        return entries
+
+    def _open_recorded(self, path: Path, archive: Archive, item: dict[str, Any], like: View | None) -> Stored:
+        if self.statistics_only:
+            raise OvdebugError(f"{self.folder} holds statistics and no values. Record it again with values.")
+        try:
+            element, shape = element_type(item["type"]), tuple(item["shape"])
+            if element.kind == "string":
+                return Stored(View.of_array(np.array(item["strings"], dtype=str).reshape(shape)))
+            view = archive.view(item["name"])
+            if not element.packed:
+                return Stored(view)
+            packed = View.of_bytes(view.storage, element, shape)
+            if view.shape != (element.nbytes(packed.size),):
+                raise ValueError(f"{item['name']!r} has the wrong length")
+            return Stored(packed)
+        except (OvdebugError, ValueError, KeyError, TypeError) as error:
+            raise _damaged(path, error) from error
+
+
+def as_trace(trace: "Trace | StrPath") -> Trace:
+    return trace if isinstance(trace, Trace) else Trace(trace)
+
+
+def _open_dump(dump: folders.Dump, like: View | None) -> Stored:
+    if like is None:
+        return registry.read(dump.path, Wanted(dump.member))
+    return registry.shaped_like(registry.read(dump.path, Wanted(dump.member, like.element, like.shape)), like)
+
+
+def _damaged(path: Path, error: Exception) -> OvdebugError:
+    cause = str(error).rstrip(".") if not isinstance(error, KeyError) else f"it lacks {error}"
+    return OvdebugError(f"Cannot read {path} of the trace: {cause}. Copy the whole folder, or record it again.")
