@@ -12,6 +12,13 @@ _MODULES = {
     "errors": ("OvdebugError", "OvdebugWarning"),
     "tensors.convert": ("to_numpy", "to_tensor"),
     "tensors.preview": ("flat_preview", "preview", "print_array", "print_expr", "print_tensor"),
+    "tensors.description": ("tensor_type",),
+    "tensors.fitting": ("fit", "per_token"),
+    "tensors.making": (
+        *("zeros", "ones", "lowest", "highest", "ramp", "from_bitmap", "from_bytes"),
+        *("bf16_to_f32", "f32_to_bf16", "first_scalar"),
+    ),
+    "graph.weights": ("weights",),
     "formats.registry": ("from_npy", "load", "save"),
     "checks.comparison": ("Comparison", "assert_close", "compare", "max_diff"),
     "checks.files": ("read_tensor",),
@@ -24,6 +31,10 @@ _MODULES = {
     "traces.diff": ("diff",),
     "runtime.watch": ("watch",),
     "runtime.stepper": ("Stepper",),
+    "runtime.plain": ("infer",),
+    "runtime.pipelines.opening": ("open_pipeline",),
+    "reference.modules": ("watch_module",),
+    "reference.language": ("run_transformers",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -58,7 +58,7 @@ def to_tensor(x: Any, dtype: Any = None) -> Any:
 def assign(target: Any, values: Any) -> None:
     """Write values of the same shape into a live tensor or array, converting them to its type."""
     host = to_host(target) if _is(target, "openvino", "RemoteTensor") else target
-    if not (isinstance(host, np.ndarray) or _is(host, "openvino", "Tensor") or _is(host, "torch", "Tensor")):
+    if not is_tensor(host):
         raise OvdebugError(f"Cannot assign into a {type(target).__name__}. Give an ov.Tensor or a NumPy array.")
     view = as_view(host)
     array = conform(values, view.element, view.shape)
@@ -92,6 +92,17 @@ def copy_tensor(source: Any, target: Any) -> None:
     """Give the `ov.Tensor` `target` the shape and the bytes of `source`, which is of the same type."""
     target.shape = source.shape
     target.data[...] = source.data
+
+
+def is_tensor(x: Any) -> bool:
+    """Whether this is an array or a tensor of some library, and not a container or a number."""
+    kinds = ("openvino", "Tensor"), ("openvino", "RemoteTensor"), ("torch", "Tensor")
+    return isinstance(x, np.ndarray) or any(_is(x, *kind) for kind in kinds)
+
+
+def raw_array(tensor: Any) -> np.ndarray:
+    """Return an `ov.Tensor`'s memory as OpenVINO labels it, for copying into arrays that OpenVINO made."""
+    return tensor.data
 
 
 def _is(x: Any, module: str, name: str) -> bool:

@@ -16,9 +16,8 @@ _KNOWN: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary
 class Vocabulary:
     """The real bytes of every token of a GenAI tokenizer."""
 
-    def __init__(self, ids: dict[bytes, int]) -> None:
-        self._ids = ids
-        self._pieces = {token_id: piece for piece, token_id in ids.items()}
+    def __init__(self, pieces: dict[int, bytes]) -> None:
+        self._pieces = pieces
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Vocabulary":
@@ -33,7 +32,7 @@ class Vocabulary:
                     f"The tokenizer has no vocabulary: {native_reason(error)}. "
                     "Load it from a folder that holds openvino_detokenizer.xml."
                 ) from error
-            _KNOWN[tokenizer] = cls(ids)
+            _KNOWN[tokenizer] = cls({token_id: piece for piece, token_id in ids.items()})
             _KNOWN[tokenizer]._add_twins(tokenizer)
         return _KNOWN[tokenizer]
 
@@ -49,7 +48,8 @@ class Vocabulary:
 
     def find(self, text: str) -> int | None:
         """Return the id of the token that is exactly this text."""
-        return self._ids.get(text.encode())
+        wanted = text.encode(errors="surrogatepass")
+        return max((token_id for token_id, piece in self._pieces.items() if piece == wanted), default=None)
 
     def text(self, ids: Iterable[int]) -> str:
         """Return the tokens' bytes joined as text, special tokens included."""

@@ -86,8 +86,6 @@ class CheckHook:
         if event.run is not self._run:
             self._start(event.run)
         suffix = event.rows.suffix
-        if self._parted.get(suffix, event.step) >= event.step and event.name == "input_ids":
-            self._parted.pop(suffix, None)  # The run was rewound to where it still agreed.
         if suffix in self._parted:
             return
         entry = self.reference.find(event.step, self._names.get(event.key, event.key))

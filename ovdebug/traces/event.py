@@ -1,7 +1,6 @@
 """The one thing that every producer emits and every hook takes."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -150,10 +149,3 @@ def finish(hooks: Iterable[Hook]) -> None:
     for hook in hooks:
         if method := getattr(hook, "finish", None):
             method()
-
-
-@contextmanager
-def finishing(hooks: Iterable[Hook]) -> Iterator[None]:
-    """Finish the hooks when the block ends well. An error in the block is the one worth seeing."""
-    yield
-    finish(hooks)

@@ -1,0 +1,5 @@
+"""Model folders, the module paths of an IR, its weights, and inserting taps and cuts."""
+
+from ovdebug import telemetry
+
+telemetry.opt_out()

@@ -1,0 +1,37 @@
+"""Reading and replacing values with built-in ops alone, which every device can run.
+
+A cut gives a value to a new Result, and lets a new Parameter stand in for it when a flag is set. One compiled model
+then serves any choice of replacements.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import openvino as ov
+import openvino.opset13 as ops
+
+from ovdebug.graph.inline import splice
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """The indices, among the model's outputs and inputs, of one cut's three ends."""
+
+    own: int
+    flag: int
+    value: int
+
+
+def insert_cuts(model: Any, sources: list[Any], flag_shapes: list[list[int]]) -> list[Cut]:
+    """Cut a model at each of these outputs. A flag is a scalar, or a mask that broadcasts over the value."""
+    first_output, first_input = len(model.outputs), len(model.inputs)
+    results, parameters = [], []
+    for number, (source, flag_shape) in enumerate(zip(sources, flag_shapes, strict=True)):
+        flag = ops.parameter(flag_shape, ov.Type.boolean, name=f"ovdebug.flag.{number}")
+        value = ops.parameter(source.get_partial_shape(), source.get_element_type(), name=f"ovdebug.value.{number}")
+        splice(source, lambda own, flag=flag, value=value: ops.select(flag, value, own).output(0))  # type: ignore[misc]
+        results.append(ops.result(source, name=f"ovdebug.own.{number}"))
+        parameters += [flag, value]
+    model.add_results(results)
+    model.add_parameters(parameters)
+    return [Cut(first_output + i, first_input + 2 * i, first_input + 2 * i + 1) for i in range(len(sources))]

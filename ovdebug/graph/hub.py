@@ -1,0 +1,90 @@
+"""Exporting a Hugging Face model once, and finding the export again."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from platformdirs import user_cache_path
+
+from ovdebug.errors import OvdebugError, require_hf
+from ovdebug.files import file_stem
+
+Progress = Callable[[str], object]
+
+WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4")
+_WIDTH_KEYS = ("hidden_size", "intermediate_size", "moe_intermediate_size", "n_embd", "n_inner", "d_model", "ffn_dim")
+
+
+def is_hub_id(name: object) -> bool:
+    """Whether a name is `owner/model` and cannot be meant as a path. A mistyped path must not reach the network."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][\w-]*/\w[\w.-]*", name) or name.endswith(".xml"):
+        return False
+    return not Path(name).parent.exists()
+
+
+def cache_folder() -> Path:
+    """Return where exports are kept: `OVDEBUG_CACHE`, or the user's cache folder."""
+    root = Path(os.environ.get("OVDEBUG_CACHE") or user_cache_path("ovdebug", appauthor=False))
+    # A tokenizer that one release exported crashes older ones, so releases share nothing.
+    return root / f"openvino-{metadata.version('openvino')}"
+
+
+def export(model_id: str, weights: str = "fp32", progress: Progress | None = None) -> Path:
+    """Return the folder of a model's export, which is made with optimum-intel on first use."""
+    if weights not in WEIGHT_FORMATS:
+        raise OvdebugError(f"Unknown weight format {weights!r}. Use one of {', '.join(WEIGHT_FORMATS)}.")
+    folder = cache_folder() / f"{file_stem(model_id)}-{weights}"
+    if folder.is_dir():
+        return folder
+    require_hf(f"No folder is called {model_id}, and exporting it from Hugging Face", "optimum", "torch")
+    if progress:
+        progress(f"Downloading and exporting {model_id} as {weights} (once)")
+    config = _download_config(model_id)
+    options = ["--weight-format", weights, "--library", "transformers"]
+    if weights == "int4":
+        options += ["--group-size", str(group_size(config))]
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
+    try:
+        command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", model_id]
+        done = subprocess.run([*command, *options, str(scratch)], capture_output=True, errors="replace", check=False)
+        if done.returncode or not any(scratch.glob("*.xml")):
+            cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")
+            raise OvdebugError(
+                f"Exporting {model_id} failed: {cause[:400].rstrip('.')}. "
+                "Export it with `optimum-cli export openvino`, and give the folder."
+            )
+        if not folder.is_dir():
+            scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return folder
+
+
+def group_size(config: dict[str, Any]) -> int:
+    """Return the largest usual int4 group that divides every width of a model, or -1 for one scale per channel."""
+    config = config.get("text_config") or config
+    widths = [config[key] for key in _WIDTH_KEYS if isinstance(config.get(key), int)]
+    if config.get("head_dim") and config.get("num_attention_heads"):
+        widths.append(config["head_dim"] * config["num_attention_heads"])
+    return next((size for size in (128, 64, 32, 16) if all(width % size == 0 for width in widths)), -1)
+
+
+def _download_config(model_id: str) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return json.loads(Path(hf_hub_download(model_id, "config.json")).read_bytes())
+    except Exception as error:  # The hub raises its own errors and its HTTP client's.
+        cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        raise OvdebugError(
+            f"{model_id} is no folder here, and Hugging Face did not give it: {cause}. Check the name and the network."
+        ) from error

@@ -1,0 +1,58 @@
+"""The parts that every exported language model has: its inputs, its head and its cache."""
+
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+from ovdebug.errors import OvdebugError
+from ovdebug.graph.ir import Graph, Node
+from ovdebug.graph.layers import cache_writes
+from ovdebug.text import listing
+
+STEP_INPUTS = ("input_ids", "attention_mask", "position_ids", "beam_idx", "token_type_ids")
+# What may stand between the head's MatMul and the logits for GenAI to compute the last token only.
+_SLICEABLE_TAILS: tuple[list[str], ...] = ([], ["Add"], ["Multiply", "Tanh", "Divide"])
+
+
+def require_language_model(graph: Graph) -> None:
+    """Refuse an IR that cannot be run token by token."""
+    if "input_ids" not in graph.inputs or "logits" not in graph.outputs or set(graph.inputs) - set(STEP_INPUTS):
+        raise OvdebugError(
+            f"{graph.path} is not a text-generation model: it takes {listing(list(graph.inputs))} and gives "
+            f"{listing(list(graph.outputs))}. Run it with `--input NAME=FILE`, or in its pipeline with open_pipeline."
+        )
+    if not graph.is_stateful:
+        raise OvdebugError(f"{graph.path} keeps no KV cache. Export it with `--task text-generation-with-past`.")
+
+
+def head_path(graph: Graph) -> list[Node]:
+    """Return the nodes from the logits back to the head's MatMul, where GenAI would slice its input; else none."""
+    path = [graph.outputs["logits"].inputs[0].node] if "logits" in graph.outputs else []
+    while path and path[-1].type != "MatMul" and path[-1].inputs and len(path) < 4:
+        path.append(path[-1].inputs[0].node)
+    if not path or path[-1].type != "MatMul" or [node.type for node in path[:-1]] not in _SLICEABLE_TAILS:
+        return []
+    return path if len(path[-1].inputs[0].dims or ()) == 3 else []
+
+
+def slice_head(head: Node) -> None:
+    """Compute logits for the last token only, as GenAI does."""
+    last = ops.slice(head.op.input_value(0), *(np.array([value]) for value in (-1, -2, -1, 1)))
+    head.op.input(0).replace_source_output(last.output(0))
+
+
+def without_cache(graph: Graph, last: Any) -> Any:
+    """Return the model as one that reads a whole sequence at once, and gives the logits of the row `last`."""
+    writes = set(cache_writes(graph).values())
+    for node in graph.nodes:
+        if node.type == "ReadValue" and not node.inputs:
+            raise OvdebugError(f"{graph.path} has state that is not a KV cache, so it has no static-shape copy.")
+        if node.type == "ReadValue" or (node.type == "Concat" and node.inputs[-1] in writes and len(node.inputs) == 2):
+            source = node.op.input_value(len(node.inputs) - 1)
+            for target in node.op.output(0).get_target_inputs():
+                target.replace_source_output(source)
+    result = graph.outputs["logits"].op
+    result.input(0).replace_source_output(ops.gather(result.input_value(0), last, np.int32(1)).output(0))
+    return ov.Model(graph.model.get_results(), [*graph.model.get_parameters(), last])

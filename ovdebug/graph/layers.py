@@ -1,0 +1,156 @@
+"""The places in a graph that have a name: module outputs, module inputs and what enters the KV cache."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ovdebug.graph.ir import ROOT, Graph, Node, Port, ancestry, upstream, within
+from ovdebug.traces.event import Kind
+from ovdebug.traces.patterns import EVERY_LAYER, INPUT_SUFFIX, Patterns, as_patterns, kv_name, matches, select
+
+_KV_STATE = re.compile(r"past_key_values\.(\d+)\.(?:decoder\.)?(key|value)")
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """A named value. `module` computes it. A `shared` name is a second one for a value, left out of `**`."""
+
+    name: str
+    port: Port
+    module: str
+    shared: bool = False
+    kind: Kind = "layer"
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Point:
+    """One value with all its chosen names, innermost first: a block's MLP ends where its last projection does."""
+
+    port: Port
+    layers: tuple[Layer, ...]
+    element: str
+    dims: tuple[int | None, ...] | None
+
+    @property
+    def token_axis(self) -> int | None:
+        """The axis that counts tokens: the second open one, or the first where the batch is folded into it."""
+        open_axes = [axis for axis, size in enumerate(self.dims or ()) if size is None]
+        return open_axes[min(len(open_axes), 2) - 1] if open_axes else None
+
+
+def find_layers(graph: Graph) -> list[Layer]:
+    """Return every named value of a graph, in the order of execution."""
+    layers = _module_layers(graph) if graph.has_modules else _node_layers(graph)
+    layers += [Layer(name, port, port.node.module or ROOT, kind="state") for name, port in cache_writes(graph).items()]
+    return sorted(layers, key=lambda layer: layer.port.node.index)
+
+
+def choose(layers: Sequence[Layer], patterns: Patterns) -> list[Layer]:
+    """Return the layers that the patterns select. A pattern that selects none is an error."""
+    wanted = as_patterns(patterns)
+    chosen = set(select(wanted, [layer.name for layer in layers]))
+    specific = [pattern for pattern in wanted if pattern not in EVERY_LAYER]
+    return [layer for layer in layers if layer.name in chosen and (not layer.shared or matches(layer.name, specific))]
+
+
+def choose_among(graphs: dict[str | None, Graph], taps: Sequence[str]) -> dict[str | None, list[Layer]]:
+    """Apply each pattern to every model, or to one when it starts with `model/`. It must match in at least one."""
+    layers = {label: find_layers(graph) if taps else [] for label, graph in graphs.items()}
+    if None in layers:
+        return {None: choose(layers[None], taps)}
+    plain = [layer.name for found in layers.values() for layer in found]
+    select(taps, plain + [f"{label}/{layer.name}" for label, found in layers.items() for layer in found])
+    chosen: dict[str | None, list[Layer]] = {}
+    for label, found in layers.items():
+        own = [pattern.removeprefix(f"{label}/") for pattern in taps]
+        chosen[label] = choose(
+            found, [p for p in own if p in EVERY_LAYER[1:] or any(matches(x.name, [p]) for x in found)]
+        )
+    return chosen
+
+
+def group(layers: Iterable[Layer], also: Iterable[Layer] = ()) -> list[Point]:
+    """Gather layers by the value that they name. The values of `also` become points without adding a name."""
+    by_port: dict[Port, list[Layer]] = {layer.port: [] for layer in also}
+    for layer in layers:
+        by_port.setdefault(layer.port, []).append(layer)
+    points = (Point(port, tuple(names), port.element, port.dims) for port, names in by_port.items())
+    return sorted(points, key=lambda point: (point.port.node.index, point.port.number))
+
+
+def state_name(variable_id: str) -> str | None:
+    """Return the layer name of a state variable that is part of the KV cache."""
+    match = _KV_STATE.match(variable_id)
+    return kv_name(int(match[1]), match[2]) if match else None
+
+
+def cache_writes(graph: Graph) -> dict[str, Port]:
+    """Return the new keys and values of each block, where they enter the cache."""
+    writes = {}
+    for node in graph.nodes:
+        if node.type == "Assign" and (name := state_name(node.op.get_variable_id())):
+            joins = (n for n in upstream(node, lambda port: port.node.role == "data") if n.type == "Concat")
+            if (join := next(joins, None)) is not None and len(join.inputs) == 2:
+                writes[name] = join.inputs[1]
+    return writes
+
+
+def _module_layers(graph: Graph) -> list[Layer]:
+    exits: dict[str, list[Port]] = {}
+    entries: dict[str, list[Port]] = {}
+    owned = [node for node in graph.nodes if node.role == "data" and node.module is not None]
+    for node in owned:
+        for port in (Port(node, number) for number in range(node.op.get_output_size())):
+            readers = [reader for reader in port.readers if reader.type != "Assign"]
+            if not readers or not port.is_float:
+                continue
+            for module in ancestry(node.module or ROOT):
+                if any(not within(reader.module, module) for reader in readers):
+                    exits.setdefault(module, []).append(port)
+            for reader in readers:
+                if reader.module and not within(node.module, reader.module):
+                    entries.setdefault(reader.module, []).append(port)
+    parents = {parent for module in exits for parent in ancestry(module)[1:]}
+    layers = []
+    for module in sorted(exits, key=lambda path: -path.count(".")):
+        if _is_container(module, exits):
+            continue
+        # What else leaves a parent is a value that tracing shared among blocks, such as the rotary table.
+        ports = exits[module][-1:] if module in parents else sorted(exits[module], key=_call_order)
+        layers += [Layer(f"{module}:{i}" if i else module, port, module) for i, port in enumerate(ports)]
+    named = {layer.port for layer in layers}
+    for module, ports in entries.items():
+        if module in exits and module not in parents and len(set(ports)) == 1:
+            shared = ports[0] in named
+            owner = next((p for p in ancestry(module)[1:] if not _is_container(p, exits)), ROOT)
+            layers.append(
+                Layer(module + INPUT_SUFFIX, ports[0], owner if shared else ports[0].node.module or ROOT, shared)
+            )
+            named.add(ports[0])
+    return layers
+
+
+def _is_container(module: str, modules: dict[str, list[Port]]) -> bool:
+    """A list of blocks is in every path, but is never called."""
+    return f"{module}.0" in modules or f"{module}.1" in modules
+
+
+def _call_order(port: Port) -> tuple[int, int]:
+    inside = upstream(port.node, lambda source: source.node.role == "data" and source.node.module == port.node.module)
+    return next((node.call_number for node in inside if node.call_number is not None), 0), port.node.index
+
+
+def _node_layers(graph: Graph) -> list[Layer]:
+    layers: dict[str, Layer] = {}
+    for node in filter(_computes, graph.nodes):
+        for port in (Port(node, number) for number in range(node.op.get_output_size())):
+            name = f"{node.name}:{port.number}" if port.number else node.name
+            name = f"{name}@{node.index}" if name in layers else name
+            layers[name] = Layer(name, port, node.name)
+            for alias in sorted(port.output.get_names()):
+                layers.setdefault(alias, Layer(alias, port, node.name, shared=True))
+    return list(layers.values())
+
+
+def _computes(node: Node) -> bool:
+    return node.role == "data" and node.type not in ("Parameter", "Result", "ReadValue", "Assign")

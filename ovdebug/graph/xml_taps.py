@@ -1,0 +1,111 @@
+"""Adding taps to an IR's XML. GenAI reads models from files, and this way the weights file needs no change."""
+
+import copy
+import xml.etree.ElementTree as ET
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovdebug.errors import OvdebugError
+from ovdebug.graph.inline import OP_SET, OP_TYPE
+from ovdebug.graph.ir import Node, Port
+
+# A layer of the XML and one of its output ports.
+End = tuple[ET.Element, ET.Element]
+_XML_TYPES = {"Constant": "Const", "Softmax": "SoftMax", "Relu": "ReLU", "PRelu": "PReLU"}
+
+
+class XmlModel:
+    """An IR's XML, open for editing."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._tree = ET.parse(path)
+        self._layers, self._edges = (self._tree.getroot().findall(tag)[0] for tag in ("layers", "edges"))
+        self._by_name: dict[str, list[ET.Element]] = defaultdict(list)
+        self._leaving: dict[tuple[str, str], list[ET.Element]] = defaultdict(list)
+        self._by_id = {layer.attrib["id"]: layer for layer in self._layers}
+        self._next_id = max(map(int, self._by_id)) + 1
+        for layer in self._layers:
+            self._by_name[layer.attrib["name"]].append(layer)
+        for edge in self._edges:
+            self._leaving[edge.attrib["from-layer"], edge.attrib["from-port"]].append(edge)
+
+    def end(self, port: Port) -> End:
+        """Find a graph's port in the XML."""
+        layer = self._layer(port.node)
+        return layer, layer.findall("output/port")[port.number]
+
+    def tap(self, sources: Sequence[End], key: str, *, observed: Sequence[End] = ()) -> list[End]:
+        """Add one tap that stands between `sources` and their readers, and also sees `observed`. Return its outputs."""
+        ends = [*sources, *observed]
+        layer = self._add_layer(OP_TYPE, OP_SET, f"ovdebug.tap.{key}", key=key)
+        inputs, outputs = ET.SubElement(layer, "input"), ET.SubElement(layer, "output")
+        for number, (source, port) in enumerate(ends):
+            inputs.append(_port_like(port, number))
+            outputs.append(_port_like(port, len(ends) + number))
+            if number < len(sources):
+                self._redirect((source, port), (layer, outputs[-1]))
+            self._connect((source, port), layer, number)
+        return [(layer, port) for port in outputs]
+
+    def add_parameter(self, name: str) -> End:
+        """Add an input that is a list of i32."""
+        layer = self._add_layer("Parameter", "opset1", name, shape="?", element_type="i32")
+        port = ET.SubElement(ET.SubElement(layer, "output"), "port", id="0", precision="I32", names=name)
+        ET.SubElement(port, "dim").text = "-1"
+        return layer, port
+
+    def add_first_result(self, source: End, name: str) -> None:
+        """Make a port the model's first output."""
+        layer = self._add_layer("Result", "opset1", name)
+        ET.SubElement(layer, "input").append(_port_like(source[1], 0))
+        source[1].set("names", name)
+        self._connect(source, layer, 0)
+        self._layers.remove(layer)
+        self._layers.insert(0, layer)
+
+    def write(self, path: Path) -> None:
+        self._tree.write(path, encoding="utf-8", xml_declaration=True)
+
+    def _layer(self, node: Node) -> ET.Element:
+        found = self._by_name[node.name]
+        if len(found) > 1:
+            found = [layer for layer in found if layer.attrib["type"] == _XML_TYPES.get(node.type, node.type)]
+        if len(found) != 1:
+            raise OvdebugError(
+                f"{self._path} has {len(found)} layers called {node.name!r}, so a pipeline cannot be tapped there. "
+                "Leave that tap out, or use the Stepper."
+            )
+        return found[0]
+
+    def _add_layer(self, kind: str, version: str, name: str, **data: str) -> ET.Element:
+        layer = ET.SubElement(self._layers, "layer", id=str(self._next_id), name=name, type=kind, version=version)
+        if data:
+            ET.SubElement(layer, "data", data)
+        self._by_id[layer.attrib["id"]] = layer
+        self._next_id += 1
+        return layer
+
+    def _connect(self, source: End, target: ET.Element, number: int) -> None:
+        ends = {"from-layer": source[0].attrib["id"], "from-port": source[1].attrib["id"]}
+        edge = ET.SubElement(self._edges, "edge", ends | {"to-layer": target.attrib["id"], "to-port": str(number)})
+        self._leaving[ends["from-layer"], ends["from-port"]].append(edge)
+
+    def _redirect(self, old: End, new: End) -> None:
+        old_key, new_key = ((layer.attrib["id"], port.attrib["id"]) for layer, port in (old, new))
+        for edge in list(self._leaving[old_key]):
+            reader = self._by_id[edge.attrib["to-layer"]].attrib["type"]
+            if reader == "ShapeOf":
+                continue
+            if reader == "Result" and old[0].attrib["type"] != "Parameter" and "names" in old[1].attrib:
+                new[1].set("names", old[1].attrib.pop("names"))
+            edge.attrib.update({"from-layer": new_key[0], "from-port": new_key[1]})
+            self._leaving[old_key].remove(edge)
+            self._leaving[new_key].append(edge)
+
+
+def _port_like(port: ET.Element, number: int) -> ET.Element:
+    result = ET.Element("port", id=str(number), precision=port.attrib["precision"])
+    result.extend(copy.copy(dim) for dim in port.findall("dim"))
+    return result

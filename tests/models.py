@@ -1,0 +1,154 @@
+"""Models for tests and benchmarks, made once and kept outside the checkout. One that cannot be made is a failure."""
+
+import shutil
+import sys
+from pathlib import Path
+
+from ovdebug.graph import hub
+from tests.commands import ROOT, python
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DISTILGPT2 = "distilbert/distilgpt2"
+WHISPER = "openai/whisper-tiny"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+
+# Raise it when a tiny model's recipe changes.
+RECIPE = 1
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message['role'] }}\n{{ message['content'] }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+CORPUS = [
+    "Why is the sky blue? The air scatters blue light more than red light.",
+    "user assistant system: tell me a story about the sea, the ship and the storm.",
+    "What is the capital of France? Count from one to ten, then name three colours.",
+]
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.12,
+    "tie_word_embeddings": False,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen3": {"head_dim": 16},
+    "gemma3_text": {
+        "head_dim": 16,
+        "query_pre_attn_scalar": 16,
+        "sliding_window": 16,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "final_logit_softcapping": 30.0,
+    },
+    "phi3": {"original_max_position_embeddings": 512},
+}
+
+
+def tiny_folder():
+    return hub.cache_folder() / f"tiny-{RECIPE}"
+
+
+def tiny(family="llama", variant="fp32"):
+    """Return a random-weight model: its `source` for transformers, or its `fp32`, `int8` or `int4` export."""
+    if not tiny_folder().is_dir():
+        built = python("-m", "tests.models", cwd=ROOT, timeout=1200)
+        assert built.returncode == 0, built.stderr[-3000:]
+    return tiny_folder() / family / variant
+
+
+def copy_of(export, folder):
+    """Copy an export so that it can be edited."""
+    return Path(shutil.copytree(export, folder))
+
+
+def make_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<|pad|>", "<|start|>", "<|end|>", "<image>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    core.train_from_iterator(
+        CORPUS, trainers.BpeTrainer(vocab_size=352, special_tokens=special, initial_alphabet=alphabet)
+    )
+    names = {"pad_token": special[0], "bos_token": special[1], "eos_token": special[2]}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE, **names)
+
+
+def randomised(model):
+    """Move norms and biases off their neutral start, where a fault in them could not show."""
+    import torch
+
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def export_source(source, target, task="text-generation-with-past"):
+    from optimum.exporters.openvino import main_export
+    from optimum.exporters.openvino.model_configs import GemmaOpenVINOConfig
+    from optimum.intel import OVConfig
+
+    # optimum-intel vouches for Gemma only up to transformers 5.0. The tests compare this export with its source.
+    GemmaOpenVINOConfig.MAX_TRANSFORMERS_VERSION = None
+    main_export(str(source), target, task=task, convert_tokenizer=True, ov_config=OVConfig(dtype="fp32"))
+
+
+def compress(export, target, **options):
+    import nncf
+    import openvino as ov
+
+    copy_of(export, target)
+    model = nncf.compress_weights(ov.Core().read_model(export / "openvino_model.xml"), **options)
+    ov.save_model(model, target / "openvino_model.xml", compress_to_fp16=False)
+
+
+def build_language_model(folder, family, tokenizer):
+    import nncf
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    ids = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    config = AutoConfig.for_model(family, **SIZES, **ids, **FAMILIES[family])
+    randomised(AutoModelForCausalLM.from_config(config)).save_pretrained(folder / "source")
+    tokenizer.save_pretrained(folder / "source")
+    export_source(folder / "source", folder / "fp32")
+    compress(folder / "fp32", folder / "int8", mode=nncf.CompressWeightsMode.INT8_ASYM)
+    compress(folder / "fp32", folder / "int4", mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=32)
+
+
+def build_llava(folder, tokenizer):
+    import transformers as hf
+
+    text = hf.LlamaConfig(**SIZES, vocab_size=len(tokenizer), pad_token_id=0, bos_token_id=1, eos_token_id=2)
+    vision = hf.CLIPVisionConfig(
+        hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, image_size=28, patch_size=14
+    )
+    config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=3, image_seq_length=4)
+    hf.LlavaForConditionalGeneration(config).save_pretrained(folder / "source")
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
+    hf.LlavaProcessor(images, tokenizer, patch_size=14, chat_template=CHAT_TEMPLATE).save_pretrained(folder / "source")
+    images.save_pretrained(folder / "source")
+    export_source(folder / "source", folder / "fp32", "image-text-to-text")
+
+
+def build_all():
+    import torch
+
+    scratch = tiny_folder().with_name(".partial-tiny")
+    shutil.rmtree(scratch, ignore_errors=True)
+    torch.manual_seed(0)
+    tokenizer = make_tokenizer()
+    for family in FAMILIES:
+        build_language_model(scratch / family, family, tokenizer)
+    build_llava(scratch / "llava", tokenizer)
+    scratch.rename(tiny_folder())
+
+
+if __name__ == "__main__":
+    sys.exit(build_all())
