@@ -1,0 +1,146 @@
+"""Events from the modules of any `torch.nn.Module`, named as an exported IR names them."""
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError, require_hf
+from ovdebug.tensors.convert import assign, to_numpy
+from ovdebug.traces.event import Event, Hook, Kind, Rows, Run, as_hooks, emit, finish
+from ovdebug.traces.patterns import EVERY_LAYER, INPUT_SUFFIX, KV_PREFIX, Patterns, as_patterns, matches, select
+
+
+class ModuleTaps:
+    """Forward hooks on a module's descendants. The owner keeps `run`, `step` and `rows` current."""
+
+    def __init__(self, root: Any, taps: Patterns, hooks: Iterable[Hook], run: Run) -> None:
+        self.run, self.step, self.rows = run, 0, Rows()
+        self._hooks = tuple(hooks)
+        self._modules = {name: module for name, module in root.named_modules() if name}
+        self._patterns = [pattern for pattern in as_patterns(taps) if not pattern.startswith(KV_PREFIX)]
+        names = [name + suffix for name in self._modules for suffix in ("", ":1", INPUT_SUFFIX)]
+        select(self._patterns, names, optional=EVERY_LAYER)
+        self._specific = [pattern for pattern in self._patterns if pattern not in EVERY_LAYER]
+        self._counts: Counter[str] = Counter()
+        self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in self._modules.items() if self._patterns else ():
+                leaf = next(module.children(), None) is None
+                if "Dropout" in type(module).__name__ or type(module).__name__ == "Identity":
+                    continue  # Export leaves nothing of these.
+                stack.enter_context(module.register_forward_hook(self._after(name, leaf)))
+                if leaf:
+                    stack.enter_context(module.register_forward_pre_hook(self._before(name)))
+            yield
+
+    def next_step(self, step: int, rows: Rows) -> None:
+        self.step, self.rows = step, rows
+        self._counts.clear()
+
+    def send(self, kind: Kind, name: str, tensor: Any, *, ends_step: bool = False, rows: Rows | None = None) -> Any:
+        """Emit a tensor. Return it, or a copy with the values that a hook assigned."""
+        event = Event(kind, name, self.step, np.array(to_numpy(tensor)), self.run, rows or self.rows, None, ends_step)
+        if emit(self._hooks, event):
+            tensor = tensor.clone()
+            assign(tensor, event.array)
+        return tensor
+
+    def _before(self, name: str) -> Any:
+        def hook(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+            label = name + INPUT_SUFFIX
+            if len(args) != 1 or not _is_float(args[0]) or self._counts[name]:
+                return None
+            patterns = self._specific if id(args[0]) in self._seen else self._patterns
+            value = self.send("layer", label, args[0]) if matches(label, patterns) else args[0]
+            self._seen[id(value)] = value
+            return (value,)
+
+        return hook
+
+    def _after(self, name: str, leaf: bool) -> Any:
+        def hook(module: Any, args: tuple[Any, ...], output: Any) -> Any:
+            # A leaf's further results and calls are NAME:1, NAME:2. A parent is known by its first result.
+            found = [(key, value) for key, value in named_tensors(output) if _is_float(value)]
+            for key, value in found if leaf else found[:1]:
+                label = f"{name}:{self._counts[name]}" if self._counts[name] else name
+                self._counts[name] += 1
+                sent = self.send("layer", label, value) if matches(label, self._patterns) else value
+                self._seen[id(sent)] = sent
+                output = output if sent is value else _replaced(output, key, sent)
+            return output
+
+        return hook
+
+
+@contextmanager
+def watch_module(module: Any, *hooks: Hook, taps: Patterns = EVERY_LAYER) -> Iterator[None]:
+    """Give the hooks the inputs, tapped layers and outputs of each call of a `torch.nn.Module`, one step a call."""
+    require_hf("Watching a PyTorch module", "torch")
+    if not hasattr(module, "named_modules"):
+        raise OvdebugError(f"Expected a torch.nn.Module, not {type(module).__name__}.")
+    all_hooks = as_hooks(hooks)
+    layers = ModuleTaps(module, taps, all_hooks, Run("torch", model=type(module).__name__))
+    calls = 0
+
+    def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        nonlocal calls
+        layers.next_step(calls, Rows())
+        calls += 1
+        code = module.forward.__code__
+        names = code.co_varnames[1 : code.co_argcount]
+        for index, value in named_tensors(args):
+            args = _replaced(
+                args, index, layers.send("input", names[index] if index < len(names) else f"input{index}", value)
+            )
+        return args, kwargs | {key: layers.send("input", key, value) for key, value in named_tensors(kwargs)}
+
+    def after(_: Any, args: tuple[Any, ...], output: Any) -> Any:
+        found = named_tensors(output)
+        for number, (key, value) in enumerate(found):
+            name = key if isinstance(key, str) else f"output{number}"
+            sent = layers.send("output", name, value, ends_step=number == len(found) - 1)
+            output = output if sent is value else _replaced(output, key, sent)
+        return output
+
+    with (
+        layers.attached(),
+        module.register_forward_pre_hook(before, with_kwargs=True),
+        module.register_forward_hook(after),
+    ):
+        yield
+    finish(all_hooks)
+
+
+def named_tensors(value: Any) -> list[tuple[Any, Any]]:
+    """Return the tensors in a result with their keys or indices. A lone tensor has the key None."""
+    import torch
+
+    items = (
+        value.items()
+        if isinstance(value, Mapping)
+        else enumerate(value)
+        if isinstance(value, tuple | list)
+        else [(None, value)]
+    )
+    return [(key, item) for key, item in items if isinstance(item, torch.Tensor)]
+
+
+def _is_float(value: Any) -> bool:
+    return hasattr(value, "is_floating_point") and value.is_floating_point()
+
+
+def _replaced(container: Any, key: Any, value: Any) -> Any:
+    if key is None:
+        return value
+    if isinstance(container, tuple):
+        items = [*container[:key], value, *container[key + 1 :]]
+        return container._make(items) if hasattr(container, "_make") else tuple(items)
+    container[key] = value
+    return container

@@ -1,0 +1,1 @@
+"""GenAI's own pipelines, with taps in place."""

@@ -1,0 +1,47 @@
+"""A scratch twin of an export, whose XML can be replaced while its weights stay where they are."""
+
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from ovdebug.errors import OvdebugError
+
+_COPIED_BELOW = 1 << 20
+_SETTINGS = (".xml", ".json", ".jinja")
+
+
+def shadow_of(folder: Path) -> Path:
+    """Return a new folder with the same files, in which every XML is a copy. The caller removes it."""
+    files = [path for path in folder.iterdir() if path.is_file() and path.suffix in (".bin", *_SETTINGS)]
+    failure = None
+    # A hard link needs no privilege on Windows, but cannot cross drives. Then the twin goes beside the original.
+    for parent in (None, folder.resolve().parent):
+        shadow = None
+        try:
+            shadow = Path(tempfile.mkdtemp(prefix=".ovdebug-", dir=parent))
+            for path in files:
+                _mirror(path.resolve(), shadow / path.name)
+            return shadow
+        except OSError as error:
+            failure = error
+            if shadow:
+                remove(shadow)
+    raise OvdebugError(
+        f"Cannot link the weights of {folder} into a scratch folder: {failure}. "
+        "Point the TMPDIR or TEMP variable at a writable folder on the same drive."
+    )
+
+
+def remove(shadow: Path) -> None:
+    shutil.rmtree(shadow, ignore_errors=True)
+
+
+def _mirror(source: Path, target: Path) -> None:
+    if target.suffix != ".xml":
+        for link in (target.hardlink_to, target.symlink_to):
+            with suppress(OSError, NotImplementedError):
+                return link(source)
+        if target.suffix == ".bin" and "tokenizer" not in target.name and source.stat().st_size >= _COPIED_BELOW:
+            raise OSError(f"no link can be made to {source.name}")
+    shutil.copyfile(source, target)

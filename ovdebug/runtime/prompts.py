@@ -1,0 +1,53 @@
+"""Prompts and generation settings, as GenAI reads them."""
+
+from typing import Any
+
+from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.tokens.vocabulary import token_ids
+
+# The settings that make GenAI take another token than the likeliest, each with the value that does nothing.
+NEUTRAL = {
+    "do_sample": False,
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "min_new_tokens": 0,
+}
+
+
+def render_prompt(tokenizer: Any, prompt: str, chat_template: bool) -> str | None:
+    """Return the text of a prompt as a user's turn in the model's chat template; None where none applies."""
+    if not chat_template or not tokenizer.chat_template:
+        return None
+    try:
+        return tokenizer.apply_chat_template([{"role": "user", "content": prompt}], True)
+    except RuntimeError as error:
+        raise OvdebugError(f"The chat template failed: {native_reason(error)}. Try --no-chat-template.") from error
+
+
+def encode_prompt(tokenizer: Any, prompt: str, chat_template: bool = True) -> list[int]:
+    """Return the ids that `LLMPipeline.generate(prompt)` feeds."""
+    check_prompt(prompt)
+    rendered = render_prompt(tokenizer, prompt, chat_template)
+    return token_ids(tokenizer.encode(prompt if rendered is None else rendered, add_special_tokens=rendered is None))
+
+
+def check_prompt(prompt: str) -> None:
+    if not prompt.strip():
+        raise OvdebugError("The prompt is empty. Give some text.")
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise OvdebugError("The prompt is not valid Unicode. Give it as UTF-8.") from error
+
+
+def non_greedy(config: Any) -> dict[str, Any]:
+    """Return the settings of a generation config that can make it pass over the likeliest token."""
+    values = {key: getattr(config, key, None) for key in NEUTRAL}
+    changed = {key: value for key, value in values.items() if value is not None and value != NEUTRAL[key]}
+    return {key: round(value, 6) if isinstance(value, float) else value for key, value in changed.items()}
+
+
+def settings_text(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={value}" for key, value in settings.items())
