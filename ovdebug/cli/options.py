@@ -3,13 +3,33 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ovdebug.errors import OvdebugError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, alone, on stdout.")]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An exported folder, an .xml, or a Hugging Face id to export once.")
+]
+Weights = Annotated[
+    str | None,
+    typer.Option(metavar="FORMAT", help="How to export a Hugging Face id: fp32 (default), fp16, int8, int4."),
+]
+Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on.")]
+Property = Annotated[
+    list[str] | None, typer.Option("--property", metavar="NAME=VALUE", help="A property for OpenVINO. Repeatable.")
+]
+Backend = Annotated[str | None, typer.Option(metavar="PA|SDPA", help="The pipeline's attention. Default: GenAI's.")]
+MaxNewTokens = Annotated[
+    int, typer.Option("--max-new-tokens", "-n", min=1, help="How many tokens to generate at most.")
+]
+ChatTemplate = Annotated[
+    bool, typer.Option("--chat-template/--no-chat-template", help="Wrap the prompt as a user's turn, as GenAI does.")
+]
+Portable = Annotated[bool, typer.Option("--portable", help="Use built-in ops only, as on a GPU or an NPU.")]
+Emulate = Annotated[str | None, typer.Option(metavar="f16|bf16", help="Round each module's output to this type.")]
 Rtol = Annotated[float | None, typer.Option(help="Relative tolerance. The default follows the type.")]
 Atol = Annotated[float | None, typer.Option(help="Absolute tolerance. The default follows the type.")]
 Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Element type of a file that has none: f32, bf16, u4.")]
@@ -65,3 +85,29 @@ def parse_steps(text: str | None) -> range | None:
     if match is None or (match[3] and int(match[3]) < int(match[1])):
         raise OvdebugError(f"--steps takes a step or a range, such as 3, 2-5 or 2-, not {text!r}.")
     return range(int(match[1]), int(match[3] or 2**62 if match[2] else match[1]) + 1)
+
+
+def parse_properties(items: list[str] | None, backend: str | None = None) -> dict[str, Any]:
+    """Parse --property arguments. `scheduler_config.FIELD=VALUE` fills a SchedulerConfig."""
+    properties: dict[str, Any] = dict(parse_pairs(items, "--property"))
+    if backend and properties.setdefault("ATTENTION_BACKEND", backend.upper()) != backend.upper():
+        raise OvdebugError("--backend and the property ATTENTION_BACKEND differ. Keep one.")
+    for key in [key for key in properties if key.startswith("scheduler_config.")]:
+        from openvino_genai import SchedulerConfig
+
+        config, value = properties.setdefault("scheduler_config", SchedulerConfig()), properties.pop(key)
+        try:
+            setattr(config, key.partition(".")[2], parse_value(value))
+        except (AttributeError, TypeError) as error:
+            raise OvdebugError(f"GenAI's SchedulerConfig does not take {key}={value}. Check both.") from error
+    if unknown := [key for key in properties if key.islower() and key != "scheduler_config"]:
+        raise OvdebugError(f"OpenVINO has no property {unknown[0]!r}. Its names are upper case: KV_CACHE_PRECISION.")
+    return properties
+
+
+def parse_value(text: str) -> Any:
+    """Read a number, a list, true or false as such, and anything else as text."""
+    try:
+        return json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return text

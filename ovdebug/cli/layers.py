@@ -1,0 +1,91 @@
+"""`ovdebug layers`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ovdebug.cli import options
+from ovdebug.cli.console import progress, show_json, show_text
+from ovdebug.errors import OvdebugError
+from ovdebug.text import nearest
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from ovdebug.graph.exports import Export
+
+
+def layers(
+    model: options.Model,
+    tap: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="List what this pattern selects. Repeatable.")
+    ] = None,
+    weight: Annotated[
+        str | None, typer.Option(metavar="LAYER", help="Preview this layer's weight, dequantised.")
+    ] = None,
+    reference: Annotated[
+        str | None, typer.Option(metavar="REF", help="Compare --weight with that of an export or of its source.")
+    ] = None,
+    weights: options.Weights = None,
+    as_json: options.Json = False,
+) -> None:
+    """List a model's layers with their shapes, weight types and quantisation."""
+    from ovdebug.graph.exports import find_export, part_name
+    from ovdebug.graph.ir import Graph
+    from ovdebug.graph.layers import choose_among
+    from ovdebug.graph.weights import find_weights
+    from ovdebug.report.tables import table
+    from ovdebug.runtime.plain import type_text
+
+    with progress() as doing:
+        export = find_export(model, weights, doing)
+    if weight is not None:
+        return _show_weight(export, weight, reference, as_json)
+    if reference is not None:
+        raise OvdebugError("--reference compares one weight. Choose it with --weight LAYER.")
+    graphs = {part_name(xml) if len(export.irs) > 1 else None: Graph.read(xml) for xml in export.irs}
+    rows: list[dict[str, Any]] = []
+    for label, chosen in choose_among(graphs, tap or ["**"]).items():
+        found = find_weights(graphs[label])
+        for layer in chosen:
+            kind = found[layer.name].type if layer.name in found else None
+            described = kind and {"type": kind.storage, "shape": kind.shape, "bytes": found[layer.name].nbytes}
+            if kind and described and (scheme := kind.quantisation):
+                described |= {"scheme": scheme.scheme, "symmetric": scheme.symmetric, "group_size": scheme.group_size}
+            name = f"{label}/{layer.name}" if label else layer.name
+            row = {"name": name, "type": layer.port.element, "shape": layer.port.dims, "weight": described}
+            rows.append(row if as_json else row | {"weight": kind or ""})
+    if as_json:
+        return show_json({"layers": rows})
+    lines = [(row["name"], type_text(row["type"], row["shape"]), row["weight"]) for row in rows]
+    show_text(table([("layer", "output", "weight"), *lines]))
+
+
+def _show_weight(export: "Export", name: str, reference: str | None, as_json: bool) -> None:
+    from ovdebug.checks.comparison import compare
+    from ovdebug.tensors.preview import preview
+
+    described, values = _matrix(export, name)
+    shown = preview(values, name)
+    result = None if reference is None else compare(values, _source_matrix(reference, name))
+    if as_json:
+        show_json({"stored": described, "preview": shown, "comparison": result})
+    else:
+        show_text(f"stored as {described}\n{shown}" + ("" if result is None else f"\n{result}"))
+    raise typer.Exit(0 if result is None or result else 1)
+
+
+def _matrix(model: "Export | str", name: str) -> "tuple[str, np.ndarray]":
+    """Return how a weight is stored, and its values as [outputs, inputs]."""
+    from ovdebug.graph.weights import weights
+
+    if name not in (found := weights(model)):
+        raise OvdebugError(f"No layer {name!r} has a weight. Closest: {nearest(name, found)}.")
+    values = found[name].dequantise()
+    return str(found[name].type), values.T if found[name].is_transposed else values
+
+
+def _source_matrix(reference: str, name: str) -> "np.ndarray":
+    from ovdebug.reference.language import Transformers, is_source
+
+    return Transformers(reference).matrix(name) if is_source(reference) else _matrix(reference, name)[1]

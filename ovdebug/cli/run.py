@@ -1,0 +1,238 @@
+"""`ovdebug run`."""
+
+import sys
+from contextlib import ExitStack, redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ovdebug.cli import options
+from ovdebug.cli.console import progress, say, show_json, show_text
+from ovdebug.errors import OvdebugError
+
+if TYPE_CHECKING:
+    from ovdebug.graph.exports import Export
+    from ovdebug.runtime.step import Step
+    from ovdebug.traces.checking import Checked
+    from ovdebug.traces.event import Hook
+
+_DETAILED_MISMATCHES = 1
+_LISTED_MISMATCHES = 40
+
+
+def run(
+    model: options.Model,
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="The text to answer.")] = None,
+    max_new_tokens: options.MaxNewTokens = 32,
+    chat_template: options.ChatTemplate = True,
+    device: options.Device = "CPU",
+    weights: options.Weights = None,
+    properties: options.Property = None,
+    pipeline: Annotated[bool, typer.Option("--pipeline", help="Run GenAI's LLMPipeline, not the stepper.")] = False,
+    backend: options.Backend = None,
+    prefix_caching: Annotated[bool, typer.Option("--prefix-caching", help="Keep it on in the pipeline.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Run the pipeline untapped too, and compare.")] = False,
+    transformers: Annotated[
+        bool, typer.Option("--transformers", help="Run the source in f32, as a reference.")
+    ] = False,
+    inputs: Annotated[
+        list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="Run any IR once on these. Repeatable.")
+    ] = None,
+    fit: Annotated[
+        str | None, typer.Option(metavar="left|right", help="Pad on this side, or truncate, each --input.")
+    ] = None,
+    pad: Annotated[int, typer.Option(help="The value that --fit pads with.")] = 0,
+    tap: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Layers to show. Repeatable.")] = None,
+    preview: Annotated[bool, typer.Option("--preview", help="Print the values of inputs, layers and logits.")] = False,
+    top: Annotated[int, typer.Option(min=1, help="How many of the likeliest tokens to show.")] = 3,
+    save: Annotated[Path | None, typer.Option(metavar="DIR", help="Save each tensor as DIR/step0000/NAME.npy.")] = None,
+    record: Annotated[Path | None, typer.Option(metavar="DIR", help="Record a trace: every layer, or --tap's.")] = None,
+    steps: Annotated[str | None, typer.Option(metavar="RANGE", help="Record only these steps: 3, 2-5, 2-.")] = None,
+    statistics_only: Annotated[bool, typer.Option("--statistics-only", help="Record no values.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace what --save or --record wrote before.")
+    ] = False,
+    check: Annotated[
+        Path | None, typer.Option(metavar="REF", help="Compare with a trace or a folder of files.")
+    ] = None,
+    assign: Annotated[
+        bool, typer.Option("--assign", help="Go on with REF's values: at --tap, else the outputs.")
+    ] = False,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    name_map: options.NameMap = None,
+    stop_on_nan: Annotated[bool, typer.Option("--stop-on-nan", help="Stop at the first NaN or Inf.")] = False,
+    portable: options.Portable = False,
+    emulate: options.Emulate = None,
+    as_json: options.Json = False,
+) -> None:
+    """Generate step by step, or run any IR once on input files."""
+    from ovdebug.traces import hooks as stock
+    from ovdebug.traces.checking import CheckHook
+    from ovdebug.traces.patterns import EVERY_LAYER
+    from ovdebug.traces.recorder import record as recording
+
+    pipeline = pipeline or bool(backend) or prefix_caching or verify
+    for wrong, message in (
+        ((prompt is None) == (not inputs), "Give either a prompt with -p, or inputs with --input NAME=FILE."),
+        (assign and not check, "--assign needs a reference. Add --check REF."),
+        ((steps or statistics_only) and not record, "--steps and --statistics-only apply to --record DIR. Add it."),
+        (fit not in (None, "left", "right") or (fit and not inputs), "--fit takes left or right, with --input."),
+        (inputs and (pipeline or transformers), "--input runs an IR alone, without a pipeline or transformers."),
+        (
+            transformers and (pipeline or weights or properties or emulate or portable or device != "CPU"),
+            "--transformers runs the source on the CPU in f32, and takes none of OpenVINO's options.",
+        ),
+    ):
+        if wrong:
+            raise OvdebugError(message)
+    if prompt is not None:
+        from ovdebug.runtime.prompts import check_prompt
+
+        check_prompt(prompt)
+    settings = options.parse_properties(properties, backend) | {"portable": portable, "emulate": emulate}
+    if pipeline:
+        settings |= {"prefix_caching": prefix_caching, "verify": verify}
+    taps = tap or (list(EVERY_LAYER) if record or stop_on_nan else [])
+    document: dict[str, Any] = {}
+    hooks: list[Hook] = []
+    checker = None
+    with ExitStack() as stack:
+        if as_json:
+            stack.enter_context(redirect_stdout(sys.stderr))
+        if preview or (tap and not (record or check or save)):
+            hooks.append(stock.PrintHook(None if preview else tap, values=preview))
+        if check:
+            assigned = assign and (tap or (True if inputs else "logits"))
+            names, report = options.parse_name_map(name_map), _MismatchPrinter()
+            hooks.append(checker := CheckHook(check, assign=assigned, rtol=rtol, atol=atol, names=names, report=report))
+        if save:
+            hooks.append(stock.SaveHook(save, overwrite=overwrite))
+        if record:
+            kept = options.parse_steps(steps)
+            recorder = recording(record, steps=kept, statistics_only=statistics_only, overwrite=overwrite)
+            hooks.append(stack.enter_context(recorder))
+        if stop_on_nan:
+            hooks.append(stock.StopOnNan())
+        try:
+            if prompt is None:
+                fine = _run_once(_export(model, weights), inputs, fit, pad, device, taps, hooks, settings, document)
+            else:
+                from ovdebug.cli.generation import Job
+
+                job = Job(prompt, max_new_tokens, chat_template, taps, hooks, _StepPrinter(document, top, as_json))
+                subject = model if transformers else _export(model, weights)
+                if record and not statistics_only and not isinstance(subject, str):
+                    _announce_size(job, subject, record, kept)
+                fine = _generate(job, subject, device, settings, document)
+        except stock.NonFiniteError as error:
+            fine, document["stopped"] = False, str(error)
+            show_text(f"!! {error}")
+        if checker is not None:
+            show_text(f"{'match' if checker else 'MISMATCH'}: {checker}")
+            document["check"] = {"close": bool(checker), "parted_at": checker.parted_at, "results": checker.results}
+    for folder in filter(None, (save, record)):
+        say(f"wrote {folder}")
+    if as_json:
+        show_json(document)
+    raise typer.Exit(0 if fine and (checker is None or checker) else 1)
+
+
+def _export(model: str, weights: str | None) -> "Export":
+    from ovdebug.graph.exports import find_export
+
+    with progress() as doing:
+        return find_export(model, weights, doing)
+
+
+def _announce_size(job: Any, export: "Export", folder: Path, steps: range | None) -> None:
+    from ovdebug.runtime.sizes import estimate_trace
+
+    say(estimate_trace(export, job.taps, job.prompt, job.chat_template, job.max_new_tokens, steps).checked(folder))
+
+
+def _generate(
+    job: Any, subject: "Export | str", device: str, settings: dict[str, Any], document: dict[str, Any]
+) -> bool:
+    from ovdebug.cli import generation
+
+    tap_check = None
+    if isinstance(subject, str):
+        result = generation.with_transformers(job, subject)
+    elif "verify" in settings:
+        result, tap_check = generation.with_pipeline(job, subject, device, settings)
+    else:
+        result = generation.with_stepper(job, subject, device, settings)
+    [sequence] = result.sequences
+    stopped = bool(sequence.tokens) and sequence.tokens[-1] in result.generation["stop_token_ids"]
+    ended = "a stop token" if stopped else "the token limit" if len(sequence.tokens) >= job.max_new_tokens - 1 else "?"
+    document.update(text=result.text, tokens=sequence.tokens, prompt_ids=sequence.prompt_ids, ended=ended, run=result)
+    job.on_step.show(f"\n{result.text}\n")
+    job.on_step.show(
+        f"{len(sequence.prompt_ids)} prompt tokens, {len(sequence.tokens)} generated, "
+        f"{'ended by ' + ended if ended != '?' else 'ended for an unknown reason'} "
+        f"({' '.join(filter(None, [result.producer, result.device, result.backend]))})"
+    )
+    if tap_check is not None:
+        document["tap_check"] = tap_check
+        job.on_step.show(str(tap_check))
+    return job.on_step.finite and (tap_check is None or tap_check.same or tap_check.edited)
+
+
+def _run_once(
+    export: "Export",
+    inputs: list[str] | None,
+    fit: Any,
+    pad: int,
+    device: str,
+    taps: list[str],
+    hooks: "list[Hook]",
+    settings: dict[str, Any],
+    document: dict[str, Any],
+) -> bool:
+    from ovdebug.graph.ir import Graph
+    from ovdebug.runtime.inputs import read_inputs
+    from ovdebug.runtime.plain import infer
+    from ovdebug.tensors.preview import preview
+
+    feed = read_inputs(Graph.read(export.xml), options.parse_pairs(inputs, "--input"), fit, pad)
+    outputs = infer(export, feed, device, taps=taps, hooks=hooks, **settings)
+    document["outputs"] = shown = {name: preview(values, name) for name, values in outputs.items()}
+    for one in shown.values():
+        show_text(one)
+    return not any(one.statistics and one.statistics.nan for one in shown.values())
+
+
+class _StepPrinter:
+    def __init__(self, document: dict[str, Any], top: int, quiet: bool) -> None:
+        self._steps = document["steps"] = []
+        self._top, self._quiet = top, quiet
+        self.finite = True
+
+    def __call__(self, step: "Step") -> None:
+        from ovdebug.report.steps import HEADER, step_document, step_row
+
+        if not self._steps:
+            self.show(HEADER)
+        self._steps.append(step_document(step, self._top))
+        self.finite &= not any("NaN" in flag for flag in step.flags)
+        self.show(step_row(step, self._top - 1))
+
+    def show(self, text: str) -> None:
+        if not self._quiet:
+            show_text(text)
+
+
+class _MismatchPrinter:
+    """The first mismatch in full, the next ones as a line each."""
+
+    def __init__(self) -> None:
+        self._count = 0
+
+    def __call__(self, result: "Checked") -> None:
+        self._count += 1
+        if self._count <= _LISTED_MISMATCHES:
+            show_text(result if self._count <= _DETAILED_MISMATCHES else str(result).partition("\n")[0])
+        elif self._count == _LISTED_MISMATCHES + 1:
+            show_text("Further mismatches are only counted. --json lists them all.")
