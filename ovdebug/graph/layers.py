@@ -120,7 +120,7 @@ def _module_layers(graph: Graph) -> list[Layer]:
         layers += [Layer(f"{module}:{i}" if i else module, port, module) for i, port in enumerate(ports)]
     named = {layer.port for layer in layers}
     for module, ports in entries.items():
-        if module in exits and module not in parents and len(set(ports)) == 1:
+        if module in exits and module not in parents and len(set(ports)) == 1 and _alike(ports[0], exits[module][0]):
             shared = ports[0] in named
             owner = next((p for p in ancestry(module)[1:] if not _is_container(p, exits)), ROOT)
             layers.append(
@@ -133,6 +133,12 @@ def _module_layers(graph: Graph) -> list[Layer]:
 def _is_container(module: str, modules: dict[str, list[Port]]) -> bool:
     """A list of blocks is in every path, but is never called."""
     return f"{module}.0" in modules or f"{module}.1" in modules
+
+
+def _alike(entry: Port, exit: Port) -> bool:
+    """Export may move a parent's transpose into a module, whose input is then not the one that PyTorch saw."""
+    open_axes = [[size is None for size in port.dims or ()] for port in (entry, exit)]
+    return len(open_axes[0]) != 4 or len(open_axes[1]) != 4 or open_axes[0] == open_axes[1]
 
 
 def _call_order(port: Port) -> tuple[int, int]:

@@ -26,6 +26,7 @@ class ModuleTaps:
         select(self._patterns, names, optional=EVERY_LAYER)
         self._specific = [pattern for pattern in self._patterns if pattern not in EVERY_LAYER]
         self._counts: Counter[str] = Counter()
+        self._tables: dict[tuple[Any, ...], tuple[Any, Any]] = {}
         self._seen: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     @contextmanager
@@ -43,6 +44,7 @@ class ModuleTaps:
     def next_step(self, step: int, rows: Rows) -> None:
         self.step, self.rows = step, rows
         self._counts.clear()
+        self._tables.clear()
 
     def send(self, kind: Kind, name: str, tensor: Any, *, ends_step: bool = False, rows: Rows | None = None) -> Any:
         """Emit a tensor. Return it, or a copy with the values that a hook assigned."""
@@ -68,12 +70,18 @@ class ModuleTaps:
         def hook(module: Any, args: tuple[Any, ...], output: Any) -> Any:
             # A leaf's further results and calls are NAME:1, NAME:2. A parent is known by its first result.
             found = [(key, value) for key, value in named_tensors(output) if _is_float(value)]
+            # Export merges calls that repeat one another, as a rotary table's do for blocks of one kind.
+            call = (name, *(id(arg) if hasattr(arg, "shape") else repr(arg) for arg in args))
+            if call in self._tables:
+                return self._tables[call][1]
             for key, value in found if leaf else found[:1]:
                 label = f"{name}:{self._counts[name]}" if self._counts[name] else name
                 self._counts[name] += 1
                 sent = self.send("layer", label, value) if matches(label, self._patterns) else value
                 self._seen[id(sent)] = sent
                 output = output if sent is value else _replaced(output, key, sent)
+            if leaf and len(found) > 1:
+                self._tables[call] = args, output
             return output
 
         return hook

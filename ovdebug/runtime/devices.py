@@ -81,7 +81,9 @@ def plugin_properties(device: str, properties: Properties, *, npu_llm: bool = Fa
         renamed = {f"NPUW_LLM_{key}" if key in _NPU_RENAMED else key: value for key, value in (result | limits).items()}
         return {"NPU_USE_NPUW": "YES", "NPUW_LLM": "YES"} | renamed
     result = {key: value for key, value in result.items() if key not in _NPU_RENAMED and "NPUW_LLM" not in key}
-    return {"NPU_USE_NPUW": "YES"} | result if any(key.startswith("NPUW_") for key in result) else result
+    # Where NPUW splits a model into parts, an extra output that a later part also reads comes back as garbage.
+    unsplit = {"NPU_USE_NPUW": "YES", "NPUW_ONLINE_PIPELINE": "NONE"}
+    return result | unsplit if any(key.startswith("NPUW_") for key in result) else result
 
 
 def compile_model(model: Any, device: str, properties: Properties, name: object) -> Any:
