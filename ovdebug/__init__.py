@@ -33,6 +33,7 @@ _MODULES = {
     "runtime.stepper": ("Stepper",),
     "runtime.plain": ("infer",),
     "runtime.pipelines.opening": ("open_pipeline",),
+    "diagnosis.diagnose": ("diagnose",),
     "reference.modules": ("watch_module",),
     "reference.language": ("run_transformers",),
 }

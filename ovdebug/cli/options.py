@@ -111,3 +111,24 @@ def parse_value(text: str) -> Any:
         return json.loads(text.lower() if text in ("True", "False") else text)
     except ValueError:
         return text
+
+
+def parse_numbers(text: str, flag: str) -> list[int]:
+    """Parse whole numbers that are separated by commas or spaces."""
+    words = re.findall(r"[^\s,\[\]]+", text)
+    if not words or not all(re.fullmatch(r"-?[0-9]{1,30}", word) for word in words):
+        raise OvdebugError(f"{flag} takes whole numbers such as 64,256, not {text!r}.")
+    return [int(word) for word in words]
+
+
+def read_prompts(path: Path) -> list[str]:
+    """Read one prompt a line, skipping blank lines."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise OvdebugError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise OvdebugError(f"{path} is not UTF-8 (PowerShell writes UTF-16). Save it as UTF-8.") from error
+    if not (prompts := [line.strip() for line in lines if line.strip()]):
+        raise OvdebugError(f"{path} holds no prompt. Write one a line.")
+    return prompts

@@ -1,6 +1,5 @@
 """`ovdebug tokens`."""
 
-import re
 from typing import Annotated
 
 import typer
@@ -31,7 +30,9 @@ def tokens(
     with progress() as doing:
         tokenizer = find_export(model, weights, doing).tokenizer
     vocabulary = Vocabulary.of(tokenizer)
-    sequence = _parse_ids(ids or "") if text is None else encode_prompt(tokenizer, text, chat_template)
+    sequence = (
+        options.parse_numbers(ids or "", "--ids") if text is None else encode_prompt(tokenizer, text, chat_template)
+    )
     rendered = None if text is None else render_prompt(tokenizer, text, chat_template)
     decoded = tokenizer.decode([token for token in sequence if token in vocabulary])
     if as_json:
@@ -45,10 +46,3 @@ def tokens(
     show_text(f"{counted(len(sequence), 'token')}: {','.join(map(vocabulary.label, sequence))}")
     if text is None:
         show_text(f"text: {decoded}")
-
-
-def _parse_ids(text: str) -> list[int]:
-    words = re.findall(r"[^\s,\[\]]+", text)
-    if not words or not all(re.fullmatch(r"-?[0-9]{1,30}", word) for word in words):
-        raise OvdebugError(f"--ids takes whole numbers such as 504,6376,314, not {text!r}.")
-    return [int(word) for word in words]

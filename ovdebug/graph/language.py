@@ -1,5 +1,6 @@
 """The parts that every exported language model has: its inputs, its head and its cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,18 @@ def require_language_model(graph: Graph) -> None:
         )
     if not graph.is_stateful:
         raise OvdebugError(f"{graph.path} keeps no KV cache. Export it with `--task text-generation-with-past`.")
+
+
+def language_inputs(ids: Sequence[int], start: int) -> dict[str, np.ndarray]:
+    """Return every input that a model may need to append these tokens to `start` cached ones."""
+    end = start + len(ids)
+    return {
+        "input_ids": np.array([ids], np.int64),
+        "attention_mask": np.ones((1, end), np.int64),
+        "position_ids": np.arange(start, end, dtype=np.int64)[None],
+        "token_type_ids": np.zeros((1, len(ids)), np.int64),
+        "beam_idx": np.zeros(1, np.int32),
+    }
 
 
 def head_path(graph: Graph) -> list[Node]:

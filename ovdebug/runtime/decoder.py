@@ -6,7 +6,7 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.graph.ir import Graph
-from ovdebug.graph.language import head_path, slice_head
+from ovdebug.graph.language import head_path, language_inputs, slice_head
 from ovdebug.graph.layers import Point, state_name
 from ovdebug.runtime.devices import Properties, effective_properties, is_npu, npu_limits, plugin_properties
 from ovdebug.runtime.request import Request, Visit
@@ -55,14 +55,7 @@ class Decoder:
                 f"The sequence would have {end} tokens, but MAX_PROMPT_LEN and MIN_RESPONSE_LEN allow {self.capacity}. "
                 "Raise MIN_RESPONSE_LEN."
             )
-        inputs: dict[str, np.ndarray] = {
-            "input_ids": np.array([ids], np.int64),
-            "attention_mask": np.ones((1, end), np.int64),
-            "position_ids": np.arange(self.length, end, dtype=np.int64)[None],
-            "token_type_ids": np.zeros((1, len(ids)), np.int64),
-            "beam_idx": np.zeros(1, np.int32),
-        }
-        return {name: values for name, values in inputs.items() if name in self.graph.inputs}
+        return {name: values for name, values in language_inputs(ids, self.length).items() if name in self.graph.inputs}
 
     def forward(
         self,

@@ -35,6 +35,13 @@ def runs_python_ops(device: str) -> bool:
     return device == "CPU"
 
 
+def unquantised(device: str) -> dict[str, str]:
+    """Return the properties that keep a device from quantising its cache and its activations. The NPU has none."""
+    if is_npu(device):
+        return {}
+    return {"KV_CACHE_PRECISION": "f32" if device == "CPU" else "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+
+
 def check_device(device: str, properties: Properties) -> str:
     """Return a device's name as OpenVINO spells it, or refuse with the devices that are present."""
     name = device.strip().upper()

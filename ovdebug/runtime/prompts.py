@@ -1,12 +1,15 @@
 """Prompts and generation settings, as GenAI reads them."""
 
+from collections.abc import Mapping
 from typing import Any
+
+import openvino_genai
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.tokens.vocabulary import token_ids
 
 # The settings that make GenAI take another token than the likeliest, each with the value that does nothing.
-NEUTRAL = {
+NEUTRAL: dict[str, Any] = {
     "do_sample": False,
     "num_beams": 1,
     "repetition_penalty": 1.0,
@@ -51,3 +54,15 @@ def non_greedy(config: Any) -> dict[str, Any]:
 
 def settings_text(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in settings.items())
+
+
+def check_generation(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return arguments for `generate`, refusing those that GenAI would ignore or reject."""
+    config, checked = openvino_genai.GenerationConfig(), {}
+    for key, value in arguments.items():
+        checked[key] = set(value) if isinstance(value, list) else value
+        try:
+            setattr(config, key, checked[key])
+        except (AttributeError, TypeError) as error:
+            raise OvdebugError(f"GenAI's GenerationConfig does not take {key}={value!r}. Check both.") from error
+    return checked

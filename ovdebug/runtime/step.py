@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ovdebug.tokens.logits import Candidate, log_softmax, margin, top_ids
+from ovdebug.tokens.logits import Candidate, candidates, log_softmax, margin
 from ovdebug.tokens.vocabulary import Vocabulary
 
 
@@ -41,11 +41,7 @@ class Step:
 
     def top(self, count: int = 5) -> list[Candidate]:
         """Return the likeliest tokens, best first."""
-        probabilities = np.exp(log_softmax(self.logits))
-        return [
-            Candidate(one, self.vocabulary.show(one), float(probabilities[one]), float(self.logits[one]))
-            for one in top_ids(self.logits, count)
-        ]
+        return candidates(self.logits, self.vocabulary, count)
 
     @property
     def flags(self) -> list[str]:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ovdebug.tokens.vocabulary import Vocabulary
+
 
 @dataclass(frozen=True, slots=True)
 class Candidate:
@@ -41,6 +43,13 @@ def top_ids(logits: np.ndarray, count: int) -> list[int]:
     scores = np.where(np.isnan(logits), -np.inf, logits)
     contenders = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
     return contenders[np.argsort(-scores[contenders], kind="stable")[:count]].tolist()
+
+
+def candidates(logits: np.ndarray, vocabulary: Vocabulary, count: int) -> list[Candidate]:
+    """Return the likeliest tokens of one row, best first."""
+    ids = top_ids(logits, count)
+    chances = np.exp(log_softmax(logits)[ids]).tolist()
+    return [Candidate(one, vocabulary.show(one), p, float(logits[one])) for one, p in zip(ids, chances, strict=True)]
 
 
 def margin(logits: np.ndarray) -> float:

@@ -51,7 +51,8 @@ class Call:
             return {}
         settings = {key: self.kwargs.get(key, getattr(config or own, key)) for key in _RECORDED}
         stops = self.kwargs.get("stop_token_ids") or (config or own).stop_token_ids or (own and own.stop_token_ids)
-        return settings | {"stop_token_ids": sorted(stops or ())}
+        strings = self.kwargs.get("stop_strings", (config or own).stop_strings)
+        return settings | {"stop_token_ids": sorted(stops or ()), "stop_strings": sorted(strings)}
 
 
 class TokenCollector(genai.StreamerBase):

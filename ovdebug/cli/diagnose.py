@@ -1,0 +1,69 @@
+"""`ovdebug diagnose`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ovdebug.cli import options
+from ovdebug.cli.console import progress, show_json, show_text
+
+
+def diagnose(
+    model: options.Model,
+    prompt: Annotated[list[str] | None, typer.Option("--prompt", "-p", help="A prompt. Repeatable.")] = None,
+    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt a line.")] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REF",
+            help="A Hugging Face id or folder, an exported folder, or a trace. "
+            "Default: the source of an id, else the same IR on the CPU at full precision.",
+        ),
+    ] = None,
+    max_new_tokens: options.MaxNewTokens = 32,
+    chat_template: options.ChatTemplate = True,
+    device: options.Device = "CPU",
+    weights: options.Weights = None,
+    properties: options.Property = None,
+    backend: options.Backend = None,
+    generation: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument that you give to generate. Repeatable.")
+    ] = None,
+    sweep: Annotated[
+        str | None, typer.Option(metavar="LENGTHS", help="Stretch the prompt to these lengths: 64,256,1024.")
+    ] = None,
+    reproducer: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a faulty layer, its inputs and a script for a bug report.")
+    ] = None,
+    portable: options.Portable = False,
+    emulate: options.Emulate = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find why a model's text is wrong, and confirm it by experiment."""
+    from ovdebug.diagnosis.diagnose import diagnose as run_diagnosis
+    from ovdebug.report.diagnosis import diagnosis_text
+
+    texts = [*(prompt or []), *(options.read_prompts(prompts) if prompts else [])]
+    arguments = {
+        key: options.parse_value(value) for key, value in options.parse_pairs(generation, "--generation").items()
+    }
+    with progress() as doing:
+        result = run_diagnosis(
+            model,
+            texts,
+            reference,
+            device=device,
+            max_new_tokens=max_new_tokens,
+            chat_template=chat_template,
+            generation=arguments,
+            sweep=options.parse_numbers(sweep, "--sweep") if sweep is not None else (),
+            reproducer=reproducer,
+            portable=portable,
+            emulate=emulate,
+            weights=weights,
+            progress=doing,
+            **options.parse_properties(properties, backend),
+        )
+    show_json(result) if as_json else show_text(diagnosis_text(result))
+    raise typer.Exit(0 if result.healthy else 1)

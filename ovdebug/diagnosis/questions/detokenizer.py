@@ -1,0 +1,32 @@
+"""Do the same ids become the same text?"""
+
+from collections.abc import Iterator
+
+from ovdebug.diagnosis.case import Case, first_difference
+from ovdebug.diagnosis.findings import Finding
+
+
+def ask(case: Case) -> Iterator[Finding]:
+    tokens, expected = case.baseline.tokens, case.baseline.text
+    if expected is None:
+        case.notes.append("The detokenizer was not checked: the reference has no text for its tokens.")
+        return
+    actual = case.subject.export.tokenizer.decode(tokens)
+    # Decoders differ in how many replacement characters they give for bytes that are not UTF-8.
+    ours, theirs = (text.replace("\ufffd", "") for text in (actual, expected))
+    if (at := first_difference(ours, theirs)) is None:
+        return
+    around = slice(max(at - 15, 0), at + 25)
+    yield Finding(
+        "detokenizer",
+        "the same ids are decoded to other text",
+        (
+            f"The reference's {len(tokens)} tokens were given to both decoders.",
+            f"model: {ours[around]!r}",
+            f"reference: {theirs[around]!r}",
+        ),
+        "Convert the detokenizer again from the source (`convert_tokenizer SOURCE --with-detokenizer`), "
+        "with the source's skip_special_tokens and clean_up_tokenization_spaces.",
+        confirmed=True,
+        rank=1.2,
+    )

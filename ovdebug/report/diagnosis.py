@@ -1,0 +1,86 @@
+"""A diagnosis as one screen of text, the answer first."""
+
+import textwrap
+
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Reply, Trial
+from ovdebug.report.tables import table
+from ovdebug.text import visible
+
+_WIDTH = 110
+_IN_FULL = 2
+_BEFORE, _AFTER = 45, 45
+
+
+def diagnosis_text(result: Diagnosis) -> str:
+    findings = result.findings
+    head = f"Cause: {_headline(findings[0])}" if findings else "Healthy: no fault found."
+    sections = [head, _texts(result)]
+    if findings:
+        sections.append(_body(findings[0]))
+    sections += [f"Also {_headline(finding)}\n{_body(finding)}" for finding in findings[1:_IN_FULL]]
+    sections.append("\n".join(f"Also {_headline(finding)}" for finding in findings[_IN_FULL:]))
+    if result.trials:
+        sections.append(_trials(result.trials))
+    setup = " ".join(filter(None, [result.device, result.backend, *(f"{k}={v}" for k, v in _settings(result).items())]))
+    footer = [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
+    if result.mean_kl is not None and not findings:
+        footer.insert(
+            0, f"checked: {len(result.layers)} layers over {len(result.steps)} steps, mean KL {result.mean_kl:.2g}"
+        )
+    sections.append("\n".join(_wrap(line, "", "  ") for line in [*footer, *(f"note: {note}" for note in result.notes)]))
+    return "\n\n".join(filter(None, sections))
+
+
+def _headline(finding: Finding) -> str:
+    return visible(f"{finding.cause}, {'confirmed' if finding.confirmed else 'not confirmed'}: {finding.summary}")
+
+
+def _body(finding: Finding) -> str:
+    lines = [_wrap(line, "  - ", "    ") for line in finding.evidence]
+    return "\n".join([*lines, _wrap(finding.advice, "  Do: ", "      ")])
+
+
+def _texts(result: Diagnosis) -> str:
+    if result.actual is None or result.expected is None:
+        return ""
+    step = result.first_divergent_step
+    ending = f"The model ended at {result.actual.ended}."
+    if step is None:
+        same = f"The {len(result.expected.tokens)} tokens are the same. {ending}"
+        return f"  both       {_marked(result.actual, None)}\n  {same}"
+    sides = (("model", result.actual), ("reference", result.expected))
+    lines = [f"  {label:<10} {_marked(reply, step)}" for label, reply in sides]
+    return "\n".join([*lines, _wrap(f"They part at step {step}, marked >>>. {ending}", "  ", "  ")])
+
+
+def _marked(reply: Reply, step: int | None) -> str:
+    if step is None:
+        return _clip("".join(reply.pieces), _BEFORE + _AFTER)
+    before = "".join(reply.pieces[:step])
+    before = before if len(before) <= _BEFORE else "..." + before[-_BEFORE:]
+    token = reply.pieces[step] if step < len(reply.pieces) else "(ends)"
+    return (
+        f"{before}>>>{token}<<<{_clip(''.join(reply.pieces[step + 1 :]), _AFTER + _BEFORE - len(before) - len(token))}"
+    )
+
+
+def _clip(text: str, width: int) -> str:
+    return text if len(text) <= width else text[: max(width, 0)] + "..."
+
+
+def _trials(trials: tuple[Trial, ...]) -> str:
+    rows: list[tuple[object, ...]] = [("prompt", "tokens", "mean KL", "top-1", "result")]
+    for trial in trials:
+        figures = ("", "") if trial.mean_kl is None else (f"{trial.mean_kl:.2g}", f"{trial.top1_agreement:.0%}")
+        rows.append((_clip(trial.prompt, 40), trial.prompt_tokens or "", *figures, trial.verdict))
+    return table(rows, "<>>>")
+
+
+def _settings(result: Diagnosis) -> dict[str, str]:
+    hidden = ("EXECUTION_MODE_HINT", "ATTENTION_BACKEND", "scheduler_config")
+    return {key: value for key, value in result.properties.items() if key not in hidden}
+
+
+def _wrap(text: str, first: str, rest: str) -> str:
+    options = {"break_long_words": False, "break_on_hyphens": False}
+    return textwrap.fill(visible(text), _WIDTH, initial_indent=first, subsequent_indent=rest, **options)  # type: ignore[arg-type]

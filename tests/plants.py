@@ -1,0 +1,152 @@
+"""Planting faults in a copy of an export. Nothing here uses ovdebug's knowledge of the graph."""
+
+import json
+import os
+import shutil
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+
+
+def twin(export, folder):
+    """Copy an export's small files and link its weights, which a plant replaces and never edits."""
+    folder.mkdir(parents=True)
+    for path in export.iterdir():
+        try:
+            (os.link if path.suffix == ".bin" else shutil.copyfile)(path, folder / path.name)
+        except OSError:
+            shutil.copyfile(path, folder / path.name)
+    return folder
+
+
+def edit_graph(export, folder, edit, name="openvino_model"):
+    """Return a copy of an export with `edit(model)` applied."""
+    twin(export, folder)
+    model = ov.Core().read_model(export / f"{name}.xml")
+    edit(model)
+    model.validate_nodes_and_infer_types()
+    (folder / f"{name}.bin").unlink()
+    ov.save_model(model, folder / f"{name}.xml", compress_to_fp16=False)
+    return folder
+
+
+def edit_json(export, folder, name, **changes):
+    twin(export, folder)
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    return folder
+
+
+def own_ops(model, module, kind=None):
+    """Return the ops that a module runs itself, in order."""
+    found = [op for op in model.get_ordered_ops() if op.get_friendly_name().startswith(f"__module.{module}/")]
+    return [op for op in found if kind in (None, op.get_type_name())]
+
+
+def after(op, build):
+    """Put `build(output)` between an op and its readers, under a name that says nothing of the module."""
+    output = op.output(0)
+    readers, names = output.get_target_inputs(), output.get_names()
+    result = build(output).output(0)
+    for reader in readers:
+        reader.replace_source_output(result)
+    if "logits" in names:
+        output.get_tensor().set_names(set())
+        result.get_tensor().set_names(names)
+
+
+def behind_output(module, build):
+    return lambda model: after(own_ops(model, module)[-1], build)
+
+
+def times(factor):
+    return lambda output: ops.multiply(output, np.asarray(factor, np.float32))
+
+
+def constants(op, port):
+    """Return the constants behind one input of an op, largest first."""
+    found, pending = [], [op.input_value(port).get_node()]
+    while pending:
+        node = pending.pop()
+        if node.get_type_name() == "Constant":
+            found.append(node)
+        pending += [source.get_node() for source in node.input_values()]
+    return sorted(found, key=lambda node: -int(np.prod(node.get_output_shape(0))))
+
+
+def rewrite(constant, change):
+    values = change(constant.get_data(dtype=np.float32, copy=True))
+    replacement = ops.constant(np.ascontiguousarray(values, np.float32), constant.get_element_type())
+    for reader in constant.output(0).get_target_inputs():
+        reader.replace_source_output(replacement.output(0))
+
+
+def weight_constant(model, module):
+    """Return the constant that sets the size of a projection's weights: its scales where it is quantised."""
+    found = constants(own_ops(model, module, "MatMul")[-1], 1)
+    return next(node for node in found if node.get_element_type().is_real())
+
+
+def scale_weight(module, factor):
+    return lambda model: rewrite(weight_constant(model, module), lambda values: values * factor)
+
+
+def scaled(export, folder, module, factor):
+    """Return a copy of an export in which one projection's weights are multiplied."""
+    return edit_graph(export, folder, scale_weight(module, factor))
+
+
+def trade_scale(first, second, factor):
+    """Multiply one projection and divide the next by a power of two, which changes nothing in f32."""
+
+    def edit(model):
+        scale_weight(first, factor)(model)
+        scale_weight(second, 1 / factor)(model)
+
+    return edit
+
+
+def only_in_decode(factor):
+    def build(output):
+        tokens = ops.gather(ops.shape_of(output), np.int64(1), np.int64(0))
+        return ops.multiply(output, ops.select(ops.equal(tokens, np.int64(1)), np.float32(factor), np.float32(1)))
+
+    return build
+
+
+def corrupt_cache(layer, factor):
+    """Scale the values that one block reads back from its cache."""
+
+    def edit(model):
+        reads = [op for op in model.get_ordered_ops() if op.get_type_name() == "ReadValue"]
+        after(
+            next(op for op in reads if op.get_variable_id().startswith(f"past_key_values.{layer}.value")), times(factor)
+        )
+
+    return edit
+
+
+def with_template(export, folder, change):
+    """Return a copy whose chat template is `change(template)`, wherever GenAI may read it from."""
+    template = change((export / "chat_template.jinja").read_text())
+    twin(export, folder)
+    (folder / "chat_template.jinja").write_text(template)
+    tree = ET.parse(folder / "openvino_tokenizer.xml")
+    for tag in ("chat_template", "simplified_chat_template"):
+        for entry in tree.getroot().findall(f"rt_info/{tag}"):
+            entry.set("value", template)
+    tree.write(folder / "openvino_tokenizer.xml")
+    return folder
+
+
+def with_damaged_detokenizer(export, folder):
+    """Return a copy whose detokenizer spells the letter e, and every byte above 127, otherwise."""
+    import openvino_tokenizers  # noqa: F401 - registers the tokenizer's ops
+
+    def edit(model):
+        texts = [op for op in model.get_ordered_ops() if op.get_type_name() == "Constant"]
+        letters = max((op for op in texts if op.get_element_type() == ov.Type.u8), key=lambda op: op.get_byte_size())
+        rewrite(letters, lambda values: np.where((values == ord("e")) | (values > 127), ord("3"), values))
+
+    return edit_graph(export, folder, edit, "openvino_detokenizer")
