@@ -1,9 +1,55 @@
 import os
 
+import pytest
 from hypothesis import settings
+
+from ovdebug.graph import hub
+from tests import models
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", default="CPU", help="the OpenVINO device for the tests that can run on any")
+
+
+@pytest.fixture(scope="session")
+def device(request):
+    return request.config.getoption("--device")
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    return models.tiny()
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    return hub.export(models.SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def record_source(tmp_path_factory):
+    """Return a function that gives transformers' trace of a prompt, recorded once."""
+    import ovdebug as od
+
+    traces = {}
+
+    def record(source, prompt=models.PROMPT, steps=6):
+        if (key := (str(source), prompt, steps)) not in traces:
+            folder = tmp_path_factory.mktemp("reference") / "trace"
+            with od.record(folder) as hook:
+                od.run_transformers(source, prompt, steps, taps=["**", "**:input", "kv.**"], hooks=hook)
+            traces[key] = od.Trace(folder)
+        return traces[key]
+
+    return record
+
+
+@pytest.fixture(scope="session")
+def tiny_reference(record_source):
+    return record_source(models.tiny(variant="source"))

@@ -12,6 +12,8 @@ DISTILGPT2 = "distilbert/distilgpt2"
 WHISPER = "openai/whisper-tiny"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
+PROMPT = "Why is the sky blue?"
+
 # Raise it when a tiny model's recipe changes.
 RECIPE = 1
 CHAT_TEMPLATE = (
