@@ -1,7 +1,10 @@
 """Loading and saving a tensor in whichever format its file has."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -9,38 +12,98 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath, replacing
-from ovdebug.formats import npy, text
-from ovdebug.formats.stored import Stored, Wanted
+from ovdebug.formats.buffers import reshaped
+from ovdebug.formats.detection import reader_name
+from ovdebug.formats.stored import Member, Stored, Wanted
 from ovdebug.tensors.casting import cast
 from ovdebug.tensors.convert import as_view, to_tensor
 from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.view import View, describe
+from ovdebug.text import counted, listing, nearest
 
-READERS: dict[str, Callable[[Path, Wanted], Stored]] = {".npy": npy.read, ".txt": text.read, ".csv": text.read}
-WRITERS: dict[str, Callable[[Path, View], None]] = {".npy": npy.write, ".txt": text.write, ".csv": text.write_csv}
+# The name that a tensor gets in a format that needs one, and the names that other tools give for the same reason.
+_UNNAMED = ("data", "arr_0", "tensor")
+_ARCHIVE_WRITERS = {".npz": "npz.write_all", ".safetensors": "safetensors.write_all"}
+
+
+def _call(name: str, *args: Any) -> Any:
+    """Call `module.function`. A format is imported when first used, so that commands start fast."""
+    module, _, function = name.partition(".")
+    return getattr(import_module(f"ovdebug.formats.{module}"), function)(*args)
+
+
+def _write_alone(name: str, path: Path, view: View) -> None:
+    _call(name, path, {_UNNAMED[0]: view})
+
+
+WRITERS: dict[str, Callable[[Path, View], None]] = {
+    ".npy": partial(_call, "npy.write"),
+    **{suffix: partial(_write_alone, name) for suffix, name in _ARCHIVE_WRITERS.items()},
+    ".bin": partial(_call, "raw.write"),
+    ".txt": partial(_call, "text.write"),
+    ".csv": partial(_call, "text.write_csv"),
+}
+
+
+@contextmanager
+def reading(path: StrPath) -> Iterator[None]:
+    """Put the file's name before whatever stops a reader."""
+    try:
+        yield
+    except OSError as error:
+        advice = "Check the path." if isinstance(error, FileNotFoundError) else "Check the file, or copy it again."
+        raise OvdebugError(f"Cannot read {path}: {error.strerror or error}. {advice}") from error
+    except MemoryError as error:
+        raise OvdebugError(
+            f"Cannot read {path}: it does not fit in memory. Save it as .npy, which is mapped."
+        ) from error
+    except OvdebugError as error:
+        raise type(error)(f"Cannot read {path}: {error}") from error
+
+
+def members(path: StrPath) -> list[Member] | None:
+    """List the tensors of a file whose format names them. Return None for a format of one tensor."""
+    with reading(path):
+        reader = reader_name(Path(path), may_be_empty=True)
+        if not reader.endswith(".members"):
+            return None
+        found: list[Member] = _call(reader, Path(path))
+        if not found:
+            raise OvdebugError("it holds no tensors. Write it again.")
+        if len({member.key for member in found}) < len(found):
+            raise OvdebugError("two of its tensors have the same name. Write it again with distinct names.")
+    return [replace(member, open=partial(_open_member, path, member)) for member in found]
+
+
+def holds_several(path: StrPath) -> bool:
+    """Whether this is a folder, or a file of more than one tensor."""
+    return Path(path).is_dir() or len(members(path) or ()) > 1
 
 
 def read(path: StrPath, wanted: Wanted | None = None) -> Stored:
     """Open a file's tensor as it is stored, without reading more of it than needed."""
-    file = Path(path)
-    try:
-        return READERS.get(file.suffix.lower(), text.read)(file, wanted or Wanted())
-    except OSError as error:
-        raise OvdebugError(f"Cannot read {file}: {error.strerror}. Check the path.") from error
-    except OvdebugError as error:
-        raise OvdebugError(f"Cannot read {file}: {error}") from error
+    wanted = wanted or Wanted()
+    with reading(path):
+        reader = reader_name(Path(path), may_be_empty=0 in (wanted.likely_shape or ()))
+        if not reader.endswith(".members"):
+            stored: Stored = _call(reader, Path(path), wanted)
+            return stored
+    return _choose(path, members(path) or [], wanted.name).open(wanted)
 
 
-def read_for(path: StrPath, like: View, name: str | None = None) -> Stored:
-    """Open a file as the reference for a tensor, which lends its shape to a file that is flat or records none."""
-    stored = read(path, Wanted(name, like.element, like.shape))
+def read_for(
+    path: StrPath, like: View, name: str | None = None, dtype: Any = None, layout: Sequence[int] | None = None
+) -> Stored:
+    """Open a file as the reference for a tensor, which lends its type and shape to a file that records none."""
+    wanted = replace(wanted_of(name, dtype, None, layout), like=like)
+    stored = read(path, wanted)
     view = stored.view
     if view.size != like.size:
         raise OvdebugError(
             f"{path} holds {view.size} values, but the tensor {describe(like.element, like.shape)} has {like.size}. "
             "Check that it is the reference for this tensor and this step."
         )
-    return shaped_like(stored, like)
+    return shaped_like(conformed(path, stored, wanted), like)
 
 
 def shaped_like(stored: Stored, like: View) -> Stored:
@@ -50,31 +113,58 @@ def shaped_like(stored: Stored, like: View) -> Stored:
         return stored
     if stored.has_shape and len(view.shape) > 1 and _squeezed(view.shape) != _squeezed(like.shape):
         return stored
-    storage = view.storage if view.is_packed else view.storage.reshape(like.shape)
-    return replace(stored, view=replace(view, shape=like.shape, storage=storage))
+    return replace(stored, view=reshaped(view, like.shape))
 
 
-def read_as(path: StrPath, name: str | None, dtype: Any, shape: Sequence[int] | None) -> Stored:
-    """Open a file's tensor in the type and the shape that the user gives, where given."""
-    wanted = Wanted(name, None if dtype is None else element_type(dtype), None if shape is None else tuple(shape))
-    stored = read(path, wanted)
-    view = stored.view
-    if wanted.element is not None and wanted.element is not view.element:
-        view = View(wanted.element, view.shape, cast(view.array(), wanted.element))
-    if wanted.shape is not None and wanted.shape != view.shape:
-        try:
-            array = view.array().reshape(wanted.shape)
-        except ValueError:
-            raise OvdebugError(f"{path} holds {view.size} values, not the shape {list(wanted.shape)}.") from None
-        view = View(view.element, array.shape, array)
-    return Stored(view, stored.has_shape or shape is not None, stored.has_type or dtype is not None)
+def wanted_of(name: str | None, dtype: Any, shape: Sequence[int] | None, layout: Sequence[int] | None) -> Wanted:
+    """Gather what a user says about a file."""
+    return Wanted(
+        name,
+        None if dtype is None else element_type(dtype),
+        None if shape is None else tuple(map(int, shape)),
+        None if layout is None else tuple(map(int, layout)),
+    )
+
+
+def read_as(
+    path: StrPath, name: str | None, dtype: Any, shape: Sequence[int] | None, layout: Sequence[int] | None = None
+) -> Stored:
+    """Open a file's tensor in the type, the shape and the order of axes that the user gives, where given."""
+    wanted = wanted_of(name, dtype, shape, layout)
+    return conformed(path, read(path, wanted), wanted)
+
+
+def conformed(path: StrPath, stored: Stored, wanted: Wanted) -> Stored:
+    """Convert and reshape a file's tensor as the user asks."""
+    with reading(path):
+        if wanted.element is not None:
+            view = stored.view
+            if wanted.element is not view.element:
+                view = View(wanted.element, view.shape, cast(view.array(), wanted.element))
+            stored = replace(stored, view=view, has_type=True)
+        shape = wanted.shape if wanted.layout is None else wanted.likely_shape
+        if shape is not None:
+            return replace(stored, view=reshaped(stored.view, shape, wanted.layout), has_shape=True, has_rank=True)
+        if wanted.layout is not None:
+            raise OvdebugError("a layout orders the axes of a shape. Give --shape too.")
+    return stored
 
 
 def load(
-    path: StrPath, *, name: str | None = None, dtype: Any = None, shape: Sequence[int] | None = None
+    path: StrPath,
+    *,
+    name: str | None = None,
+    dtype: Any = None,
+    shape: Sequence[int] | None = None,
+    layout: Sequence[int] | None = None,
 ) -> np.ndarray:
-    """Return a file's tensor as a NumPy array, in `dtype` and `shape` where they are given."""
-    return np.array(read_as(path, name, dtype, shape).view.array(), order="C")
+    """Return a file's tensor as a NumPy array, in `dtype` and `shape` where they are given.
+
+    `name` chooses among several tensors. `layout` lists the axes of `shape` as they are stored, the fastest first.
+    """
+    view = read_as(path, name, dtype, shape, layout).view
+    with reading(path):
+        return np.array(view.array(), order="C")
 
 
 def from_npy(path: StrPath) -> Any:
@@ -84,15 +174,50 @@ def from_npy(path: StrPath) -> Any:
 
 def save(path: StrPath, x: Any) -> None:
     """Write a tensor in the format that the suffix names. A failed write leaves any earlier file as it was."""
-    writer = WRITERS.get(Path(path).suffix.lower())
-    if writer is None:
-        raise OvdebugError(f"Cannot write {path}: its suffix names no format. Use one of {', '.join(WRITERS)}.")
-    view = as_view(x)
+    save_all(path, {_UNNAMED[0]: as_view(x)})
+
+
+def save_all(path: StrPath, views: Mapping[str, View]) -> None:
+    """Write tensors under their names, where the format has names."""
+    suffix = writable_suffix(path)
+    if len(views) > 1 and suffix not in _ARCHIVE_WRITERS:
+        raise OvdebugError(
+            f"Cannot write {path}: {suffix} holds one tensor, and there are {len(views)}: {listing(list(views))}. "
+            f"Choose one with --name, or write {' or '.join(_ARCHIVE_WRITERS)}."
+        )
     with replacing(path) as scratch:
         try:
-            writer(scratch, view)
+            if suffix in _ARCHIVE_WRITERS:
+                _call(_ARCHIVE_WRITERS[suffix], scratch, views)
+            else:
+                WRITERS[suffix](scratch, *views.values())
         except OvdebugError as error:
             raise OvdebugError(f"Cannot write {path}: {error}") from error
+
+
+def writable_suffix(path: StrPath) -> str:
+    """Return the suffix that chooses a writer, or refuse."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in WRITERS:
+        raise OvdebugError(f"Cannot write {path}: its suffix names no format. Use one of {', '.join(WRITERS)}.")
+    return suffix
+
+
+def _choose(path: StrPath, found: list[Member], name: str | None) -> Member:
+    if len(found) == 1 and (name is None or found[0].name in _UNNAMED):
+        return found[0]
+    if exact := [member for member in found if member.key == name]:
+        return exact[0]
+    keys = [member.key for member in found if name is None or name in (member.name, member.name.partition("/")[2])]
+    if len(keys) > 1:
+        raise OvdebugError(f"{path} holds {counted(len(keys), 'tensor')}: {listing(keys)}. Choose one with --name.")
+    closest = nearest(name or "", keys or (member.key for member in found))
+    raise OvdebugError(f"{path} has no tensor {name!r}. Closest: {closest}.")
+
+
+def _open_member(path: StrPath, member: Member, wanted: Wanted) -> Stored:
+    with reading(path if member.name in _UNNAMED else f"{member.key!r} in {path}"):
+        return member.open(wanted)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

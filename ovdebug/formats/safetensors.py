@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from ovdebug.errors import OvdebugError
+from ovdebug.formats.buffers import mapped, view_of
+from ovdebug.formats.stored import Member, Stored, Wanted
 from ovdebug.tensors.elements import ELEMENT_TYPES
 from ovdebug.tensors.view import View, describe
 
@@ -24,8 +27,10 @@ class Archive:
             with safe_open(path, framework="numpy") as checked:
                 self.metadata: dict[str, str] = checked.metadata() or {}
         except SafetensorError as error:
-            raise OvdebugError(f"it is not a whole safetensors file ({error}). Copy or write it again.") from error
-        data = np.asarray(np.memmap(path, np.uint8, mode="r"))
+            raise OvdebugError(
+                f"it is cut short or its header is damaged ({error}). Copy or write it again."
+            ) from error
+        data = mapped(path)
         end = 8 + int.from_bytes(data[:8].tobytes(), "little")
         self._header = json.loads(data[8:end].tobytes())
         self._header.pop("__metadata__", None)
@@ -41,7 +46,22 @@ class Archive:
         if element is None:
             found = describe(entry["dtype"], entry["shape"])
             raise OvdebugError(f"{name!r} is {found}, a type that OpenVINO lacks. Save it as F32.")
-        return View.of_bytes(self._data[slice(*entry["data_offsets"])], element, entry["shape"])
+        return view_of(self._data[slice(*entry["data_offsets"])], element, entry["shape"])
+
+
+def members(path: Path) -> list[Member]:
+    archive = Archive(path)
+    return [Member(name, partial(_read, archive, name)) for name in archive.names]
+
+
+def write_all(path: Path, views: Mapping[str, View]) -> None:
+    """Write tensors in their own types. Those of less than a byte are widened."""
+    arrays = {}
+    for name, view in views.items():
+        if view.element.kind == "string" or name == "__metadata__":
+            raise OvdebugError("safetensors holds no strings, and no tensor named __metadata__. Save it as .npz.")
+        arrays[name] = view.array().astype(view.element.wide) if view.element.packed else view.array()
+    write_arrays(path, arrays)
 
 
 def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[str, str] | None = None) -> None:
@@ -50,3 +70,7 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[st
         save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path, metadata)
     except SafetensorError as error:
         raise OSError(str(error)) from error
+
+
+def _read(archive: Archive, name: str, wanted: Wanted) -> Stored:
+    return Stored(archive.view(name))

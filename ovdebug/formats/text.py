@@ -1,25 +1,68 @@
-"""Numbers as text: separated by whitespace, or by commas on one line."""
+"""Numbers as text, as programs print them and as people and spreadsheets save them."""
 
+import json
+import math
+import re
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.formats import numerals, printed
+from ovdebug.formats.buffers import require_parsable
+from ovdebug.formats.separators import Separators
 from ovdebug.formats.stored import Stored, Wanted
 from ovdebug.tensors.view import View
 
+_BLOCK = 1 << 16
+_MAX_TITLES = 5
+# Not the # of MSVC's 1.#INF, nor that of a spreadsheet's error, which stands where a value is missing.
+_COMMENT = re.compile(r"#(?<!1\.#)(?!N/A|NUM!|DIV/0!|VALUE!|REF!|NAME\?|NULL!).*")
+_MISSING = re.compile(r"(?i)n/?a|none|null|#.*|[-?]|\.\.\.")
+_INDEXED = re.compile(r"0: +\S+\s*(\n|$)")
+
 
 def read(path: Path, wanted: Wanted) -> Stored:
-    """Read a flat list of numbers. Whole numbers stay exact."""
-    words = path.read_text(encoding="utf-8-sig", errors="replace").replace(",", " ").split()
-    if not words:
-        raise OvdebugError("it holds no numbers. Write the reference again.")
-    for dtype in (np.int64, np.uint64, np.float64):
-        try:
-            return Stored(View.of_array(np.array(words, dtype=dtype)), has_shape=False, has_type=False)
-        except (ValueError, OverflowError) as error:
-            reason = error
-    raise OvdebugError(f"{reason}. A text tensor holds numbers only.")
+    """Read a flat list of numbers, or a print whose brackets give its shape."""
+    start = head(path)
+    if "\0" in start:
+        raise OvdebugError("it is binary, in no format that ovdebug knows. If it is raw values, name it .bin.")
+    titles, rest = _split_titles(start)
+    skip, label = len(titles), printed.LABEL.match(rest)
+    if printed.START.match(rest, label.end() if label else 0):
+        content = "".join(block for block, _ in _blocks(path, skip))
+        stored = printed.parse(content.replace(label[0], "", 1) if label else content, skip + 1)
+    else:
+        stored = _read_flat(path, skip, wanted, indexed=bool(_INDEXED.match(rest)))
+    if skipped := [title.strip() for title in titles if _has_content(title)]:
+        warnings.warn(f"{path}: skipped the title {' / '.join(skipped)[:80]!r}.", OvdebugWarning, stacklevel=2)
+    return stored
+
+
+def head(path: Path) -> str:
+    """Return the start of a file as text."""
+    with _opened(path) as file:
+        return file.read(_BLOCK)
+
+
+def read_column(path: Path) -> View:
+    """Read the numbers below a plugin's header line."""
+    parts = [numerals.parse(block, line)[0] for block, line in _blocks(path, 1)]
+    return View.of_array(numerals.joined(parts)) if parts else no_values()
+
+
+def no_values() -> View:
+    return View.of_array(np.empty(0))
+
+
+def require_count(values: View, count: int) -> None:
+    """Refuse a text that has not as many values as its header says."""
+    if values.size != count:
+        cause = "is cut short" if values.size < count else "has values left over"
+        raise OvdebugError(f"it {cause}: its header says {count:,} values, but it has {values.size:,}. Dump it again.")
 
 
 def write(path: Path, view: View, separator: str = "\n") -> None:
@@ -36,3 +79,104 @@ def write(path: Path, view: View, separator: str = "\n") -> None:
 def write_csv(path: Path, view: View) -> None:
     """Write all values on one line, separated by commas."""
     write(path, view, ",")
+
+
+def _read_flat(path: Path, skip: int, wanted: Wanted, indexed: bool) -> Stored:
+    shape = wanted.likely_shape
+    count = None if shape is None or -1 in shape else math.prod(shape)
+    separators = Separators()
+    values, sample = _values(path, skip, separators, indexed)
+    if separators.doubt and values.size != count:
+        try:
+            values, sample = _values(path, skip, Separators(decimal_comma=True), indexed)
+        except OvdebugError:
+            raise OvdebugError(separators.doubt) from None
+        if values.size != count:
+            raise OvdebugError(separators.doubt)
+    if not values.size and count != 0:
+        raise OvdebugError("it holds no numbers. Write the reference again.")
+    rounding = numerals.rounding_of(sample) if values.dtype.kind == "f" else None
+    return Stored(View.of_array(values), has_shape=False, has_type=False, rounding=rounding)
+
+
+def _values(path: Path, skip: int, separators: Separators, indexed: bool) -> tuple[np.ndarray, list[str]]:
+    """Return all the numbers, and some of their words."""
+    parts: list[np.ndarray] = [np.empty(0, np.int64)]
+    sample: list[str] = []
+    count = 0
+    for block, line in _blocks(path, skip):
+        block = _without_indices(block, line, count) if indexed else separators.spaced(block, line)
+        values, words = numerals.parse(block, line)
+        sample += words[:: len(words) // (4 if count else 256) + 1]
+        parts.append(values)
+        count += values.size
+    return numerals.joined(parts), sample
+
+
+def _without_indices(block: str, first_line: int, count: int) -> str:
+    """Drop the `index:` before each value, as llama.cpp's text has it."""
+    rows = block.split("\n")
+    for at, row in enumerate(rows):
+        if row.strip():
+            index, _, rows[at] = row.partition(":")
+            if index.strip() != str(count) or len(rows[at].split()) != 1:
+                raise OvdebugError(
+                    f"line {first_line + at} should read '{count}: <value>'. Write every value, in order."
+                )
+            count += 1
+    return "\n".join(rows)
+
+
+def _opened(path: Path) -> TextIO:
+    require_parsable(path.stat().st_size, "text")
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    return path.open(encoding=encoding, errors="replace")
+
+
+def _blocks(path: Path, skip: int) -> Iterator[tuple[str, int]]:
+    """Yield the text after `skip` lines, without comments, in blocks that split no word, with their first lines."""
+    with _opened(path) as file:
+        for _ in range(skip):
+            file.readline()
+        line, rest = skip + 1, ""
+        while block := rest + (more := file.read(_BLOCK)):
+            cut = len(block)
+            if len(more) == _BLOCK:
+                cut = block.rfind("\n") + 1
+                if not cut and "#" in block:
+                    block += file.readline()
+                    cut = len(block)
+                cut = cut or max(map(block.rfind, " \t;")) + 1 or block.rfind(",") + 1
+                if not cut:
+                    raise OvdebugError(f"line {line} has {block[:20]!r}..., which is not a number. Check the file.")
+            block, rest = block[:cut], block[cut:]
+            yield _COMMENT.sub("", block) if "#" in block else block, line
+            line += block.count("\n")
+
+
+def _split_titles(start: str) -> tuple[list[str], str]:
+    """Return the lines before the first that holds values, and the text from there on."""
+    lines = start.split("\n")
+    filled = [at for at, line in enumerate(lines) if _has_content(line)][: _MAX_TITLES + 1]
+    for at, following in zip(filled, [*filled[1:], None], strict=False):
+        if not _is_title(_COMMENT.sub("", lines[at]).strip(), "" if following is None else lines[following]):
+            return lines[:at], "\n".join(lines[at:]).lstrip()
+    return [], start
+
+
+def _has_content(line: str) -> bool:
+    return bool(_COMMENT.sub("", line).strip(" \t,;"))
+
+
+def _is_title(line: str, following: str) -> bool:
+    """Whether a line is words. One that could be damaged values is not, so that it is refused and not dropped."""
+    label = printed.LABEL.match(line)
+    if printed.START.match(line, label.end() if label else 0):
+        # `shape: [2, 3]` above bare numbers describes them.
+        return bool(label and line.endswith("]") and line.count("[") == 1 and re.match(r"\s*[-+.\d]", following))
+    words = re.findall(r'[^\s,;"]+', line[:1000])
+    if not words or re.match(r"\W?\.?\d", words[0]) or _MISSING.fullmatch(words[0]) or numerals.is_number(words[0]):
+        return False
+    numbers = [word for word in words if numerals.is_number(word)]
+    return 2 * len(numbers) <= len(words) and not (len(words) == 2 and numbers and "." in numbers[0])
