@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ovdebug.checks.hints import find_hint
 from ovdebug.checks.tally import tally
 from ovdebug.checks.tolerance import Tolerance, choose_tolerance
 from ovdebug.errors import OvdebugError
@@ -36,7 +37,8 @@ class Comparison:
     """How a tensor differs from its reference. True when values were compared and all are within the tolerance.
 
     `max_abs` is NaN when one side alone has a NaN. `rel_l2` and `cosine` cover the positions where both sides are
-    finite. A figure that does not exist, such as the cosine of zeros, is NaN.
+    finite. A figure that does not exist, such as the cosine of zeros, is NaN. `hint` names the usual slip, such as
+    transposed axes, that accounts for the difference, if one does.
     """
 
     actual_type: str
@@ -52,6 +54,7 @@ class Comparison:
     cosine: float = math.nan
     lone_nans: int = 0
     shared_nans: int = 0
+    hint: str | None = None
 
     def __bool__(self) -> bool:
         return not self.mismatches and self.problem is None
@@ -87,6 +90,8 @@ class Comparison:
             lines.append(f"... and {self.mismatches - len(self.first)} more")
         if self.mismatches > 1 and self.worst:
             lines.append(f"worst: {self.worst}")
+        if self.hint:
+            lines.append(f"hint: {self.hint}")
         return "\n  ".join(lines)
 
     __repr__ = __str__
@@ -104,7 +109,8 @@ def compare_views(actual: View, expected: View, tolerance: Tolerance) -> Compari
     size = max(actual.size, expected.size)
     is_text = actual.element.kind == "string"
     if actual.shape != expected.shape:
-        return Comparison(*types, tolerance, size, size, f"shapes differ: act is {types[0]}, ref is {types[1]}")
+        problem = f"shapes differ: act is {types[0]}, ref is {types[1]}"
+        return Comparison(*types, tolerance, size, size, problem, hint=find_hint(actual, expected, tolerance, None))
     if is_text != (expected.element.kind == "string"):
         return Comparison(*types, tolerance, size, size, f"types differ: act is {types[0]}, ref is {types[1]}")
     if not size:
@@ -132,6 +138,7 @@ def compare_views(actual: View, expected: View, tolerance: Tolerance) -> Compari
         cosine=min(max(found.product / norms, -1.0), 1.0) if 0 < norms < math.inf else math.nan,
         lone_nans=found.lone_nans,
         shared_nans=found.shared_nans,
+        hint=find_hint(actual, expected, tolerance, found),
     )
 
 

@@ -1,24 +1,48 @@
 """Checking a live tensor against a reference file, and assigning the reference to it."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ovdebug.checks.comparison import Comparison, compare_views
 from ovdebug.checks.tolerance import choose_tolerance
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
-from ovdebug.formats.registry import read_as, read_for, shaped_like
+from ovdebug.formats.registry import conformed, read, read_for, shaped_like, wanted_of
 from ovdebug.formats.stored import Stored
 from ovdebug.tensors import convert
+from ovdebug.tensors.elements import ELEMENT_TYPES
 from ovdebug.tensors.view import View
 from ovdebug.text import visible
 
+Opener = Callable[[View | None], Stored]
+
 
 def compare_stored(
-    actual: View, expected: Stored, *, rtol: float | None = None, atol: float | None = None
+    actual: View | Stored, expected: Stored, *, rtol: float | None = None, atol: float | None = None
 ) -> Comparison:
-    """Compare a tensor with one from a file, allowing for what the file does not record."""
-    element = expected.view.element if expected.has_type else actual.element
-    return compare_views(actual, expected.view, choose_tolerance(actual.element, element, rtol, atol))
+    """Compare a tensor with one from a file, allowing for what a file does not record."""
+    a = actual if isinstance(actual, Stored) else Stored(actual)
+    typed = [side.view.element for side in (a, expected) if side.has_type]
+    if not typed:
+        # Text does not say how precise its source was, and models seldom compute in more than f32.
+        is_float = "float" in (a.view.element.kind, expected.view.element.kind)
+        typed = [ELEMENT_TYPES["f32"] if is_float else a.view.element]
+    texts = [side.rounding for side in (a, expected) if side.rounding]
+    return compare_views(a.view, expected.view, choose_tolerance(typed[0], typed[-1], rtol, atol, texts))
+
+
+def open_pair(actual: Opener, expected: Opener) -> tuple[Stored, Stored]:
+    """Open two stored tensors. One that cannot be read alone, such as raw bytes, is told of the other."""
+    try:
+        a = actual(None)
+    except OvdebugError as alone:
+        try:
+            e = expected(None)
+        except OvdebugError:
+            raise alone from None
+        return actual(e.view), e
+    return a, expected(a.view if a.has_shape or a.has_type else None)
 
 
 def compare_files(
@@ -27,22 +51,53 @@ def compare_files(
     name: str | None,
     dtype: Any,
     shape: tuple[int, ...] | None,
+    layout: tuple[int, ...] | None = None,
     *,
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Comparison:
-    """Compare two files. One that records no shape takes the other's."""
-    a, e = (read_as(path, name, dtype, shape) for path in (actual, expected))
-    a, e = (a if a.has_shape else shaped_like(a, e.view)), (e if e.has_shape else shaped_like(e, a.view))
-    return compare_stored(a.view, e, rtol=rtol, atol=atol)
+    """Compare two files. One that records no type or no shape takes the given one, or else the other's."""
+    given = wanted_of(name, dtype, shape, layout)
+    a, e = open_pair(
+        lambda like: read(actual, replace(given, like=like)), lambda like: read(expected, replace(given, like=like))
+    )
+
+    def completed(path: StrPath, stored: Stored, other: Stored) -> Stored:
+        # What is given describes the file that lacks it. Converting the other too would hide how they differ.
+        wanted = replace(given, like=other.view if other.has_shape else None)
+        if stored.has_type and (not other.has_type or other.view.element is given.element):
+            wanted = replace(wanted, element=None)
+        if stored.has_shape and not other.has_shape:
+            wanted = replace(wanted, shape=None, layout=None)
+        return conformed(path, stored, wanted)
+
+    if layout is not None and a.has_shape and e.has_shape:
+        raise OvdebugError(f"--layout describes a file without a shape, but {actual} and {expected} have one. Drop it.")
+    a, e = completed(actual, a, e), completed(expected, e, a)
+    if not (a.has_shape and a.has_rank) and e.has_shape:
+        a = shaped_like(a, e.view)
+    elif not (e.has_shape and e.has_rank):
+        e = shaped_like(e, a.view)
+    return compare_stored(a, e, rtol=rtol, atol=atol)
 
 
 def read_tensor(
-    path: StrPath, tensor: Any, assign: bool = False, *, rtol: float | None = None, atol: float | None = None
+    path: StrPath,
+    tensor: Any,
+    assign: bool = False,
+    *,
+    name: str | None = None,
+    dtype: Any = None,
+    layout: Sequence[int] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
 ) -> Comparison:
-    """Compare a tensor with a reference file and print the result. Only then, if asked, assign the reference."""
+    """Compare a tensor with a reference file and print the result. Only then, if asked, assign the reference.
+
+    `name`, `dtype` and `layout` describe the file, as for `load`. What it does not record is taken from the tensor.
+    """
     actual = convert.as_view(tensor)
-    reference = read_for(path, actual)
+    reference = read_for(path, actual, name, dtype, layout)
     result = compare_stored(actual, reference, rtol=rtol, atol=atol)
     print(f"{visible(str(path))}: {result}")
     if assign:
