@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug import __version__, telemetry
-from ovdebug.cli import compare, diagnose, env, layers, run, show, tokens
+from ovdebug.cli import compare, convert, diagnose, env, layers, run, show, tokens
 from ovdebug.cli.console import say
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 
@@ -19,7 +19,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (show.show, compare.compare, tokens.tokens, layers.layers, run.run, diagnose.diagnose, env.env):
+for command in (
+    show.show,
+    compare.compare,
+    convert.convert,
+    tokens.tokens,
+    layers.layers,
+    run.run,
+    diagnose.diagnose,
+    env.env,
+):
     app.command()(command)
 
 

@@ -16,6 +16,7 @@ def compare(
     name: Annotated[str | None, typer.Option(help="Which tensor of several. In folders, a pattern.")] = None,
     dtype: options.Dtype = None,
     shape: options.Shape = None,
+    layout: options.Layout = None,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
     name_map: options.NameMap = None,
@@ -26,9 +27,10 @@ def compare(
     for path in (actual, expected):
         if not path.exists():
             raise OvdebugError(f"Cannot read {path}: No such file or directory. Check the path.")
-    if actual.is_dir() != expected.is_dir():
-        raise OvdebugError(f"Of {actual} and {expected}, one is a file and one a folder. Give two of a kind.")
-    if actual.is_dir():
+    from ovdebug.formats.registry import holds_several
+
+    if actual.is_dir() or expected.is_dir() or (name is None and holds_several(actual) and holds_several(expected)):
+        options.refuse_file_options(dtype, shape, layout)
         from ovdebug.report.traces import diff_text
         from ovdebug.traces.diff import diff
 
@@ -37,7 +39,8 @@ def compare(
         raise typer.Exit(0 if found else 1)
     from ovdebug.checks.files import compare_files
 
-    result = compare_files(actual, expected, name, dtype, options.parse_shape(shape), rtol=rtol, atol=atol)
+    described = dtype, options.parse_shape(shape), options.parse_layout(layout)
+    result = compare_files(actual, expected, name, *described, rtol=rtol, atol=atol)
     if not result.size:
         raise OvdebugError(f"{actual} and {expected} hold no values, so nothing was compared.")
     show_json(result) if as_json else show_text(result)

@@ -34,6 +34,9 @@ Rtol = Annotated[float | None, typer.Option(help="Relative tolerance. The defaul
 Atol = Annotated[float | None, typer.Option(help="Absolute tolerance. The default follows the type.")]
 Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Element type of a file that has none: f32, bf16, u4.")]
 Shape = Annotated[str | None, typer.Option(metavar="DIMS", help="Shape of a file that has none: 1,5,576.")]
+Layout = Annotated[
+    str | None, typer.Option(metavar="AXES", help="Stored order of the axes, fastest first: 0,1 is column-major.")
+]
 NameMap = Annotated[
     list[str] | None,
     typer.Option(
@@ -75,6 +78,22 @@ def parse_shape(text: str | None) -> tuple[int, ...] | None:
     if not all(re.fullmatch(r"[0-9]+|-1", word) for word in words):
         raise OvdebugError(f"--shape takes whole numbers such as 1,5,576, not {text!r}.")
     return tuple(map(int, words))
+
+
+def parse_layout(text: str | None) -> tuple[int, ...] | None:
+    """Parse `0,2,1` or `{0, 2, 1}`."""
+    if text is None:
+        return None
+    words = re.findall(r"[^\s,\[\](){}]+", text)
+    if not all(re.fullmatch(r"[0-9]{1,2}", word) for word in words):
+        raise OvdebugError(f"--layout takes the numbers of the axes, the fastest first, such as 0,2,1, not {text!r}.")
+    return tuple(map(int, words))
+
+
+def refuse_file_options(*given: str | None) -> None:
+    """Refuse --dtype, --shape and --layout where there are many tensors, rather than ignore them."""
+    if any(option is not None for option in given):
+        raise OvdebugError("--dtype, --shape and --layout describe one tensor. Give its file, and --name if need be.")
 
 
 def parse_steps(text: str | None) -> range | None:

@@ -19,17 +19,19 @@ def show(
     run: Annotated[int, typer.Option(help="Which run of a trace that holds several.")] = 0,
     dtype: options.Dtype = None,
     shape: options.Shape = None,
+    layout: options.Layout = None,
     flat: Annotated[bool, typer.Option("--flat", help="One line: head, middle and tail.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Preview a tensor file, a dump folder or a trace."""
-    if file.is_dir():
-        _show_folder(file, name, step, run, as_json)
-        return
-    from ovdebug.formats.registry import read_as
+    from ovdebug.formats.registry import holds_several, read_as
     from ovdebug.tensors.preview import flat_preview, preview
 
-    view = read_as(file, name, dtype, options.parse_shape(shape)).view
+    if file.is_dir() or ((name is None or "*" in name or step is not None) and holds_several(file)):
+        options.refuse_file_options(dtype, shape, layout)
+        _show_folder(file, name, step, run, as_json)
+        return
+    view = read_as(file, name, dtype, options.parse_shape(shape), options.parse_layout(layout)).view
     if as_json:
         show_json(preview(view, name or file.name))
     else:
@@ -37,9 +39,10 @@ def show(
 
 
 def _show_folder(folder: Path, pattern: str | None, step: int | None, run: int, as_json: bool) -> None:
+    from ovdebug.formats.stored import UndecodableError, UntypedError
     from ovdebug.report.traces import entry_text, trace_text
     from ovdebug.tensors.preview import preview
-    from ovdebug.text import listing
+    from ovdebug.text import listing, visible
     from ovdebug.traces.patterns import select
     from ovdebug.traces.trace import Trace
 
@@ -50,12 +53,23 @@ def _show_folder(folder: Path, pattern: str | None, step: int | None, run: int, 
     entries = trace.entries(step)
     names = list(entries) if pattern is None else select(pattern, list(entries))
     if as_json:
-        tensors: dict[str, Any] = {n: entries[n].statistics or preview(entries[n].open(None).view, n) for n in names}
+        tensors: dict[str, Any] = {}
+        for name in names:
+            try:
+                tensors[name] = entries[name].statistics or preview(entries[name].open(None).view, name)
+            except (UndecodableError, UntypedError) as error:
+                tensors[name] = {"unread": str(error)}
         show_json({"trace": trace, "step": step, "tensors": tensors})
         return
     if pattern is None:
         show_text(trace_text(trace) + "\n")
     for name in names[: _LISTED if pattern is None else None]:
-        show_text(entry_text(step, entries[name], values=pattern is not None and len(names) <= 4))
+        try:
+            show_text(entry_text(step, entries[name], values=pattern is not None and len(names) <= 4))
+        except (UndecodableError, UntypedError) as error:
+            # Such files are part of a healthy dump, and must not hide the others.
+            if len(names) == 1:
+                raise
+            show_text(f"step {step} {visible(name)}: {error}")
     if pattern is None and len(names) > _LISTED:
         show_text(f"... and {len(names) - _LISTED} more. Choose with --name PATTERN ('**' for all) and --step N.")

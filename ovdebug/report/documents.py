@@ -57,6 +57,7 @@ def _diff(result: Diff) -> dict[str, Any]:
             "max_abs": pair.comparison.max_abs,
             "mismatches": pair.comparison.mismatches,
             "problem": pair.comparison.problem,
+            "hint": pair.comparison.hint,
             "kl": pair.kl,
             "same_top1": pair.same_top1,
         }

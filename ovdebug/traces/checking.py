@@ -142,7 +142,7 @@ class CheckHook:
                 f"{entry.name} of step {event.step} in {self.reference.folder} holds {stored.view.size} values, but "
                 f"the tensor {describe(actual.element, actual.shape)} has {actual.size}. Save the reference again."
             )
-        result = judge(actual, stored, whole_run=self.reference.recorded, rtol=self._rtol, atol=self._atol)
+        result = judge(actual, stored, whole_run=self.reference.whole_run, rtol=self._rtol, atol=self._atol)
         assign = self._assigned.wants(event) and actual.shape == stored.view.shape
         self.results.append(Checked(event.step, event.key, result, assign))
         if not result and self._report:

@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ovdebug.checks.comparison import Comparison
+from ovdebug.checks.files import open_pair
 from ovdebug.checks.rows import row_errors
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath, file_stem
+from ovdebug.formats.nodes import node_key
 from ovdebug.formats.registry import shaped_like
+from ovdebug.formats.stored import UndecodableError
 from ovdebug.tensors.statistics import Statistics, measure
 from ovdebug.text import counted, listing, visible
 from ovdebug.tokens.logits import best_token, kl_divergence
@@ -146,18 +149,31 @@ def diff(
     steps = sorted({*a.steps} & {*e.steps})
     pairs: list[Pair] = []
     lone: tuple[dict[str, None], dict[str, None]] = {}, {}
+    undecodable: dict[str, str] = {}
+
+    def compared(step: int, ours: Entry, theirs: Entry, rtol: float | None, atol: float | None) -> Pair | None:
+        try:
+            return _compare(a, e, step, ours, theirs, rtol, atol)
+        except UndecodableError as error:
+            undecodable.setdefault(ours.name, str(error))
+            return None
+
     for step in steps:
         partners, unpaired = _partners(a, e, step, names or {})
         for side, found in zip(lone, unpaired, strict=True):
             side.update((name, None) for name in found if patterns is None or matches(name, patterns))
         for ours, theirs in partners:
-            if _plain(ours.name) == "input_ids" and not _compare(a, e, step, ours, theirs, 0, 0).comparison:
+            ids = compared(step, ours, theirs, 0, 0) if _plain(ours.name) == "input_ids" else None
+            if ids and not ids.comparison:
                 parted[_sequence(ours.name)] = min(step, parted.get(_sequence(ours.name), step))
         for ours, theirs in partners:
             wanted = patterns is None or matches(ours.name, patterns)
             if wanted and step < parted.get(_sequence(ours.name), step + 1):
-                pair = _compare(a, e, step, ours, theirs, rtol, atol)
-                pairs += [pair] if pair.comparison.size else []
+                pair = compared(step, ours, theirs, rtol, atol)
+                pairs += [pair] if pair and pair.comparison.size else []
+    reason = next(iter(undecodable.values()), None)
+    if not pairs and not parted and reason:
+        raise OvdebugError(reason)
     if not pairs and not parted:
         raise OvdebugError(
             f"Nothing pairs up. {a.folder} has {listing(a.names(a.steps[0]), 3)} at steps {listing(a.steps, 3)}; "
@@ -165,7 +181,9 @@ def diff(
             "Record the same layers and steps, or give a name map."
         )
     parted_at = min(parted.values(), default=None)
-    return Diff(a, e, tuple(pairs), parted_at, tuple(lone[0]), tuple(lone[1]), tuple(_notes(a, e, parted_at)))
+    notes = [f"!! Not compared: {listing(list(undecodable), 3)}. {reason}"] if reason else []
+    notes += _notes(a, e, parted_at, differs=not all(pair.comparison for pair in pairs))
+    return Diff(a, e, tuple(pairs), parted_at, tuple(lone[0]), tuple(lone[1]), tuple(notes))
 
 
 def rename(name: str, names: Mapping[str, str]) -> str:
@@ -180,7 +198,7 @@ def _partners(
     a: Trace, e: Trace, step: int, names: Mapping[str, str]
 ) -> tuple[list[tuple[Entry, Entry]], tuple[list[str], list[str]]]:
     theirs = e.entries(step)
-    stems = {} if a.recorded else {file_stem(name): entry for name, entry in theirs.items()}
+    stems = {} if a.recorded else {key(name): entry for name, entry in theirs.items() for key in (node_key, file_stem)}
     partners, lone = [], []
     for name, entry in a.entries(step).items():
         other = e.find(step, rename(name, names)) or stems.get(name)
@@ -188,6 +206,9 @@ def _partners(
             lone.append(name)
         else:
             partners.append((entry, other))
+    if e.ordered and not a.ordered:
+        places = {name: place for place, name in enumerate(theirs)}
+        partners.sort(key=lambda pair: places[pair[1].name])
     taken = {other.name for _, other in partners}
     return partners, (lone, [name for name in theirs if name not in taken])
 
@@ -195,13 +216,12 @@ def _partners(
 def _compare(a: Trace, e: Trace, step: int, ours: Entry, theirs: Entry, rtol: float | None, atol: float | None) -> Pair:
     if a.statistics_only or e.statistics_only:
         return Pair(step, ours.name, ours.kind, judge_statistics(_statistics(ours), _statistics(theirs), rtol, atol))
-    first = ours.open(None)
-    stored = theirs.open(first.view if first.has_shape else None)
-    actual = first.view if first.has_shape else shaped_like(first, stored.view).view
+    first, stored = open_pair(ours.open, theirs.open)
+    actual = first.view if a.recorded or not stored.has_shape else shaped_like(first, stored.view).view
     if is_logits(ours.name):
         actual, view = last_token_alike(actual, stored.view)
         stored = replace(stored, view=view)
-    result = judge(actual, stored, whole_run=a.recorded and e.recorded, rtol=rtol, atol=atol)
+    result = judge(replace(first, view=actual), stored, whole_run=a.whole_run and e.whole_run, rtol=rtol, atol=atol)
     pair = Pair(step, ours.name, ours.kind, result)
     if result.problem or actual.element.kind != "float" or not actual.shape:
         return pair
@@ -242,15 +262,19 @@ def _plain(name: str) -> str:
     return name.rpartition("/")[2].partition("#")[0]
 
 
-def _notes(a: Trace, e: Trace, parted_at: int | None) -> list[str]:
+def _notes(a: Trace, e: Trace, parted_at: int | None, differs: bool) -> list[str]:
     notes = []
     for side, ours, theirs in (("actual", a, e), ("expected", e, a)):
         if parted_at is None and (extra := sorted({*ours.steps} - {*theirs.steps})):
             notes.append(f"Steps only in {side}: {listing(extra)}")
         if not ours.complete:
             notes.append(f"The recording of {side} did not finish.")
+        if differs and not ours.recorded:
+            notes += ours.run.notes
         if ours.runs > 1:
             notes.append(f"{side.capitalize()} holds {ours.runs} runs; this is run {ours.run.number}.")
+    if differs and (a.whole_run or e.whole_run) and not (a.ordered or e.ordered):
+        notes.append("Neither side records the order of its tensors, so the first mismatch is the first by name.")
     if a.statistics_only or e.statistics_only:
         notes.append("Only statistics were compared: values could differ and these agree.")
     return notes

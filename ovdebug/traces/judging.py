@@ -18,12 +18,20 @@ from ovdebug.tensors.view import View
 ROW_LIMIT = 0.01
 
 
-def judge(actual: View, expected: Stored, *, whole_run: bool, rtol: float | None, atol: float | None) -> Comparison:
+def judge(
+    actual: View | Stored, expected: Stored, *, whole_run: bool, rtol: float | None, atol: float | None
+) -> Comparison:
     """Compare value by value or, for a whole run without a given tolerance, row by row."""
-    view = expected.view
+    ours = actual if isinstance(actual, Stored) else Stored(actual)
+    actual, view = ours.view, expected.view
     comparable = actual.size and actual.shape == view.shape and actual.element.kind == view.element.kind == "float"
     if not (whole_run and comparable and rtol is None and atol is None):
-        return compare_stored(actual, expected, rtol=rtol, atol=atol)
+        return compare_stored(ours, expected, rtol=rtol, atol=atol)
+    if ours.rounding or expected.rounding:
+        # Text can lose more than the limit of a row of small values. It also prints ids as floats, which get no slack.
+        result = compare_stored(ours, expected)
+        if result or not (ours.has_type or expected.has_type or (view.array() % 1).any()):
+            return result
     origin = f"default for traces: each token within {ROW_LIMIT:.0%}"
     errors = row_errors(actual.array(), view.array())
     if errors.max() <= ROW_LIMIT:
@@ -44,7 +52,7 @@ def judge_statistics(actual: Statistics, expected: Statistics, rtol: float | Non
         slack * (expected.std or 0.0) if atol is None else atol,
         "of min, max, mean and std",
     )
-    result = compare_views(View.of_array(figures[0]), View.of_array(figures[1]), tolerance)
+    result = replace(compare_views(View.of_array(figures[0]), View.of_array(figures[1]), tolerance), hint=None)
     for count in ("size", "nan", "inf"):
         if (a := getattr(actual, count)) != (e := getattr(expected, count)):
             return replace(result, problem=f"the {count} counts differ: act has {a}, ref has {e}")

@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ovdebug.errors import OvdebugError
+from ovdebug.formats.buffers import require_parsable
+from ovdebug.formats.detection import refuse_pointer
+from ovdebug.formats.registry import reading
 from ovdebug.traces.event import Run, Tokens
 
 FORMAT = "ovdebug-trace"
@@ -39,7 +42,10 @@ def read_manifest(folder: Path) -> Manifest:
     """Read and check a trace's manifest."""
     path = folder / MANIFEST
     try:
-        data = json.loads(path.read_bytes())
+        with reading(path):
+            require_parsable(path.stat().st_size, "JSON")
+            refuse_pointer(content := path.read_bytes())
+        data = json.loads(content)
         if data["format"] != FORMAT:
             raise ValueError(f"its format is {data['format']!r}")
         if data["version"] > VERSION:
@@ -53,7 +59,7 @@ def read_manifest(folder: Path) -> Manifest:
             for step in data["steps"]
         }
         return Manifest(bool(data["complete"]), bool(data["statistics_only"]), dict(data["versions"]), runs, files)
-    except (OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise OvdebugError(f"{path} is not the manifest of a trace ({cause}). Copy or record it again.") from error
 

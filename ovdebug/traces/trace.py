@@ -1,4 +1,4 @@
-"""Reading a recorded trace, or a folder of tensor files as if it were one."""
+"""Reading a recorded trace, or a folder or an archive of tensors as if it were one."""
 
 import json
 from collections.abc import Callable
@@ -11,14 +11,17 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath, file_stem
-from ovdebug.formats import folders, registry
+from ovdebug.formats import folders
+from ovdebug.formats.detection import refuse_pointer
+from ovdebug.formats.nodes import node_key
 from ovdebug.formats.safetensors import Archive
-from ovdebug.formats.stored import Stored, Wanted
+from ovdebug.formats.stored import Stored
 from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.statistics import Statistics
 from ovdebug.tensors.view import View
 from ovdebug.text import counted, listing, nearest, visible
 from ovdebug.traces import layout
+from ovdebug.traces.dumps import DumpOpener, notes_on
 from ovdebug.traces.event import Run
 
 
@@ -42,8 +45,11 @@ class Trace:
 
     def __init__(self, folder: StrPath, run: int = 0) -> None:
         self.folder = Path(folder)
-        if not self.folder.is_dir():
-            raise OvdebugError(f"{folder} is not a folder. Give a recorded trace or a folder of tensor files.")
+        archived = folders.scan_archive(self.folder) if self.folder.is_file() else []
+        if not (archived or self.folder.is_dir()):
+            raise OvdebugError(
+                f"{folder} is not a folder. Give a recorded trace, a folder of tensor files or a file of named tensors."
+            )
         self._cache: dict[int, dict[str, Entry]] = {}
         self._manifest = layout.read_manifest(self.folder) if layout.is_trace(self.folder) else None
         self._files: dict[int, list[Path]] = {}
@@ -56,9 +62,11 @@ class Trace:
         if not 0 <= run < self.runs:
             raise OvdebugError(f"{folder} holds {counted(self.runs, 'run')}, so there is no run {run}.")
         if not self._manifest:
-            for dump in folders.scan(folders.run_folder(self.folder, run)):
+            for dump in archived or folders.scan(folders.run_folder(self.folder, run)):
                 self._dumps.setdefault(dump.step, []).append(dump)
-        self.run = self._manifest.runs[run] if self._manifest else Run("files", run)
+        self._open_dump = DumpOpener()
+        self._tools = {dump.tool for dumps in self._dumps.values() for dump in dumps if dump.tool}
+        self.run = self._manifest.runs[run] if self._manifest else Run("files", run, notes=notes_on(self._tools))
         self.steps = sorted(self._files or self._dumps)
         if not self.steps:
             raise OvdebugError(
@@ -69,6 +77,16 @@ class Trace:
     def recorded(self) -> bool:
         """Whether this is a trace of `record`, rather than a folder of files."""
         return self._manifest is not None
+
+    @property
+    def whole_run(self) -> bool:
+        """Whether the tensors come from another run of a whole model, so that rounding has added up in them."""
+        return self.recorded or bool(self._tools)
+
+    @property
+    def ordered(self) -> bool:
+        """Whether a step's tensors are listed in the order in which they were computed."""
+        return self.recorded or self._tools == {"CPU"}
 
     @property
     def complete(self) -> bool:
@@ -108,7 +126,9 @@ class Trace:
     def find(self, step: int, name: str) -> Entry | None:
         """Return a tensor's entry, also where a file name had to stand in for its name."""
         entries = self.entries(step)
-        return entries.get(name) or (None if self._manifest else entries.get(file_stem(name)))
+        if self._manifest or name in entries:
+            return entries.get(name)
+        return entries.get(file_stem(name)) or entries.get(node_key(name))
 
     def __getitem__(self, key: tuple[int, str]) -> np.ndarray:
         step, name = key
@@ -130,19 +150,21 @@ class Trace:
         for dump in self._dumps.get(step, []):
             if (first := dumps.setdefault(dump.name, dump)) is not dump:
                 raise OvdebugError(f"{first.path} and {dump.path} both hold {dump.name!r} at step {step}. Remove one.")
-        return {name: Entry(name, dump.kind, partial(_open_dump, dump)) for name, dump in dumps.items()}
+        return {name: Entry(name, dump.kind, partial(self._open_dump, dump)) for name, dump in dumps.items()}
 
     def _recorded_entries(self, step: int) -> dict[str, Entry]:
         entries = {}
         for path in self._files.get(step, []):
             try:
+                with path.open("rb") as file:
+                    refuse_pointer(file.read(64))
                 archive = Archive(path)
                 for item in json.loads(archive.metadata[layout.INDEX]):
                     statistics = Statistics(**item["statistics"]) if "statistics" in item else None
                     opener = partial(self._open_recorded, path, archive, item)
                     described = item["type"], tuple(item["shape"]), item.get("position")
                     entries[item["name"]] = Entry(str(item["name"]), item["kind"], opener, statistics, *described)
-            except (OSError, OvdebugError, ValueError, KeyError, TypeError) as error:
+            except (OSError, OvdebugError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
                 raise _damaged(path, error) from error
         return entries
 
@@ -166,12 +188,6 @@ class Trace:
 
 def as_trace(trace: "Trace | StrPath") -> Trace:
     return trace if isinstance(trace, Trace) else Trace(trace)
-
-
-def _open_dump(dump: folders.Dump, like: View | None) -> Stored:
-    if like is None:
-        return registry.read(dump.path, Wanted(dump.member))
-    return registry.shaped_like(registry.read(dump.path, Wanted(dump.member, like.element, like.shape)), like)
 
 
 def _damaged(path: Path, error: Exception) -> OvdebugError:
