@@ -31,7 +31,9 @@ def file(tmp_path):
         "1,5; -2,25; 300; 4,0E-03",
         "1,5\t-2,25\n300\t0,004",
         "1,5\n-2,25\n300\n0,004",
-        '"1,5","-2,25"\n"300","0,004"'.replace('","', '";"'),
+        '"1,5";"-2,25"\n"300";"0,004"',
+        '"1,5","-2,25"\n300,"0,004"',
+        "```\n1.5 -2.25 300 0.004\n```",
         '"1.5","-2.25","300","0.004"',
         "# step 1, of 2\n1.5 -2.25  # 7 7\n300 0.004 #1",
         "1.5\xa0\N{MINUS SIGN}2.25 300 0.004",
@@ -93,7 +95,10 @@ def test_a_torch_print_matches_its_tensor(file):
         ("12.5\n1,234.5\n", "line 2 has '1,234.5', which may be"),
         ("1.234,5;2,5", "may be one number"),
         ("1 234,5;2,5", "may be one number"),
-        ("1\u202f234.5 2", "grouped thousands"),
+        ("1\u202f234.5 2", "thousands grouped"),
+        ('1.5,"1,234.5"', "line 1 has '1,234.5', which may have its thousands grouped"),
+        ('504,"16,376"', "thousands grouped"),
+        ("504;16.376", "thousands grouped"),
         (repr(np.zeros((100, 100))), "elided"),
         ("[[1, 2],\n [3]]", "line 2 has 1 items"),
         ("[[1, 2], 3]", "do not nest"),
@@ -114,6 +119,8 @@ def test_the_number_of_values_settles_what_commas_mean(file):
     assert od.load(path, shape=[2]).tolist() == [1.5, 2.25]
     assert od.load(path, shape=[2, 2]).tolist() == [[1, 5], [2, 25]]
     assert od.read_tensor(path, np.float32([1.5, 2.25]))
+    with pytest.warns(od.OvdebugWarning):
+        assert od.load(file("a,b\n1,5\n2,25\n")).tolist() == [1, 5, 2, 25]
 
 
 @pytest.mark.parametrize("separator", ["\n", " ", ",", ", ", ";", "\r\n"])

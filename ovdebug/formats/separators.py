@@ -9,8 +9,11 @@ _DECIMAL_COMMA = re.compile(r"[-+\N{MINUS SIGN}]?\d+,\d+([eE][-+]?\d+)?")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}((,\d{3})+(\.\d+)?|(\.\d{3})+,\d+)")
 # No program prints the integers 05 or -0.
 _SURELY_DECIMAL = re.compile(r",0\d|-0,\d")
+_QUOTED = re.compile(r'"([^"\n]*)"')
+_POINTED = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
 _EMPTY_CELL = re.compile(r"[,\n],+[^,\n]")
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}[\xa0\u202f\u2009]\d{3}(?!\d)")
+_UNGROUP = "which may have its thousands grouped. Save it without grouping, and with decimal points."
 
 
 @dataclass(slots=True)
@@ -20,11 +23,15 @@ class Separators:
     decimal_comma: bool | None = None
     # Set where the commas were taken to part values although they could be read otherwise.
     doubt: str | None = None
-    _tail: str = "\n"
+    _tail: str | None = None
 
     def spaced(self, block: str, first_line: int) -> str:
         if not block.isascii() and (match := _SPACED_THOUSANDS.search(block)):
-            raise OvdebugError(f"{_at(block, match[0], first_line)}, with grouped thousands. Save it without grouping.")
+            raise OvdebugError(f"{_at(block, match[0], first_line)}, {_UNGROUP}")
+        if '"' in block and ";" not in block:
+            block = _without_quoted_commas(block, first_line)
+        if self._tail is None and ";" in block and "," not in block:
+            _refuse_grouping_points(block, first_line)
         if "," in block and self.decimal_comma is None:
             self._decide(block, first_line)
         if self.decimal_comma:
@@ -61,11 +68,29 @@ class Separators:
 
     def _require_cells(self, block: str, first_line: int) -> None:
         """Refuse a gap in a row, which would move every later value. Empty cells at its end move nothing."""
-        tail, rows = (part.replace(" ", "").replace("\t", "") for part in (self._tail, block))
+        tail, rows = (part.replace(" ", "").replace("\t", "") for part in (self._tail or "\n", block))
         rows = tail[-1:] + rows
         if (",," in rows or "\n," in rows) and (match := _EMPTY_CELL.search(rows)):
             line = first_line + rows.count("\n", len(tail[-1:]), match.end())
             raise OvdebugError(f"line {line} has an empty cell before a value. Fill it in, with nan if need be.")
+
+
+def _without_quoted_commas(block: str, first_line: int) -> str:
+    """A comma within a quoted cell belongs to its number."""
+    cells = [cell.strip() for cell in _QUOTED.findall(block) if "," in cell]
+    if not cells:
+        return block
+    if "." in block or all(map(_GROUPED.fullmatch, cells)) or not all(map(_DECIMAL_COMMA.fullmatch, cells)):
+        raise OvdebugError(f"{_at(block, cells[0], first_line)}, {_UNGROUP}")
+    return _QUOTED.sub(lambda cell: cell[0].replace(",", "."), block)
+
+
+def _refuse_grouping_points(block: str, first_line: int) -> None:
+    """Where semicolons part the cells, `504;16.376` is how a spreadsheet writes two whole numbers."""
+    words = re.findall(r'[^\s;"]+', block)
+    pointed = [word for word in words if "." in word]
+    if 0 < len(pointed) < len(words) and all(map(_POINTED.fullmatch, pointed)):
+        raise OvdebugError(f"{_at(block, pointed[0], first_line)}, {_UNGROUP}")
 
 
 def _at(block: str, word: str, first_line: int) -> str:

@@ -20,7 +20,8 @@ from ovdebug.tensors.view import View
 _BLOCK = 1 << 16
 _MAX_TITLES = 5
 # Not the # of MSVC's 1.#INF, nor that of a spreadsheet's error, which stands where a value is missing.
-_COMMENT = re.compile(r"#(?<!1\.#)(?!N/A|NUM!|DIV/0!|VALUE!|REF!|NAME\?|NULL!).*")
+# Markdown's fences come along with what is pasted from a chat or a ticket.
+_COMMENT = re.compile(r"#(?<!1\.#)(?!N/A|NUM!|DIV/0!|VALUE!|REF!|NAME\?|NULL!).*|```.*")
 _MISSING = re.compile(r"(?i)n/?a|none|null|#.*|[-?]|\.\.\.")
 _INDEXED = re.compile(r"0: +\S+\s*(\n|$)")
 
@@ -36,7 +37,7 @@ def read(path: Path, wanted: Wanted) -> Stored:
         content = "".join(block for block, _ in _blocks(path, skip))
         stored = printed.parse(content.replace(label[0], "", 1) if label else content, skip + 1)
     else:
-        stored = _read_flat(path, skip, wanted, indexed=bool(_INDEXED.match(rest)))
+        stored = _read_flat(path, titles, wanted, indexed=bool(_INDEXED.match(rest)))
     if skipped := [title.strip() for title in titles if _has_content(title)]:
         warnings.warn(f"{path}: skipped the title {' / '.join(skipped)[:80]!r}.", OvdebugWarning, stacklevel=2)
     return stored
@@ -81,10 +82,12 @@ def write_csv(path: Path, view: View) -> None:
     write(path, view, ",")
 
 
-def _read_flat(path: Path, skip: int, wanted: Wanted, indexed: bool) -> Stored:
+def _read_flat(path: Path, titles: list[str], wanted: Wanted, indexed: bool) -> Stored:
     shape = wanted.likely_shape
     count = None if shape is None or -1 in shape else math.prod(shape)
-    separators = Separators()
+    skip = len(titles)
+    # Column names that commas part show what the commas below them do.
+    separators = Separators(False if titles and re.fullmatch(r"[^\s,;]+,[^\s,;]+\s*", titles[-1]) else None)
     values, sample = _values(path, skip, separators, indexed)
     if separators.doubt and values.size != count:
         try:
@@ -151,7 +154,7 @@ def _blocks(path: Path, skip: int) -> Iterator[tuple[str, int]]:
                 if not cut:
                     raise OvdebugError(f"line {line} has {block[:20]!r}..., which is not a number. Check the file.")
             block, rest = block[:cut], block[cut:]
-            yield _COMMENT.sub("", block) if "#" in block else block, line
+            yield _COMMENT.sub("", block) if "#" in block or "`" in block else block, line
             line += block.count("\n")
 
 
