@@ -1,9 +1,10 @@
 """OpenVINO's element types, and the NumPy type that holds each one's true values."""
 
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 
 from ovdebug.errors import OvdebugError
@@ -25,12 +26,16 @@ class ElementType:
     """An element type under its OpenVINO name. `dtype` may be wider than `bits` where NumPy has no equal."""
 
     name: str
-    dtype: np.dtype
+    dtype_name: str
     bits: int
     kind: Literal["boolean", "integer", "float", "string"]
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def dtype(self) -> np.dtype:
+        return _dtype(self.dtype_name)
 
     @property
     def packed(self) -> bool:
@@ -57,7 +62,7 @@ class ElementType:
         if self.name == "nf4":
             return -1.0, 1.0
         if self.kind == "float":
-            info = ml_dtypes.finfo(self.dtype)
+            info = (np if self.standard else import_module("ml_dtypes")).finfo(self.dtype)
             return float(info.min), float(info.max)
         if self.name[0] == "i":
             return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
@@ -73,25 +78,24 @@ class ElementType:
 ELEMENT_TYPES = {
     element.name: element
     for element in (
-        ElementType("boolean", np.dtype(np.bool_), 8, "boolean"),
-        *(ElementType(f"f{bits}", np.dtype(f"float{bits}"), bits, "float") for bits in (16, 32, 64)),
-        *(ElementType(f"i{bits}", np.dtype(f"int{bits}"), bits, "integer") for bits in (8, 16, 32, 64)),
-        *(ElementType(f"u{bits}", np.dtype(f"uint{bits}"), bits, "integer") for bits in (8, 16, 32, 64)),
-        ElementType("bf16", np.dtype(ml_dtypes.bfloat16), 16, "float"),
-        ElementType("f8e4m3", np.dtype(ml_dtypes.float8_e4m3fn), 8, "float"),
-        ElementType("f8e5m2", np.dtype(ml_dtypes.float8_e5m2), 8, "float"),
-        ElementType("f8e8m0", np.dtype(ml_dtypes.float8_e8m0fnu), 8, "float"),
-        ElementType("f4e2m1", np.dtype(ml_dtypes.float4_e2m1fn), 4, "float"),
-        ElementType("nf4", np.dtype(np.float32), 4, "float"),
-        ElementType("i4", np.dtype(ml_dtypes.int4), 4, "integer"),
-        ElementType("u4", np.dtype(ml_dtypes.uint4), 4, "integer"),
-        ElementType("u2", np.dtype(ml_dtypes.uint2), 2, "integer"),
-        *(ElementType(f"u{bits}", np.dtype(np.uint8), bits, "integer") for bits in (1, 3, 6)),
-        ElementType("string", np.dtype(np.str_), 0, "string"),
+        ElementType("boolean", "bool", 8, "boolean"),
+        *(ElementType(f"f{bits}", f"float{bits}", bits, "float") for bits in (16, 32, 64)),
+        *(ElementType(f"i{bits}", f"int{bits}", bits, "integer") for bits in (8, 16, 32, 64)),
+        *(ElementType(f"u{bits}", f"uint{bits}", bits, "integer") for bits in (8, 16, 32, 64)),
+        ElementType("bf16", "bfloat16", 16, "float"),
+        ElementType("f8e4m3", "float8_e4m3fn", 8, "float"),
+        ElementType("f8e5m2", "float8_e5m2", 8, "float"),
+        ElementType("f8e8m0", "float8_e8m0fnu", 8, "float"),
+        ElementType("f4e2m1", "float4_e2m1fn", 4, "float"),
+        ElementType("nf4", "float32", 4, "float"),
+        ElementType("i4", "int4", 4, "integer"),
+        ElementType("u4", "uint4", 4, "integer"),
+        ElementType("u2", "uint2", 2, "integer"),
+        *(ElementType(f"u{bits}", "uint8", bits, "integer") for bits in (1, 3, 6)),
+        ElementType("string", "str", 0, "string"),
     )
 }
-_BY_DTYPE = {element.dtype: element for element in reversed(ELEMENT_TYPES.values())}
-_BY_NAME = {dtype.name: element for dtype, element in _BY_DTYPE.items()} | ELEMENT_TYPES
+_BY_NAME = {element.dtype_name: element for element in reversed(ELEMENT_TYPES.values())} | ELEMENT_TYPES
 
 
 def element_type(spec: Any) -> ElementType:
@@ -105,8 +109,14 @@ def element_type(spec: Any) -> ElementType:
         found = _BY_NAME.get(spec.lower().replace("fp", "f"))
     else:
         dtype = np.dtype(spec)
-        found = ELEMENT_TYPES["string"] if dtype.kind in "UST" else _BY_DTYPE.get(dtype) or _BY_NAME.get(dtype.name)
         spec = dtype.name
+        found = ELEMENT_TYPES["string"] if dtype.kind in "UST" else _BY_NAME.get(spec)
     if found is None:
         raise OvdebugError(f"OpenVINO has no element type {spec!r}. Use one of: {', '.join(ELEMENT_TYPES)}.")
     return found
+
+
+@cache
+def _dtype(name: str) -> np.dtype:
+    # Importing ml_dtypes takes several times as long as importing NumPy, so only a tensor of its types pays for it.
+    return np.dtype(getattr(np, "str_" if name == "str" else name, None) or getattr(import_module("ml_dtypes"), name))
