@@ -167,7 +167,7 @@ def test_reading_loads_no_heavy_library_and_a_pt_file_names_the_extra(tmp_path):
         import pathlib, sys, ovdebug as od
         for path in pathlib.Path(sys.argv[1]).glob("x.*"):
             od.compare(od.load(path, dtype="f32"), [1, 2])
-        print(sorted({"openvino", "torch"} & sys.modules.keys()))
+        print(sorted({"ml_dtypes", "openvino", "torch"} & sys.modules.keys()))
         sys.modules["torch"] = None
         od.load(sys.argv[1] + "/y.pt")
     """

@@ -48,7 +48,9 @@ def test_text_as_people_save_it(file, content):
     assert od.load(file(content)).tolist() == VALUES
 
 
-@pytest.mark.parametrize("title", ["logits", "Layer 3 output", "a,b", "sep=;", "shape: [2, 2]", "=== ref ===\n\nx y"])
+@pytest.mark.parametrize(
+    "title", ["logits", "Layer 3 output", "a,b", "sep=;", 'T\n""\nx', "shape: [2, 2]", "=== ref ===\n\nx y"]
+)
 def test_a_title_is_skipped_and_said_to_be(file, title):
     with pytest.warns(od.OvdebugWarning, match="skipped the title"):
         assert od.load(file(f"{title}\n1.5 -2.25\n300 0.004")).tolist() == VALUES
@@ -90,6 +92,7 @@ def test_a_torch_print_matches_its_tensor(file):
         ("hello world", "line 1 has 'hello'"),
         ("# nothing\n", "no numbers"),
         ("1,2,3\n4,,6", "line 2 has an empty cell"),
+        ('1\n""\n3', "line 2 has an empty cell"),
         (",0,1\n0,1.5,2.5", "line 1 has an empty cell"),
         ("1,5\n2,25\n", "line 1 has '1,5', which may be one number or several"),
         ("12.5\n1,234.5\n", "line 2 has '1,234.5', which may be"),

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import permutations, product
 
-import ml_dtypes
 import numpy as np
 
 from ovdebug.checks.regions import axis_name, confined
@@ -20,7 +19,6 @@ from ovdebug.text import counted
 
 _MAX_PERMUTED_AXES = 5
 _MAX_PADDED_TOKENS = 1 << 15
-_HALVES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +61,26 @@ def find_hint(actual: View, expected: View, tolerance: Tolerance, found: Tally |
 
 
 def _misread(case: _Case) -> Iterator[str]:
-    for true, read in permutations(_HALVES):
+    for true, read in permutations(("f16", "bf16")):
         for side, wrong, right in (("act", case.a, case.e), ("ref", case.e, case.a)):
-            bits = wrong.astype(_HALVES[read])
-            if np.array_equal(bits.astype(np.float64), wrong, equal_nan=True):
-                undone = bits.view(_HALVES[true]).astype(np.float64)
+            bits = _to_bits(wrong, read)
+            if np.array_equal(_from_bits(bits, read), wrong, equal_nan=True):
+                undone = _from_bits(bits, true)
                 if explains(undone, right, gaps(wrong, right), case.tolerance):
                     cause = ", as ov.Tensor.data shows them" if true == "bf16" else ""
                     yield f"{side} holds {true} bits read as {read}{cause}"
+
+
+def _to_bits(values: np.ndarray, half: str) -> np.ndarray:
+    # A bf16 is the top half of an f32. Shifting spares every mismatch the slow import of ml_dtypes.
+    if half == "bf16":
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16)
+    return values.astype(np.float16).view(np.uint16)
+
+
+def _from_bits(bits: np.ndarray, half: str) -> np.ndarray:
+    values = (bits.astype(np.uint32) << 16).view(np.float32) if half == "bf16" else bits.view(np.float16)
+    return values.astype(np.float64)
 
 
 def _rescaled(case: _Case) -> Iterator[str]:
@@ -148,7 +158,9 @@ def _shifted(case: _Case) -> Iterator[str]:
     before = gaps(case.a, case.e)
     for axis, index in enumerate(np.unravel_index(case.at, shape)):
         for step, word in ((-1, "late"), (1, "early")):
-            inside = (index + step >= 0) & (index + step < shape[axis])
+            if shape[axis] == 1:
+                break
+            inside = index != (0 if step < 0 else shape[axis] - 1)
             if np.count_nonzero(before[inside]) >= max(3, np.count_nonzero(before) / 3) and np.ptp(case.a[inside]):
                 guess = take(case.expected, case.at[inside] + step * math.prod(shape[axis + 1 :]))
                 if explains(case.a[inside], guess, before[inside], case.tolerance):

@@ -9,6 +9,8 @@ from ovdebug.tensors.view import View
 _HEAD_WIDTHS = (16, 32, 48, 64, 80, 96, 128, 256)
 # A region of packed values can only be cut from the decoded tensor.
 _MAX_DECODED = 1 << 22
+# Counting a larger region again would be felt in the time of the comparison.
+_MAX_REGION = 1 << 23
 
 
 def axis_name(view: View, axis: int) -> str:
@@ -36,7 +38,9 @@ def confined(actual: View, expected: View, tolerance: Tolerance, found: Tally, w
         parts = [View.of_array((view.array() if view.is_packed else view.storage)[cut]) for view in (actual, expected)]
         # A few scattered values share a row by chance.
         is_dense = max(parts[0].size / 4, min(parts[0].size, 3)) <= found.mismatches <= parts[0].size
-        return is_dense and tally(parts[0], parts[1], tolerance).mismatches == found.mismatches
+        if not is_dense or parts[0].size > _MAX_REGION:
+            return False
+        return tally(parts[0], parts[1], tolerance).mismatches == found.mismatches
 
     index = np.unravel_index(wrong, shape)
     shared = {axis: int(at[0]) for axis, at in enumerate(index) if shape[axis] > 1 and not np.ptp(at)}

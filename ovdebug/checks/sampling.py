@@ -8,7 +8,7 @@ from ovdebug.checks.tolerance import Tolerance
 from ovdebug.tensors.packing import unpack
 from ovdebug.tensors.view import View
 
-SAMPLE = 2048
+SAMPLE = 1024
 # What a guess may leave of the difference. Two devices differ by rounding too, so it seldom leaves nothing.
 _LEFT_OVER = 0.03
 
@@ -51,11 +51,13 @@ def explains(actual: np.ndarray, guess: np.ndarray, before: np.ndarray, toleranc
     finite = before[np.isfinite(before)]
     if np.isinf(after).any() or not before.any():
         return False
-    wrong = beyond(actual, guess, tolerance)
     left, whole = np.linalg.norm(after), np.linalg.norm(finite)
+    # Noise just beyond the tolerance is brought within it by guesses that explain nothing.
+    if left > whole / 4 and finite.size == before.size:
+        return False
+    wrong = beyond(actual, guess, tolerance)
     if not wrong.any():
-        # Noise just beyond the tolerance is brought within it by guesses that explain nothing.
-        return bool(left <= whole / 4 or finite.size < before.size)
+        return True
     # A few huge values can carry the norm, so most of the others must be accounted for as well.
     unexplained = np.count_nonzero(wrong & (after > before / 4))
     return bool(left <= _LEFT_OVER * whole and unexplained <= 0.1 * after.size)

@@ -11,7 +11,9 @@ _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}((,\d{3})+(\.\d+)?|(\.\d{3})+,\d+)")
 _SURELY_DECIMAL = re.compile(r",0\d|-0,\d")
 _QUOTED = re.compile(r'"([^"\n]*)"')
 _POINTED = re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+")
-_EMPTY_CELL = re.compile(r"[,\n],+[^,\n]")
+_EMPTY_CELL = re.compile(r"[,\n],[^,\n]")
+# How a table of one column marks an empty cell.
+_EMPTY_LINE_CELL = re.compile(r'^""\n(?=[^"\s]|"[^"])', re.MULTILINE)
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])\d{1,3}[\xa0\u202f\u2009]\d{3}(?!\d)")
 _UNGROUP = "which may have its thousands grouped. Save it without grouping, and with decimal points."
 
@@ -28,6 +30,8 @@ class Separators:
     def spaced(self, block: str, first_line: int) -> str:
         if not block.isascii() and (match := _SPACED_THOUSANDS.search(block)):
             raise OvdebugError(f"{_at(block, match[0], first_line)}, {_UNGROUP}")
+        if '""' in block and (match := _EMPTY_LINE_CELL.search(block)):
+            raise _empty_cell(first_line + block.count("\n", 0, match.start()))
         if '"' in block and ";" not in block:
             block = _without_quoted_commas(block, first_line)
         if self._tail is None and ";" in block and "," not in block:
@@ -35,7 +39,7 @@ class Separators:
         if "," in block and self.decimal_comma is None:
             self._decide(block, first_line)
         if self.decimal_comma:
-            if match := re.search(r"[^\s;]*\.[^\s;]*", block) if "." in block else None:
+            if match := re.search(r"\d{0,20}\.\d*", block) if "." in block else None:
                 raise OvdebugError(
                     f"{_at(block, match[0], first_line)}, but other numbers have decimal commas. Use one mark for all."
                 )
@@ -71,8 +75,7 @@ class Separators:
         tail, rows = (part.replace(" ", "").replace("\t", "") for part in (self._tail or "\n", block))
         rows = tail[-1:] + rows
         if (",," in rows or "\n," in rows) and (match := _EMPTY_CELL.search(rows)):
-            line = first_line + rows.count("\n", len(tail[-1:]), match.end())
-            raise OvdebugError(f"line {line} has an empty cell before a value. Fill it in, with nan if need be.")
+            raise _empty_cell(first_line + rows.count("\n", len(tail[-1:]), match.end()))
 
 
 def _without_quoted_commas(block: str, first_line: int) -> str:
@@ -91,6 +94,10 @@ def _refuse_grouping_points(block: str, first_line: int) -> None:
     pointed = [word for word in words if "." in word]
     if 0 < len(pointed) < len(words) and all(map(_POINTED.fullmatch, pointed)):
         raise OvdebugError(f"{_at(block, pointed[0], first_line)}, {_UNGROUP}")
+
+
+def _empty_cell(line: int) -> OvdebugError:
+    return OvdebugError(f"line {line} has an empty cell before a value. Fill it in, with nan if need be.")
 
 
 def _at(block: str, word: str, first_line: int) -> str:

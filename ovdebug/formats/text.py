@@ -169,7 +169,7 @@ def _split_titles(start: str) -> tuple[list[str], str]:
 
 
 def _has_content(line: str) -> bool:
-    return bool(_COMMENT.sub("", line).strip(" \t,;"))
+    return bool(_COMMENT.sub("", line).strip(' \t,;"'))
 
 
 def _is_title(line: str, following: str) -> bool:

@@ -30,7 +30,8 @@ def judge(
     if ours.rounding or expected.rounding:
         # Text can lose more than the limit of a row of small values. It also prints ids as floats, which get no slack.
         result = compare_stored(ours, expected)
-        if result or not (ours.has_type or expected.has_type or (view.array() % 1).any()):
+        untyped = not (ours.has_type or expected.has_type)
+        if result or (untyped and np.array_equal(view.array(), np.trunc(view.array()))):
             return result
     origin = f"default for traces: each token within {ROW_LIMIT:.0%}"
     errors = row_errors(actual.array(), view.array())
