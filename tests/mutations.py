@@ -132,7 +132,7 @@ def run(name, folder, count):
                     arrays = [od.load(target)]
                 for array in arrays:
                     str(od.preview(array))
-            outcomes["read"] += 1
+            outcomes["read"] += bool(number)
         except od.OvdebugError as error:
             assert number, f"the clean sample was refused: {error}"
             assert folder.name in str(error), error

@@ -164,7 +164,8 @@ def _split_titles(start: str) -> tuple[list[str], str]:
     filled = [at for at, line in enumerate(lines) if _has_content(line)][: _MAX_TITLES + 1]
     for at, following in zip(filled, [*filled[1:], None], strict=False):
         if not _is_title(_COMMENT.sub("", lines[at]).strip(), "" if following is None else lines[following]):
-            return lines[:at], "\n".join(lines[at:]).lstrip()
+            first = at - 1 if at and lines[at - 1] == '""' else at  # An empty cell is part of the values.
+            return lines[:first], "\n".join(lines[first:]).lstrip()
     return [], start
 
 
