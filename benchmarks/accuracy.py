@@ -12,11 +12,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import openvino as ov
 import openvino_genai as genai
 
 import ovdebug as od
 from benchmarks.faults import KINDS, Site
 from ovdebug.graph import hub
+from ovdebug.graph.language import language_inputs
 from ovdebug.reference.language import Transformers
 from ovdebug.traces.patterns import EVERY_LAYER
 from tests import models
@@ -57,18 +59,21 @@ def record_references(source, folder):
 
 
 def behaviour(export, trace, options):
-    """Return what GenAI's own pipeline gives, with the reply's log-probability, without ovdebug's help."""
+    """Return the text of GenAI's own pipeline, and two steps' logits from OpenVINO's own request."""
     properties = {key: value for key, value in options.items() if key != "emulate"}
-    result = genai.LLMPipeline(export, "CPU", **properties).generate([trace.run.prompt], max_new_tokens=STEPS)
-    return result.texts, result.scores
+    text = genai.LLMPipeline(export, "CPU", **properties).generate(trace.run.prompt, max_new_tokens=STEPS)
+    compiled = ov.Core().compile_model(export / "openvino_model.xml", "CPU", properties)
+    request, names = compiled.create_infer_request(), {port.any_name for port in compiled.inputs}
+    feeds = language_inputs(trace.prompt_ids, 0), language_inputs(trace.tokens[:1], len(trace.prompt_ids))
+    return text, [request.infer({name: feed[name] for name in names})["logits"][0, -1] for feed in feeds]
 
 
 def takes_effect(fault, trace, healthy):
     if "emulate" in fault.options:
         stepper = od.Stepper(fault.folder, emulate=fault.options["emulate"]).start(trace.prompt_ids)
         return not np.isfinite(stepper.step().logits).all()
-    texts, scores = behaviour(fault.folder, trace, fault.options)
-    return texts != healthy[0] or not np.allclose(scores, healthy[1], rtol=0, atol=1e-4)
+    text, logits = behaviour(fault.folder, trace, fault.options)
+    return text != healthy[0] or not np.allclose(logits, healthy[1], rtol=0, atol=1e-3)
 
 
 def first_over(result):

@@ -18,6 +18,7 @@ _MODULES = {
         *("zeros", "ones", "lowest", "highest", "ramp", "from_bitmap", "from_bytes"),
         *("bf16_to_f32", "f32_to_bf16", "first_scalar"),
     ),
+    "graph.hub": ("export",),
     "graph.weights": ("weights",),
     "formats.registry": ("from_npy", "load", "save"),
     "checks.comparison": ("Comparison", "assert_close", "compare", "max_diff"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ovdebug.checks.tolerance import Tolerance
+from ovdebug.tensors.statistics import dot
 from ovdebug.tensors.view import CHUNK, View
 
 LISTED = 10
@@ -86,7 +87,7 @@ class Tally:
             finite_gap = np.where(special, 0, gap)
         else:
             finite_gap = gap
-        self._add_norms(_norm(finite_gap), _norm(a), _norm(e), float(a @ e))
+        self._add_norms(_norm(finite_gap), _norm(a), _norm(e), dot(a, e))
         at = int(gap.argmax())
         self._add_largest(start, at, float(gap[at]))
         self._add_mismatches(start, wrong, gap, at)
@@ -147,7 +148,7 @@ def _tally_range(actual: View, expected: View, tolerance: Tolerance, begin: int,
 
 
 def _norm(values: np.ndarray) -> float:
-    squares = float(values @ values)
+    squares = dot(values, values)
     if 1e-280 < squares < 1e280:
         return math.sqrt(squares)
     scale = float(np.abs(values).max())

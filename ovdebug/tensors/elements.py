@@ -1,7 +1,7 @@
 """OpenVINO's element types, and the NumPy type that holds each one's true values."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any, Literal
 
@@ -108,12 +108,15 @@ def element_type(spec: Any) -> ElementType:
     if isinstance(spec, str):
         found = _BY_NAME.get(spec.lower().replace("fp", "f"))
     else:
-        dtype = np.dtype(spec)
-        spec = dtype.name
-        found = ELEMENT_TYPES["string"] if dtype.kind in "UST" else _BY_NAME.get(spec)
+        found = _of_dtype(spec := np.dtype(spec))
     if found is None:
-        raise OvdebugError(f"OpenVINO has no element type {spec!r}. Use one of: {', '.join(ELEMENT_TYPES)}.")
+        raise OvdebugError(f"OpenVINO has no element type {str(spec)!r}. Use one of: {', '.join(ELEMENT_TYPES)}.")
     return found
+
+
+@lru_cache(maxsize=256)
+def _of_dtype(dtype: np.dtype) -> ElementType | None:
+    return ELEMENT_TYPES["string"] if dtype.kind in "UST" else _BY_NAME.get(dtype.name)
 
 
 @cache

@@ -67,9 +67,14 @@ def measure(view: View) -> Statistics:
             scaled -= centre
             share = values.size / (count + values.size)
             shift = centre * scale - mean
-            spread = math.hypot(spread, math.sqrt(scaled @ scaled) * scale, shift * math.sqrt(count * share))
+            spread = math.hypot(spread, math.sqrt(dot(scaled, scaled)) * scale, shift * math.sqrt(count * share))
             mean += shift * share
             count += values.size
     if not count:
         return Statistics(view.size, nan, inf, None, None, None, None)
     return Statistics(view.size, nan, inf, low, high, mean, spread / math.sqrt(count))
+
+
+def dot(a: np.ndarray, b: np.ndarray) -> float:
+    """Return the dot product of two f64 pieces. BLAS would wake its threads for each, which costs more than it saves."""
+    return float(np.einsum("i,i->", a, b))

@@ -8,6 +8,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.tensors.view import describe
 from ovdebug.text import counted, listing, visible
+from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Event, Run
 from ovdebug.traces.hooks import Selection
 from ovdebug.traces.judging import is_logits, judge, last_token_alike
@@ -60,6 +61,9 @@ class CheckHook:
         self._selection = Selection(only)
         self._assigned = Selection(None if assign is True else assign or ())
         self._rtol, self._atol, self._names, self._report = rtol, atol, names or {}, report
+        # A file of one tensor stands for the tensor of its name or, failing that, for the model's last output.
+        held = self.reference.names() if self.reference.folder.is_file() else []
+        self._lone = held[0] if len(held) == 1 else None
         self._run: Run | None = None
         self._parted: dict[str, int] = {}
 
@@ -80,6 +84,8 @@ class CheckHook:
         if self.unchecked:
             count = counted(sum(self.unchecked.values()), "tensor")
             parts.append(f"no reference for {count} ({listing(list(self.unchecked), 3)})")
+        if self.mismatches and not self.reference.recorded:
+            parts += self.reference.run.notes
         return "; ".join(parts)
 
     def __call__(self, event: Event) -> None:
@@ -88,7 +94,9 @@ class CheckHook:
         suffix = event.rows.suffix
         if suffix in self._parted:
             return
-        entry = self.reference.find(event.step, self._names.get(event.key, event.key))
+        entry = self.reference.find(event.step, rename(event.key, self._names))
+        if entry is None and self._lone and event.ends_step:
+            entry = self.reference.find(event.step, self._lone)
         if event.name != "input_ids" and self._fed_otherwise(event):
             self._part(event)
         elif self._selection.wants(event) and event.array.size:
@@ -142,6 +150,7 @@ class CheckHook:
                 f"{entry.name} of step {event.step} in {self.reference.folder} holds {stored.view.size} values, but "
                 f"the tensor {describe(actual.element, actual.shape)} has {actual.size}. Save the reference again."
             )
+        self._lone = None
         result = judge(actual, stored, whole_run=self.reference.whole_run, rtol=self._rtol, atol=self._atol)
         assign = self._assigned.wants(event) and actual.shape == stored.view.shape
         self.results.append(Checked(event.step, event.key, result, assign))

@@ -45,11 +45,11 @@ class Trace:
 
     def __init__(self, folder: StrPath, run: int = 0) -> None:
         self.folder = Path(folder)
-        archived = folders.scan_archive(self.folder) if self.folder.is_file() else []
-        if not (archived or self.folder.is_dir()):
-            raise OvdebugError(
-                f"{folder} is not a folder. Give a recorded trace, a folder of tensor files or a file of named tensors."
-            )
+        if not self.folder.exists():
+            raise OvdebugError(f"{folder} does not exist. Give a recorded trace, a folder of tensor files or a file.")
+        archived = []
+        if self.folder.is_file():
+            archived = folders.scan_archive(self.folder) or [folders.Dump(0, self.folder.stem, self.folder)]
         self._cache: dict[int, dict[str, Entry]] = {}
         self._manifest = layout.read_manifest(self.folder) if layout.is_trace(self.folder) else None
         self._files: dict[int, list[Path]] = {}

@@ -1,0 +1,33 @@
+# `make demo` and `make test` set up .venv on first use. Models are downloaded once into the user's cache folder.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+export OPENVINO_TELEMETRY_OPTOUT := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint bench accuracy
+
+# int4 weights do change this model's text, so exit status 1, "a cause was found", is the demo's success.
+demo: $(READY)
+	$(BIN)/ovdebug diagnose HuggingFaceTB/SmolLM2-135M-Instruct --weights int4 -p "Why is the sky blue?" || test $$? -eq 1
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+accuracy: $(READY)
+	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable ".[hf,dev]"
+	touch $@
