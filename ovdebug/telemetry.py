@@ -7,3 +7,4 @@ def opt_out() -> None:
     """Call before importing openvino, nncf or transformers. A choice that the user has made is kept."""
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("NNCF_CI", "1")

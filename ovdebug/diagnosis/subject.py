@@ -126,8 +126,9 @@ class Subject:
             event.assign(choice)
 
     def _plain(self, properties: Mapping[str, Any]) -> Any:
+        options = {"tokenizer": self.export.tokenizer, **properties}
         try:
-            return building.construct(genai.LLMPipeline, "LLMPipeline", self.export.folder, self.device, properties)
+            return building.construct(genai.LLMPipeline, "LLMPipeline", self.export.folder, self.device, options)
         except RuntimeError as error:
             raise OvdebugError(
                 f"GenAI cannot load {self.export.name} on {self.device}: {native_reason(error)}. "
@@ -137,6 +138,7 @@ class Subject:
     def _tapped(self, changes: dict[str, Any], emulate: str | None) -> Any:
         # GenAI's default scheduler, so that neither a cached prefix nor a small cache gets into the measurement.
         properties = {key: value for key, value in self.properties.items() if key != "scheduler_config"}
+        properties.setdefault("tokenizer", self.export.tokenizer)
         opened = open_pipeline(
             genai.LLMPipeline, self.export, hooks=self._force, emulate=emulate, **properties | changes
         )

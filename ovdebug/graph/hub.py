@@ -54,7 +54,16 @@ def export(model_id: str, weights: str = "fp32", progress: Progress | None = Non
     folder.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
     try:
-        command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", model_id]
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            "optimum.commands.optimum_cli",
+            "export",
+            "openvino",
+            "--model",
+            model_id,
+        ]
         done = subprocess.run([*command, *options, str(scratch)], capture_output=True, errors="replace", check=False)
         if done.returncode or not any(scratch.glob("*.xml")):
             cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")

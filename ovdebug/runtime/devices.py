@@ -13,8 +13,9 @@ from ovdebug.graph.ir import core
 
 Properties = Mapping[str, Any]
 
+_OBJECTS = ("extensions", "tokenizer")
 # What GenAI takes for itself, and no plugin knows.
-PIPELINE_PROPERTIES = ("ATTENTION_BACKEND", "scheduler_config", "draft_model", "prompt_lookup", "extensions")
+PIPELINE_PROPERTIES = ("ATTENTION_BACKEND", "scheduler_config", "draft_model", "prompt_lookup", *_OBJECTS)
 # The limits of GenAI's NPU pipeline, with its defaults.
 NPU_LIMITS = {"MAX_PROMPT_LEN": 1024, "MIN_RESPONSE_LEN": 128}
 # The settings that trade accuracy for speed, each with the value that trades none.
@@ -104,7 +105,7 @@ def compile_model(model: Any, device: str, properties: Properties, name: object)
 
 def effective_properties(compiled: Any, given: Properties) -> dict[str, str]:
     """Return the given properties, and the precision settings that the plugin really uses."""
-    result = {key: property_text(value) for key, value in given.items() if key != "extensions"}
+    result = {key: property_text(value) for key, value in given.items() if key not in _OBJECTS}
     for key in (*FULL_PRECISION, "ACTIVATIONS_SCALE_FACTOR", "EXECUTION_MODE_HINT"):
         with suppress(RuntimeError, TypeError, AttributeError):  # Each plugin knows only some of them.
             result[key] = property_text(compiled.get_property(key))
@@ -118,7 +119,7 @@ def predicted_properties(model: Any, device: str, given: Properties) -> dict[str
     with the same options.
     """
     if is_npu(device):
-        return {key: property_text(value) for key, value in (NPU_LIMITS | dict(given)).items() if key != "extensions"}
+        return {key: property_text(value) for key, value in (NPU_LIMITS | dict(given)).items() if key not in _OBJECTS}
     source = ops.parameter([1], ov.Type.f32)
     stand_in = ov.Model([ops.relu(source)], [source])
     if model.has_rt_info(["runtime_options"]):

@@ -76,5 +76,5 @@ def measure(view: View) -> Statistics:
 
 
 def dot(a: np.ndarray, b: np.ndarray) -> float:
-    """Return the dot product of two f64 pieces. BLAS would wake its threads for each, which costs more than it saves."""
+    """Return the dot product of two f64 pieces. BLAS would wake its threads for each, at a loss."""
     return float(np.einsum("i,i->", a, b))

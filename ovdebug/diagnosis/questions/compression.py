@@ -35,7 +35,7 @@ def ask(case: Case) -> Iterator[Finding]:
         )
     advice = "No single layer is at fault. "
     if case.gap.kl > 0.02:
-        advice += "`ovdebug recipe MODEL` finds the weights that are worth more bits; or export with --weights int8."
+        advice += "Export with int8 weights, or let `ovdebug recipe` find the weights that are worth more bits."
     else:
         advice += "This much is usual for these weights; a wider format removes it."
     # Every rounded weight was measured alone, against a prediction that did not use the logits.

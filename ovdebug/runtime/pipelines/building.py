@@ -46,6 +46,8 @@ def construct(pipeline_class: Any, kind: str, folder: Path, device: str, propert
         return pipeline_class(folder, options.pop("scheduler_config", genai.SchedulerConfig()), device, options)
     if kind == "TextEmbeddingPipeline":
         return pipeline_class(folder, device, options.pop("config", None), **options)
+    if kind == "LLMPipeline" and "tokenizer" in options:
+        return pipeline_class(folder, options.pop("tokenizer"), device, **options)
     return pipeline_class(folder, device, **options)
 
 
