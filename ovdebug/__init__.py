@@ -37,6 +37,7 @@ _MODULES = {
     "diagnosis.diagnose": ("diagnose",),
     "reference.modules": ("watch_module",),
     "reference.language": ("run_transformers",),
+    "diagnosis.recipe.search": ("find_recipe",),
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names}
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug import __version__, telemetry
-from ovdebug.cli import compare, convert, diagnose, env, layers, run, show, tokens
+from ovdebug.cli import compare, convert, diagnose, env, layers, recipe, run, show, tokens
 from ovdebug.cli.console import say
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 
@@ -30,6 +30,7 @@ for command in (
     env.env,
 ):
     app.command()(command)
+app.command()(recipe.recipe)
 
 
 def _print_version(asked: bool) -> None:
