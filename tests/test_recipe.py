@@ -26,6 +26,15 @@ from tests.models import tiny
 PROMPTS = BUILT_IN[:9]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """On models this small, torch's threads mostly wait for each other."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 def torch_kl(model, source, replies):
     """The oracle: mean KL over the replies' tokens, one unpadded sequence at a time."""
     kls = []
@@ -49,7 +58,8 @@ def contest(tmp_path_factory):
         name = f"{file_stem('owner/tiny')}-{variant}"
         shutil.copytree(tiny("qwen3", variant), folder / "cache" / cache_folder().name / name)
     (folder / "prompts.txt").write_text("\n".join(PROMPTS))
-    places = {"HF_HUB_CACHE": str(folder / "hub"), "OVDEBUG_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
+    places = {"HF_HOME": str(folder), "HF_HUB_CACHE": str(folder / "hub"), "OMP_NUM_THREADS": "1"}
+    places |= {"OVDEBUG_CACHE": str(folder / "cache"), "HF_HUB_OFFLINE": "1"}
     where = {"cwd": folder, "env": os.environ | places}
 
     result = commands.ovdebug(
