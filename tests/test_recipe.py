@@ -1,7 +1,9 @@
 import ast
 import copy
+import gc
 import os
 import shutil
+import weakref
 
 import numpy as np
 import openvino_genai
@@ -66,7 +68,7 @@ def contest(tmp_path_factory):
         "recipe", "owner/tiny", "--output", "r.py", "--prompts", "prompts.txt", "--budget", 10, "--json", **where
     )
     assert result.returncode == 0, result.stderr
-    built = commands.python("r.py", "built", **where)
+    built = commands.python("r.py", "built", "--from", tiny("qwen3", "fp32"), **where)
     assert built.returncode == 0, built.stderr
     return commands.strict_json(result), folder
 
@@ -147,6 +149,17 @@ def test_a_badly_rounded_weight_that_is_stored_transposed_costs_most(tmp_path):
     shares = kl_shares(reference, rounded, record_replies(reference, PROMPTS[:3], 4, tmp_path))
 
     assert shares[bad] > 0.8 * sum(shares.values()) > 0
+
+
+def test_ranking_lets_go_of_the_reference(tmp_path):
+    reference = Transformers(tiny("llama", "source"))
+    weight = weakref.ref(reference.model.lm_head.weight)
+
+    choosing.rank(reference, ovdebug.weights(tiny("llama", "int4")), record_replies(reference, ["Why?"], 2, tmp_path))
+    del reference
+    gc.collect()
+
+    assert weight() is None
 
 
 def test_the_budget_skips_what_does_not_fit_or_gain():

@@ -29,7 +29,7 @@ def recipe(
 ) -> None:
     """Write the NNCF recipe that brings a 4-bit model nearest to its source within a size budget."""
     _check_output(output)
-    texts = None if prompts is None else _read_prompts(prompts)
+    texts = None if prompts is None else options.read_prompts(prompts)
 
     from ovdebug.diagnosis.recipe.search import find_recipe
     from ovdebug.report.documents import plain
@@ -57,10 +57,3 @@ def _check_output(output: Path) -> None:
     folder = next(parent for parent in output.absolute().parents if parent.exists())
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise OvdebugError(f"Cannot write {output}: {folder} is not a writable folder. Choose another place.")
-
-
-def _read_prompts(path: Path) -> list[str]:
-    try:
-        return path.read_text("utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise OvdebugError(f"Cannot read {path}: {error}. Give a UTF-8 file with one prompt a line.") from error
