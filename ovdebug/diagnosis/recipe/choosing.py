@@ -85,7 +85,9 @@ def nncf_ratio(extras: Sequence[int], room: int, fits: Callable[[float], bool]) 
     """Return the lowest `ratio` found to fit. NNCF takes a share of the weights, and overshoots it by up to one."""
     if room < min(extras):
         return 1.0
-    low = max(1 - room / sum(extras), 0.0)
+    if room >= sum(extras):
+        return 0.0
+    low = 1 - room / sum(extras)
     # The margin covers that bytes are not quite in proportion to values.
     high = min(low + 1.1 * max(extras) / sum(extras), 1.0)
     for _ in range(_PROBES):

@@ -127,6 +127,8 @@ def _contest(
     notes = [f"{one.name} is over the budget, so it cannot win." for one in measured.values() if one.bytes > limit]
     if unranked := sorted(small.keys() - {cost.name for cost in costs}):
         notes.append(f"{counted(len(unranked), 'weight')} could not be ranked: {listing(unranked, 3)}.")
+    if measured["ours"].kl_by_prompt == measured["nncf"].kl_by_prompt:
+        notes.append("The two recipes tie: at this budget they give the same result.")
     best, *others = sorted((one for one in measured.values() if one.bytes <= limit), key=lambda one: one.kl)
     return Recipe(
         model=export.name,
