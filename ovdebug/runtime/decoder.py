@@ -94,6 +94,7 @@ class Decoder:
         return {name: to_numpy(states[name].state) for name in names}
 
     def set_cache(self, name: str, values: np.ndarray) -> None:
+        # The CPU plugin grows a block's keys and values together. Setting one alone makes it write out of bounds.
         for state in self._request.native.query_state():
-            if state_name(state.name) == name:
-                state.state = to_tensor(values)
+            if (own := state_name(state.name)) and own.rpartition(".")[0] == name.rpartition(".")[0]:
+                state.state = to_tensor(values if own == name else state.state)
