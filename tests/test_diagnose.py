@@ -144,14 +144,16 @@ def test_a_template_applied_twice_is_found_without_another_reference(tiny):
 
 
 def test_a_truncating_tokenizer_is_found(tiny, tiny_reference, tmp_path):
-    import openvino as ov
-    from openvino_tokenizers import convert_tokenizer
-    from transformers import AutoTokenizer
+    import openvino_tokenizers  # noqa: F401 - registers the tokenizer's ops
 
-    folder = plants.twin(tiny, tmp_path / "m")
-    (folder / "openvino_tokenizer.bin").unlink()
-    source = AutoTokenizer.from_pretrained(models.tiny(variant="source"), model_max_length=6)
-    ov.save_model(convert_tokenizer(source, max_length=6, truncation=True), folder / "openvino_tokenizer.xml")
+    def keep_six(model):
+        for result in model.get_results():
+            names, source = result.output(0).get_names(), result.input_value(0)
+            source.get_tensor().set_names(set())
+            result.input(0).replace_source_output(plants.ops.slice(source, [0], [6], [1], [1]).output(0))
+            result.input_value(0).get_tensor().set_names(names)
+
+    folder = plants.edit_graph(tiny, tmp_path / "m", keep_six, "openvino_tokenizer")
     for reference in (tiny_reference, None):
         assert diagnose(folder, reference, PROMPT).findings[0].summary == "the prompt is truncated"
 
@@ -202,7 +204,7 @@ def test_a_flip_within_the_noise_is_a_near_tie(tiny, tiny_reference, tmp_path):
             tiny, tmp_path / str(nudge), plants.behind_output("lm_head", lambda x: plants.ops.add(x, bias))
         )
 
-    result = diagnose(tied(3e-5), tied(-3e-5), PROMPT)
+    result = diagnose(tied(3e-5), tied(-3e-5), PROMPT, KV_CACHE_PRECISION="f32")
     assert (said(result), result.first_divergent_step) == ([("near-tie", None, True)], 0)
 
 

@@ -19,7 +19,7 @@ from ovdebug.runtime.devices import is_npu
 from ovdebug.tokens.vocabulary import Vocabulary
 
 # How much further than AGREEMENT healthy logits stray under each setting that rounds.
-_SLACK = {"f16": 5, "bf16": 40, "u8": 25, "i8": 25, "u4": 200, "i4": 200}
+_SLACK = {"f16": 5, "bf16": 40, "u8": 60, "i8": 60, "u4": 200, "i4": 200}
 
 
 @dataclass(eq=False)
@@ -154,6 +154,9 @@ class Case:
         reference = self.baseline.trace.run.properties
         types = [side.get("INFERENCE_PRECISION_HINT") for side in (self.probe_settings, reference)]
         types += [cache] if (cache := reference.get("KV_CACHE_PRECISION")) != "f16" else []
+        quantised = any(reading.traits.storage for reading in self.survey.readings)
+        for side in (self.probe_settings, reference):
+            types += ["i8"] if quantised and side.get("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0") != "0" else []
         return AGREEMENT * max(_SLACK.get(str(name), 1) for name in types)
 
 

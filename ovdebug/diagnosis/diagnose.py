@@ -17,7 +17,7 @@ from ovdebug.diagnosis.baseline import (
     resolve_reference,
 )
 from ovdebug.diagnosis.case import Case
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Trial
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
 from ovdebug.diagnosis.questions import (
     cache,
     capacity,
@@ -228,7 +228,8 @@ def _merged(results: list[Diagnosis]) -> Diagnosis:
     if len(results) == 1:
         return results[0]
     ordered = sorted(
-        results, key=lambda one: (one.findings[0].rank if one.findings else 9, one.first_divergent_step is None)
+        results,
+        key=lambda one: (one.findings[0].rank if one.findings else len(Rank) + 1, one.first_divergent_step is None),
     )
     findings: dict[tuple[str, str | None, str | None], Finding] = {}
     for result in ordered:

@@ -1,6 +1,7 @@
 """What a diagnosis gives back."""
 
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from enum import IntEnum, auto
 from typing import Literal
 
 import numpy as np
@@ -23,6 +24,27 @@ Cause = Literal[
 ]
 
 
+class Rank(IntEnum):
+    """The order of findings: what would make the others moot comes first."""
+
+    BLOCKING = auto()
+    INPUT = auto()
+    GENERATION = auto()
+    DETOKENIZER = auto()
+    PRECISION = auto()
+    STATE = auto()
+    LAYER = auto()
+    # A symptom that an earlier finding, if there is one, may have caused.
+    SYMPTOM = auto()
+    SETTING = auto()
+    # From here on, a finding does not by itself explain why the texts part.
+    RISK = auto()
+    UNEXPLAINED = auto()
+    COMPRESSION = auto()
+    TIE = auto()
+    MINOR = auto()
+
+
 @dataclass(frozen=True, slots=True)
 class Finding:
     """One cause. `confirmed` means that an experiment removed it and the symptom went with it."""
@@ -31,11 +53,11 @@ class Finding:
     summary: str
     evidence: tuple[str, ...]
     advice: str
+    _: KW_ONLY
     confirmed: bool = False
     layer: str | None = None
     setting: str | None = None
-    # Lower comes first.
-    rank: float = field(default=0.0, repr=False)
+    rank: Rank = field(default=Rank.BLOCKING, repr=False)
 
     def __str__(self) -> str:
         head = f"{self.cause} ({'confirmed' if self.confirmed else 'not confirmed'}): {self.summary}"

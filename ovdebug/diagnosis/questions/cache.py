@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ovdebug.diagnosis.case import Case
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.gap import Gap
 from ovdebug.runtime.devices import is_npu
 
@@ -41,5 +41,5 @@ def ask(case: Case) -> Iterator[Finding]:
         "`run --tap 'kv.**'` shows the cache.",
         confirmed=without.distance < with_cache.distance,
         layer=readers[0] if readers else None,
-        rank=1.95,
+        rank=Rank.STATE,
     )

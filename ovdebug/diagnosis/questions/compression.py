@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ovdebug.diagnosis.case import Case
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.suspects import compression_ratio, rms
 
 
@@ -45,6 +45,6 @@ def ask(case: Case) -> Iterator[Finding]:
         "the weights' rounding explains the difference",
         tuple(evidence),
         advice,
-        confirmed,
-        rank=5,
+        confirmed=confirmed,
+        rank=Rank.COMPRESSION,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ovdebug.diagnosis.case import Case, first_difference
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 
 
 def ask(case: Case) -> Iterator[Finding]:
@@ -28,5 +28,5 @@ def ask(case: Case) -> Iterator[Finding]:
         "Convert the detokenizer again from the source (`convert_tokenizer SOURCE --with-detokenizer`), "
         "with the source's skip_special_tokens and clean_up_tokenization_spaces.",
         confirmed=True,
-        rank=1.2,
+        rank=Rank.DETOKENIZER,
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 
 from ovdebug.diagnosis.case import Case, first_difference
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.subject import Answer
 from ovdebug.runtime.prompts import NEUTRAL, non_greedy, settings_text
 
@@ -56,7 +56,7 @@ def _ask_of_choosing(case: Case) -> Iterator[Finding]:
         f"Set {settings_text({key: NEUTRAL[key] for key in ours})} {_WHERE}, or give both sides the same.",
         confirmed=step is not None,
         setting=next((key for key in ours if ours[key] != theirs.get(key)), next(iter(ours))),
-        rank=1.1 if step is not None else 4,
+        rank=Rank.GENERATION if step is not None else Rank.RISK,
     )
 
 
@@ -81,16 +81,15 @@ def _ask_of_stopping(case: Case) -> Iterator[Finding]:
             confirmed = len(case.answer_with(ignore_eos=True).tokens) > len(answer.tokens)
         setting = "ignore_eos" if answer.settings["ignore_eos"] else "eos_token_id"
         advice = "Unset ignore_eos" if answer.settings["ignore_eos"] else f"Set eos_token_id to {sorted(ends)}"
-        rank = 1.1 if overrun is not None or early else 4
+        rank = Rank.GENERATION if overrun is not None or early else Rank.RISK
         yield Finding(
             "generation-config",
             "the stop tokens differ",
             tuple(evidence),
             f"{advice} {_WHERE}.",
-            confirmed,
-            None,
-            setting,
-            rank,
+            confirmed=confirmed,
+            setting=setting,
+            rank=rank,
         )
     elif (strings := answer.settings["stop_strings"]) and why_ended(case, answer) == "a stop string":
         evidence = [f"The reply ended after {len(answer.tokens)} tokens, at one of the stop strings {strings}."]
@@ -101,10 +100,9 @@ def _ask_of_stopping(case: Case) -> Iterator[Finding]:
             "a stop string cuts the reply",
             tuple(evidence),
             advice,
-            confirmed,
-            None,
-            "stop_strings",
-            1.1,
+            confirmed=confirmed,
+            setting="stop_strings",
+            rank=Rank.GENERATION,
         )
     config, needed = export.generation_config(), len(case.baseline.tokens)
     limits = {"max_new_tokens": config.max_new_tokens, "max_length": config.max_length - len(case.fed_ids)}
@@ -113,7 +111,7 @@ def _ask_of_stopping(case: Case) -> Iterator[Finding]:
             evidence = [f"It leaves room for {max(room, 0)} tokens, and the reference's reply has {needed} or more."]
             advice = f"Pass max_new_tokens to generate, as this run did, or raise {setting} in generation_config.json."
             summary = f"{setting}={getattr(config, setting)} cuts the reply short"
-            yield Finding("generation-config", summary, tuple(evidence), advice, setting=setting, rank=3.5)
+            yield Finding("generation-config", summary, tuple(evidence), advice, setting=setting, rank=Rank.SETTING)
             break
 
 

@@ -5,7 +5,8 @@ from difflib import SequenceMatcher
 
 from ovdebug.diagnosis.baseline import is_templated
 from ovdebug.diagnosis.case import Case, first_difference
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.gap import Gap
 from ovdebug.runtime.prompts import render_prompt
 
 _CONVERT = "Convert the tokenizer again from the source (`convert_tokenizer SOURCE --with-detokenizer`)."
@@ -21,6 +22,10 @@ def ask(case: Case) -> Iterator[Finding]:
         return
     summary, advice = _pattern(case, ours, theirs)
     label, gap = case.vocabulary.label, case.gap
+    # Compression keeps the tokens apart whatever the ids, so the first step's logits decide there.
+    own, given = (
+        Gap.between(rows[:1], case.baseline.logits[:1]) for rows in (case.subject.forced(ours, [0]), case.logits)
+    )
     shown = [" ".join(map(label, ids[at : at + 5])) or "nothing more" for ids in (ours, theirs)]
     yield Finding(
         "input",
@@ -32,8 +37,8 @@ def ask(case: Case) -> Iterator[Finding]:
             f"Fed the reference's ids, the model gives {gap}.",
         ),
         advice,
-        confirmed=gap.top1 == 1,
-        rank=1,
+        confirmed=gap.top1 == 1 or given.distance < own.distance / 2,
+        rank=Rank.INPUT,
     )
 
 
@@ -45,10 +50,12 @@ def _ask_alone(case: Case) -> Iterator[Finding]:
     if len(ids) > 1 and ids[0] == ids[1] == tokenizer.get_bos_token_id():
         evidence = f"Both sides are fed {case.vocabulary.label(ids[0])} twice at the start."
         advice = "Leave it out of the prompt or the template, or encode without special tokens."
-        yield Finding("input", "the start token (BOS) is doubled", (evidence,), advice, rank=1)
+        yield Finding("input", "the start token (BOS) is doubled", (evidence,), advice, rank=Rank.INPUT)
     elif fed.strip() != meant.strip() and fed.strip() in meant:
         evidence = f"The {len(ids)} ids fed to both sides spell {len(fed)} of the prompt's {len(meant)} characters."
-        yield Finding("input", "the prompt is truncated", (evidence,), f"{_CONVERT} Set no maximum length.", rank=1)
+        yield Finding(
+            "input", "the prompt is truncated", (evidence,), f"{_CONVERT} Set no maximum length.", rank=Rank.INPUT
+        )
 
 
 def _pattern(case: Case, ours: list[int], theirs: list[int]) -> tuple[str, str]:

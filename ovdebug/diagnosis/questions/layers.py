@@ -2,13 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from statistics import median
 
 import numpy as np
 
 from ovdebug.diagnosis.case import Case
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.gap import Gap
 from ovdebug.diagnosis.segments import block, role
 from ovdebug.diagnosis.suspects import Verdict, rms
@@ -37,18 +36,18 @@ def ask(case: Case) -> Iterator[Finding]:
             f"{len(off)} of {len(weighted)} modules with weights have more own error than their types explain.",
         )
         advice = "Check that the reference is the checkpoint that was exported, and not more coarsely compressed."
-        yield Finding("unknown", "the weights differ nearly everywhere", evidence, advice, rank=2)
+        yield Finding("unknown", "the weights differ nearly everywhere", evidence, advice, rank=Rank.LAYER)
         return
     groups = _grouped(case, _without_rescaled(case, suspects))
     everything = {verdict.reading.key for group in groups for verdict in group}
     mended = case.gap_assigning(everything) if groups else None
-    for index, group in enumerate(groups[:_MOST_FINDINGS]):
+    for group in groups[:_MOST_FINDINGS]:
         assert mended is not None
         alone = mended if len(groups) == 1 else case.gap_assigning({verdict.reading.key for verdict in group})
         if _worse(case, alone):
             case.notes.append(f"{group[0].reading.name} holds something else than in the reference, and was set aside.")
         else:
-            yield replace(_finding(case, group, alone, mended), rank=2 + index / 100)
+            yield _finding(case, group, alone, mended)
     if others := [group[0].reading.module for group in groups[_MOST_FINDINGS:]]:
         case.notes.append(f"More modules have unexplained own error: {listing(others)}.")
     yield from _ask_of_tail(case)
@@ -126,8 +125,9 @@ def _finding(case: Case, group: list[Verdict], alone: Gap, mended: Gap) -> Findi
         f"{where} {'compute' if widespread else 'computes'} wrong values",
         tuple(evidence),
         _ADVICE,
-        confirmed,
-        module,
+        confirmed=confirmed,
+        layer=module,
+        rank=Rank.LAYER,
     )
 
 
@@ -167,5 +167,10 @@ def _ask_of_tail(case: Case) -> Iterator[Finding]:
         module = survey.modules[last]
         evidence = (f"With the reference's values at {last} and at every layer before it: {gap}.",)
         yield Finding(
-            "layer", f"the ops between {module} and the logits are wrong", evidence, _ADVICE, layer=module, rank=2.05
+            "layer",
+            f"the ops between {module} and the logits are wrong",
+            evidence,
+            _ADVICE,
+            layer=module,
+            rank=Rank.LAYER,
         )

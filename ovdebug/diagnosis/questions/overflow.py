@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ovdebug.diagnosis.case import Case
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.survey import NonFinite
 from ovdebug.runtime.devices import runs_python_ops
 
@@ -39,7 +39,7 @@ def ask_of_headroom(case: Case) -> Iterator[Finding]:
         evidence.append(f"With f16 emulated (--emulate f16): {emulated}.")
     module = case.survey.modules[over[0]]
     summary = f"{module} will overflow in f16, as on a GPU or an NPU"
-    yield Finding("overflow", summary, tuple(evidence), _ADVICE, confirmed, module, rank=4)
+    yield Finding("overflow", summary, tuple(evidence), _ADVICE, confirmed=confirmed, layer=module, rank=Rank.RISK)
 
 
 def f32_peaks(case: Case) -> dict[str, float]:
@@ -69,4 +69,12 @@ def _located(case: Case, first: NonFinite) -> Finding:
     )
     setting = "INFERENCE_PRECISION_HINT" if precision != "f32" else None
     summary = f"{first.module or first.name} is the first module whose output is not finite"
-    return Finding("overflow", summary, tuple(evidence), advice, confirmed, first.module or first.name, setting)
+    return Finding(
+        "overflow",
+        summary,
+        tuple(evidence),
+        advice,
+        confirmed=confirmed,
+        layer=first.module or first.name,
+        setting=setting,
+    )

@@ -3,25 +3,27 @@
 from collections.abc import Iterator
 
 from ovdebug.diagnosis.case import Case
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 
 # Two logits each carry the noise, and the largest of many draws is a few times the typical one.
 _WITHIN_NOISE = 5
 
 
 def ask(case: Case) -> Iterator[Finding]:
-    explained = any(finding.rank < 4 for finding in case.findings)
+    explained = any(finding.rank < Rank.RISK for finding in case.findings)
     numeric = case.found("layer", "overflow", "state", "runtime-setting", "weight-compression", "unknown")
-    if not numeric and case.probe_gap.distance > case.agreement:
+    if not numeric and min(case.gap.distance, case.probe_gap.distance) > case.agreement:
         judged = (
             "No layer's own error stands out." if case.survey.readings else "The reference has no layers to compare."
         )
         advice = "Record the reference with every layer (`ovdebug run --record DIR`), or try other prompts and --sweep."
         evidence = (f"With the reference's tokens forced: {case.gap}.", judged)
-        yield Finding("unknown", "the logits differ, and no experiment says why", evidence, advice, rank=4.5)
+        yield Finding(
+            "unknown", "the logits differ, and no experiment says why", evidence, advice, rank=Rank.UNEXPLAINED
+        )
     elif case.answer.error and not explained:
         advice = "Check the generation settings and the properties."
-        yield Finding("unknown", "GenAI's generate failed", (f"{case.answer.error}.",), advice, rank=1)
+        yield Finding("unknown", "GenAI's generate failed", (f"{case.answer.error}.",), advice, rank=Rank.INPUT)
     elif (step := case.divergence) is not None and not explained:
         if tie := _near_tie(case, step):
             yield tie
@@ -29,7 +31,11 @@ def ask(case: Case) -> Iterator[Finding]:
             evidence = (f"With the reference's tokens forced: {case.gap}.", "The flipped token was no near tie.")
             advice = "Check how the reference was generated: it may have sampled, or been given other tokens."
             yield Finding(
-                "unknown", f"the replies part at step {step}, although the logits agree", evidence, advice, rank=4.5
+                "unknown",
+                f"the replies part at step {step}, although the logits agree",
+                evidence,
+                advice,
+                rank=Rank.UNEXPLAINED,
             )
 
 
@@ -45,5 +51,5 @@ def _near_tie(case: Case, step: int) -> Finding | None:
     evidence += f"the measured noise is {case.gap.noise:.2g} a logit."
     advice = "The flip itself is not a bug. Compare logits with forced tokens, not texts."
     return Finding(
-        "near-tie", f"step {step} is a toss-up between two tokens", (evidence,), advice, confirmed=True, rank=6
+        "near-tie", f"step {step} is a toss-up between two tokens", (evidence,), advice, confirmed=True, rank=Rank.TIE
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ovdebug.diagnosis.case import Case, first_difference
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.gap import AGREEMENT, Gap
 from ovdebug.runtime.pipelines.calls import is_greedy
 from ovdebug.tokens.logits import best_token
@@ -24,7 +24,7 @@ def ask(case: Case) -> Iterator[Finding]:
             (f"Between two runs on one pipeline, with the same tokens: {again}.",),
             "State leaks from one request to the next, or a kernel is not deterministic. Report it with `ovdebug env`.",
             confirmed=True,
-            rank=1.9,
+            rank=Rank.STATE,
         )
     elif answer.tokens and is_greedy(answer.settings):
         yield from _ask_of_tokens(case)
@@ -49,7 +49,7 @@ def _ask_of_tokens(case: Case) -> Iterator[Finding]:
             "Turn enable_prefix_caching off in the SchedulerConfig, and report it." if paged else "Report it.",
             confirmed=True,
             setting="enable_prefix_caching" if paged else None,
-            rank=1.9,
+            rank=Rank.STATE,
         )
     elif step is not None:
         case.notes.append(f"A second run of the prompt took another token at step {step}, in a near tie.")
@@ -61,5 +61,5 @@ def _ask_of_tokens(case: Case) -> Iterator[Finding]:
             f"the pipeline takes another token than it does when {other}",
             (f"At step {step} it took {label(first[step])}, {lead(step, first[step]):.2g} behind {label(best)}.",),
             'Try ATTENTION_BACKEND="SDPA" and the default scheduler. If either helps, report it with `ovdebug env`.',
-            rank=2.5,
+            rank=Rank.SYMPTOM,
         )
