@@ -1,14 +1,16 @@
 """How often `diagnose` is right: on planted faults, beside "first layer over a tolerance", and on healthy models.
 
-python -m benchmarks.accuracy [--seed N] [--portable] [--models tiny|real|all]
+python -m benchmarks.accuracy [--seed N]
 """
 
 import argparse
 import itertools
 import json
 import tempfile
-from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -37,17 +39,15 @@ class Model:
     healthy_runs: int
 
 
-def chosen_models(which):
-    tiny = [
-        Model(f"tiny {family} {weights}", models.tiny(family, "source"), models.tiny(family, weights), 6, 2)
-        for family in ("qwen3", "gemma3_text", "phi3", "llama")
-        for weights in ("fp32", "int8", "int4")
+def all_models():
+    formats = ("fp32", "int8", "int4")
+    real = [Model(f"SmolLM2 {w}", models.SMOLLM, hub.export(models.SMOLLM, w), 5, 3) for w in formats]
+    real.append(Model("distilgpt2 fp32", models.DISTILGPT2, hub.export(models.DISTILGPT2), 8, 3))
+    return real + [
+        Model(f"tiny {family} {weights}", models.tiny(family, "source"), models.tiny(family, weights), 5, 2)
+        for family in ("qwen3", "gemma3_text", "phi3")
+        for weights in formats
     ]
-    if which == "tiny":
-        return tiny
-    real = [Model(f"SmolLM2 {w}", models.SMOLLM, hub.export(models.SMOLLM, w), 6, 2) for w in ("fp32", "int8", "int4")]
-    real.append(Model("distilgpt2 fp32", models.DISTILGPT2, hub.export(models.DISTILGPT2), 6, 2))
-    return real if which == "real" else tiny + real
 
 
 def record_references(source, folder):
@@ -82,88 +82,90 @@ def first_over(result):
     return [next((module for module, error in errors if error > tolerance), None) for tolerance in TOLERANCES]
 
 
-def planted_runs(model, traces, kinds, random, portable):
-    healthy = behaviour(model.export, traces[0], {})
-    done = 0
+def is_right(result, fault):
+    first = next(iter(result.findings), None)
+    where = first and fault.layer in (None, first.layer) and fault.setting in (None, first.setting)
+    return bool(where) and first.cause == fault.cause
+
+
+def planted_runs(model, trace, kinds, random):
+    healthy, done = behaviour(model.export, trace, {}), 0
     while done < model.faults:
         kind = next(kinds)
         with tempfile.TemporaryDirectory(dir=hub.cache_folder()) as scratch:
-            site = Site(model.export, Path(scratch, "broken"), random)
-            site.reply = traces[0].tokens
             try:
-                fault = kind(site)
+                fault = kind(Site(model.export, Path(scratch, "broken"), random, trace.tokens))
             except (LookupError, ValueError):  # This model has no place for this kind.
                 continue
             row = {"model": model.name, "kind": kind.__name__, "planted": fault.layer, "detail": fault.detail}
-            if not takes_effect(fault, traces[0], healthy):
+            if not takes_effect(fault, trace, healthy):
                 yield row | {"effect": False}
                 continue
-            result = od.diagnose(
-                fault.folder, None, traces[0], max_new_tokens=STEPS, portable=portable, **fault.options
+            result, portable = (
+                od.diagnose(fault.folder, None, trace, max_new_tokens=STEPS, portable=choice, **fault.options)
+                for choice in (False, True)
             )
-        first = result.findings[0] if result.findings else None
-        right = bool(first) and first.cause == fault.cause and fault.layer in (None, first.layer)
-        right = right and fault.setting in (None, first.setting)
-        usual = [module == fault.layer for module in first_over(result)] if fault.layer else None
-        said = first and [first.cause, first.layer or first.setting]
         done += 1
         yield row | {
             "effect": True,
-            "right": right,
-            "said": said,
-            "confirmed": first and first.confirmed,
-            "usual": usual,
+            "right": is_right(result, fault),
+            "portable": is_right(portable, fault),
+            "said": [[one.cause, one.layer or one.setting] for one in result.findings],
+            "confirmed": any(one.confirmed for one in result.findings[:1]),
+            "usual": [module == fault.layer for module in first_over(result)] if fault.layer else None,
         }
 
 
-def healthy_runs(model, traces, portable):
-    for trace in traces[1 : 1 + model.healthy_runs]:
-        result = od.diagnose(model.export, None, trace, max_new_tokens=STEPS, portable=portable)
+def healthy_runs(model, traces):
+    for trace in traces[: model.healthy_runs]:
+        result = od.diagnose(model.export, None, trace, max_new_tokens=STEPS)
         causes = [finding.cause for finding in result.findings]
         yield {"model": model.name, "healthy": causes, "usual": [module is not None for module in first_over(result)]}
+
+
+def run_model(seed, index):
+    """Plant one model's share of a shuffled round of all kinds."""
+    chosen, rows = all_models(), []
+    order = np.random.default_rng(seed).permutation(KINDS)
+    kinds = itertools.islice(itertools.cycle(order), sum(model.faults for model in chosen[:index]), None)
+    with tempfile.TemporaryDirectory() as scratch:
+        traces = record_references(chosen[index].source, Path(scratch))
+        planted = planted_runs(chosen[index], traces[0], kinds, np.random.default_rng([seed, index]))
+        for row in itertools.chain(planted, healthy_runs(chosen[index], traces)):
+            print(json.dumps({key: value for key, value in row.items() if key != "usual"}), flush=True)
+            rows.append(row)
+    return rows
 
 
 def summarise(rows):
     planted = [row for row in rows if row.get("effect")]
     in_layers = [row for row in planted if row["usual"]]
     healthy = [row for row in rows if "healthy" in row]
-    right = sum(row["right"] for row in planted)
-    print(f"\n{len(planted)} faults of {len({row['kind'] for row in planted})} kinds took effect", end="; ")
-    print(f"{sum(row.get('effect') is False for row in rows)} more did not, and were left out")
-    print(f"diagnose: right cause and module first in {right} ({right / len(planted):.0%})", end=", ")
-    print(f"confirmed in {sum(row['right'] and row['confirmed'] for row in planted)}")
-    for label, part in (("real", [r for r in planted if "tiny" not in r["model"]]), ("in a module", in_layers)):
-        print(f"  {label}: {sum(row['right'] for row in part)} of {len(part)}")
     scores = np.sum([row["usual"] for row in in_layers], axis=0)
-    best = int(scores.argmax())
-    print(
-        f"first layer over {TOLERANCES[best]:.2g}, its best tolerance: {scores[best]} of {len(in_layers)} in a module"
-    )
-    blamed = sum("layer" in row["healthy"] for row in healthy)
-    noisy = sum(bool(set(row["healthy"]) - {"near-tie"}) for row in healthy if "fp32" in row["model"])
-    print(f"{len(healthy)} healthy runs: {blamed} blamed on a layer, {noisy} fp32 with more than a near-tie", end="; ")
-    print(f"the usual method blames a layer in {sum(row['usual'][best] for row in healthy)}")
-    print("  first findings:", dict(Counter((row["healthy"] or ["none"])[0] for row in healthy)))
+    best, real = int(scores.argmax()), [row for row in planted if "tiny" not in row["model"]]
+    noisy = [row for row in healthy if "fp32" in row["model"] and set(row["healthy"]) - {"near-tie"}]
+    print(f"\n{len({row['kind'] for row in planted})} kinds of fault", end="; ")
+    print(f"{sum(row.get('effect') is False for row in rows)} plants took no effect and were left out")
+    for label, count, among in (
+        ("right cause and module first", sum(row["right"] for row in planted), planted),
+        ("  and confirmed", sum(row["right"] and row["confirmed"] for row in planted), planted),
+        ("  on the real models", sum(row["right"] for row in real), real),
+        ("  with built-in ops only", sum(row["portable"] for row in planted), planted),
+        ("faults in a module: diagnose", sum(row["right"] for row in in_layers), in_layers),
+        (f"  first layer over {TOLERANCES[best]:.2g}, its best tolerance", scores[best], in_layers),
+        ("healthy runs blamed on a layer", sum("layer" in row["healthy"] for row in healthy), healthy),
+        ("  by the usual method", sum(row["usual"][best] for row in healthy), healthy),
+        ("healthy fp32 runs with more than a near-tie", len(noisy), [r for r in healthy if "fp32" in r["model"]]),
+    ):
+        print(f"{label}: {count} of {len(among)}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--portable", action="store_true")
-    parser.add_argument("--models", choices=["tiny", "real", "all"], default="all")
-    arguments = parser.parse_args()
-    random = np.random.default_rng(arguments.seed)
-    kinds = itertools.chain.from_iterable(random.permutation(KINDS) for _ in itertools.count())
-    rows = []
-    for source, family in itertools.groupby(chosen_models(arguments.models), lambda model: model.source):
-        with tempfile.TemporaryDirectory() as scratch:
-            traces = record_references(source, Path(scratch))
-            for model in family:
-                runs = planted_runs(model, traces, kinds, random, arguments.portable)
-                for row in itertools.chain(runs, healthy_runs(model, traces, arguments.portable)):
-                    print(json.dumps({key: value for key, value in row.items() if key != "usual"}), flush=True)
-                    rows.append(row)
-    summarise(rows)
+    work = partial(run_model, parser.parse_args().seed)
+    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+        summarise([row for rows in pool.map(work, range(len(all_models()))) for row in rows])
 
 
 if __name__ == "__main__":

@@ -25,8 +25,8 @@ class Fault:
 class Site:
     """One export, and a random block of it."""
 
-    def __init__(self, export, folder, random):
-        self.export, self.folder, self.random = export, folder, random
+    def __init__(self, export, folder, random, reply):
+        self.export, self.folder, self.random, self.reply = export, folder, random, reply
         self.model = ov.Core().read_model(export / "openvino_model.xml")
         self.kinds = {}
         for op in self.model.get_ordered_ops():

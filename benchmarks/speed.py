@@ -24,8 +24,9 @@ RUN_MODEL = (
 )
 RUN_REFERENCE = """
 import sys, torch, transformers as t
-model, tokenizer = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32), t.AutoTokenizer.from_pretrained(sys.argv[1])
-turn = tokenizer.apply_chat_template([{"role": "user", "content": sys.argv[2]}], add_generation_prompt=True, return_tensors="pt")
+model = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
+tokenizer, turn = t.AutoTokenizer.from_pretrained(sys.argv[1]), [{"role": "user", "content": sys.argv[2]}]
+turn = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
 model.generate(**turn, max_new_tokens=32, do_sample=False)
 """
 

@@ -14,6 +14,8 @@ from tests.commands import assert_refused, ovdebug, python, strict_json
 from tests.models import PROMPT
 
 NPU = {"NPUW_DEVICES": "CPU", "MAX_PROMPT_LEN": 64, "MIN_RESPONSE_LEN": 64}
+# NPUW cannot split a model as small as the tiny ones into parts.
+UNSPLIT = NPU | {"NPUW_ONLINE_PIPELINE": "NONE"}
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,7 @@ def test_tokens_and_layers_through_the_npu_plugin_agree_with_the_cpu(model, bloc
 
 
 def test_on_the_npu_rewinding_and_the_cache_work_by_replay(tiny, tiny_reference):
-    stepper = od.Stepper(tiny, "NPU", **NPU).start(PROMPT)
+    stepper = od.Stepper(tiny, "NPU", **UNSPLIT).start(PROMPT)
     stepper.step(), stepper.step(force=9)
     stepper.rewind(1)
     list(stepper.generate(3))
@@ -47,16 +49,16 @@ def test_on_the_npu_an_assignment_lasts_while_the_static_copy_grows(tiny):
         stepper = od.Stepper(tiny, device, taps="model.layers.1", hooks=halve, **properties).start(list(range(5, 67)))
         return np.stack([stepper.step(force=7).logits for _ in range(5)])
 
-    od.assert_close(logits("NPU", **NPU), logits("CPU", KV_CACHE_PRECISION="f32"), atol=1e-3)
+    od.assert_close(logits("NPU", **UNSPLIT), logits("CPU", KV_CACHE_PRECISION="f32"), atol=1e-3)
 
 
 def test_a_prompt_over_the_npus_limit_is_refused_with_both_lengths(tiny):
     with pytest.raises(od.OvdebugError, match=r"65 tokens.*is 64"):
-        od.Stepper(tiny, "NPU", **NPU).start([5] * 65)
-    assert od.diagnose(tiny, "sky " * 70, device="NPU", **NPU).findings[0].setting == "MAX_PROMPT_LEN"
+        od.Stepper(tiny, "NPU", **UNSPLIT).start([5] * 65)
+    assert od.diagnose(tiny, "sky " * 70, device="NPU", **UNSPLIT).findings[0].setting == "MAX_PROMPT_LEN"
 
 
-@pytest.mark.parametrize(("device", "options"), [("NPU", NPU), ("CPU", {"portable": True})])
+@pytest.mark.parametrize(("device", "options"), [("NPU", UNSPLIT), ("CPU", {"portable": True})])
 def test_an_untappable_pipeline_gives_its_tokens_and_a_replay_gives_the_layers(
     tiny, tiny_reference, tmp_path, device, options
 ):
@@ -72,11 +74,12 @@ def test_an_untappable_pipeline_gives_its_tokens_and_a_replay_gives_the_layers(
     assert "replay" in od.Trace(tmp_path).run.notes[0]
 
 
-def test_a_planted_fault_is_found_through_the_npu_plugin(tiny, tiny_reference, tmp_path):
-    broken = plants.scaled(tiny, tmp_path / "m", "model.layers.1.self_attn.v_proj", 1.2)
-    assert od.diagnose(tiny, PROMPT, device="NPU", max_new_tokens=4, **NPU).findings == ()
-    [finding] = od.diagnose(broken, None, tiny_reference, device="NPU", **NPU).findings
-    assert (finding.layer, finding.confirmed) == ("model.layers.1.self_attn.v_proj", True)
+def test_a_planted_fault_is_found_through_the_npu_plugin(tiny, tmp_path):
+    assert od.diagnose(tiny, PROMPT, device="NPU", max_new_tokens=4, **UNSPLIT).findings == ()
+    export, name = od.export(models.DISTILGPT2), "transformer.h.3.mlp.c_fc"
+    broken = plants.scaled(export, tmp_path / "m", name, 1.2)
+    [finding] = od.diagnose(broken, PROMPT, export, device="NPU", max_new_tokens=3, **NPU).findings
+    assert (finding.layer, finding.confirmed) == (name, True)
 
 
 def test_a_remote_tensor_is_previewed_compared_and_assigned(tmp_path):
