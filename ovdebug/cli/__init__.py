@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug import __version__, telemetry
-from ovdebug.cli import compare, convert, diagnose, env, layers, recipe, run, show, tokens
+from ovdebug.cli import compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
 from ovdebug.cli.console import say
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 
@@ -26,6 +26,7 @@ for command in (
     tokens.tokens,
     layers.layers,
     run.run,
+    debug.debug,
     diagnose.diagnose,
     env.env,
 ):

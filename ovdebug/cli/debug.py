@@ -1,0 +1,47 @@
+"""`ovdebug debug`."""
+
+from typing import Annotated
+
+import typer
+
+from ovdebug.cli import options
+from ovdebug.cli.console import progress
+
+
+def debug(
+    model: options.Model,
+    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to answer.")],
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="REF",
+            help="A Hugging Face id or folder, an export, or a trace. "
+            "Default: the source of a Hugging Face id, else MODEL on the CPU at full precision.",
+        ),
+    ] = None,
+    max_new_tokens: options.MaxNewTokens = 32,
+    chat_template: options.ChatTemplate = True,
+    device: options.Device = "CPU",
+    weights: options.Weights = None,
+    properties: options.Property = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    portable: options.Portable = False,
+    emulate: options.Emulate = None,
+) -> None:
+    """Step through a generation at a prompt, or by commands from a pipe."""
+    from ovdebug.cli.debugger.commands import Commands
+    from ovdebug.cli.debugger.references import Reference
+    from ovdebug.cli.debugger.terminal import converse
+    from ovdebug.cli.debugger.timeline import Timeline
+    from ovdebug.graph.exports import find_export
+    from ovdebug.runtime.prompts import check_prompt
+
+    check_prompt(prompt)
+    settings = options.parse_properties(properties) | {"portable": portable, "emulate": emulate}
+    with progress() as doing:
+        export = find_export(model, weights, doing)
+        against = Reference(reference or export.hub_id or model, rtol, atol)
+        doing(f"Compiling for {device}")
+        timeline = Timeline(export, device, settings, prompt, chat_template)
+    converse(Commands(timeline, against, max_new_tokens))

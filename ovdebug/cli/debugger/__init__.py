@@ -1,0 +1,1 @@
+"""The prompt of `ovdebug debug`: pdb for generation."""
