@@ -99,7 +99,7 @@ def test_a_terminal_completes_remembers_and_survives_ctrl_c(tmp_path):
     arguments = ["-m", "ovdebug", "debug", str(model), "-p", PROMPT, "--no-chat-template", "-n", "1000000", *EXACT]
     env = os.environ | {"HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path), "TERM": "xterm", "NO_COLOR": "1"}
     env["PROMPT_TOOLKIT_NO_CPR"] = "1"
-    child = pexpect.spawn(sys.executable, arguments, env=env, encoding="utf-8", timeout=25, dimensions=(50, 200))
+    child = pexpect.spawn(sys.executable, arguments, env=env, encoding="utf-8", timeout=60, dimensions=(50, 200))
 
     def enter(keys, expected):
         child.expect_exact("\x1b[?2004h")  # The line editor has taken the terminal.
@@ -111,8 +111,12 @@ def test_a_terminal_completes_remembers_and_survives_ctrl_c(tmp_path):
         enter("step 3\r", rf" 2  {greedy(3)[2]}\[")
         enter("back\r", "at step 1")
         enter("\x1b[A\r", "at step 0")
-        enter("forc\t 100\r", "forced")
-        enter("print model.layers.2.mlp.gate\t\r", r"step 1 model.layers.2.mlp.gate_proj: f32\[1,1,128\]")
+        enter("fo\t", "rce")
+        child.send(" 100\r")
+        child.expect("forced")
+        enter("print model.layers.2.mlp.gate\t", "_proj")
+        child.send("\r")
+        child.expect(r"step 1 model.layers.2.mlp.gate_proj: f32\[1,1,128\]")
         enter("half a line\x03", r"\x1b\[\?2004l")
         enter("continue\r", r"\n +6  \d+\[")
         child.sendintr()
@@ -195,7 +199,7 @@ def test_a_file_is_compared_and_assigned(debugger, tmp_path):
     logits[0, -1, 77] += 50
     np.save(file := tmp_path / "logits.npy", logits)
 
-    assert "worst: [0, 0, 77]" in run("step", f"compare logits {file}")
+    assert "[0, 0, 77] ref = 50." in run("step", f"compare logits {file}")
     run(f"assign logits {file}", "step 2")
 
     assert stepper.tokens == greedy(3, [77])

@@ -9,6 +9,7 @@ import numpy as np
 from ovdebug.checks.hints import find_hint
 from ovdebug.checks.tally import tally
 from ovdebug.checks.tolerance import Tolerance, choose_tolerance
+from ovdebug.display import Displayed
 from ovdebug.errors import OvdebugError
 from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.preview import format_value
@@ -33,7 +34,7 @@ class Difference:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Comparison:
+class Comparison(Displayed):
     """How a tensor differs from its reference. True when values were compared and all are within the tolerance.
 
     `max_abs` is NaN when one side alone has a NaN. `rel_l2` and `cosine` cover the positions where both sides are

@@ -56,7 +56,19 @@ def compare_files(
     rtol: float | None = None,
     atol: float | None = None,
 ) -> Comparison:
-    """Compare two files. One that records no type or no shape takes the given one, or else the other's."""
+    """Compare two files, as `open_files` reads them."""
+    return compare_stored(*open_files(actual, expected, name, dtype, shape, layout), rtol=rtol, atol=atol)
+
+
+def open_files(
+    actual: StrPath,
+    expected: StrPath,
+    name: str | None,
+    dtype: Any,
+    shape: tuple[int, ...] | None,
+    layout: tuple[int, ...] | None,
+) -> tuple[Stored, Stored]:
+    """Open two files. One that records no type or no shape takes the given one, or else the other's."""
     given = wanted_of(name, dtype, shape, layout)
     a, e = open_pair(
         lambda like: read(actual, replace(given, like=like)), lambda like: read(expected, replace(given, like=like))
@@ -78,7 +90,7 @@ def compare_files(
         a = shaped_like(a, e.view)
     elif not (e.has_shape and e.has_rank):
         e = shaped_like(e, a.view)
-    return compare_stored(a, e, rtol=rtol, atol=atol)
+    return a, e
 
 
 def read_tensor(

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ovdebug.cli import options
+from ovdebug.cli import options, pages
 from ovdebug.cli.console import show_json, show_text
 from ovdebug.errors import OvdebugError
 
@@ -21,6 +21,7 @@ def compare(
     atol: options.Atol = None,
     name_map: options.NameMap = None,
     everything: Annotated[bool, typer.Option("--all", help="Show every layer and step.")] = False,
+    html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Compare two tensor files, two folders of them, or two traces."""
@@ -36,6 +37,8 @@ def compare(
 
         found = diff(actual, expected, only=name, names=options.parse_name_map(name_map), rtol=rtol, atol=atol)
         show_json(found) if as_json else show_text(diff_text(found, everything))
+        if html:
+            pages.write_diff(html, found)
         raise typer.Exit(0 if found else 1)
     from ovdebug.checks.files import compare_files
 
@@ -44,4 +47,6 @@ def compare(
     if not result.size:
         raise OvdebugError(f"{actual} and {expected} hold no values, so nothing was compared.")
     show_json(result) if as_json else show_text(result)
+    if html:
+        pages.write_files(html, result, (actual, expected), name, *described)
     raise typer.Exit(0 if result else 1)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ovdebug.cli import options
+from ovdebug.cli import options, pages
 from ovdebug.cli.console import progress, show_json, show_text
 
 
@@ -38,6 +38,7 @@ def diagnose(
     ] = None,
     portable: options.Portable = False,
     emulate: options.Emulate = None,
+    html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Find why a model's text is wrong, and confirm it by experiment."""
@@ -66,4 +67,6 @@ def diagnose(
             **options.parse_properties(properties, backend),
         )
     show_json(result) if as_json else show_text(diagnosis_text(result))
+    if html:
+        pages.write_diagnosis(html, result)
     raise typer.Exit(0 if result.healthy else 1)

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ovdebug.cli.pages import check_path
 from ovdebug.errors import OvdebugError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, alone, on stdout.")]
@@ -30,6 +31,7 @@ ChatTemplate = Annotated[
 ]
 Portable = Annotated[bool, typer.Option("--portable", help="Use built-in ops only, as on a GPU or an NPU.")]
 Emulate = Annotated[str | None, typer.Option(metavar="f16|bf16", help="Round each module's output to this type.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", callback=check_path, help="Also write an HTML report.")]
 Rtol = Annotated[float | None, typer.Option(help="Relative tolerance. The default follows the type.")]
 Atol = Annotated[float | None, typer.Option(help="Absolute tolerance. The default follows the type.")]
 Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Element type of a file that has none: f32, bf16, u4.")]

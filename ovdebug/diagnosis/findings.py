@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from ovdebug.display import Displayed
 from ovdebug.text import visible
 from ovdebug.tokens.logits import Candidate
 
@@ -125,7 +126,7 @@ class Trial:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Diagnosis:
+class Diagnosis(Displayed):
     """The findings, most important first, and what they rest on. Of several prompts it shows the most telling.
 
     A side that could not run is None. `notes` says what was changed or could not be checked.

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ovdebug.display import Displayed
 from ovdebug.tokens.logits import Candidate, candidates, log_softmax, margin
 from ovdebug.tokens.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True, slots=True, eq=False, repr=False)
-class Step:
+class Step(Displayed):
     """The token taken at one step, and the logits that it was chosen from. Step 0 reads the prompt.
 
     `text` is what the token adds to the reply: nothing while a character is split, all of it with its last piece.

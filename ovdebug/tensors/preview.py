@@ -4,11 +4,15 @@ import ast
 import inspect
 import linecache
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
+from ovdebug.display import Displayed
 from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.statistics import Statistics, measure
+from ovdebug.tensors.thumbnail import thumbnail
 from ovdebug.tensors.view import View, describe
 from ovdebug.text import visible
 
@@ -18,7 +22,7 @@ _MAX_STRING = 40
 
 
 @dataclass(frozen=True, slots=True)
-class Preview:
+class Preview(Displayed):
     """A summary line and some values, taken when the preview was made."""
 
     name: str | None
@@ -26,6 +30,7 @@ class Preview:
     shape: tuple[int, ...]
     statistics: Statistics | None
     values: str
+    thumbnail: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     @property
     def summary(self) -> str:
@@ -44,7 +49,8 @@ def preview(x: Any, name: str | None = None) -> Preview:
     """Describe a tensor: one summary line, then its values nested by shape and cut on every axis."""
     view = as_view(x)
     statistics = None if view.element.kind == "string" else measure(view)
-    return Preview(name, view.element.name, view.shape, statistics, _nested_values(view))
+    grid = thumbnail(view.shape, view.flat) if statistics and view.size else None
+    return Preview(name, view.element.name, view.shape, statistics, _nested_values(view), grid)
 
 
 def print_tensor(name: str, x: Any) -> None:

@@ -10,11 +10,12 @@ import numpy as np
 from ovdebug.checks.comparison import Comparison
 from ovdebug.checks.files import open_pair
 from ovdebug.checks.rows import row_errors
+from ovdebug.display import Displayed
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath, file_stem
 from ovdebug.formats.nodes import node_key
 from ovdebug.formats.registry import shaped_like
-from ovdebug.formats.stored import UndecodableError
+from ovdebug.formats.stored import Stored, UndecodableError
 from ovdebug.tensors.statistics import Statistics, measure
 from ovdebug.text import counted, listing, visible
 from ovdebug.tokens.logits import best_token, kl_divergence
@@ -35,6 +36,8 @@ class Pair:
     same_top1: bool | None = None
     head_errors: np.ndarray | None = None
     position: int = 0
+    # What the expected side calls it.
+    partner: str = ""
 
     @property
     def error(self) -> float:
@@ -46,7 +49,7 @@ class Pair:
 
 
 @dataclass(frozen=True, slots=True, repr=False)
-class Diff:
+class Diff(Displayed):
     """How two traces differ. True when every pair matches and both runs took the same tokens."""
 
     actual: Trace
@@ -194,6 +197,14 @@ def rename(name: str, names: Mapping[str, str]) -> str:
     return name
 
 
+def open_partners(actual: Trace, ours: Entry, theirs: Entry) -> tuple[Stored, Stored]:
+    """Open the two tensors of a pair, in the shapes in which they are compared."""
+    first, second = open_pair(ours.open, theirs.open)
+    view = first.view if actual.recorded or not second.has_shape else shaped_like(first, second.view).view
+    views = last_token_alike(view, second.view) if is_logits(ours.name) else (view, second.view)
+    return replace(first, view=views[0]), replace(second, view=views[1])
+
+
 def _partners(
     a: Trace, e: Trace, step: int, names: Mapping[str, str]
 ) -> tuple[list[tuple[Entry, Entry]], tuple[list[str], list[str]]]:
@@ -215,14 +226,11 @@ def _partners(
 
 def _compare(a: Trace, e: Trace, step: int, ours: Entry, theirs: Entry, rtol: float | None, atol: float | None) -> Pair:
     if a.statistics_only or e.statistics_only:
-        return Pair(step, ours.name, ours.kind, judge_statistics(_statistics(ours), _statistics(theirs), rtol, atol))
-    first, stored = open_pair(ours.open, theirs.open)
-    actual = first.view if a.recorded or not stored.has_shape else shaped_like(first, stored.view).view
-    if is_logits(ours.name):
-        actual, view = last_token_alike(actual, stored.view)
-        stored = replace(stored, view=view)
-    result = judge(replace(first, view=actual), stored, whole_run=a.whole_run and e.whole_run, rtol=rtol, atol=atol)
-    pair = Pair(step, ours.name, ours.kind, result)
+        result = judge_statistics(_statistics(ours), _statistics(theirs), rtol, atol)
+        return Pair(step, ours.name, ours.kind, result, partner=theirs.name)
+    first, stored = open_partners(a, ours, theirs)
+    result = judge(first, stored, whole_run=a.whole_run and e.whole_run, rtol=rtol, atol=atol)
+    actual, pair = first.view, Pair(step, ours.name, ours.kind, result, partner=theirs.name)
     if result.problem or actual.element.kind != "float" or not actual.shape:
         return pair
     if is_logits(ours.name):

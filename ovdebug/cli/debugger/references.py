@@ -42,9 +42,9 @@ class Reference:
         self._warned = False
         if is_source(name):
             self.kind = "transformers in f32"
-        elif Path(name).is_dir() and not any(Path(name).glob("*.xml")):
+        elif Path(name).exists() and Path(name).suffix.lower() != ".xml" and not any(Path(name).glob("*.xml")):
             self._trace = Trace(name)
-            self.kind = "a trace" if self._trace.recorded else "a folder of files"
+            self.kind = "a trace" if self._trace.recorded else "tensor files"
             if self._trace.statistics_only:
                 raise OvdebugError(f"{name} holds statistics and no values. Record it again with values.")
         else:
@@ -59,12 +59,12 @@ class Reference:
                 f"Nothing was compared: {self.name} has no {listing(list(actual), 3)} at step {len(fed) - 1}. "
                 "Choose another tensor, or give a file."
             )
-        whole_run = self._trace is None or self._trace.recorded
+        whole_run = self._trace is None or self._trace.whole_run
         return {name: self._judge(name, actual[name], stored[name], whole_run) for name in actual if name in stored}
 
     def compare_file(self, path: str, name: str, actual: View) -> Compared:
         """Compare a tensor with a file instead."""
-        stored = registry.shaped_like(registry.read(path, Wanted(None, actual.element, actual.shape)), actual)
+        stored = registry.shaped_like(registry.read(path, Wanted(like=actual)), actual)
         return self._judge(name, actual, stored, whole_run=False)
 
     def _judge(self, name: str, actual: View, stored: Stored, whole_run: bool) -> Compared:

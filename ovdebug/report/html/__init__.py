@@ -1,0 +1,1 @@
+"""Results as HTML: a page that stands alone, and fragments for notebooks."""

@@ -1,0 +1,68 @@
+"""A diagnosis as the content of a page."""
+
+import math
+
+from ovdebug.diagnosis.findings import Diagnosis, Finding, LayerDetail
+from ovdebug.report.html.content import Layer, Page, Statement, Text
+from ovdebug.report.html.profile import profile
+from ovdebug.tensors.view import View
+from ovdebug.text import counted
+
+
+def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
+    blamed = [finding.layer for finding in result.findings if finding.layer]
+    layers = [_layer(one, one.name in blamed or one.module in blamed) for one in result.layers] if with_layers else []
+    focus = (one.name for name in blamed for one in result.layers if name in (one.name, one.module))
+    run = {"model": result.model, "reference": result.reference, "device": result.device}
+    return Page(
+        subject=result.model,
+        fine=result.healthy,
+        statements=[*map(_statement, result.findings)] or [_healthy(result)],
+        sides=("model", "reference"),
+        setup={
+            "Run": run | {"backend": result.backend or "unknown"},
+            "Effective properties": result.properties,
+            "Versions": result.versions,
+        },
+        notes=result.notes,
+        prompt=result.prompt,
+        texts=_texts(result),
+        divergence=result.first_divergent_step,
+        choices=dict(enumerate(result.steps)),
+        trials=result.trials,
+        layers=layers,
+        steps=range(len(layers[0].accumulated) if layers else 0),
+        focus=next(focus, None),
+    )
+
+
+def _statement(finding: Finding) -> Statement:
+    badges = [finding.cause, "confirmed by experiment" if finding.confirmed else "not confirmed"]
+    return Statement(finding.summary, badges, finding.evidence, finding.advice)
+
+
+def _healthy(result: Diagnosis) -> Statement:
+    evidence = [f"Checked {counted(len(result.layers), 'layer')} over {counted(len(result.steps), 'step')}."]
+    if result.mean_kl is not None and result.top1_agreement is not None:
+        evidence.append(f"Mean KL {result.mean_kl:.2g}, top-1 agreement {result.top1_agreement:.0%}.")
+    return Statement("No fault found.", ["healthy"], evidence)
+
+
+def _texts(result: Diagnosis) -> list[Text]:
+    # Each step's KL is measured on the reference's tokens, so it says nothing of the model's own after they part.
+    parted = len(result.steps) if result.first_divergent_step is None else result.first_divergent_step + 1
+    sides = (("model", result.actual, parted), ("reference", result.expected, len(result.steps)))
+    return [Text(label, reply.pieces, measured, reply.text, reply.ended) for label, reply, measured in sides if reply]
+
+
+def _layer(detail: LayerDetail, blamed: bool) -> Layer:
+    return Layer(
+        detail.name,
+        detail.accumulated,
+        detail.own,
+        detail.limit,
+        None if math.isnan(detail.peak) else detail.peak,
+        blamed,
+        f"The token with the largest own error: step {detail.step}, position {detail.position}.",
+        profile(View.of_array(detail.actual), View.of_array(detail.expected)),
+    )

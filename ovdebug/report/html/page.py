@@ -1,0 +1,120 @@
+"""One file that holds a whole report, and asks nothing of the network."""
+
+import base64
+import hashlib
+import math
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from markupsafe import Markup
+
+from ovdebug.diagnosis.findings import StepDetail
+from ovdebug.files import StrPath, write_text
+from ovdebug.report.html.content import Layer, Page
+from ovdebug.report.html.rendering import KL_SHADES, figure, templates
+from ovdebug.text import visible
+
+# Beyond this many errors, of two bytes each, neighbouring steps share a cell. That keeps a page under 5 MB.
+_CELLS = 1_200_000
+
+
+def write_page(path: StrPath, page: Page) -> None:
+    """Write a page, with this process's command line as the way to repeat the run."""
+    environment = templates()
+    script, style = (_asset(name) for name in ("page.js", "page.css"))
+    html = environment.get_template("page.html").render(
+        page=page,
+        data=_data(page),
+        script=script,
+        style=style,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        command=quote(["ovdebug", *sys.argv[1:]], os.name == "nt"),
+        shell="PowerShell" if os.name == "nt" else "a shell",
+        shades=KL_SHADES,
+    )
+    write_text(path, html)
+
+
+def quote(words: Sequence[str], powershell: bool) -> str:
+    """Return a command line in which no word can act as anything but an argument, wherever it is pasted from."""
+    return " ".join(map(_powershell_word if powershell else _posix_word, words))
+
+
+def _posix_word(word: str) -> str:
+    if word.isprintable():
+        return shlex.quote(word)
+    # A page cannot hold every character, and a terminal would act on some as they are pasted.
+    parts = (c if c.isprintable() and c not in "\\'!" else _hex_escaped(c) for c in word)
+    return f"$'{''.join(parts)}'"
+
+
+def _hex_escaped(character: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
+
+
+def _powershell_word(word: str) -> str:
+    if re.fullmatch(r"-*[A-Za-z][\w-]*|[0-9]{1,9}", word, re.ASCII):
+        return word
+    if word.isprintable():
+        # PowerShell also takes typographic quotes for quotes.
+        return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"
+    parts = (c if c.isalnum() or c == " " else f"`u{{{ord(c):x}}}" for c in word)
+    return f'"{"".join(parts)}"'
+
+
+def _asset(name: str) -> Markup:
+    environment = templates()
+    assert environment.loader is not None
+    return Markup(environment.loader.get_source(environment, name)[0].replace("\r\n", "\n"))
+
+
+def _data(page: Page) -> dict[str, Any]:
+    maps = {"accumulated": [layer.accumulated for layer in page.layers]}
+    if own := [layer.own for layer in page.layers if layer.own is not None]:
+        maps["own"] = own
+    shared = math.ceil(len(maps) * len(page.layers) * len(page.steps) / _CELLS) or 1
+    starts = range(0, len(page.steps), shared)
+    names = [layer.name for layer in page.layers]
+    return {
+        "sides": page.sides,
+        "choices": {step: _choice(detail) for step, detail in page.choices.items()},
+        "layers": [*map(_layer, page.layers)],
+        "steps": [[page.steps[start], page.steps[min(start + shared, len(page.steps)) - 1]] for start in starts],
+        "errors": {kind: _packed(np.array(rows), starts) for kind, rows in maps.items()} if page.steps else {},
+        "focus": names.index(page.focus) if page.focus in names else None,
+    }
+
+
+def _choice(detail: StepDetail) -> list[Any]:
+    tops = detail.actual, detail.expected
+    return [figure(detail.kl), *([[one.token_id, one.text, f"{one.probability:.1%}"] for one in top] for top in tops)]
+
+
+def _layer(layer: Layer) -> dict[str, Any]:
+    return {
+        "name": visible(layer.name),
+        "limit": _number(layer.limit),
+        "peak": _number(layer.peak),
+        "flagged": layer.flagged,
+        "where": layer.where,
+        "profile": layer.profile and asdict(layer.profile),
+    }
+
+
+def _number(value: float | None) -> str:
+    """Return what JavaScript's Number() reads, since JSON has neither NaN nor Infinity."""
+    return "NaN" if value is None else f"{value:.5g}".replace("inf", "Infinity")
+
+
+def _packed(errors: np.ndarray, starts: range) -> str:
+    """Return the worst error of each cell as bf16, which has two digits and the whole range."""
+    with np.errstate(all="ignore"):
+        pooled = np.fmax.reduceat(errors, starts, axis=1).astype(ml_dtypes.bfloat16)
+    return base64.b64encode(pooled.view(np.uint16).astype("<u2").tobytes()).decode()

@@ -1,0 +1,47 @@
+"""A tensor of any size as a small grid, from which no outlier and no NaN is lost."""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import numpy as np
+
+from ovdebug.tensors.view import CHUNK
+
+_ROWS, _COLUMNS = 16, 48
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """Return a tensor's rows and columns: the last axis that is longer than one runs across."""
+    width = next((size for size in reversed(shape) if size != 1), 1)
+    return math.prod(shape) // width, width
+
+
+def thumbnail(shape: Sequence[int], flat: Callable[[int, int], np.ndarray]) -> np.ndarray:
+    """Return a grid in which each cell holds the value of largest magnitude in its part of a non-empty tensor.
+
+    `flat(start, stop)` gives values in row-major order, and is asked for a piece at a time.
+    """
+    height, width = matrix_shape(shape)
+    rows, columns = _edges(height, _ROWS), _edges(width, _COLUMNS)
+    high = np.full((len(rows) - 1, len(columns) - 1), -np.inf)
+    low = -high
+    stride = max(CHUNK // width, 1)
+    for left in range(0, width, CHUNK):
+        span = min(CHUNK, width - left)
+        cells = slice(np.searchsorted(columns, left, "right") - 1, np.searchsorted(columns, left + span))
+        starts = np.maximum(columns[cells] - left, 0)
+        for band, (top, bottom) in enumerate(pairwise(rows.tolist())):
+            for row in range(top, bottom, stride):
+                count = min(stride, bottom - row)
+                block = flat(row * width + left, (row + count - 1) * width + left + span).reshape(count, span)
+                block = block.astype(np.float32 if block.itemsize <= 2 else block.dtype, copy=False)
+                for grid, extreme in ((high, np.maximum), (low, np.minimum)):
+                    line = block[0] if count == 1 else extreme.reduce(block)
+                    grid[band, cells] = extreme(grid[band, cells], extreme.reduceat(line, starts))
+    return np.where(-low > high, low, high)
+
+
+def _edges(size: int, parts: int) -> np.ndarray:
+    count = min(size, parts)
+    return np.arange(count + 1) * size // count
