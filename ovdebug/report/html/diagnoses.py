@@ -37,7 +37,7 @@ def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
 
 
 def _statement(finding: Finding) -> Statement:
-    badges = [finding.cause, "confirmed by experiment" if finding.confirmed else "not confirmed"]
+    badges = [finding.cause, "confirmed" if finding.confirmed else "not confirmed"]
     return Statement(finding.summary, badges, finding.evidence, finding.advice)
 
 

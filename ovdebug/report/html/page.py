@@ -21,8 +21,9 @@ from ovdebug.report.html.content import Layer, Page
 from ovdebug.report.html.rendering import KL_SHADES, figure, templates
 from ovdebug.text import visible
 
-# Beyond this many errors, of two bytes each, neighbouring steps share a cell. That keeps a page under 5 MB.
-_CELLS = 1_200_000
+# Neighbouring steps share a cell of the heat map where the page would otherwise grow beyond 5 MB.
+_PAGE_BYTES, _LAYER_BYTES, _STEP_BYTES, _CELL_BYTES = 4_800_000, 800, 500, 8 / 3
+_LEAST_CELLS = 100_000
 
 
 def write_page(path: StrPath, page: Page) -> None:
@@ -79,7 +80,8 @@ def _data(page: Page) -> dict[str, Any]:
     maps = {"accumulated": [layer.accumulated for layer in page.layers]}
     if own := [layer.own for layer in page.layers if layer.own is not None]:
         maps["own"] = own
-    shared = math.ceil(len(maps) * len(page.layers) * len(page.steps) / _CELLS) or 1
+    room = (_PAGE_BYTES - len(page.layers) * _LAYER_BYTES - len(page.steps) * _STEP_BYTES) / _CELL_BYTES
+    shared = math.ceil(len(maps) * len(page.layers) * len(page.steps) / max(room, _LEAST_CELLS)) or 1
     starts = range(0, len(page.steps), shared)
     names = [layer.name for layer in page.layers]
     return {

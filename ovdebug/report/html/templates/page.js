@@ -5,7 +5,7 @@ const data = JSON.parse($("data").textContent);
 const F16_MAX = 65504;
 const LEFT = 52, TOP = 14;
 // The decades that the colours span. They are fixed, so that a healthy model looks it.
-const SCALES = { own: [-4, 0], accumulated: [-4, 0], excess: [-1, 0.5] };
+const SCALES = { own: [-4, 0], accumulated: [-4, 0], excess: [Math.log10(0.5), Math.log10(4)] };
 
 function make(tag, attributes, ...children) {
   const drawn = ["svg", "path", "text"].includes(tag);
@@ -105,9 +105,10 @@ function drawHeat() {
   );
 }
 
-function cursor(top, bottom) {
+// Marks stay off the picked layer itself, which may be only a pixel or two wide.
+function cursor(draw) {
   const place = view.shown.indexOf(view.layer);
-  return path("cursor", place < 0 ? "" : `M${left(place + 0.5)} ${top}V${bottom}`);
+  return path("cursor", place < 0 ? "" : draw(left(place + 0.5)));
 }
 
 function drawFrame() {
@@ -126,7 +127,8 @@ function drawFrame() {
   if (block !== undefined) parts.push(label(LEFT - 4, bottom + 13, "block"));
   const y = TOP + ((view.step + 0.5) * view.height) / steps.length;
   $("frame").setAttribute("height", bottom + 17);
-  $("frame").replaceChildren(...parts, cursor(TOP, bottom), path("cursor", `M${LEFT} ${y}h${view.width}`));
+  const w = Math.max(view.width / view.shown.length, 8), h = Math.max(view.height / steps.length, 8);
+  $("frame").replaceChildren(...parts, cursor((x) => `M${x - w / 2} ${y - h / 2}h${w}v${h}h${-w}zM${x} ${bottom}v5`));
 }
 
 // A chart on a logarithmic axis, with one place for each layer of the heat map above it.
@@ -148,17 +150,18 @@ function drawChart(svg, [low, high], bars, lines) {
   for (const [kind, size] of Object.entries(lines)) {
     parts.push(path(kind, trace(size, (x, value) => `L${x - reach} ${y(value)}h${2 * reach}`).replace("L", "M")));
   }
-  svg.replaceChildren(...parts, cursor(0, bottom));
+  svg.replaceChildren(...parts, cursor((x) => `M${x} ${bottom}v6`));
 }
 
 function drawCharts() {
   const decades = (values, least) => {
     const logs = values.map(Math.log10).filter(Number.isFinite), high = Math.ceil(logs.reduce((a, b) => Math.max(a, b), least));
-    return [clamp(Math.floor(logs.reduce((a, b) => Math.min(a, b), high)), high - 8, high - 2), high];
+    return [clamp(Math.floor(logs.reduce((a, b) => Math.min(a, b), high)), high - 5, high - 2), high];
   };
-  const accumulated = (layer) => layer.accumulated, own = (layer) => layer.own, limit = (layer) => layer.limit;
-  const range = decades(layers.flatMap((layer) => [layer.accumulated, layer.own, layer.limit]), -3);
-  drawChart($("depth"), range, errors.own ? { own } : {}, errors.own ? { limit, accumulated } : { accumulated });
+  const accumulated = (layer) => layer.accumulated, own = (layer) => layer.own;
+  const excess = (layer) => (layer.own > layer.limit ? layer.own : NaN);
+  const range = decades(layers.flatMap((layer) => [layer.accumulated, layer.own]), -3);
+  drawChart($("depth"), range, { own, excess }, { accumulated });
   const peak = (layer) => layer.peak, top = worstOf(layers, peak);
   drawChart($("headroom"), [0, decades(layers.map(peak), 5)[1]], { peak }, { limit: () => F16_MAX });
   $("headroom-note").replaceChildren(
