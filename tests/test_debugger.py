@@ -32,11 +32,16 @@ def source():
 
 def forward(tokens):
     """Run transformers on the prompt and these tokens, in one pass."""
+    return cached_forward(*tokens)
+
+
+@cache
+def cached_forward(*tokens):
     import torch
 
     model, tokenizer = source()
     with torch.no_grad():
-        return model(torch.tensor([tokenizer.encode(PROMPT) + tokens]), output_hidden_states=True, use_cache=True)
+        return model(torch.tensor([[*tokenizer.encode(PROMPT), *tokens]]), output_hidden_states=True, use_cache=True)
 
 
 def greedy(count, start=()):
@@ -68,7 +73,7 @@ def debugger(capsys):
 
 
 def test_a_piped_script_goes_back_forces_a_token_and_goes_on_past_mistakes():
-    script = "\ufeff# a comment\nstep 4\nback 2\nstpe\nback 9\nforce 100\ncontinue\ntokens\nhelp\nquit\nstep\n"
+    script = "\ufeff# a comment\nstep 4\nback 2\nstpe\nback 9\nsave logits \0.npy\nforce 100\ncontinue\ntokens\nhelp\nquit\nstep\n"
 
     result = ovdebug("debug", tiny(), "-p", PROMPT, "--no-chat-template", "-n", 7, *EXACT, input=script)
 
@@ -78,7 +83,7 @@ def test_a_piped_script_goes_back_forces_a_token_and_goes_on_past_mistakes():
     assert "save NAME[slice] FILE" in result.stdout
     assert result.stdout.endswith("(ovdebug) quit\n")
     errors = [line for line in result.stderr.splitlines() if line.startswith("error:")]
-    assert len(errors) == 2
+    assert len(errors) == 3
     assert "Closest: step" in errors[0]
 
 

@@ -133,9 +133,20 @@ def test_clicks_show_the_token_and_the_layer_that_were_clicked(visit, diagnosis,
 
     page.fill("#filter", "no such layer")
     click_cell(page, 0.5, 0.5)
-    page.fill("#filter", "o_proj")
+    page.fill("#filter", "k_proj")
     click_cell(page, 0.3, 0.5)
-    assert page.text_content("#layer h2") == "model.layers.1.self_attn.o_proj"
+    assert page.text_content("#layer h2") == "model.layers.1.self_attn.k_proj"
+
+
+def test_a_page_shows_what_there_is_when_a_side_could_not_run(visit, diagnosis, tmp_path):
+    bare = replace(diagnosis, actual=None, steps=(), layers=(), first_divergent_step=None, backend=None, properties={})
+    write_page(tmp_path / "r.html", diagnosis_page(bare))
+
+    page = visit(tmp_path / "r.html")
+
+    assert page.text_content("[data-side=reference]") == "".join(diagnosis.expected.pieces)
+    assert "backendunknown" in page.text_content("#setup")
+    assert not page.locator("#heat, [data-side=model]").count()
 
 
 @pytest.mark.parametrize(("scheme", "sign"), [("light", -1), ("dark", 1)])

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 
@@ -35,7 +36,9 @@ def thumbnail(shape: Sequence[int], flat: Callable[[int, int], np.ndarray]) -> n
             for row in range(top, bottom, stride):
                 count = min(stride, bottom - row)
                 block = flat(row * width + left, (row + count - 1) * width + left + span).reshape(count, span)
-                block = block.astype(np.float32 if block.itemsize <= 2 else block.dtype, copy=False)
+                # NumPy reduces slowly across short rows, unless each column is contiguous.
+                order: Literal["C", "F"] = "F" if span < 32 else "C"
+                block = np.asarray(block, np.float32 if block.itemsize <= 2 else block.dtype, order)
                 for grid, extreme in ((high, np.maximum), (low, np.minimum)):
                     line = block[0] if count == 1 else extreme.reduce(block)
                     grid[band, cells] = extreme(grid[band, cells], extreme.reduceat(line, starts))

@@ -1,6 +1,7 @@
 """Where commands come from: a terminal with history and completion, or a pipe."""
 
 import io
+import os
 import sys
 from collections.abc import Callable, Iterator
 
@@ -13,7 +14,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from ovdebug.cli.console import say, show_text
 from ovdebug.cli.debugger.breakpoints import KINDS
 from ovdebug.cli.debugger.commands import ALIASES, Commands
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.text import counted, visible
 
 PROMPT = "(ovdebug) "
@@ -30,13 +31,22 @@ def converse(commands: Commands) -> None:
     read = _terminal(commands) if sys.stdin.isatty() and sys.stdout.isatty() else _pipe()
     while not commands.done:
         try:
-            commands.run(read())
+            _run(commands, read())
         except EOFError:
             return
         except KeyboardInterrupt:
             show_text(f"\nInterrupted {commands.position}")
-        except OvdebugError as error:
-            say(f"error: {error}")
+
+
+def _run(commands: Commands, line: str) -> None:
+    try:
+        commands.run(line)
+    except OvdebugError as error:
+        say(f"error: {error}")
+    except Exception as error:  # A generation that took minutes to reach is worth more than a traceback.
+        if isinstance(error, BrokenPipeError) or os.environ.get("OVDEBUG_TRACEBACK"):
+            raise
+        say(f"error: {type(error).__name__}: {native_reason(error)}. Set OVDEBUG_TRACEBACK=1 to see where.")
 
 
 class _Names(Completer):

@@ -132,12 +132,13 @@ function drawFrame() {
 }
 
 // A chart on a logarithmic axis, with one place for each layer of the heat map above it.
-function drawChart(svg, [low, high], bars, lines) {
+function drawChart(svg, [low, high, unbounded], bars, lines) {
   const bottom = svg.getAttribute("height") - 6, parts = [], thickness = Math.max((0.8 * view.width) / view.shown.length, 1);
   const y = (value) => (bottom - clamp((Math.log10(value) - low) / (high - low), 0, 1) * (bottom - 6)).toFixed(1);
   for (let decade = high; decade >= low; decade -= Math.ceil((high - low) / 5)) {
     parts.push(path("grid", `M${LEFT} ${y(10 ** decade)}h${view.width}`));
-    parts.push(label(LEFT - 4, +y(10 ** decade) + 4, (decade === low ? "\u2264 " : "") + figure(10 ** decade, 1)));
+    const text = (decade === low ? "\u2264 " : "") + figure(10 ** decade, 1);
+    parts.push(label(LEFT - 4, +y(10 ** decade) + 4, unbounded && decade === high ? "NaN, Inf" : text));
   }
   const trace = (size, draw) =>
     view.shown.map((layer, place) => (Number.isNaN(size(layer)) ? "" : draw(left(place + 0.5), size(layer)))).join("");
@@ -155,15 +156,16 @@ function drawChart(svg, [low, high], bars, lines) {
 
 function drawCharts() {
   const decades = (values, least) => {
-    const logs = values.map(Math.log10).filter(Number.isFinite), high = Math.ceil(logs.reduce((a, b) => Math.max(a, b), least));
-    return [clamp(Math.floor(logs.reduce((a, b) => Math.min(a, b), high)), high - 5, high - 2), high];
+    const logs = values.map(Math.log10).filter(Number.isFinite), unbounded = values.includes(Infinity);
+    const high = Math.ceil(logs.reduce((a, b) => Math.max(a, b), least)) + unbounded;
+    return [clamp(Math.floor(logs.reduce((a, b) => Math.min(a, b), high)), high - 5, high - 2), high, unbounded];
   };
   const accumulated = (layer) => layer.accumulated, own = (layer) => layer.own;
-  const excess = (layer) => (layer.own > layer.limit ? layer.own : NaN);
+  const blamed = (layer) => (layer.flagged ? layer.own : NaN);
   const range = decades(layers.flatMap((layer) => [layer.accumulated, layer.own]), -3);
-  drawChart($("depth"), range, { own, excess }, { accumulated });
+  drawChart($("depth"), range, { own, blamed }, { accumulated });
   const peak = (layer) => layer.peak, top = worstOf(layers, peak);
-  drawChart($("headroom"), [0, decades(layers.map(peak), 5)[1]], { peak }, { limit: () => F16_MAX });
+  drawChart($("headroom"), [0, ...decades(layers.map(peak), 5).slice(1)], { peak }, { limit: () => F16_MAX });
   $("headroom-note").replaceChildren(
     "each layer's largest magnitude", make("i", { class: "limit" }), "65504. ",
     Number.isNaN(top.peak) ? "Not measured." : `Least: ${headroom(top)} in ${top.name}`,
