@@ -73,7 +73,8 @@ def debugger(capsys):
 
 
 def test_a_piped_script_goes_back_forces_a_token_and_goes_on_past_mistakes():
-    script = "\ufeff# a comment\nstep 4\nback 2\nstpe\nback 9\nsave logits \0.npy\nforce 100\ncontinue\ntokens\nhelp\nquit\nstep\n"
+    script = "\ufeff# a comment\nstep 4\nback 2\nstpe\nback 9\nsave logits \0.npy\n"
+    script += "force 100\ncontinue\ntokens\nhelp\nquit\nstep\n"
 
     result = ovdebug("debug", tiny(), "-p", PROMPT, "--no-chat-template", "-n", 7, *EXACT, input=script)
 
@@ -200,7 +201,7 @@ def test_assigning_the_reference_mends_a_step_until_it_is_undone(debugger, porta
 
 def test_a_file_is_compared_and_assigned(debugger, tmp_path):
     run, stepper = debugger()
-    logits = forward([]).logits.numpy()
+    logits = forward([]).logits.numpy().copy()
     logits[0, -1, 77] += 50
     np.save(file := tmp_path / "logits.npy", logits)
 
