@@ -1,3 +1,4 @@
+import gc
 import re
 
 import numpy as np
@@ -151,3 +152,14 @@ def test_transformers_follows_forced_tokens(tiny):
     stepper = od.Stepper(tiny).start([5, 6, 7])
     assert run.sequences[0].tokens == [7, 8]
     od.assert_close(events[-1].array[0, 0], stepper.step().logits, atol=1e-4)
+
+
+def test_stepping_leaves_no_tap_objects_behind(tiny):
+    def taps():
+        return sum(type(thing).__name__ == "OvdebugTap" for thing in gc.get_objects())
+
+    stepper = od.Stepper(tiny, taps="**").start(PROMPT)
+    stepper.step()
+    before = taps()
+    list(stepper.generate(5))
+    assert taps() == before > 0

@@ -10,6 +10,7 @@ import openvino_genai
 from ovdebug.cli.console import progress
 from ovdebug.graph.exports import Export
 from ovdebug.reference.language import Transformers
+from ovdebug.runtime.pipelines.calls import TokenCollector
 from ovdebug.runtime.pipelines.opening import TapCheck, open_pipeline
 from ovdebug.runtime.step import Step, added_text
 from ovdebug.runtime.stepper import Stepper
@@ -43,7 +44,12 @@ def with_pipeline(job: Job, export: Export, device: str, options: dict[str, Any]
     follower = _Follower(Vocabulary.of(export.tokenizer), job.on_step)
     hooks = [follower.before, *job.hooks, follower.after]
     with open_pipeline(openvino_genai.LLMPipeline, export, device, taps=job.taps, hooks=hooks, **options) as pipe:
-        result = pipe.generate(job.prompt, max_new_tokens=job.max_new_tokens, apply_chat_template=job.chat_template)
+        # Beam search takes no streamer. Otherwise it tells the last token, which is never fed.
+        collector = TokenCollector() if pipe.get_generation_config().num_beams == 1 else None
+        settings = {"max_new_tokens": job.max_new_tokens, "apply_chat_template": job.chat_template}
+        result = pipe.generate(job.prompt, streamer=collector, **settings)
+        if collector:
+            pipe.last_run.sequences[0].tokens[:] = collector.tokens
         follower.catch_up(pipe.last_run)
     return replace(pipe.last_run, text=str(result)), pipe.tap_check
 

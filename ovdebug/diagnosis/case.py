@@ -34,6 +34,10 @@ class Case:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def __post_init__(self) -> None:
+        # The user's own pipeline, generating freely. Under paged attention the second call reads the prefix cache.
+        self.answer, self.second_answer = self.answer_with(), self.answer_with()
+
     def found(self, *causes: str) -> bool:
         return any(finding.cause in causes for finding in self.findings)
 
@@ -43,16 +47,6 @@ class Case:
 
     def answer_with(self, without: str = "", **overrides: Any) -> Answer:
         return self.subject.answer(self.prompt, self.steps, self.chat_template, without, **overrides)
-
-    @cached_property
-    def answer(self) -> Answer:
-        """The user's own pipeline, generating freely."""
-        return self.answer_with()
-
-    @cached_property
-    def second_answer(self) -> Answer:
-        """The same call again, which under paged attention is served from the prefix cache."""
-        return self.answer_with()
 
     @cached_property
     def fed_ids(self) -> list[int]:

@@ -55,4 +55,6 @@ def _layer_detail(case: Case, verdict: Verdict, peak: float) -> LayerDetail:
 
     own, accumulated = by_step(reading.own), by_step(case.survey.accumulated[reading.key])
     where = reading.steps[at], reading.positions[at]
-    return LayerDetail(reading.name, reading.module, own, accumulated, verdict.limit, peak, *where, actual, expected)
+    return LayerDetail(
+        reading.name, reading.module, own, accumulated, float(verdict.limits.max()), peak, *where, actual, expected
+    )

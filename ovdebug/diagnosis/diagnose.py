@@ -193,7 +193,6 @@ class _Job:
         case = Case(subject, baseline, prompt, self.steps, self.chat_template)
         if not subject.tappable:
             case.notes.append("The pipeline ran untapped for its tokens; logits and layers come from built-in ops.")
-        case.answer, case.second_answer  # noqa: B018 - both on one build, before another takes its place
         for ask in QUESTIONS:
             case.findings += ask(case)
         if case.survey.in_pieces:

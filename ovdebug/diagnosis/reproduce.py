@@ -32,13 +32,23 @@ def main() -> int:
     expected = tensors[f"step{case['steps'] - 1}_expected"].reshape(-1, output.shape[-1]).astype(np.float64)
     difference = output.reshape(expected.shape) - expected
     size = np.linalg.norm(expected, axis=1)
-    figures = {"worst relative L2 error of a token": (np.max(np.linalg.norm(difference, axis=1) / size), case["limit"])}
-    if case["gain_limit"]:
-        figures = {"error of gain": (abs(np.median((difference * expected).sum(axis=1) / size**2)), case["gain_limit"])}
-    if case["channel"]:
+    errors = np.linalg.norm(difference, axis=1) / size
+    limits = np.resize(tensors["limits"], errors.shape)
+    if case["test"] == "gain":
+        label, error, limit = (
+            "error of gain",
+            abs(np.median((difference * expected).sum(1) / size**2)),
+            case["gain_limit"],
+        )
+    elif case["test"] == "channel":
         channel, limit = case["channel"]
-        figures = {f"error of channel {channel}": (np.sqrt(np.mean(difference[:, channel] ** 2)), limit)}
-    [(label, (error, limit))] = figures.items()
+        label, error = f"error of channel {channel}", np.sqrt(np.mean(difference[:, channel] ** 2))
+    elif case["test"] == "overall":
+        error = np.sqrt(np.mean(errors**2))
+        label, limit = "relative L2 error", error / np.sqrt(np.mean((errors / limits) ** 2))
+    else:
+        worst = np.argmax(errors / limits)
+        label, error, limit = "relative L2 error of the worst token", errors[worst], limits[worst]
     print(f"{case['output']!r} on {device}, OpenVINO {ov.get_version()}")
     print(f"{label}: {error:.3g}; its precision explains up to {limit:.3g}")
     print("OK" if error <= limit else "FAULT REPRODUCED")

@@ -32,9 +32,8 @@ def write_reproducer(case: Case, module: str, folder: Path) -> None:
         return
     verdict = max(inside, key=lambda one: one.excess)
     reading, baseline, subject = verdict.reading, case.baseline, case.subject
-    assert reading.worst is not None
-    prompt_errors = [error for error, step in zip(reading.own, reading.steps, strict=True) if step == 0]
-    worst_step = 0 if max(prompt_errors) >= 0.5 * max(reading.own) else reading.steps[reading.worst[0]]
+    at_step = np.array(reading.steps)
+    worst_step = 0 if verdict.over[at_step == 0].mean() > 0.5 else int(at_step[np.argmax(reading.own / verdict.limits)])
     paired = {one.key: one.name for one in case.survey.readings}
     subject.release()
     graph = Graph.read(subject.export.xml)
@@ -52,8 +51,9 @@ def write_reproducer(case: Case, module: str, folder: Path) -> None:
             values = fed[source] if source in graph.inputs else baseline.trace[step, source]
             arrays[f"step{index}_input{number}"] = values
         arrays[f"step{index}_expected"] = baseline.trace[step, reading.name]
+    arrays["limits"] = verdict.limits[at_step == worst_step]
     given = plugin_properties(subject.device, dict(subject.properties) | unquantised(subject.device))
-    gain = abs(float(np.median(reading.gain)))
+    gain = abs(float(np.median(np.array(reading.gain)[at_step == worst_step])))
     description = {
         "module": module,
         "output": reading.name,
@@ -62,7 +62,7 @@ def write_reproducer(case: Case, module: str, folder: Path) -> None:
         "device": subject.device,
         "properties": {name: property_text(value) for name, value in given.items() if name != "CACHE_DIR"},
         # A fault that hides in the rounding of quantised weights shows in the gain or in one channel, not in the norm.
-        "limit": verdict.limit,
+        "test": verdict.test,
         "gain_limit": gain / verdict.excess if verdict.test == "gain" else None,
         "channel": _channel(verdict.test, reading.channels, verdict.excess, len(reading.own)),
     }

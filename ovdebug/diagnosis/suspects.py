@@ -31,9 +31,10 @@ class Verdict:
     reading: Reading
     excess: float
     test: str
-    # The limit of own error per token.
-    limit: float
     siblings: float | None
+    # For each token: the own error that is expected at most, and whether this test finds it wrong.
+    limits: np.ndarray
+    over: np.ndarray
 
     @property
     def suspect(self) -> bool:
@@ -60,7 +61,10 @@ def judge(readings: Sequence[Reading], settings: Sequence[Mapping[str, str]]) ->
         if siblings is not None:
             factor = _QUANTISED_SIBLING_FACTOR if reading.traits.storage and scale else _SIBLING_FACTOR
             limit = min(limit, max(factor * siblings, EXACT))
-        verdicts.append(Verdict(reading, worst[reading] / limit, "token", limit, siblings))
+        own = np.array(reading.own)
+        verdicts.append(
+            Verdict(reading, worst[reading] / limit, "token", siblings, np.full(own.shape, limit), own > limit)
+        )
     return verdicts
 
 
@@ -95,7 +99,9 @@ def _against_prediction(reading: Reading, scale: float, floor: float, siblings: 
     if not np.isfinite(own).all():
         excesses["token"] = np.inf
     test = max(excesses, key=excesses.__getitem__)
-    return Verdict(reading, float(excesses[test]), test, _ALLOWED["overall"] * rms(explained), siblings)
+    limits = _ALLOWED["token" if test == "token" else "overall"] * explained
+    over = {"gain": np.abs(gain) > _ALLOWED["gain"] / 2 * gain_explained, "channel": own >= 0}.get(test, own > limits)
+    return Verdict(reading, float(excesses[test]), test, siblings, limits, over)
 
 
 def _ceiling(reading: Reading, settings: Sequence[Mapping[str, str]], with_weights: bool) -> float:

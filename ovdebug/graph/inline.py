@@ -11,7 +11,7 @@ import numpy as np
 import openvino as ov
 
 from ovdebug.graph.ir import Port
-from ovdebug.tensors.convert import assign, copy_tensor, to_numpy
+from ovdebug.tensors.convert import assign, pass_through
 
 OP_TYPE = "OvdebugTap"
 OP_SET = "extension"
@@ -30,7 +30,7 @@ class Switchboard:
     def __init__(self) -> None:
         self.listener: Listener | None = None
         self._error: BaseException | None = None
-        self._number = next(_shared.numbers)
+        self._number = str(next(_shared.numbers))
         _shared.boards[self._number] = self
 
     def key(self, tap: int) -> str:
@@ -45,16 +45,15 @@ class Switchboard:
         error, self._error = self._error, None
         return error
 
-    def pass_on(self, tap: int, outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
-        # The tensors are the plugin's and die with the call: no frame that a traceback keeps may hold one.
+    def pass_on(self, tap: int, arrays: list[np.ndarray], outputs: Sequence[Any]) -> bool:
         try:
             if self.listener and self._error is None:
-                for number, values in self.listener(tap, [to_numpy(one).copy() for one in inputs]).items():
+                for number, values in self.listener(tap, arrays).items():
                     assign(outputs[number], values)
         except BaseException as error:
             self.abort(error)
         finally:
-            del outputs, inputs
+            del outputs  # The tensors die with the call, so no frame that a traceback keeps may hold one.
         return self._error is None
 
 
@@ -63,6 +62,7 @@ class OvdebugTap(ov.Op):
 
     def __init__(self, inputs: Sequence[Any] | None = None, key: str = "") -> None:
         self._attributes = {"key": key}
+        self._stand_in: Any = None
         super().__init__(self, inputs)
 
     def validate_and_infer_types(self) -> None:
@@ -71,7 +71,17 @@ class OvdebugTap(ov.Op):
             self.set_output_type(number, self.get_input_element_type(number), self.get_input_partial_shape(number))
 
     def clone_with_new_inputs(self, new_inputs: Sequence[Any]) -> Any:
-        return type(self)(new_inputs, self._attributes["key"])
+        board = self._address()[0]
+        if board is None or board.listener is None:
+            return type(self)(new_inputs, self._attributes["key"])
+        # In mid-inference the plugin clones an op at every step, only to read its output shapes. Python ops are slow
+        # to make and never freed, so it gets the input itself, which has the same shape, or one op again and again.
+        if len(new_inputs) == 1:
+            return new_inputs[0].get_node()
+        if self._stand_in is None:
+            self._stand_in = type(self)(new_inputs)
+        self._stand_in.set_arguments(new_inputs)
+        return self._stand_in
 
     def visit_attributes(self, visitor: Any) -> bool:
         visitor.on_attributes(self._attributes)
@@ -81,14 +91,16 @@ class OvdebugTap(ov.Op):
         return True
 
     def evaluate(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
-        for number in range(len(inputs)):
-            copy_tensor(inputs[number], outputs[number])
-        board, tap = map(int, self._attributes["key"].split(":"))
-        switchboard = _shared.boards.get(board)
+        board, tap = self._address()
+        arrays = [pass_through(inputs[number], outputs[number]) for number in range(len(inputs))]
         try:
-            return switchboard is None or switchboard.pass_on(tap, outputs, inputs)
+            return board is None or board.pass_on(tap, arrays, outputs)
         finally:
             del outputs, inputs
+
+    def _address(self) -> tuple[Switchboard | None, int]:
+        board, _, tap = self._attributes["key"].partition(":")
+        return _shared.boards.get(board), int(tap or 0)
 
 
 if not hasattr(_shared, "op"):

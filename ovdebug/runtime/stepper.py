@@ -163,9 +163,9 @@ class Stepper:
         is_stop = token in self.stop_token_ids and not self.config.ignore_eos
         text = added_text(self.vocabulary, self._sequence.tokens, token)
         step = Step(len(self.steps), token, text, logits, force is not None, is_stop, self.vocabulary)
-        self.steps.append(step)
         self._fed.append(feed)
         self._sequence.tokens.append(token)
+        self.steps.append(step)
         self._stale = False
         return step
 
@@ -253,6 +253,7 @@ class Stepper:
     def _restore(self) -> None:
         """Bring the cache back to the steps that stand, after a rewind or a step that failed."""
         decoder, steps = self._decoder, len(self.steps)
+        del self._fed[steps:], self._sequence.tokens[steps:]
         if self._assigned_at is not None and self._assigned_at >= steps:
             self._assigned_at = None
         unedited = self._assigned_at is None

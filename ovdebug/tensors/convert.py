@@ -14,6 +14,10 @@ from ovdebug.tensors.remote import to_host
 from ovdebug.tensors.view import View, describe
 
 
+# f32 and i32, in which a tap sees nearly everything, are never the disguise of another type.
+_LABELLED_TRULY = "fi"
+
+
 def as_view(x: Any) -> View:
     """Return a view of an `ov.Tensor`, a `RemoteTensor`, a NumPy array, a torch tensor, a list or a number."""
     if isinstance(x, View):
@@ -88,10 +92,12 @@ def conform(values: Any, element: ElementType, shape: tuple[int, ...]) -> np.nda
     return cast(view.array(), element)
 
 
-def copy_tensor(source: Any, target: Any) -> None:
-    """Give the `ov.Tensor` `target` the shape and the bytes of `source`, which is of the same type."""
+def pass_through(source: Any, target: Any) -> np.ndarray:
+    """Copy an `ov.Tensor` into another of its type, which takes its shape. Return a further copy of the values."""
     target.shape = source.shape
-    target.data[...] = source.data
+    source.copy_to(target)
+    data = source.data
+    return (data if data.dtype.char in _LABELLED_TRULY else to_numpy(source)).copy()
 
 
 def is_tensor(x: Any) -> bool:

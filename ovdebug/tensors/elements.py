@@ -102,21 +102,20 @@ def element_type(spec: Any) -> ElementType:
     """Return the element type for an OpenVINO name ('bf16'), a NumPy name or dtype, or an `ov.Type`."""
     if isinstance(spec, ElementType):
         return spec
-    if hasattr(spec, "to_string"):
-        spec = spec.to_string()
-    # Names never reach np.dtype, to which 'i8' and 'u4' mean 64 and 32 bits.
-    if isinstance(spec, str):
-        found = _BY_NAME.get(spec.lower().replace("fp", "f"))
-    else:
-        found = _of_dtype(spec := np.dtype(spec))
+    if not isinstance(spec, np.dtype | str):
+        spec = spec.to_string() if hasattr(spec, "to_string") else np.dtype(spec)
+    found = _look_up(spec)
     if found is None:
         raise OvdebugError(f"OpenVINO has no element type {str(spec)!r}. Use one of: {', '.join(ELEMENT_TYPES)}.")
     return found
 
 
-@lru_cache(maxsize=256)
-def _of_dtype(dtype: np.dtype) -> ElementType | None:
-    return ELEMENT_TYPES["string"] if dtype.kind in "UST" else _BY_NAME.get(dtype.name)
+@lru_cache(maxsize=256, typed=True)
+def _look_up(spec: np.dtype | str) -> ElementType | None:
+    # Names never reach np.dtype, to which 'i8' and 'u4' mean 64 and 32 bits.
+    if isinstance(spec, str):
+        return _BY_NAME.get(spec.lower().replace("fp", "f"))
+    return ELEMENT_TYPES["string"] if spec.kind in "UST" else _BY_NAME.get(spec.name)
 
 
 @cache

@@ -123,6 +123,9 @@ class Diff(Displayed):
         counts = f"{counted(len(self.names), 'name')} over {counted(len(self.steps), 'step')}"
         if self:
             return f"match: {counted(len(self.pairs), 'tensor')} ({counts})"
+        if not self.mismatches:
+            agreed = f", after {counted(len(self.pairs), 'tensor')} matched ({counts})" if self.pairs else ""
+            return f"MISMATCH: the runs were fed different tokens{agreed}"
         return f"MISMATCH: {len(self.mismatches)} of {counted(len(self.pairs), 'tensor')} differ ({counts})"
 
     def __str__(self) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath, replacing, write_text
 from ovdebug.formats.safetensors import write_arrays
+from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.packing import pack
 from ovdebug.tensors.statistics import measure
 from ovdebug.traces import layout
@@ -46,7 +47,7 @@ class Recorder:
         self._steps = steps
         self._statistics_only = statistics_only
         self._stale = list(folder.glob(layout.PART_GLOB))
-        self._runs: list[Run] = []
+        self._runs: dict[int, tuple[int, Run]] = {}
         self._finished: dict[tuple[int, int], list[str]] = {}
         self._current: tuple[int, int] | None = None
         self._files: list[str] = []
@@ -77,27 +78,26 @@ class Recorder:
             )
 
     def _add(self, event: Event) -> None:
-        if not any(run is event.run for run in self._runs):
-            self._runs.append(event.run)
-        place = next(i for i, run in enumerate(self._runs) if run is event.run), event.step
+        place = self._runs.setdefault(id(event.run), (len(self._runs), event.run))[0], event.step
         if place != self._current:
             self._end_step()
             self._current = place
-        view = event.view
-        entry: dict[str, Any] = {"name": event.key, "kind": event.kind, "type": view.element.name, "shape": view.shape}
-        if event.positions:
-            entry["position"] = event.positions[0]
+        name, array = event.key, event.array
+        element = event.element or element_type(array.dtype)
+        entry: dict[str, Any] = {"name": name, "kind": event.kind, "type": element.name, "shape": array.shape}
+        if positions := event.rows.positions:
+            entry["position"] = positions[0]
         if event.assigned:
             entry["assigned"] = True
         if self._statistics_only:
-            if view.element.kind != "string":
-                entry["statistics"] = asdict(measure(view))
-        elif view.element.kind == "string":
-            entry["strings"] = event.array.reshape(-1).tolist()
+            if element.kind != "string":
+                entry["statistics"] = asdict(measure(event.view))
+        elif element.kind == "string":
+            entry["strings"] = array.reshape(-1).tolist()
         else:
-            self._arrays[event.key] = pack(event.array, view.element) if view.element.packed else event.array
-            self._buffered += event.array.nbytes
-        self._index[event.key] = entry
+            self._arrays[name] = pack(array, element) if element.packed else array
+            self._buffered += array.nbytes
+        self._index[name] = entry
         self.recorded += 1
         if self._buffered > _BUFFER_BYTES:
             self._write_part()
@@ -130,7 +130,7 @@ class Recorder:
             "complete": complete,
             "statistics_only": self._statistics_only,
             "versions": versions(),
-            "runs": [_run_entry(run, number) for number, run in enumerate(self._runs)],
+            "runs": [_run_entry(run, number) for number, run in self._runs.values()],
             "steps": [{"run": run, "step": step, "files": files} for (run, step), files in self._finished.items()],
         }
         write_text(self.folder / layout.MANIFEST, json.dumps(manifest, default=str))

@@ -23,7 +23,7 @@ def ask(case: Case) -> Iterator[Finding]:
     if Gap.between(cached[None], whole[None]).distance <= case.agreement:
         return
     suspects = [verdict for verdict in case.verdicts if verdict.suspect]
-    in_decode = [v.reading for v in suspects if max(np.array(v.reading.own)[np.array(v.reading.steps) == 0]) <= v.limit]
+    in_decode = [v.reading for v in suspects if not v.over[np.array(v.reading.steps) == 0].any()]
     readers = [reading.module for reading in in_decode if reading.traits.reads_cache]
     if suspects and not readers:
         return  # A module that never touches the cache is wrong for one token or for many, and is named as a layer.

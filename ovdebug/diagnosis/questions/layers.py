@@ -134,20 +134,22 @@ def _finding(case: Case, group: list[Verdict], alone: Gap, mended: Gap) -> Findi
 def _describe(verdict: Verdict, with_siblings: bool) -> list[str]:
     reading = verdict.reading
     own, gain, steps = np.array(reading.own), np.array(reading.gain), np.array(reading.steps)
-    over = own > verdict.limit if verdict.test in ("token", "overall") and own.max() > verdict.limit else own >= 0
+    over = verdict.over
     what = reading.name if reading.name != reading.module else "its output"
     explains = (
         f"its weights ({reading.traits.weight}) explain {rms(reading.explained):.2g}" if reading.explained else ""
     )
     siblings = f"other blocks have {verdict.siblings:.1g}" if verdict.siblings is not None and with_siblings else ""
-    reason = explains or siblings or f"its precision explains under {verdict.limit:.1g}"
+    reason = explains or siblings or f"its precision explains under {verdict.limits.max():.1g}"
     lines = [f"On the reference's inputs, {what} is off by {rms(own[over]):.2g} (relative L2); {reason}."]
     factor = median(gain[over].tolist())
     if verdict.test == "gain" or abs(factor) > 0.9 * median(own[over].tolist()):
         lines.append(f"The output is the reference's times {1 + factor:.4g}.")
     elif verdict.test == "channel" and reading.channels is not None:
         lines.append(f"The error is largest in output channel {int(reading.channels[0].argmax())}.")
-    if not over[steps == 0].any() and over[steps > 0].all():
+    if verdict.test == "channel" or (reading.explained and verdict.excess < 2):
+        return lines  # So near the rounding error, single tokens pass or fail by chance.
+    if over[steps == 0].mean() < 0.1 and steps.any() and over[steps > 0].all():
         lines.append("The prompt pass is right, and every decode step is wrong.")
     elif over[steps == 0].any() and steps.any() and not over[steps > 0].any():
         lines.append("Only the prompt pass is wrong.")
