@@ -13,7 +13,8 @@ demo: $(READY)
 	$(BIN)/ovdebug diagnose HuggingFaceTB/SmolLM2-135M-Instruct --weights int4 -p "Why is the sky blue?" || test $$? -eq 1
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m tests.models
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

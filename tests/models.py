@@ -1,9 +1,11 @@
 """Models for tests and benchmarks, made once and kept outside the checkout. One that cannot be made is a failure."""
 
 import shutil
-import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ovdebug import telemetry
 from ovdebug.graph import hub
 from tests.commands import ROOT, python
 
@@ -56,7 +58,7 @@ def tiny_folder():
 def tiny(family="llama", variant="fp32"):
     """Return a random-weight model: its `source` for transformers, or its `fp32`, `int8` or `int4` export."""
     if not tiny_folder().is_dir():
-        built = python("-m", "tests.models", cwd=ROOT, timeout=1200)
+        built = python("-c", "from tests.models import build_tiny; build_tiny()", cwd=ROOT, timeout=1200)
         assert built.returncode == 0, built.stderr[-3000:]
     return tiny_folder() / family / variant
 
@@ -139,11 +141,12 @@ def build_llava(folder, tokenizer):
     export_source(folder / "source", folder / "fp32", "image-text-to-text")
 
 
-def build_all():
+def build_tiny():
     import torch
 
-    scratch = tiny_folder().with_name(".partial-tiny")
-    shutil.rmtree(scratch, ignore_errors=True)
+    telemetry.opt_out()
+    tiny_folder().parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=tiny_folder().parent))
     torch.manual_seed(0)
     tokenizer = make_tokenizer()
     for family in FAMILIES:
@@ -153,4 +156,8 @@ def build_all():
 
 
 if __name__ == "__main__":
-    sys.exit(build_all())
+    print("Preparing the models for the tests, which takes minutes the first time.", flush=True)
+    real = [(SMOLLM, "int4"), (SMOLLM, "int8"), (SMOLLM,), (DISTILGPT2,), (WHISPER,), (MINILM,)]
+    with ThreadPoolExecutor(2) as pool:
+        for job in [pool.submit(tiny), *(pool.submit(hub.export, *model) for model in real)]:
+            job.result()

@@ -11,14 +11,7 @@ from ovdebug.cli.console import progress
 def debug(
     model: options.Model,
     prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to answer.")],
-    reference: Annotated[
-        str | None,
-        typer.Option(
-            metavar="REF",
-            help="A Hugging Face id or folder, an export, or a trace. "
-            "Default: the source of a Hugging Face id, else MODEL on the CPU at full precision.",
-        ),
-    ] = None,
+    reference: options.Reference = None,
     max_new_tokens: options.MaxNewTokens = 32,
     chat_template: options.ChatTemplate = True,
     device: options.Device = "CPU",

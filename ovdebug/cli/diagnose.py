@@ -13,14 +13,7 @@ def diagnose(
     model: options.Model,
     prompt: Annotated[list[str] | None, typer.Option("--prompt", "-p", help="A prompt. Repeatable.")] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt a line.")] = None,
-    reference: Annotated[
-        str | None,
-        typer.Option(
-            metavar="REF",
-            help="A Hugging Face id or folder, an exported folder, or a trace. "
-            "Default: the source of an id, else the same IR on the CPU at full precision.",
-        ),
-    ] = None,
+    reference: options.Reference = None,
     max_new_tokens: options.MaxNewTokens = 32,
     chat_template: options.ChatTemplate = True,
     device: options.Device = "CPU",

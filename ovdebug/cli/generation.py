@@ -8,12 +8,14 @@ import numpy as np
 import openvino_genai
 
 from ovdebug.cli.console import progress
+from ovdebug.cli.printers import StepPrinter
 from ovdebug.graph.exports import Export
 from ovdebug.reference.language import Transformers
 from ovdebug.runtime.pipelines.calls import TokenCollector
 from ovdebug.runtime.pipelines.opening import TapCheck, open_pipeline
 from ovdebug.runtime.step import Step, added_text
 from ovdebug.runtime.stepper import Stepper
+from ovdebug.text import counted
 from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.event import Event, Hook, Run, finish
 
@@ -27,10 +29,34 @@ class Job:
     chat_template: bool
     taps: Sequence[str]
     hooks: Sequence[Hook]
-    on_step: Callable[[Step], None]
+    on_step: StepPrinter
 
 
-def with_stepper(job: Job, export: Export, device: str, options: dict[str, Any]) -> Run:
+def generate(job: Job, subject: Export | str, device: str, options: dict[str, Any], pipeline: bool) -> bool:
+    """Generate with an export, or with a source by its name, and show the reply. Return whether all was well."""
+    tap_check, printer = None, job.on_step
+    if isinstance(subject, str):
+        run = _with_transformers(job, subject)
+    elif pipeline:
+        run, tap_check = _with_pipeline(job, subject, device, options)
+    else:
+        run = _with_stepper(job, subject, device, options)
+    ids, tokens = run.sequences[0].prompt_ids, run.sequences[0].tokens
+    if tokens and tokens[-1] in run.generation["stop_token_ids"]:
+        ended = "a stop token"
+    else:
+        ended = "the token limit" if len(tokens) >= job.max_new_tokens else "an unknown reason"
+    printer.document.update(text=run.text, tokens=tokens, prompt_ids=ids, ended=ended, run=run)
+    outcome = f"{len(tokens)} generated, ended by {ended}" if tokens else "no steps to show under beam search"
+    setup = " ".join(filter(None, [run.producer, run.device, run.backend]))
+    printer.show(f"\n{run.text}\n\n{counted(len(ids), 'prompt token')}, {outcome} ({setup})")
+    if tap_check is not None:
+        printer.document["tap_check"] = tap_check
+        printer.show(tap_check)
+    return not printer.saw_nan and (tap_check is None or tap_check.same or tap_check.edited)
+
+
+def _with_stepper(job: Job, export: Export, device: str, options: dict[str, Any]) -> Run:
     with progress() as doing:
         doing(f"Compiling for {device}")
         stepper = Stepper(export, device, taps=job.taps, hooks=job.hooks, **options)
@@ -40,7 +66,7 @@ def with_stepper(job: Job, export: Export, device: str, options: dict[str, Any])
     return stepper.run
 
 
-def with_pipeline(job: Job, export: Export, device: str, options: dict[str, Any]) -> tuple[Run, TapCheck | None]:
+def _with_pipeline(job: Job, export: Export, device: str, options: dict[str, Any]) -> tuple[Run, TapCheck | None]:
     follower = _Follower(Vocabulary.of(export.tokenizer), job.on_step)
     hooks = [follower.before, *job.hooks, follower.after]
     with open_pipeline(openvino_genai.LLMPipeline, export, device, taps=job.taps, hooks=hooks, **options) as pipe:
@@ -54,7 +80,7 @@ def with_pipeline(job: Job, export: Export, device: str, options: dict[str, Any]
     return replace(pipe.last_run, text=str(result)), pipe.tap_check
 
 
-def with_transformers(job: Job, source: str) -> Run:
+def _with_transformers(job: Job, source: str) -> Run:
     with progress() as doing:
         doing(f"Loading {source} with transformers")
         model = Transformers(source)

@@ -18,6 +18,14 @@ Weights = Annotated[
     str | None,
     typer.Option(metavar="FORMAT", help="How to export a Hugging Face id: fp32 (default), fp16, int8, int4."),
 ]
+Reference = Annotated[
+    str | None,
+    typer.Option(
+        metavar="REF",
+        help="A Hugging Face id or folder, an exported folder, or a trace. "
+        "Default: the source of an id, else the same IR on the CPU at full precision.",
+    ),
+]
 Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on.")]
 Property = Annotated[
     list[str] | None, typer.Option("--property", metavar="NAME=VALUE", help="A property for OpenVINO. Repeatable.")

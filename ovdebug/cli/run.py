@@ -13,12 +13,7 @@ from ovdebug.errors import OvdebugError
 
 if TYPE_CHECKING:
     from ovdebug.graph.exports import Export
-    from ovdebug.runtime.step import Step
-    from ovdebug.traces.checking import Checked
     from ovdebug.traces.event import Hook
-
-_DETAILED_MISMATCHES = 1
-_LISTED_MISMATCHES = 40
 
 
 def run(
@@ -68,6 +63,10 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Generate step by step, or run any IR once on input files."""
+    from ovdebug.cli.generation import Job, generate
+    from ovdebug.cli.printers import MismatchPrinter, StepPrinter
+    from ovdebug.runtime.prompts import check_prompt
+    from ovdebug.runtime.sizes import estimate_trace
     from ovdebug.traces import hooks as stock
     from ovdebug.traces.checking import CheckHook
     from ovdebug.traces.patterns import EVERY_LAYER
@@ -88,8 +87,6 @@ def run(
         if wrong:
             raise OvdebugError(message)
     if prompt is not None:
-        from ovdebug.runtime.prompts import check_prompt
-
         check_prompt(prompt)
     settings = options.parse_properties(properties, backend) | {"portable": portable, "emulate": emulate}
     if pipeline:
@@ -105,8 +102,11 @@ def run(
             hooks.append(stock.PrintHook(None if preview else tap, values=preview))
         if check:
             assigned = assign and (tap or (True if inputs else "logits"))
-            names, report = options.parse_name_map(name_map), _MismatchPrinter()
+            names, report = options.parse_name_map(name_map), MismatchPrinter()
             hooks.append(checker := CheckHook(check, assign=assigned, rtol=rtol, atol=atol, names=names, report=report))
+            if checker.reference.whole_run and not taps:
+                held = checker.reference.entries(checker.reference.steps[0]).values()
+                taps = list(EVERY_LAYER) if any(entry.kind == "layer" for entry in held) else []
         if save:
             hooks.append(stock.SaveHook(save, overwrite=overwrite))
         if record:
@@ -116,16 +116,15 @@ def run(
         if stop_on_nan:
             hooks.append(stock.StopOnNan())
         try:
+            subject = model if transformers else _export(model, weights)
             if prompt is None:
-                fine = _run_once(_export(model, weights), inputs, fit, pad, device, taps, hooks, settings, document)
+                fine = _run_once(subject, inputs, fit, pad, device, taps, hooks, settings, document)
             else:
-                from ovdebug.cli.generation import Job
-
-                job = Job(prompt, max_new_tokens, chat_template, taps, hooks, _StepPrinter(document, top, as_json))
-                subject = model if transformers else _export(model, weights)
+                job = Job(prompt, max_new_tokens, chat_template, taps, hooks, StepPrinter(document, top, as_json))
                 if record and not statistics_only and not isinstance(subject, str):
-                    _announce_size(job, subject, record, kept)
-                fine = _generate(job, subject, device, settings, document)
+                    size = estimate_trace(subject, taps, prompt, chat_template, max_new_tokens, kept)
+                    say(size.checked(record))
+                fine = generate(job, subject, device, settings, pipeline)
         except stock.NonFiniteError as error:
             fine, document["stopped"] = False, str(error)
             show_text(f"!! {error}")
@@ -146,42 +145,8 @@ def _export(model: str, weights: str | None) -> "Export":
         return find_export(model, weights, doing)
 
 
-def _announce_size(job: Any, export: "Export", folder: Path, steps: range | None) -> None:
-    from ovdebug.runtime.sizes import estimate_trace
-
-    say(estimate_trace(export, job.taps, job.prompt, job.chat_template, job.max_new_tokens, steps).checked(folder))
-
-
-def _generate(
-    job: Any, subject: "Export | str", device: str, settings: dict[str, Any], document: dict[str, Any]
-) -> bool:
-    from ovdebug.cli import generation
-
-    tap_check = None
-    if isinstance(subject, str):
-        result = generation.with_transformers(job, subject)
-    elif "verify" in settings:
-        result, tap_check = generation.with_pipeline(job, subject, device, settings)
-    else:
-        result = generation.with_stepper(job, subject, device, settings)
-    [sequence] = result.sequences
-    stopped = bool(sequence.tokens) and sequence.tokens[-1] in result.generation["stop_token_ids"]
-    ended = "a stop token" if stopped else "the token limit" if len(sequence.tokens) >= job.max_new_tokens - 1 else "?"
-    document.update(text=result.text, tokens=sequence.tokens, prompt_ids=sequence.prompt_ids, ended=ended, run=result)
-    job.on_step.show(f"\n{result.text}\n")
-    job.on_step.show(
-        f"{len(sequence.prompt_ids)} prompt tokens, {len(sequence.tokens)} generated, "
-        f"{'ended by ' + ended if ended != '?' else 'ended for an unknown reason'} "
-        f"({' '.join(filter(None, [result.producer, result.device, result.backend]))})"
-    )
-    if tap_check is not None:
-        document["tap_check"] = tap_check
-        job.on_step.show(str(tap_check))
-    return job.on_step.finite and (tap_check is None or tap_check.same or tap_check.edited)
-
-
 def _run_once(
-    export: "Export",
+    model: "Export | str",
     inputs: list[str] | None,
     fit: Any,
     pad: int,
@@ -191,48 +156,16 @@ def _run_once(
     settings: dict[str, Any],
     document: dict[str, Any],
 ) -> bool:
+    from ovdebug.graph.exports import find_export
     from ovdebug.graph.ir import Graph
     from ovdebug.runtime.inputs import read_inputs
     from ovdebug.runtime.plain import infer
     from ovdebug.tensors.preview import preview
 
+    export = find_export(model)
     feed = read_inputs(Graph.read(export.xml), options.parse_pairs(inputs, "--input"), fit, pad)
     outputs = infer(export, feed, device, taps=taps, hooks=hooks, **settings)
     document["outputs"] = shown = {name: preview(values, name) for name, values in outputs.items()}
     for one in shown.values():
         show_text(one)
     return not any(one.statistics and one.statistics.nan for one in shown.values())
-
-
-class _StepPrinter:
-    def __init__(self, document: dict[str, Any], top: int, quiet: bool) -> None:
-        self._steps = document["steps"] = []
-        self._top, self._quiet = top, quiet
-        self.finite = True
-
-    def __call__(self, step: "Step") -> None:
-        from ovdebug.report.steps import HEADER, step_document, step_row
-
-        if not self._steps:
-            self.show(HEADER)
-        self._steps.append(step_document(step, self._top))
-        self.finite &= not any("NaN" in flag for flag in step.flags)
-        self.show(step_row(step, self._top - 1))
-
-    def show(self, text: str) -> None:
-        if not self._quiet:
-            show_text(text)
-
-
-class _MismatchPrinter:
-    """The first mismatch in full, the next ones as a line each."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def __call__(self, result: "Checked") -> None:
-        self._count += 1
-        if self._count <= _LISTED_MISMATCHES:
-            show_text(result if self._count <= _DETAILED_MISMATCHES else str(result).partition("\n")[0])
-        elif self._count == _LISTED_MISMATCHES + 1:
-            show_text("Further mismatches are only counted. --json lists them all.")

@@ -13,7 +13,6 @@ from ovdebug.tensors.packing import pack
 from ovdebug.tensors.remote import to_host
 from ovdebug.tensors.view import View, describe
 
-
 # f32 and i32, in which a tap sees nearly everything, are never the disguise of another type.
 _LABELLED_TRULY = "fi"
 
