@@ -54,6 +54,9 @@ def test_saved_logits_are_checked_and_previewed(tiny, tmp_path):
     assert "step 1 output logits: f32[1,1," in ovdebug("run", tiny, *prompt, "--save", tmp_path, "--preview").stdout
     assert ovdebug("run", tiny, *prompt, "--check", tmp_path).returncode == 0
     assert ovdebug("run", models.tiny(variant="int8"), *prompt, "--check", tmp_path).returncode == 1
+    for path in tmp_path.glob("*/logits.npy"):
+        path.rename(path.with_name("scores.npy"))
+    assert_refused(ovdebug("run", tiny, *prompt, "--check", tmp_path), "Nothing was compared but the ids")
     assert "fed different tokens" in ovdebug("run", tiny, "-p", "Other", "--check", tmp_path).stdout
 
 

@@ -273,3 +273,52 @@ def test_the_report_leads_with_the_answer_and_fits_a_screen(tiny, tiny_reference
     assert result.stdout.count(">>>") == 3
     assert result.stdout.count("\n") <= 24
     assert_refused(ovdebug("diagnose", tiny, "-p", "Other", "--reference", tiny_reference.folder), "was recorded for")
+
+
+def scale_all(*changes):
+    return lambda model: [plants.scale_weight(module, factor)(model) for module, factor in changes]
+
+
+ATTENTION = "model.layers.2.self_attn"
+
+
+@pytest.mark.parametrize(
+    ("edit", "first"),
+    [
+        (scale_all((UP, 2), (DOWN, 0.6)), "model.layers.2.mlp"),
+        (scale_all((f"{ATTENTION}.q_proj", 2), (f"{ATTENTION}.k_proj", 0.5), (DOWN, 1.1)), DOWN),
+        (scale_all(("model.layers.0.mlp.up_proj", 1.01), (UP, 3)), UP),
+    ],
+    ids=["unfair trade", "fair trade beside a fault", "unlike siblings"],
+)
+def test_several_wrong_weights_are_told_apart(edit, first, tiny, tiny_reference, tmp_path):
+    assert said(diagnose(plants.edit_graph(tiny, tmp_path / "m", edit), tiny_reference))[0][:2] == ("layer", first)
+
+
+@pytest.mark.parametrize(
+    ("subject", "reference", "options", "causes"),
+    [
+        ("int4", "int4", {}, set()),
+        ("int4", "fp32", {"taps": "lm_head"}, {"unknown"}),
+        ("int4", "fp32", {"taps": "model.layers.*"}, {"weight-compression"}),
+        ("int8", "int4", {}, {"unknown"}),
+        ("fp32", "fp32", {"emulate": "f16"}, set()),
+    ],
+)
+def test_a_sparse_or_coarse_reference_gets_no_healthy_layer_blamed(subject, reference, options, causes, tmp_path):
+    options = {"taps": ["**", "**:input"]} | options
+    with od.record(tmp_path) as hook, od.Stepper(models.tiny(variant=reference), hooks=hook, **options) as stepper:
+        list(stepper.start(PROMPT).generate(4))
+    assert {cause for cause, *_ in said(diagnose(models.tiny(variant=subject), tmp_path))} - {"near-tie"} == causes
+
+
+def test_a_model_that_is_its_own_reference_is_not_declared_sound(tiny, tmp_path):
+    result = ovdebug("diagnose", plants.scaled(tiny, tmp_path / "m", UP, 3), "-p", PROMPT, "-n", 2)
+    assert result.stdout.startswith("Healthy as far as checked")
+    assert "compared with itself" in result.stdout
+
+
+def test_sampling_that_both_sides_share_comes_after_a_fault(tiny, tmp_path):
+    reference = plants.edit_json(tiny, tmp_path / "a", "generation_config.json", do_sample=True, temperature=2.0)
+    result = diagnose(plants.scaled(reference, tmp_path / "b", UP, 2), reference, PROMPT)
+    assert [finding.cause for finding in result.findings] == ["layer", "generation-config"]

@@ -16,6 +16,7 @@ from ovdebug.diagnosis.survey import Survey, take_survey
 from ovdebug.diagnosis.suspects import SAME_WEIGHTS, Verdict, compression_ratio, judge
 from ovdebug.errors import OvdebugError
 from ovdebug.runtime.devices import is_npu
+from ovdebug.tensors.elements import element_type
 from ovdebug.tokens.vocabulary import Vocabulary
 
 # How much further than AGREEMENT healthy logits stray under each setting that rounds.
@@ -130,8 +131,22 @@ class Case:
         return self.survey.properties | emulated
 
     @cached_property
+    def reference_settings(self) -> dict[str, str]:
+        """The precisions that the reference was computed with, as far as its trace says."""
+        run = self.baseline.trace.run
+        emulated = {"INFERENCE_PRECISION_HINT": run.emulate} if run.emulate else {}
+        return run.properties | emulated | {"weights": run.weights or "f32"}
+
+    @cached_property
+    def coarser_reference(self) -> str | None:
+        """The reference's weight type, where it is quantised to fewer bits than the model's."""
+        theirs = self.reference_settings["weights"]
+        ours = min((element_type(r.traits.storage).bits for r in self.survey.readings if r.traits.storage), default=16)
+        return theirs if element_type(theirs).bits < ours else None
+
+    @cached_property
     def verdicts(self) -> list[Verdict]:
-        return judge(self.survey.readings, [self.probe_settings, self.baseline.trace.run.properties])
+        return judge(self.survey.readings, [self.probe_settings, self.reference_settings])
 
     @cached_property
     def compressed(self) -> bool:
@@ -145,9 +160,10 @@ class Case:
     @cached_property
     def agreement(self) -> float:
         """The distance up to which logits agree, given the probe's precision and the reference's own settings."""
-        reference = self.baseline.trace.run.properties
+        reference = self.reference_settings
         types = [side.get("INFERENCE_PRECISION_HINT") for side in (self.probe_settings, reference)]
         types += [cache] if (cache := reference.get("KV_CACHE_PRECISION")) != "f16" else []
+        types += [stored] if (stored := reference["weights"]) in ("f16", "bf16") else []
         quantised = any(reading.traits.storage for reading in self.survey.readings)
         for side in (self.probe_settings, reference):
             types += ["i8"] if quantised and side.get("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0") != "0" else []

@@ -12,12 +12,13 @@ from ovdebug.diagnosis.baseline import (
     Baseline,
     Reference,
     from_trace,
+    is_templated,
     record_baselines,
     reference_name,
     resolve_reference,
 )
 from ovdebug.diagnosis.case import Case
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
+from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Rank, Trial
 from ovdebug.diagnosis.questions import (
     cache,
     capacity,
@@ -179,8 +180,9 @@ class _Job:
         if len(prompts) > 1 or not (prompts or known):
             raise OvdebugError(f"{baseline.trace.folder} is the answer to one prompt. Give that prompt, and no other.")
         prompt = prompts[0] if prompts else known or ""
-        if known and prompt.strip() not in known and known.strip() not in prompt:
-            raise OvdebugError(f"{baseline.trace.folder} was recorded for {known[:80]!r}. Give that prompt, or none.")
+        shorter, longer = sorted((prompt.strip(), (known or prompt).strip()), key=len)
+        if shorter != longer and not (shorter in longer and is_templated(longer, self.subject.export)):
+            raise OvdebugError(f"{baseline.trace.folder} was recorded for {known!r:.80}. Give that prompt, or none.")
         return prompt
 
     def _examine(self, prompt: str, baseline: Baseline) -> Diagnosis:
@@ -191,6 +193,8 @@ class _Job:
                 baseline if room >= len(baseline.tokens) else from_trace(baseline.trace, room, baseline.generation)
             )
         case = Case(subject, baseline, prompt, self.steps, self.chat_template)
+        if isinstance(self.reference, Export) and self.reference.folder.samefile(subject.export.folder):
+            case.notes.append(SELF_REFERENCE)
         if not subject.tappable:
             case.notes.append("The pipeline ran untapped for its tokens; logits and layers come from built-in ops.")
         for ask in QUESTIONS:

@@ -25,6 +25,12 @@ Cause = Literal[
 ]
 
 
+SELF_REFERENCE = (
+    "The model was compared with itself, which checks the device and the settings, but not its weights, graph or "
+    "tokenizer. For those, give its source as the reference."
+)
+
+
 class Rank(IntEnum):
     """The order of findings: what would make the others moot comes first."""
 

@@ -26,6 +26,7 @@ class Segment:
     constants: str
     reads_cache: bool
     is_rotary: bool
+    spans_blocks: bool
 
 
 def find_segments(graph: Graph, points: Collection[Point]) -> dict[Point, Segment]:
@@ -78,4 +79,5 @@ def _segment(point: Point, cut: Mapping[Port, Point], weights: Mapping[Node, Wei
         next((name for name in floats if name not in ("f32", "f64")), "f32"),
         "ReadValue" in types,
         bool(types & {"Sin", "Cos"}),
+        len({block(weight.reader.module or "") for weight in read}) > 1,
     )

@@ -22,6 +22,7 @@ class Traits:
     constants: str = "f32"
     reads_cache: bool = False
     is_rotary: bool = False
+    quantised: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -72,6 +73,11 @@ class Survey:
     properties: dict[str, str] = field(default_factory=dict)
     in_pieces: bool = False
 
+    @property
+    def complete(self) -> bool:
+        """Whether the reference has nearly all of the model's values."""
+        return len({reading.key for reading in self.readings}) >= 0.8 * len(self.modules)
+
 
 def take_survey(probe: Probe, baseline: Baseline) -> Survey:
     survey = Survey(properties=probe.properties, in_pieces=len(baseline.prompt_ids) > probe.piece)
@@ -110,7 +116,7 @@ class _OwnError:
         self.readings: dict[Layer, Reading] = {}
 
     def __call__(self, moment: Moment, point: Point, values: np.ndarray) -> None:
-        if (segment := self._segments.get(point)) is None:
+        if (segment := self._segments.get(point)) is None or segment.spans_blocks:
             return
         for index, (layer, expected) in enumerate(moment.expected.get(point, {}).items()):
             # A further name is judged against the one before. They differ when the IR lacks an op between them.
@@ -151,7 +157,8 @@ def _add(reading: Reading, moment: Moment, actual: np.ndarray, expected: np.ndar
 def _traits(segment: Segment) -> Traits:
     coarsest = min((weight.type for weight in segment.quantised), key=lambda t: t.nbytes / t.size, default=None)
     storage, weight = (coarsest.storage, f"{coarsest.storage}, {coarsest.quantisation}") if coarsest else (None, "")
-    return Traits(storage, weight, segment.has_weights, segment.constants, segment.reads_cache, segment.is_rotary)
+    ops = segment.has_weights, segment.constants, segment.reads_cache, segment.is_rotary
+    return Traits(storage, weight, *ops, len(segment.quantised))
 
 
 def _by_token(values: np.ndarray, point: Point) -> np.ndarray:

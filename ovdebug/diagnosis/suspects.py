@@ -58,7 +58,9 @@ def judge(readings: Sequence[Reading], settings: Sequence[Mapping[str, str]]) ->
             verdicts.append(_against_prediction(reading, scale, _ceiling(reading, settings, False) / 3, siblings))
             continue
         limit = _ceiling(reading, settings, bool(scale))
-        if siblings is not None:
+        if scale and reading.traits.quantised > 1:
+            limit *= reading.traits.quantised  # Whole blocks differ too much for their siblings to say anything.
+        elif siblings is not None:
             factor = _QUANTISED_SIBLING_FACTOR if reading.traits.storage and scale else _SIBLING_FACTOR
             limit = min(limit, max(factor * siblings, EXACT))
         own = np.array(reading.own)
@@ -109,6 +111,8 @@ def _ceiling(reading: Reading, settings: Sequence[Mapping[str, str]], with_weigh
     types = [traits.constants, *([traits.storage] if traits.storage and with_weights else [])]
     for side in settings:
         types.append(side.get("INFERENCE_PRECISION_HINT", "f32"))
+        if side.get("weights") in ("f16", "bf16"):  # Export rounds the other constants to that type too.
+            types.append(side["weights"])
         if traits.reads_cache:
             types.append(side.get("KV_CACHE_PRECISION", "f32"))
         if traits.storage and side.get("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0") != "0":

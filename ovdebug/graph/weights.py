@@ -101,6 +101,12 @@ def weights(model: Export | StrPath, weights: str | None = None) -> dict[str, We
     return found
 
 
+def narrowest_weights(graph: Graph) -> str | None:
+    """Return the narrowest type that a weight is stored in."""
+    types = {Port(weight.stored, 0).element for weight in find_weights(graph).values()}
+    return min(sorted(types), key=lambda name: element_type(name).bits, default=None)
+
+
 def narrowest_float(node: Node) -> str:
     """Return the narrowest float type among the constants that an op reads directly."""
     constants = (n for n in upstream(node, lambda port: port.node.role != "data") if n.type == "Constant")

@@ -17,7 +17,17 @@ from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
 from ovdebug.traces.patterns import EVERY_LAYER, Patterns, as_patterns, kv_name, matches
 
-_SETTINGS = ("do_sample", "num_beams", "repetition_penalty", "min_new_tokens", "max_new_tokens", "max_length")
+_SETTINGS = (
+    "do_sample",
+    "temperature",
+    "top_p",
+    "top_k",
+    "num_beams",
+    "repetition_penalty",
+    "min_new_tokens",
+    "max_new_tokens",
+    "max_length",
+)
 
 
 def is_source(name: StrPath) -> bool:

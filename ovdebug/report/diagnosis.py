@@ -2,7 +2,7 @@
 
 import textwrap
 
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Reply, Trial
+from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Reply, Trial
 from ovdebug.report.tables import table
 from ovdebug.text import visible
 
@@ -14,6 +14,8 @@ _BEFORE, _AFTER = 45, 45
 def diagnosis_text(result: Diagnosis) -> str:
     findings = result.findings
     head = f"Cause: {_headline(findings[0])}" if findings else "Healthy: no fault found."
+    if not findings and SELF_REFERENCE in result.notes:
+        head = "Healthy as far as checked: no fault of the device or the settings."
     sections = [head, _texts(result)]
     if findings:
         sections.append(_body(findings[0]))

@@ -20,6 +20,8 @@ def trace_text(trace: Trace) -> str:
         "producer": run.producer if trace.recorded else None,
         "model": run.model,
         "device": " ".join(filter(None, map(str, [run.device or "", run.backend or ""]))),
+        "weights": run.weights,
+        "emulated": run.emulate,
         "prompt": run.prompt and repr(run.prompt)[:200],
         "text": run.text and repr(run.text)[:200],
         "tokens": listing(trace.tokens, 16),

@@ -17,6 +17,9 @@ NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0.0,
     "min_new_tokens": 0,
 }
+_SAMPLING = {"temperature": (1.0,), "top_p": (1.0,), "top_k": (0, 2**64 - 1)}
+# Arguments that change how long the reply is or what shape it has, which a diagnosis decides itself.
+_RESERVED = ("max_new_tokens", "max_length", "echo", "num_return_sequences")
 
 
 def render_prompt(tokenizer: Any, prompt: str, chat_template: bool) -> str | None:
@@ -49,6 +52,9 @@ def non_greedy(config: Any) -> dict[str, Any]:
     """Return the settings of a generation config that can make it pass over the likeliest token."""
     values = {key: getattr(config, key, None) for key in NEUTRAL}
     changed = {key: value for key, value in values.items() if value is not None and value != NEUTRAL[key]}
+    if changed.get("do_sample"):
+        shaping = {key: getattr(config, key, None) for key in _SAMPLING}
+        changed |= {key: value for key, value in shaping.items() if value not in (None, *_SAMPLING[key])}
     return {key: round(value, 6) if isinstance(value, float) else value for key, value in changed.items()}
 
 
@@ -60,6 +66,8 @@ def check_generation(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return arguments for `generate`, refusing those that GenAI would ignore or reject."""
     config, checked = openvino_genai.GenerationConfig(), {}
     for key, value in arguments.items():
+        if key in _RESERVED:
+            raise OvdebugError(f"A diagnosis cannot take {key}. It compares one reply, whose length -n sets.")
         checked[key] = set(value) if isinstance(value, list) else value
         try:
             setattr(config, key, checked[key])

@@ -14,6 +14,7 @@ from ovdebug.graph.exports import Export, find_export
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model
 from ovdebug.graph.layers import Point, choose, find_layers, group
+from ovdebug.graph.weights import narrowest_weights
 from ovdebug.runtime import static
 from ovdebug.runtime.decoder import Decoder
 from ovdebug.runtime.devices import check_device, check_prompt_fits, is_npu
@@ -81,12 +82,10 @@ class Stepper:
             self._decoder = Decoder(graph, self._points, self.device, properties, portable=portable, emulate=emulate)
         self.properties = self._decoder.properties
         self._emitter = Emitter(self.hooks, Run("stepper", -1, self.export.name, self.device, "SDPA"))
-        self.run.properties = self.properties
+        self.run.properties, self.run.weights, self.run.emulate = self.properties, narrowest_weights(graph), emulate
         self.run.generation = {"stop_token_ids": sorted(self.stop_token_ids)}
         if is_static:
             self._emitter.warn(static.NOTE)
-        if emulate:
-            self.run.notes.append(f"Each module's output is rounded to {emulate}.")
         stop_strings = {"stop_strings": sorted(self.config.stop_strings)} if self.config.stop_strings else {}
         if settings := non_greedy(self.config) | stop_strings:
             self._emitter.warn(

@@ -11,7 +11,7 @@ from ovdebug.text import counted, listing, visible
 from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Event, Run
 from ovdebug.traces.hooks import Selection
-from ovdebug.traces.judging import is_logits, judge, last_token_alike
+from ovdebug.traces.judging import is_logits, judge, last_token_alike, only_fed
 from ovdebug.traces.patterns import Patterns
 from ovdebug.traces.trace import Entry, Trace, as_trace
 
@@ -112,10 +112,12 @@ class CheckHook:
     def finish(self) -> None:
         """Refuse to have passed on nothing."""
         self._selection.require_match()
-        if not self.results and self.parted_at is None:
+        trivial = only_fed(result.name for result in self.results) and not self.mismatches
+        if trivial and self.parted_at is None and (not self.results or not only_fed(self.unchecked)):
             held = listing(self.reference.names(self.reference.steps[0]))
             raise OvdebugError(
-                f"Nothing was compared: {self.reference.folder} holds {held} at step {self.reference.steps[0]}, "
+                f"Nothing was compared{' but the ids fed' if self.results else ''}: "
+                f"{self.reference.folder} holds {held} at step {self.reference.steps[0]}, "
                 f"but the run gave {listing(list(self.unchecked)) or 'no tensors'}. Check the names and the steps."
             )
         if self.parted_at is None:

@@ -19,7 +19,7 @@ from ovdebug.formats.stored import Stored, UndecodableError
 from ovdebug.tensors.statistics import Statistics, measure
 from ovdebug.text import counted, listing, visible
 from ovdebug.tokens.logits import best_token, kl_divergence
-from ovdebug.traces.judging import is_logits, judge, judge_statistics, last_token_alike
+from ovdebug.traces.judging import is_logits, judge, judge_statistics, last_token_alike, only_fed, plain_name
 from ovdebug.traces.patterns import Patterns, as_patterns, matches
 from ovdebug.traces.trace import Entry, Trace, as_trace
 
@@ -169,7 +169,7 @@ def diff(
         for side, found in zip(lone, unpaired, strict=True):
             side.update((name, None) for name in found if patterns is None or matches(name, patterns))
         for ours, theirs in partners:
-            ids = compared(step, ours, theirs, 0, 0) if _plain(ours.name) == "input_ids" else None
+            ids = compared(step, ours, theirs, 0, 0) if plain_name(ours.name) == "input_ids" else None
             if ids and not ids.comparison:
                 parted[_sequence(ours.name)] = min(step, parted.get(_sequence(ours.name), step))
         for ours, theirs in partners:
@@ -180,9 +180,10 @@ def diff(
     reason = next(iter(undecodable.values()), None)
     if not pairs and not parted and reason:
         raise OvdebugError(reason)
-    if not pairs and not parted:
+    trivial = only_fed(pair.name for pair in pairs) and all(pair.comparison for pair in pairs)
+    if trivial and not parted and (not pairs or not only_fed([*lone[0], *lone[1]])):
         raise OvdebugError(
-            f"Nothing pairs up. {a.folder} has {listing(a.names(a.steps[0]), 3)} at steps {listing(a.steps, 3)}; "
+            f"Nothing pairs up{' but the ids fed' if pairs else ''}. {a.folder} has {listing(a.names(a.steps[0]), 3)} at steps {listing(a.steps, 3)}; "
             f"{e.folder} has {listing(e.names(e.steps[0]), 3)} at steps {listing(e.steps, 3)}. "
             "Record the same layers and steps, or give a name map."
         )
@@ -267,10 +268,6 @@ def _parted_sequences(a: Trace, e: Trace) -> dict[int | None, int]:
 def _sequence(name: str) -> int | None:
     match = re.search(r"#(\d+|\?)(\.\d+)?$", name)
     return 0 if match is None else None if match[1] == "?" else int(match[1])
-
-
-def _plain(name: str) -> str:
-    return name.rpartition("/")[2].partition("#")[0]
 
 
 def _notes(a: Trace, e: Trace, parted_at: int | None, differs: bool) -> list[str]:

@@ -32,6 +32,9 @@ class Run:
     model: str | None = None
     device: str | None = None
     backend: str | None = None
+    # The narrowest type of the weights, and the type that module outputs were rounded to.
+    weights: str | None = None
+    emulate: str | None = None
     prompt: str | list[str] | None = None
     text: str | list[str] | None = None
     properties: dict[str, Any] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Judging a tensor of one run against the same tensor of another."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -60,8 +61,18 @@ def judge_statistics(actual: Statistics, expected: Statistics, rtol: float | Non
     return result
 
 
+def only_fed(names: Iterable[str]) -> bool:
+    """Whether these are no more than the ids and their bookkeeping, which two runs share whatever they compute."""
+    return all(plain_name(name) in ("input_ids", "attention_mask", "position_ids", "beam_idx") for name in names)
+
+
+def plain_name(name: str) -> str:
+    """Return a tensor's name without its model and its sequence."""
+    return name.rpartition("/")[2].partition("#")[0]
+
+
 def is_logits(name: str) -> bool:
-    return name.rpartition("/")[2].partition("#")[0] == "logits"
+    return plain_name(name) == "logits"
 
 
 def last_token_alike(actual: View, expected: View) -> tuple[View, View]:

@@ -39,7 +39,7 @@ def ask(case: Case) -> Iterator[Finding]:
     else:
         advice += "This much is usual for these weights; a wider format removes it."
     # Every rounded weight was measured alone, against a prediction that did not use the logits.
-    confirmed = not any(verdict.suspect for verdict in case.verdicts)
+    confirmed = case.survey.complete and not any(verdict.suspect for verdict in case.verdicts)
     yield Finding(
         "weight-compression",
         "the weights' rounding explains the difference",

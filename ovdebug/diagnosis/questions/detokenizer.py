@@ -13,7 +13,7 @@ def ask(case: Case) -> Iterator[Finding]:
         return
     actual = case.subject.export.tokenizer.decode(tokens)
     # Decoders differ in how many replacement characters they give for bytes that are not UTF-8.
-    ours, theirs = (text.replace("\ufffd", "") for text in (actual, expected))
+    ours, theirs = (text.replace("\ufffd", "") if "\ufffd" in expected else text for text in (actual, expected))
     if (at := first_difference(ours, theirs)) is None:
         return
     around = slice(max(at - 15, 0), at + 25)

@@ -34,7 +34,8 @@ def _ask_of_choosing(case: Case) -> Iterator[Finding]:
     ours, theirs = (non_greedy(SimpleNamespace(**side)) for side in (answer.settings, case.baseline.generation))
     if not ours:
         return
-    greedy = case.answer_with(**{key: NEUTRAL[key] for key in ours})
+    neutral = {key: NEUTRAL[key] for key in ours if key in NEUTRAL}
+    greedy = case.answer_with(**neutral)
     step = first_difference(answer.tokens, greedy.tokens)
     if step is None and ours == theirs:
         return
@@ -49,14 +50,17 @@ def _ask_of_choosing(case: Case) -> Iterator[Finding]:
         evidence.append(
             "Without it, the reply is the reference's." if same else "Without it, every token is the likeliest."
         )
+    # Settings that both sides share are no fault, but explain the text: the reference is always run greedily.
+    why = ", to compare texts." if ours == theirs else ", or give both sides the same."
+    rank = Rank.RISK if step is None else Rank.SETTING if ours == theirs else Rank.GENERATION
     yield Finding(
         "generation-config",
-        f"{' and '.join(ours)} can pass over the likeliest token",
+        f"{' and '.join(neutral)} can pass over the likeliest token",
         tuple(evidence),
-        f"Set {settings_text({key: NEUTRAL[key] for key in ours})} {_WHERE}, or give both sides the same.",
+        f"Set {settings_text(neutral)} {_WHERE}{why}",
         confirmed=step is not None,
         setting=next((key for key in ours if ours[key] != theirs.get(key)), next(iter(ours))),
-        rank=Rank.GENERATION if step is not None else Rank.RISK,
+        rank=rank,
     )
 
 

@@ -42,12 +42,13 @@ def _ask_of_tokens(case: Case) -> Iterator[Finding]:
     step = first_difference(first, second)
     if step is not None and (step >= min(len(first), len(second)) or lead(step, second[step]) > clear):
         paged = subject.backend != "SDPA"
+        control = ("With GenAI's default scheduler and no prefix cache, two runs agree.",) if paged else ()
         yield Finding(
             "state",
             "the same request gives another reply the second time",
-            (f"The replies part at step {step}, which is no tie.", "With prefix caching off, two runs agree."),
+            (f"The replies part at step {step}, which is no tie.", *(control if subject.tappable else ())),
             "Turn enable_prefix_caching off in the SchedulerConfig, and report it." if paged else "Report it.",
-            confirmed=True,
+            confirmed=paged and subject.tappable and "scheduler_config" not in subject.properties,
             setting="enable_prefix_caching" if paged else None,
             rank=Rank.STATE,
         )

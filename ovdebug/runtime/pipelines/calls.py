@@ -51,8 +51,9 @@ class Call:
             return {}
         settings = {key: self.kwargs.get(key, getattr(config or own, key)) for key in _RECORDED}
         stops = self.kwargs.get("stop_token_ids") or (config or own).stop_token_ids or (own and own.stop_token_ids)
+        stops = {*(stops or ()), *([self.kwargs["eos_token_id"]] if "eos_token_id" in self.kwargs else [])}
         strings = self.kwargs.get("stop_strings", (config or own).stop_strings)
-        return settings | {"stop_token_ids": sorted(stops or ()), "stop_strings": sorted(strings)}
+        return settings | {"stop_token_ids": sorted(stops), "stop_strings": sorted(strings)}
 
 
 class TokenCollector(genai.StreamerBase):

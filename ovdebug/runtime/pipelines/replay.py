@@ -39,7 +39,7 @@ class ReplaySession:
         self._stepper = Stepper(self._export, device, taps=self._taps, hooks=self._forward, portable=True, **own)
         self._properties = properties
         self.run.backend = building.asked_backend(kind, device, properties) or "GenAI's choice"
-        self.run.properties = self._stepper.properties
+        self.run.properties, self.run.weights = self._stepper.properties, self._stepper.run.weights
         self.run.notes += [
             f"The pipeline runs untapped on {device}. Events come from a replay of its tokens, with built-in ops.",
             *self._stepper.notes,

@@ -11,6 +11,7 @@ from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.exports import Export, part_name
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.layers import choose_among
+from ovdebug.graph.weights import narrowest_weights
 from ovdebug.runtime.devices import predicted_properties
 from ovdebug.runtime.pipelines import building, shadow
 from ovdebug.runtime.pipelines.calls import Call, is_greedy, outcome
@@ -32,9 +33,7 @@ class TappedSession:
         self._export, self._prefix_caching = export, prefix_caching
         self._busy = threading.Lock()
         self._open = False
-        self.run = Run("pipeline", -1, export.name, "CPU")
-        if emulate:
-            self.run.notes.append(f"Each module's output is rounded to {emulate}.")
+        self.run = Run("pipeline", -1, export.name, "CPU", emulate=emulate)
         if any(layer.kind == "state" for layers in chosen.values() for layer in layers):
             self.run.notes.append("KV events show keys and values as they enter the cache, before it rounds them.")
 
@@ -48,6 +47,7 @@ class TappedSession:
         building.register_tap()
         main = max(self._models, key=lambda model: model.graph.is_stateful)
         self.run.properties = predicted_properties(main.graph.model, "CPU", properties)
+        self.run.weights = narrowest_weights(main.graph)
         folder = shadow.shadow_of(self._export.folder)
         # Windows cannot remove a file that is mapped, so what is left of the folder goes when the pipeline does.
         weakref.finalize(self, shadow.remove, folder)
