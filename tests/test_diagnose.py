@@ -322,3 +322,17 @@ def test_sampling_that_both_sides_share_comes_after_a_fault(tiny, tmp_path):
     reference = plants.edit_json(tiny, tmp_path / "a", "generation_config.json", do_sample=True, temperature=2.0)
     result = diagnose(plants.scaled(reference, tmp_path / "b", UP, 2), reference, PROMPT)
     assert [finding.cause for finding in result.findings] == ["layer", "generation-config"]
+
+
+def test_awq_is_not_taken_for_a_fault(tiny, tiny_reference, tmp_path):
+    import nncf
+
+    rows = np.random.default_rng(0).integers(4, 300, (8, 1, 24))
+    fixed = {"attention_mask": np.ones((1, 24), int), "position_ids": np.arange(24)[None], "beam_idx": np.int32([0])}
+    data = nncf.Dataset([{"input_ids": ids} | fixed for ids in rows])
+    models.compress(
+        tiny, tmp_path / "m", mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=32, awq=True, dataset=data
+    )
+    result = diagnose(tmp_path / "m", tiny_reference)
+    assert result.findings[0].cause == "weight-compression"
+    assert any("AWQ" in note for note in result.notes)

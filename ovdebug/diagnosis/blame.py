@@ -25,7 +25,22 @@ def does_harm(case: Case, after: Gap) -> bool:
 
 
 def without_rescaled(case: Case, suspects: list[Verdict]) -> list[Verdict]:
-    """Drop the modules that trade a scale with a later one, as after AWQ. Mending only the first of them does harm."""
+    """Drop the modules that trade a scale with a later one, whose own error says nothing."""
+    rest = _without_traders(case, _without_awq(suspects) if case.survey.awq else suspects)
+    if names := [verdict.reading.module for verdict in suspects if verdict not in rest]:
+        how = "AWQ moved scales between these modules" if case.survey.awq else "These modules trade a scale"
+        case.notes.append(f"{how}, so their own error was not judged: {listing(names, 3)}.")
+    return rest
+
+
+def _without_awq(suspects: list[Verdict]) -> list[Verdict]:
+    """AWQ rescales the same quantised modules in every block, by anything from a few percent to many times."""
+    roles = Counter(role(verdict.reading.name) for verdict in suspects)
+    return [v for v in suspects if not (v.reading.traits.storage and roles[role(v.reading.name)] > 1)]
+
+
+def _without_traders(case: Case, suspects: list[Verdict]) -> list[Verdict]:
+    """Find a trade by experiment: mending only its first module does harm."""
     chains = _chains(suspects)
     if not chains or not does_harm(case, case.gap_assigning(keys(chain[0] for chain in chains))):
         return suspects
@@ -37,8 +52,6 @@ def without_rescaled(case: Case, suspects: list[Verdict]) -> list[Verdict]:
     with_trade = case.gap_assigning(keys(rest)) if rest else case.probe_gap
     if with_trade.distance > 1.25 * case.gap_assigning(keys(suspects)).distance + case.agreement and len(chains) < 3:
         return suspects
-    names = listing([verdict.reading.module for verdict in rescaled], 3)
-    case.notes.append(f"These modules trade a scale among themselves, so their own error says nothing: {names}.")
     return rest
 
 

@@ -135,7 +135,10 @@ class Case:
         """The precisions that the reference was computed with, as far as its trace says."""
         run = self.baseline.trace.run
         emulated = {"INFERENCE_PRECISION_HINT": run.emulate} if run.emulate else {}
-        return run.properties | emulated | {"weights": run.weights or "f32"}
+        settings = run.properties | emulated | {"weights": run.weights or "f32"}
+        if element_type(settings["weights"]).bits >= 16:
+            settings.pop("DYNAMIC_QUANTIZATION_GROUP_SIZE", None)  # It applies to quantised weights only.
+        return settings
 
     @cached_property
     def coarser_reference(self) -> str | None:

@@ -10,6 +10,7 @@ from ovdebug.diagnosis.probe import Moment, Probe, key, outermost
 from ovdebug.diagnosis.rounding import Rounding
 from ovdebug.diagnosis.segments import Segment, find_segments
 from ovdebug.graph.layers import Layer, Point
+from ovdebug.graph.weights import used_awq
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,7 @@ class Survey:
     non_finite: NonFinite | None = None
     properties: dict[str, str] = field(default_factory=dict)
     in_pieces: bool = False
+    awq: bool = False
 
     @property
     def complete(self) -> bool:
@@ -81,6 +83,7 @@ class Survey:
 
 def take_survey(probe: Probe, baseline: Baseline) -> Survey:
     survey = Survey(properties=probe.properties, in_pieces=len(baseline.prompt_ids) > probe.piece)
+    survey.awq = used_awq(probe.graph)
     survey.modules = {key(point): point.layers[0].module for point in probe.points}
     survey.names = {layer.name for point in probe.points for layer in point.layers}
     paired = probe.expected(baseline, 0, probe.points)

@@ -101,6 +101,12 @@ def weights(model: Export | StrPath, weights: str | None = None) -> dict[str, We
     return found
 
 
+def used_awq(graph: Graph) -> bool:
+    """Whether NNCF says that it moved scales between this model's weights."""
+    path = ["nncf", "weight_compression", "awq"]
+    return graph.model.has_rt_info(path) and str(graph.model.get_rt_info(path).value) == "True"
+
+
 def narrowest_weights(graph: Graph) -> str | None:
     """Return the narrowest type that a weight is stored in."""
     types = {Port(weight.stored, 0).element for weight in find_weights(graph).values()}

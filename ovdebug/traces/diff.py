@@ -183,7 +183,8 @@ def diff(
     trivial = only_fed(pair.name for pair in pairs) and all(pair.comparison for pair in pairs)
     if trivial and not parted and (not pairs or not only_fed([*lone[0], *lone[1]])):
         raise OvdebugError(
-            f"Nothing pairs up{' but the ids fed' if pairs else ''}. {a.folder} has {listing(a.names(a.steps[0]), 3)} at steps {listing(a.steps, 3)}; "
+            f"Nothing pairs up{' but the ids fed' if pairs else ''}. "
+            f"{a.folder} has {listing(a.names(a.steps[0]), 3)} at steps {listing(a.steps, 3)}; "
             f"{e.folder} has {listing(e.names(e.steps[0]), 3)} at steps {listing(e.steps, 3)}. "
             "Record the same layers and steps, or give a name map."
         )

@@ -13,9 +13,10 @@ def ask(case: Case) -> Iterator[Finding]:
         return
     if case.probe_gap.distance <= case.agreement:
         return
-    rounded = [
-        r for r in case.survey.readings if r.traits.has_weights and (r.traits.storage or r.traits.constants != "f32")
-    ]
+    cleared = [verdict.reading for verdict in case.verdicts if not verdict.suspect]
+    rounded = [r for r in cleared if r.traits.has_weights and (r.traits.storage or r.traits.constants != "f32")]
+    if not rounded:
+        return
     kinds = Counter(reading.traits.storage or reading.traits.constants for reading in rounded)
     errors = [rms(reading.own) for reading in rounded]
     weights = " and ".join(f"{count} {kind}" for kind, count in kinds.most_common())
