@@ -148,3 +148,11 @@ def test_installed_from_git_and_from_a_wheel_without_the_extra_it_runs_and_diagn
         )
     assert run(command, "diagnose", tiny, "--reference", tiny_reference.folder).stdout.startswith("Healthy")
     assert_refused(run(command, "run", "some-owner/some-model", "-p", "Hi"), "`hf` extra")
+
+
+def test_a_check_runs_a_model_that_is_given_as_its_reference(tiny, tiny_reference, tmp_path):
+    name = "model.layers.1.mlp.down_proj"
+    run = ["run", plants.scaled(tiny, tmp_path / "m", name, -3), "-p", PROMPT, "-n", 6, "--check"]
+    assert ovdebug(*run, tiny).stdout.startswith(f"step 0 {name}: MISMATCH")
+    mended = ovdebug(*run, models.tiny(variant="source"), "--assign", "--tap", name, "--json")
+    assert strict_json(mended)["tokens"] == tiny_reference.tokens

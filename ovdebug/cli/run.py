@@ -3,6 +3,7 @@
 import sys
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,6 +13,8 @@ from ovdebug.cli.console import progress, say, show_json, show_text
 from ovdebug.errors import OvdebugError
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from ovdebug.graph.exports import Export
     from ovdebug.traces.event import Hook
 
@@ -49,7 +52,7 @@ def run(
         bool, typer.Option("--overwrite", help="Replace what --save or --record wrote before.")
     ] = False,
     check: Annotated[
-        Path | None, typer.Option(metavar="REF", help="Compare with a trace or a folder of files.")
+        str | None, typer.Option(metavar="REF", help="Compare with a trace, files, an export or a Hugging Face model.")
     ] = None,
     assign: Annotated[
         bool, typer.Option("--assign", help="Go on with REF's values: at --tap, else the outputs.")
@@ -65,6 +68,7 @@ def run(
     """Generate step by step, or run any IR once on input files."""
     from ovdebug.cli.generation import Job, generate
     from ovdebug.cli.printers import MismatchPrinter, StepPrinter
+    from ovdebug.cli.references import open_reference
     from ovdebug.runtime.prompts import check_prompt
     from ovdebug.runtime.sizes import estimate_trace
     from ovdebug.traces import hooks as stock
@@ -100,10 +104,16 @@ def run(
             stack.enter_context(redirect_stdout(sys.stderr))
         if preview or (tap and not (record or check or save)):
             hooks.append(stock.PrintHook(None if preview else tap, values=preview))
+        subject = model if transformers else _export(model, weights)
+        feed = _read_inputs(subject, inputs, fit, pad) if inputs else {}
         if check:
+            scratch = Path(stack.enter_context(TemporaryDirectory(prefix="ovdebug-", ignore_cleanup_errors=True)))
+            reference = open_reference(check, scratch, prompt or feed, max_new_tokens, chat_template, taps)
             assigned = assign and (tap or (True if inputs else "logits"))
             names, report = options.parse_name_map(name_map), MismatchPrinter()
-            hooks.append(checker := CheckHook(check, assign=assigned, rtol=rtol, atol=atol, names=names, report=report))
+            hooks.append(
+                checker := CheckHook(reference, assign=assigned, rtol=rtol, atol=atol, names=names, report=report)
+            )
             if checker.reference.whole_run and not taps:
                 held = checker.reference.entries(checker.reference.steps[0]).values()
                 taps = list(EVERY_LAYER) if any(entry.kind == "layer" for entry in held) else []
@@ -116,9 +126,8 @@ def run(
         if stop_on_nan:
             hooks.append(stock.StopOnNan())
         try:
-            subject = model if transformers else _export(model, weights)
             if prompt is None:
-                fine = _run_once(subject, inputs, fit, pad, device, taps, hooks, settings, document)
+                fine = _run_once(subject, feed, device, taps, hooks, settings, document)
             else:
                 job = Job(prompt, max_new_tokens, chat_template, taps, hooks, StepPrinter(document, top, as_json))
                 if record and not statistics_only and not isinstance(subject, str):
@@ -145,25 +154,26 @@ def _export(model: str, weights: str | None) -> "Export":
         return find_export(model, weights, doing)
 
 
+def _read_inputs(model: "Export | str", inputs: list[str], fit: Any, pad: int) -> "dict[str, np.ndarray]":
+    from ovdebug.graph.exports import find_export
+    from ovdebug.graph.ir import Graph
+    from ovdebug.runtime.inputs import read_inputs
+
+    return read_inputs(Graph.read(find_export(model).xml), options.parse_pairs(inputs, "--input"), fit, pad)
+
+
 def _run_once(
-    model: "Export | str",
-    inputs: list[str] | None,
-    fit: Any,
-    pad: int,
+    export: "Export | str",
+    feed: "dict[str, np.ndarray]",
     device: str,
     taps: list[str],
     hooks: "list[Hook]",
     settings: dict[str, Any],
     document: dict[str, Any],
 ) -> bool:
-    from ovdebug.graph.exports import find_export
-    from ovdebug.graph.ir import Graph
-    from ovdebug.runtime.inputs import read_inputs
     from ovdebug.runtime.plain import infer
     from ovdebug.tensors.preview import preview
 
-    export = find_export(model)
-    feed = read_inputs(Graph.read(export.xml), options.parse_pairs(inputs, "--input"), fit, pad)
     outputs = infer(export, feed, device, taps=taps, hooks=hooks, **settings)
     document["outputs"] = shown = {name: preview(values, name) for name, values in outputs.items()}
     for one in shown.values():

@@ -127,7 +127,7 @@ def _from_source(
 def _from_export(
     export: Export, jobs: Sequence[tuple[str, bool]], steps: int, taps: Sequence[str], folder: Path
 ) -> Iterator[dict[str, Any]]:
-    stepper = Stepper(export, "CPU", taps=taps, **FULL_PRECISION)  # type: ignore[arg-type]
+    stepper = Stepper(export, "CPU", taps=taps, **FULL_PRECISION)
     for index, (prompt, chat_template) in enumerate(jobs):
         with record(folder / str(index)) as hook, stepper:
             stepper.hooks[:] = [hook]

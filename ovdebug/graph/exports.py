@@ -113,6 +113,11 @@ def find_export(model: "Export | StrPath", weights: str | None = None, progress:
     return Export(name, path, irs)
 
 
+def is_export(path: Path) -> bool:
+    """Whether a path is an IR or a folder of them."""
+    return path.suffix.lower() == ".xml" or (path.is_dir() and bool(model_irs(path)))
+
+
 def model_irs(folder: Path) -> tuple[Path, ...]:
     """Return the IRs of a folder, without the tokenizer's."""
     if (folder / MAIN_IR).is_file():

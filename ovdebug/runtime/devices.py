@@ -19,7 +19,7 @@ PIPELINE_PROPERTIES = ("ATTENTION_BACKEND", "scheduler_config", "draft_model", "
 # The limits of GenAI's NPU pipeline, with its defaults.
 NPU_LIMITS = {"MAX_PROMPT_LEN": 1024, "MIN_RESPONSE_LEN": 128}
 # The settings that trade accuracy for speed, each with the value that trades none.
-FULL_PRECISION = {
+FULL_PRECISION: dict[str, Any] = {
     "KV_CACHE_PRECISION": "f32",
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
     "INFERENCE_PRECISION_HINT": "f32",

@@ -4,14 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ovdebug.checks.comparison import Comparison
 from ovdebug.cli.console import progress, say
 from ovdebug.errors import OvdebugError
 from ovdebug.formats import registry
 from ovdebug.formats.stored import Stored, Wanted
-from ovdebug.graph.exports import find_export
+from ovdebug.graph.exports import find_export, is_export
 from ovdebug.reference.following import Follower
 from ovdebug.reference.language import is_source
 from ovdebug.runtime.devices import FULL_PRECISION
@@ -42,7 +41,7 @@ class Reference:
         self._warned = False
         if is_source(name):
             self.kind = "transformers in f32"
-        elif Path(name).exists() and Path(name).suffix.lower() != ".xml" and not any(Path(name).glob("*.xml")):
+        elif Path(name).exists() and not is_export(Path(name)):
             self._trace = Trace(name)
             self.kind = "a trace" if self._trace.recorded else "tensor files"
             if self._trace.statistics_only:
@@ -106,7 +105,7 @@ class Reference:
 
 class _ExportFollower:
     def __init__(self, name: str) -> None:
-        self._stepper = Stepper(name, "CPU", taps=EVERY_LAYER, hooks=self._see, **dict[str, Any](FULL_PRECISION))
+        self._stepper = Stepper(name, "CPU", taps=EVERY_LAYER, hooks=self._see, **FULL_PRECISION)
         self._hook: Hook | None = None
         self._whole = False
 

@@ -125,7 +125,7 @@ def open_pipeline(
     try:
         yield pipeline
     finally:
-        # The session goes with the pipeline, and with it the scratch folder.
+        # Kept, so that its scratch folder is removed only once the pipeline has let go of the files.
         pipeline._kept, pipeline._session = session, None
     finish(all_hooks)
 
