@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 from functools import cache
 
@@ -94,7 +95,10 @@ def test_a_reference_that_does_not_exist_is_refused_at_once(tmp_path):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no pseudo-terminals that pexpect can drive")
 def test_a_terminal_completes_remembers_and_survives_ctrl_c(tmp_path):
+    import termios
+
     import pexpect
+    from pexpect.fdpexpect import fdspawn
 
     # Without a stop token, `continue` runs until it is interrupted.
     model = tmp_path / "model"
@@ -105,7 +109,14 @@ def test_a_terminal_completes_remembers_and_survives_ctrl_c(tmp_path):
     arguments = ["-m", "ovdebug", "debug", str(model), "-p", PROMPT, "--no-chat-template", "-n", "1000000", *EXACT]
     env = os.environ | {"HOME": str(tmp_path), "XDG_STATE_HOME": str(tmp_path), "TERM": "xterm", "NO_COLOR": "1"}
     env["PROMPT_TOOLKIT_NO_CPR"] = "1"
-    child = pexpect.spawn(sys.executable, arguments, env=env, encoding="utf-8", timeout=60, dimensions=(50, 200))
+    # pexpect.spawn would run Python in a fork of this process, where OpenVINO's threads are gone.
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (50, 200))
+    launch = f"import os, signal, sys; os.login_tty({theirs}); signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    launch += "os.execv(sys.executable, [sys.executable, *sys.argv[1:]])"
+    process = subprocess.Popen([sys.executable, "-c", launch, *arguments], env=env, pass_fds=[theirs])
+    os.close(theirs)
+    child = fdspawn(ours, encoding="utf-8", timeout=60)
 
     def enter(keys, expected):
         child.expect_exact("\x1b[?2004h")  # The line editor has taken the terminal.
@@ -125,16 +136,17 @@ def test_a_terminal_completes_remembers_and_survives_ctrl_c(tmp_path):
         child.expect(r"step 1 model.layers.2.mlp.gate_proj: f32\[1,1,128\]")
         enter("half a line\x03", r"\x1b\[\?2004l")
         enter("continue\r", r"\n +6  \d+\[")
-        child.sendintr()
+        child.send("\x03")
         child.expect(r"Interrupted at step (\d+):")
         reached = int(child.match[1])
         enter(f"back {reached - 4}\r", "at step 4")
         enter("step 3\r", r"\n +7  \d+\[")
         assert reply_ids(enter("tokens\r", r"reply \(8\):.*\n")[0]) == greedy(8, [*greedy(1), 100])
         enter("\x04", pexpect.EOF)
+        assert process.wait(60) == 0
     finally:
+        process.kill()
         child.close()
-    assert child.exitstatus == 0
     assert "+force 100" in next(tmp_path.rglob("history")).read_text()
 
 

@@ -27,7 +27,7 @@ def test_no_sample_goes_untested():
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_sample(name, capsys):
-    runpy.run_path(ROOT / "samples" / f"{name}.py", run_name="__main__")
+    runpy.run_path(str(ROOT / "samples" / f"{name}.py"), run_name="__main__")
     output = capsys.readouterr().out
     for text in EXPECTED[name]:
         assert text in output

@@ -18,6 +18,7 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape) // width, width
 
 
+@np.errstate(invalid="ignore")  # A signalling NaN is a value like any other here.
 def thumbnail(shape: Sequence[int], flat: Callable[[int, int], np.ndarray]) -> np.ndarray:
     """Return a grid in which each cell holds the value of largest magnitude in its part of a non-empty tensor.
 
