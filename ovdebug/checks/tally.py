@@ -41,26 +41,32 @@ class Tally:
         self.shared_nans += later.shared_nans
         self._add_norms(later.difference_norm, later.actual_norm, later.expected_norm, later.product)
 
-    def add_plain(self, start: int, actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> bool:
+    def add_plain(
+        self, start: int, actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance, scratch: np.ndarray
+    ) -> bool:
         """Add a piece in f32 arithmetic. Return False, adding nothing, when its values are too special for that."""
-        gap = actual - expected
-        gg, aa, ee = float(gap @ gap), float(actual @ actual), float(expected @ expected)
+        gap, spare = scratch[0, : actual.size], scratch[1, : actual.size]
+        np.subtract(actual, expected, out=gap)
+        gg, aa, ee = float(gap.dot(gap)), float(actual.dot(actual)), float(expected.dot(expected))
         if not (1e-20 < aa < 1e30 and 1e-20 < ee < 1e30):
             return False
-        np.abs(gap, out=gap)
-        at = int(gap.argmax())
+        at = int(np.abs(gap, out=gap).argmax())
         largest = float(gap[at])
         if 0 < largest < 1e-15:
             return False
         # The product follows from the norms, unless they are so unlike that it would cancel.
-        product = (aa + ee - gg) / 2 if gg < min(aa, ee) else float(actual @ expected)
+        product = (aa + ee - gg) / 2 if gg < min(aa, ee) else float(actual.dot(expected))
         self._add_norms(math.sqrt(gg), math.sqrt(aa), math.sqrt(ee), product)
         self._add_largest(start, at, largest)
-        if largest > tolerance.atol:
-            limit = np.abs(expected)
-            limit *= tolerance.rtol
-            limit += tolerance.atol
-            self._add_mismatches(start, gap > limit, gap, at)
+        if largest <= tolerance.atol:
+            return True
+        # Until one fails, most pieces pass on rtol alone, which takes fewer passes to see.
+        if not self.mismatches and np.abs(np.divide(gap, expected, out=spare), out=spare).max() <= tolerance.rtol:
+            return True
+        limit = np.abs(expected, out=spare)
+        limit *= tolerance.rtol
+        limit += tolerance.atol
+        self._add_mismatches(start, gap > limit, gap, at)
         return True
 
     def add_exact(self, start: int, actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> None:
@@ -134,15 +140,18 @@ def tally(actual: View, expected: View, tolerance: Tolerance) -> Tally:
 def _tally_range(actual: View, expected: View, tolerance: Tolerance, begin: int, end: int) -> Tally:
     result = Tally()
     plain = all(view.element.kind == "float" and view.element.bits <= 32 for view in (actual, expected))
+    # f32 pieces are larger, so that the threads hand the GIL over less often.
+    piece = 2 * CHUNK if plain else CHUNK
+    scratch = np.empty((2, min(piece, end - begin) * plain), np.float32)
     with np.errstate(all="ignore"):
-        for start in range(begin, end, CHUNK):
-            a, e = (view.flat(start, min(start + CHUNK, end)) for view in (actual, expected))
+        for start in range(begin, end, piece):
+            a, e = (view.flat(start, min(start + piece, end)) for view in (actual, expected))
             if actual.element.kind == "string":
                 result.add_strings(start, a, e)
                 continue
             a = a.astype(np.float32 if plain else actual.element.wide, copy=False)
             e = e.astype(np.float32 if plain else expected.element.wide, copy=False)
-            if not (plain and result.add_plain(start, a, e, tolerance)):
+            if not (plain and result.add_plain(start, a, e, tolerance, scratch)):
                 result.add_exact(start, a, e, tolerance)
     return result
 

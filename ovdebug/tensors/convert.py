@@ -93,7 +93,6 @@ def conform(values: Any, element: ElementType, shape: tuple[int, ...]) -> np.nda
 
 def pass_through(source: Any, target: Any) -> np.ndarray:
     """Copy an `ov.Tensor` into another of its type, which takes its shape. Return a further copy of the values."""
-    target.shape = source.shape
     source.copy_to(target)
     data = source.data
     return (data if data.dtype.char in _LABELLED_TRULY else to_numpy(source)).copy()
