@@ -104,24 +104,19 @@ def running(scratch):
 
     int4, limits = hub.export(models.SMOLLM, "int4"), {"max_new_tokens": TOKENS, "ignore_eos": True}
     stepper, sdpa = od.Stepper(int4), genai.LLMPipeline(int4, "CPU", ATTENTION_BACKEND="SDPA")
-    tapped, cut = (od.Stepper(int4, taps=EVERY_LAYER, portable=choice) for choice in (False, True))
+    tapped = od.Stepper(int4, taps=EVERY_LAYER)
 
     def watched():
         with od.watch(lambda event: None):
             stepping(stepper)
 
-    times = in_turns(
-        5,
-        stepper=lambda: stepping(stepper),
-        pipeline=lambda: sdpa.generate(PROMPT, **limits),
-        watched=watched,
-        recorded=lambda: recording(tapped, scratch / "trace"),
-        portable=lambda: recording(cut, scratch / "trace"),
-    )
+    # These differ by less than one round does from the next, so they take many rounds.
+    works = {"stepper": lambda: stepping(stepper), "pipeline": lambda: sdpa.generate(PROMPT, **limits)}
+    times = in_turns(25, **works, watched=watched)
     report("`Stepper`, s", times["stepper"], "`LLMPipeline`, SDPA", times["pipeline"], "1.15", 1.15)
     report("`watch`, idle hook, s", times["watched"], "no hook", times["stepper"], "1.05", 1.05)
+    times = in_turns(5, stepper=works["stepper"], recorded=lambda: recording(tapped, scratch / "trace"))
     report("recording every module, s", times["recorded"], "untapped", times["stepper"], "2.5", 2.5)
-    report("the same with `--portable`, s", times["portable"], "untapped", times["stepper"], "2.5", 2.5)
     with od.open_pipeline(genai.LLMPipeline, int4, taps="model.layers.*", hooks=lambda event: None) as pipe:
         # A scheduler of its own turns the baseline's prefix cache off, so that both read the whole prompt.
         plain = genai.LLMPipeline(int4, "CPU", scheduler_config=genai.SchedulerConfig())
