@@ -30,8 +30,8 @@ def layers(
     as_json: options.Json = False,
 ) -> None:
     """List a model's layers with their shapes, weight types and quantisation."""
-    from ovdebug.graph.exports import find_export, part_name
-    from ovdebug.graph.ir import Graph
+    from ovdebug.graph.exports import find_export
+    from ovdebug.graph.ir import read_graphs
     from ovdebug.graph.layers import choose_among
     from ovdebug.graph.weights import find_weights
     from ovdebug.report.tables import table
@@ -43,7 +43,7 @@ def layers(
         return _show_weight(export, weight, reference, as_json)
     if reference is not None:
         raise OvdebugError("--reference compares one weight. Choose it with --weight LAYER.")
-    graphs = {part_name(xml) if len(export.irs) > 1 else None: Graph.read(xml) for xml in export.irs}
+    graphs = read_graphs(export)
     rows: list[dict[str, Any]] = []
     for label, chosen in choose_among(graphs, tap or ["**"]).items():
         found = find_weights(graphs[label])

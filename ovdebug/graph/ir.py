@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import openvino as ov
 
 from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.graph.exports import Export, part_name
 
 _MODULE = re.compile(r"__module\.([^/]+)")
 _TRACED_OP = re.compile(r"(?:^|/)(?:aten|prim|ov_ext)::[^/]*/[A-Za-z]+(?:_(\d+))?")
@@ -127,6 +128,11 @@ class Graph:
                 near = [reader for reader, _ in node.consumers if reader.role == "data"]
                 near += [port.node for port in node.data_inputs] if len(node.data_inputs) > 1 else []
                 node.module = common_module(other.module for other in near if other.module is not None)
+
+
+def read_graphs(export: Export) -> dict[str | None, Graph]:
+    """Read an export's models under the names that events give them. A lone model has none."""
+    return {part_name(xml) if len(export.irs) > 1 else None: Graph.read(xml) for xml in export.irs}
 
 
 @cache

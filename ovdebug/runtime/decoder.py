@@ -12,12 +12,9 @@ from ovdebug.runtime.devices import Properties, effective_properties, is_npu, np
 from ovdebug.runtime.request import Request, Visit
 from ovdebug.tensors.convert import to_numpy, to_tensor
 
-# The cache is [batch, heads, tokens, head size].
-TOKEN_AXIS = 2
-
 
 class Decoder:
-    """One sequence in a model that keeps its own cache. `length` counts the tokens in it."""
+    """One sequence in a model that keeps its own cache, as [batch, heads, `length`, head size]."""
 
     def __init__(
         self,

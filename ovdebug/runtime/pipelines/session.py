@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ovdebug.errors import OvdebugError, native_reason
-from ovdebug.graph.exports import Export, part_name
-from ovdebug.graph.ir import Graph
+from ovdebug.graph.exports import Export
+from ovdebug.graph.ir import read_graphs
 from ovdebug.graph.layers import choose_among
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.runtime.devices import predicted_properties
@@ -27,7 +27,7 @@ class TappedSession:
     def __init__(
         self, export: Export, taps: Sequence[str], hooks: Sequence[Hook], emulate: str | None, prefix_caching: bool
     ) -> None:
-        graphs = {part_name(xml) if len(export.irs) > 1 else None: Graph.read(xml) for xml in export.irs}
+        graphs = read_graphs(export)
         chosen = choose_among(graphs, taps)
         self._models = [TappedModel(graph, chosen[label], hooks, label, emulate) for label, graph in graphs.items()]
         self._export, self._prefix_caching = export, prefix_caching
