@@ -19,9 +19,9 @@ import openvino_genai as genai
 
 import ovdebug as od
 from benchmarks.faults import KINDS, Site
-from ovdebug.graph import hub
 from ovdebug.graph.language import language_inputs
-from ovdebug.reference.language import Transformers
+from ovdebug.models import hub
+from ovdebug.runners.pytorch.language import Transformers
 from ovdebug.traces.patterns import EVERY_LAYER
 from tests import models
 

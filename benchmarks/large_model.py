@@ -7,7 +7,7 @@ import torch
 from optimum.intel import OVModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from ovdebug.graph import hub
+from ovdebug.models import hub
 from tests import models
 
 folder = Path(sys.argv[1])

@@ -13,7 +13,7 @@ import numpy as np
 
 import ovdebug as od
 from benchmarks.timing import extra_memory, in_turns, process, report
-from ovdebug.graph import hub
+from ovdebug.models import hub
 from ovdebug.traces.patterns import EVERY_LAYER
 from tests import models
 

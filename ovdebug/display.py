@@ -1,4 +1,13 @@
-"""Lets a result show itself in a notebook."""
+"""Lets a result show itself in a notebook, without knowing what renders it."""
+
+from collections.abc import Callable
+
+_renderers: list[Callable[[object], str]] = []
+
+
+def render_with(renderer: Callable[[object], str]) -> None:
+    """Set the function that turns a result into HTML."""
+    _renderers[:] = [renderer]
 
 
 class Displayed:
@@ -7,7 +16,4 @@ class Displayed:
     __slots__ = ()
 
     def _repr_html_(self) -> str:
-        # Jupyter asks the object itself, so this one import points up the layers. It runs only when Jupyter asks.
-        from ovdebug.report.html.notebook import fragment
-
-        return fragment(self)
+        return _renderers[0](self)

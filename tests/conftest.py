@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from ovdebug.graph import hub
+from ovdebug.models import hub
 from tests import models
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"

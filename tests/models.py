@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ovdebug import telemetry
-from ovdebug.graph import hub
+from ovdebug.models import hub
 from tests.commands import ROOT, python
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -15,6 +15,9 @@ WHISPER = "openai/whisper-tiny"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 PROMPT = "Why is the sky blue?"
+# Many CPUs infer in bf16 unless told. A test that compares with an f32 oracle asks for f32.
+F32 = {"INFERENCE_PRECISION_HINT": "f32"}
+F32_FLAG = "--property=INFERENCE_PRECISION_HINT=f32"
 
 # Raise it when a tiny model's recipe changes.
 RECIPE = 1

@@ -9,8 +9,8 @@ import typer
 
 from ovdebug import __version__, telemetry
 from ovdebug.cli import compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
-from ovdebug.cli.console import say
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
+from ovdebug.report.console import say
 
 app = typer.Typer(
     no_args_is_help=True,

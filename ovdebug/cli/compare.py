@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from ovdebug.cli import options, pages
-from ovdebug.cli.console import show_json, show_text
 from ovdebug.errors import OvdebugError
+from ovdebug.report.console import show_json, show_text
 
 
 def compare(

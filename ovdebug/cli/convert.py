@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ovdebug.cli import options
-from ovdebug.cli.console import show_json, show_text
+from ovdebug.report.console import show_json, show_text
 
 
 def convert(

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from ovdebug.cli import options
-from ovdebug.cli.console import progress
+from ovdebug.report.console import progress
 
 
 def debug(
@@ -23,12 +23,12 @@ def debug(
     emulate: options.Emulate = None,
 ) -> None:
     """Step through a generation at a prompt, or by commands from a pipe."""
-    from ovdebug.cli.debugger.commands import Commands
-    from ovdebug.cli.debugger.references import Reference
-    from ovdebug.cli.debugger.terminal import converse
-    from ovdebug.cli.debugger.timeline import Timeline
-    from ovdebug.graph.exports import find_export
-    from ovdebug.runtime.prompts import check_prompt
+    from ovdebug.debugger.commands import Commands
+    from ovdebug.debugger.references import Reference
+    from ovdebug.debugger.terminal import converse
+    from ovdebug.debugger.timeline import Timeline
+    from ovdebug.models.exports import find_export
+    from ovdebug.runners.prompts import check_prompt
 
     check_prompt(prompt)
     settings = options.parse_properties(properties) | {"portable": portable, "emulate": emulate}

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ovdebug.cli import options, pages
-from ovdebug.cli.console import progress, show_json, show_text
+from ovdebug.report.console import progress, show_json, show_text
 
 
 def diagnose(

@@ -1,13 +1,13 @@
 """`ovdebug env`."""
 
 from ovdebug.cli import options
-from ovdebug.cli.console import show_json, show_text
+from ovdebug.report.console import show_json, show_text
 
 
 def env(as_json: options.Json = False) -> None:
     """Print devices, drivers, precisions and versions for a bug report."""
     from ovdebug.report.tables import table
-    from ovdebug.runtime.environment import describe_environment
+    from ovdebug.runners.environment import describe_environment
 
     found = describe_environment()
     if as_json:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import openvino_genai
 
-from ovdebug.cli.console import progress
 from ovdebug.cli.printers import StepPrinter
-from ovdebug.graph.exports import Export
-from ovdebug.reference.language import Transformers
-from ovdebug.runtime.pipelines.calls import TokenCollector
-from ovdebug.runtime.pipelines.opening import TapCheck, open_pipeline
-from ovdebug.runtime.step import Step, added_text
-from ovdebug.runtime.stepper import Stepper
+from ovdebug.models.exports import Export
+from ovdebug.report.console import progress
+from ovdebug.runners.pipelines.calls import TokenCollector
+from ovdebug.runners.pipelines.opening import TapCheck, open_pipeline
+from ovdebug.runners.pytorch.language import Transformers
+from ovdebug.runners.step import Step, added_text
+from ovdebug.runners.stepper import Stepper
 from ovdebug.text import counted
 from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.event import Event, Hook, Run, finish

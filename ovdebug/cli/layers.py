@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ovdebug.cli import options
-from ovdebug.cli.console import progress, show_json, show_text
 from ovdebug.errors import OvdebugError
+from ovdebug.report.console import progress, show_json, show_text
 from ovdebug.text import nearest
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from ovdebug.graph.exports import Export
+    from ovdebug.models.exports import Export
 
 
 def layers(
@@ -30,12 +30,12 @@ def layers(
     as_json: options.Json = False,
 ) -> None:
     """List a model's layers with their shapes, weight types and quantisation."""
-    from ovdebug.graph.exports import find_export
     from ovdebug.graph.ir import read_graphs
     from ovdebug.graph.layers import choose_among
     from ovdebug.graph.weights import find_weights
+    from ovdebug.models.exports import find_export
     from ovdebug.report.tables import table
-    from ovdebug.runtime.plain import type_text
+    from ovdebug.runners.plain import type_text
 
     with progress() as doing:
         export = find_export(model, weights, doing)
@@ -86,6 +86,6 @@ def _matrix(model: "Export | str", name: str) -> "tuple[str, np.ndarray]":
 
 
 def _source_matrix(reference: str, name: str) -> "np.ndarray":
-    from ovdebug.reference.language import Transformers, is_source
+    from ovdebug.runners.pytorch.language import Transformers, is_source
 
     return Transformers(reference).matrix(name) if is_source(reference) else _matrix(reference, name)[1]

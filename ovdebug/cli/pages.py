@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ovdebug.cli.console import say
 from ovdebug.errors import OvdebugError
+from ovdebug.report.console import say
 
 if TYPE_CHECKING:
     from ovdebug.checks.comparison import Comparison

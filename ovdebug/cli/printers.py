@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ovdebug.cli.console import show_text
+from ovdebug.report.console import show_text
 from ovdebug.report.steps import HEADER, step_document, step_row
-from ovdebug.runtime.step import Step
+from ovdebug.runners.step import Step
 from ovdebug.traces.checking import Checked
 
 _LISTED_MISMATCHES = 40

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from ovdebug.cli import options
-from ovdebug.cli.console import progress, show_json, show_text
 from ovdebug.errors import OvdebugError
 from ovdebug.files import write_text
+from ovdebug.report.console import progress, show_json, show_text
 
 
 def recipe(
@@ -31,7 +31,7 @@ def recipe(
     _check_output(output)
     texts = None if prompts is None else options.read_prompts(prompts)
 
-    from ovdebug.diagnosis.recipe.search import find_recipe
+    from ovdebug.recipe.search import find_recipe
     from ovdebug.report.documents import plain
     from ovdebug.report.recipes import recipe_text
 

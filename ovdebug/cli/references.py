@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ovdebug.cli.console import progress
 from ovdebug.errors import OvdebugError
-from ovdebug.graph.exports import is_export
-from ovdebug.reference.language import Transformers, is_source
-from ovdebug.runtime.devices import FULL_PRECISION
-from ovdebug.runtime.plain import infer
-from ovdebug.runtime.stepper import Stepper
+from ovdebug.models.exports import is_export
+from ovdebug.report.console import progress
+from ovdebug.runners.devices import FULL_PRECISION
+from ovdebug.runners.plain import infer
+from ovdebug.runners.pytorch.language import Transformers, is_source
+from ovdebug.runners.stepper import Stepper
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.recorder import record
 from ovdebug.traces.trace import Trace

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ovdebug.cli import options
-from ovdebug.cli.console import progress, say, show_json, show_text
 from ovdebug.errors import OvdebugError
+from ovdebug.report.console import progress, say, show_json, show_text
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from ovdebug.graph.exports import Export
+    from ovdebug.models.exports import Export
     from ovdebug.traces.event import Hook
 
 
@@ -69,8 +69,8 @@ def run(
     from ovdebug.cli.generation import Job, generate
     from ovdebug.cli.printers import MismatchPrinter, StepPrinter
     from ovdebug.cli.references import open_reference
-    from ovdebug.runtime.prompts import check_prompt
-    from ovdebug.runtime.sizes import estimate_trace
+    from ovdebug.runners.prompts import check_prompt
+    from ovdebug.runners.sizes import estimate_trace
     from ovdebug.traces import hooks as stock
     from ovdebug.traces.checking import CheckHook
     from ovdebug.traces.patterns import EVERY_LAYER
@@ -148,16 +148,16 @@ def run(
 
 
 def _export(model: str, weights: str | None) -> "Export":
-    from ovdebug.graph.exports import find_export
+    from ovdebug.models.exports import find_export
 
     with progress() as doing:
         return find_export(model, weights, doing)
 
 
 def _read_inputs(model: "Export | str", inputs: list[str], fit: Any, pad: int) -> "dict[str, np.ndarray]":
-    from ovdebug.graph.exports import find_export
     from ovdebug.graph.ir import Graph
-    from ovdebug.runtime.inputs import read_inputs
+    from ovdebug.models.exports import find_export
+    from ovdebug.runners.inputs import read_inputs
 
     return read_inputs(Graph.read(find_export(model).xml), options.parse_pairs(inputs, "--input"), fit, pad)
 
@@ -171,7 +171,7 @@ def _run_once(
     settings: dict[str, Any],
     document: dict[str, Any],
 ) -> bool:
-    from ovdebug.runtime.plain import infer
+    from ovdebug.runners.plain import infer
     from ovdebug.tensors.preview import preview
 
     outputs = infer(export, feed, device, taps=taps, hooks=hooks, **settings)

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug.cli import options
-from ovdebug.cli.console import show_json, show_text
 from ovdebug.errors import OvdebugError
+from ovdebug.report.console import show_json, show_text
 
 _LISTED = 20
 

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from ovdebug.cli import options
-from ovdebug.cli.console import progress, show_json, show_text
 from ovdebug.errors import OvdebugError
+from ovdebug.report.console import progress, show_json, show_text
 
 
 def tokens(
@@ -19,8 +19,8 @@ def tokens(
     as_json: options.Json = False,
 ) -> None:
     """Turn text into the ids that GenAI feeds, or ids into text."""
-    from ovdebug.graph.exports import find_export
-    from ovdebug.runtime.prompts import encode_prompt, render_prompt
+    from ovdebug.models.exports import find_export
+    from ovdebug.runners.prompts import encode_prompt, render_prompt
     from ovdebug.text import counted
     from ovdebug.tokens.vocabulary import Vocabulary
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
-from ovdebug.graph.exports import Export, find_export
-from ovdebug.graph.hub import Progress
-from ovdebug.reference.language import Transformers, is_source
-from ovdebug.runtime.devices import FULL_PRECISION
-from ovdebug.runtime.prompts import non_greedy
-from ovdebug.runtime.stepper import Stepper
+from ovdebug.models.exports import Export, find_export
+from ovdebug.models.hub import Progress
+from ovdebug.runners.devices import FULL_PRECISION
+from ovdebug.runners.prompts import non_greedy
+from ovdebug.runners.pytorch.language import Transformers, is_source
+from ovdebug.runners.stepper import Stepper
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces import layout

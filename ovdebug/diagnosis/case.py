@@ -15,7 +15,7 @@ from ovdebug.diagnosis.subject import Answer, Subject
 from ovdebug.diagnosis.survey import Survey, take_survey
 from ovdebug.diagnosis.suspects import SAME_WEIGHTS, Verdict, compression_ratio, judge
 from ovdebug.errors import OvdebugError
-from ovdebug.runtime.devices import is_npu
+from ovdebug.runners.devices import is_npu
 from ovdebug.tensors.elements import element_type
 from ovdebug.tokens.vocabulary import Vocabulary
 

@@ -36,14 +36,14 @@ from ovdebug.diagnosis.reproducer import check_folder, write_reproducer
 from ovdebug.diagnosis.subject import Subject
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.files import StrPath
-from ovdebug.graph.exports import MAIN_IR, Export, find_export
-from ovdebug.graph.hub import Progress
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model
-from ovdebug.runtime.devices import check_device, is_npu, npu_limits
-from ovdebug.runtime.prompts import check_generation, encode_prompt
-from ovdebug.runtime.request import check_emulation
-from ovdebug.runtime.sizes import estimate_trace
+from ovdebug.models.exports import MAIN_IR, Export, find_export
+from ovdebug.models.hub import Progress
+from ovdebug.runners.devices import check_device, is_npu, npu_limits
+from ovdebug.runners.prompts import check_generation, encode_prompt
+from ovdebug.runners.request import check_emulation
+from ovdebug.runners.sizes import estimate_trace
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.recorder import versions
 from ovdebug.traces.trace import Trace

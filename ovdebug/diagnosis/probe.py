@@ -14,10 +14,10 @@ from ovdebug.diagnosis.baseline import Baseline
 from ovdebug.diagnosis.subject import Subject
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.layers import Layer, Point, find_layers, group
-from ovdebug.runtime.decoder import Decoder
-from ovdebug.runtime.devices import is_npu, unquantised
-from ovdebug.runtime.sizes import bytes_per_token
-from ovdebug.runtime.static import StaticDecoder
+from ovdebug.runners.decoder import Decoder
+from ovdebug.runners.devices import is_npu, unquantised
+from ovdebug.runners.sizes import bytes_per_token
+from ovdebug.runners.static import StaticDecoder
 
 # A pass holds every layer of the tokens that it reads, twice. A prompt that would take more is read in pieces.
 _PASS_BYTES = 1 << 30

@@ -15,7 +15,7 @@ from ovdebug.graph.extraction import extract
 from ovdebug.graph.ir import Graph, within
 from ovdebug.graph.language import language_inputs
 from ovdebug.graph.layers import find_layers
-from ovdebug.runtime.devices import plugin_properties, property_text, unquantised
+from ovdebug.runners.devices import plugin_properties, property_text, unquantised
 
 
 def check_folder(folder: Path) -> None:

@@ -10,14 +10,14 @@ import numpy as np
 import openvino_genai as genai
 
 from ovdebug.errors import OvdebugError, native_reason
-from ovdebug.graph.exports import Export
-from ovdebug.graph.hub import Progress
-from ovdebug.runtime.devices import PIPELINE_PROPERTIES, runs_python_ops
-from ovdebug.runtime.pipelines import building
-from ovdebug.runtime.pipelines.calls import Call, TokenCollector, outcome
-from ovdebug.runtime.pipelines.opening import open_pipeline
-from ovdebug.runtime.prompts import encode_prompt
-from ovdebug.runtime.stepper import Stepper
+from ovdebug.models.exports import Export
+from ovdebug.models.hub import Progress
+from ovdebug.runners.devices import PIPELINE_PROPERTIES, runs_python_ops
+from ovdebug.runners.pipelines import building
+from ovdebug.runners.pipelines.calls import Call, TokenCollector, outcome
+from ovdebug.runners.pipelines.opening import open_pipeline
+from ovdebug.runners.prompts import encode_prompt
+from ovdebug.runners.stepper import Stepper
 from ovdebug.tensors.convert import to_tensor
 from ovdebug.traces.event import Event
 

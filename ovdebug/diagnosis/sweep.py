@@ -6,8 +6,8 @@ from ovdebug.diagnosis.baseline import Baseline
 from ovdebug.diagnosis.findings import Trial
 from ovdebug.diagnosis.gap import AGREEMENT, Gap
 from ovdebug.diagnosis.subject import Subject
-from ovdebug.graph.exports import Export
-from ovdebug.runtime.prompts import encode_prompt
+from ovdebug.models.exports import Export
+from ovdebug.runners.prompts import encode_prompt
 
 STEPS = 4
 # Healthy error drifts with the length. A fault is a jump by this factor over the shorter prompts'.

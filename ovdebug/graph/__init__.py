@@ -1,4 +1,4 @@
-"""Model folders, the module paths of an IR, its weights, and inserting taps and cuts."""
+"""The module paths of an IR, its weights, and inserting taps and cuts."""
 
 from ovdebug import telemetry
 

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import openvino as ov
 
 from ovdebug.errors import OvdebugError, native_reason
-from ovdebug.graph.exports import Export, part_name
+from ovdebug.models.exports import Export, part_name
 
 _MODULE = re.compile(r"__module\.([^/]+)")
 _TRACED_OP = re.compile(r"(?:^|/)(?:aten|prim|ov_ext)::[^/]*/[A-Za-z]+(?:_(\d+))?")

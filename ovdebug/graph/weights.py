@@ -8,8 +8,8 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
-from ovdebug.graph.exports import Export, find_export
 from ovdebug.graph.ir import Graph, Node, Port, upstream
+from ovdebug.models.exports import Export, find_export
 from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.description import Quantisation, TensorType
 from ovdebug.tensors.elements import element_type

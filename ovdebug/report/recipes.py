@@ -1,6 +1,6 @@
 """A compression recipe's contest, as text."""
 
-from ovdebug.diagnosis.recipe.results import Recipe
+from ovdebug.recipe.results import Recipe
 from ovdebug.report.tables import table
 from ovdebug.text import byte_size, counted
 

@@ -1,6 +1,6 @@
 """Steps of generation as rows of text."""
 
-from ovdebug.runtime.step import Step
+from ovdebug.runners.step import Step
 
 HEADER = f"{'step':>4}  {'token':<24} {'prob':>6} {'margin':>7}  runners-up"
 

@@ -7,7 +7,7 @@ import numpy as np
 from ovdebug.diagnosis.case import Case
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.gap import Gap
-from ovdebug.runtime.devices import is_npu
+from ovdebug.runners.devices import is_npu
 
 
 def ask(case: Case) -> Iterator[Finding]:

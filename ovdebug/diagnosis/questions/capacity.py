@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ovdebug.diagnosis.case import Case
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.subject import Subject
-from ovdebug.runtime.devices import is_npu, npu_limits
+from ovdebug.runners.devices import is_npu, npu_limits
 
 
 def ask_before_running(subject: Subject, prompt_length: int) -> Finding | None:

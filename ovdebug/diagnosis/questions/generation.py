@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from ovdebug.diagnosis.case import Case, first_difference
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.subject import Answer
-from ovdebug.runtime.prompts import NEUTRAL, non_greedy, settings_text
+from ovdebug.runners.prompts import NEUTRAL, non_greedy, settings_text
 
 _WHERE = "in generation_config.json or in the call to generate"
 

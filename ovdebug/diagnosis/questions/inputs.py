@@ -7,7 +7,7 @@ from ovdebug.diagnosis.baseline import is_templated
 from ovdebug.diagnosis.case import Case, first_difference
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.gap import Gap
-from ovdebug.runtime.prompts import render_prompt
+from ovdebug.runners.prompts import render_prompt
 
 _CONVERT = "Convert the tokenizer again from the source (`convert_tokenizer SOURCE --with-detokenizer`)."
 _TEMPLATE = (

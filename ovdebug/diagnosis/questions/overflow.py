@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ovdebug.diagnosis.case import Case
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.survey import NonFinite
-from ovdebug.runtime.devices import runs_python_ops
+from ovdebug.runners.devices import runs_python_ops
 
 F16_MAX = 65504.0
 _ADVICE = (

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ovdebug.diagnosis.case import Case, first_difference
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.gap import AGREEMENT, Gap
-from ovdebug.runtime.pipelines.calls import is_greedy
+from ovdebug.runners.pipelines.calls import is_greedy
 from ovdebug.tokens.logits import best_token
 
 # A token this many times the measured noise behind the best one was not a tie.

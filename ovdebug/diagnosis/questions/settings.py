@@ -6,7 +6,7 @@ from dataclasses import replace
 from ovdebug.diagnosis.case import Case
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.gap import Gap
-from ovdebug.runtime.devices import is_npu, unquantised
+from ovdebug.runners.devices import is_npu, unquantised
 
 _BACKEND = "ATTENTION_BACKEND"
 _PRECISION = "INFERENCE_PRECISION_HINT"

@@ -11,7 +11,7 @@ from ovdebug.checks.comparison import Comparison
 from ovdebug.diagnosis.findings import StepDetail
 from ovdebug.errors import OvdebugError
 from ovdebug.files import file_stem
-from ovdebug.graph import hub
+from ovdebug.models import hub
 from ovdebug.report.html.content import Layer, Page, Statement, Text
 from ovdebug.report.html.picture import picture
 from ovdebug.report.html.profile import Profile, differences, figures, profile
@@ -148,7 +148,7 @@ def _vocabulary(trace: Trace) -> Vocabulary | None:
     # A trace may come from a stranger, and on Windows a look at \\host\share is a network request.
     if not (isinstance(name, str) and trace.tokens and trace.run.text) or set(name[:2]) <= set("/\\"):
         return None
-    from ovdebug.graph.exports import find_export
+    from ovdebug.models.exports import find_export
 
     with suppress(OvdebugError, OSError, ValueError):
         cached = hub.cache_folder().glob(f"{file_stem(name)}-*")

@@ -7,7 +7,7 @@ from ovdebug.diagnosis.findings import Diagnosis
 from ovdebug.report.html.diagnoses import diagnosis_page
 from ovdebug.report.html.picture import picture
 from ovdebug.report.html.rendering import templates
-from ovdebug.runtime.step import Step
+from ovdebug.runners.step import Step
 from ovdebug.tensors.preview import Preview
 from ovdebug.traces.diff import Diff, Pair
 

@@ -1,0 +1,109 @@
+"""Where commands come from: a terminal with history and completion, or a pipe."""
+
+import io
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+import platformdirs
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion
+from prompt_toolkit.document import Document
+from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+
+from ovdebug.debugger.breakpoints import KINDS
+from ovdebug.debugger.commands import ALIASES, Commands
+from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.report.console import say, show_text
+from ovdebug.text import counted, visible
+
+PROMPT = "(ovdebug) "
+
+
+def converse(commands: Commands) -> None:
+    """Run commands until `quit` or the end of the input. Neither an error nor Ctrl-C ends it."""
+    stepper, reference = commands.stepper, commands.reference
+    show_text(
+        f"{stepper.export.name} on {stepper.device}: {counted(len(stepper.prompt_ids), 'prompt token')}, "
+        f"{counted(len(stepper.layers), 'layer')}.\nReference: {reference.name} ({reference.kind}).\n"
+        "`step` reads the prompt, `help` lists the commands."
+    )
+    read = _terminal(commands) if sys.stdin.isatty() and sys.stdout.isatty() else _pipe()
+    while not commands.done:
+        try:
+            _run(commands, read())
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            show_text(f"\nInterrupted {commands.position}")
+
+
+def _run(commands: Commands, line: str) -> None:
+    try:
+        commands.run(line)
+    except OvdebugError as error:
+        say(f"error: {error}")
+    except Exception as error:  # A generation that took minutes to reach is worth more than a traceback.
+        if isinstance(error, BrokenPipeError) or os.environ.get("OVDEBUG_TRACEBACK"):
+            raise
+        say(f"error: {type(error).__name__}: {native_reason(error)}. Set OVDEBUG_TRACEBACK=1 to see where.")
+
+
+class _Names(Completer):
+    def __init__(self, commands: Commands) -> None:
+        self._commands = commands
+
+    def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
+        *words, typed = document.text_before_cursor.lstrip().split(" ")
+        options = self._options([ALIASES.get(word, word) for word in words if word])
+        # A part from the middle, such as `3.mlp`, finds the names that hold it.
+        found = [one for one in options if one.startswith(typed)] or [one for one in options if typed in one]
+        return (Completion(one, -len(typed), display=visible(one)) for one in found)
+
+    def _options(self, words: list[str]) -> list[str]:
+        match words:
+            case [] | ["help"]:
+                return list(self._commands.table)
+            case ["break"]:
+                return list(KINDS)
+            case ["print" | "compare" | "assign" | "save" | "layers"] | ["break", "mismatch"]:
+                return self._commands.timeline.names
+        return []
+
+
+def _terminal(commands: Commands) -> Callable[[], str]:
+    session: PromptSession[str] = PromptSession(
+        PROMPT, history=_history(), completer=_Names(commands), complete_while_typing=False
+    )
+
+    def read() -> str:
+        try:
+            return session.prompt()
+        except KeyboardInterrupt:
+            return ""
+
+    return read
+
+
+def _history() -> History:
+    try:
+        path = platformdirs.user_state_path("ovdebug", appauthor=False, ensure_exists=True) / "history"
+        path.open("ab").close()
+    except OSError:
+        return InMemoryHistory()
+    return FileHistory(path)
+
+
+def _pipe() -> Callable[[], str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        # PowerShell and Notepad start UTF-8 with a byte order mark.
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
+
+    def read() -> str:
+        if not (line := sys.stdin.readline()):
+            raise EOFError
+        if line.strip():
+            show_text(PROMPT + line.strip())
+        return line
+
+    return read

@@ -1,0 +1,150 @@
+"""An exported model on disk: its IR, its tokenizer and its settings."""
+
+import json
+import re
+import warnings
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
+from ovdebug.files import StrPath
+from ovdebug.models import hub
+from ovdebug.text import listing
+
+MAIN_IR = "openvino_model.xml"
+_TOKENIZER_IRS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
+_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+@dataclass(frozen=True)
+class Export:
+    """A folder with one or more IRs. `name` is what the user called it."""
+
+    name: str
+    folder: Path
+    irs: tuple[Path, ...]
+    hub_id: str | None = None
+
+    @property
+    def xml(self) -> Path:
+        """The one model of the export."""
+        if len(self.irs) > 1:
+            names = listing([path.name for path in self.irs])
+            raise OvdebugError(f"{self.name} holds several models: {names}. Give one .xml, or use open_pipeline.")
+        return self.irs[0]
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The model's config.json; empty without one."""
+        return read_json(self.folder / "config.json")
+
+    @property
+    def context_length(self) -> int | None:
+        """How many positions the model was made for, where its config says."""
+        config = self.config.get("text_config") or self.config
+        return next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return all((self.folder / name).is_file() for name in _TOKENIZER_IRS)
+
+    def require_tokenizer(self) -> None:
+        # GenAI builds a Tokenizer from any folder, and fails only when it is used.
+        needed = [self.folder / name for xml in _TOKENIZER_IRS for name in (xml, xml.replace(".xml", ".bin"))]
+        if missing := [path.name for path in needed if not path.is_file()]:
+            raise OvdebugError(
+                f"{self.name} has no tokenizer: {missing[0]} is missing. Export the model again with optimum-cli, "
+                "or run `convert_tokenizer SOURCE --with-detokenizer -o FOLDER`."
+            )
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """GenAI's tokenizer for the folder."""
+        import openvino_genai
+
+        self.require_tokenizer()
+        _warn_if_newer(self.folder / _TOKENIZER_IRS[0])
+        try:
+            return openvino_genai.Tokenizer(self.folder)
+        except RuntimeError as error:
+            raise OvdebugError(f"Cannot load the tokenizer of {self.name}: {native_reason(error)}.") from error
+
+    def generation_config(self) -> Any:
+        """Return the GenerationConfig that GenAI starts from for this folder."""
+        import openvino_genai
+
+        path = self.folder / "generation_config.json"
+        try:
+            config = openvino_genai.GenerationConfig(path) if path.is_file() else openvino_genai.GenerationConfig()
+        except RuntimeError as error:
+            raise OvdebugError(f"Cannot read {path}: {native_reason(error)}. Mend or remove it.") from error
+        if config.eos_token_id == -1 and self.has_tokenizer and self.tokenizer.get_eos_token_id() >= 0:
+            config.set_eos_token_id(self.tokenizer.get_eos_token_id())
+        return config
+
+
+def find_export(model: "Export | StrPath", weights: str | None = None, progress: hub.Progress | None = None) -> Export:
+    """Resolve an exported folder, an .xml or a Hugging Face id, which is exported on first use."""
+    if isinstance(model, Export):
+        return model
+    name, path = str(model), Path(model)
+    if hub.is_hub_id(model):
+        folder = hub.export(name, weights or "fp32", progress)
+        return Export(name, folder, model_irs(folder), hub_id=name)
+    if not name or not path.exists():
+        raise OvdebugError(
+            f"{name or 'The model'} does not exist. "
+            "Give an exported folder, an .xml file, or a Hugging Face id such as owner/name."
+        )
+    if weights is not None:
+        raise OvdebugError(f"{name} is exported already, so its weights cannot be chosen. Leave --weights out.")
+    if path.is_file():
+        if path.suffix.lower() != ".xml":
+            raise OvdebugError(f"{name} is not an OpenVINO IR. Give the .xml file or its folder.")
+        return Export(name, path.parent, (path,))
+    if not (irs := model_irs(path)):
+        raise OvdebugError(
+            f"{name} is not an OpenVINO export: it has no {MAIN_IR}. "
+            "Make one with `optimum-cli export openvino --model SOURCE FOLDER`."
+        )
+    return Export(name, path, irs)
+
+
+def is_export(path: Path) -> bool:
+    """Whether a path is an IR or a folder of them."""
+    return path.suffix.lower() == ".xml" or (path.is_dir() and bool(model_irs(path)))
+
+
+def model_irs(folder: Path) -> tuple[Path, ...]:
+    """Return the IRs of a folder, without the tokenizer's."""
+    if (folder / MAIN_IR).is_file():
+        return (folder / MAIN_IR,)
+    return tuple(sorted(path for path in folder.glob("*.xml") if path.name not in _TOKENIZER_IRS))
+
+
+def part_name(xml: Path) -> str:
+    """Return what events call one model of several: 'encoder_model' for openvino_encoder_model.xml."""
+    return xml.stem.removeprefix("openvino_")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Read a settings file; empty when there is none."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise OvdebugError(f"Cannot read {path}: {error}. Mend it, or export the model again.") from error
+
+
+def _warn_if_newer(xml: Path) -> None:
+    found = re.search(rb'<openvino_tokenizers_version value="(\d+)\.(\d+)', xml.read_bytes())
+    installed = metadata.version("openvino-tokenizers")
+    if found and [*map(int, found.groups())] > [*map(int, installed.split(".")[:2])]:
+        made = b".".join(found.groups()).decode()
+        warnings.warn(
+            f"{xml} was made by openvino-tokenizers {made}, and may crash {installed}. Upgrade, or convert it again.",
+            OvdebugWarning,
+            stacklevel=2,
+        )

@@ -1,0 +1,88 @@
+"""A recipe as a script that stands alone. What gets measured is built by running that script."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib import resources
+from pathlib import Path
+from typing import Any, Self
+
+from ovdebug.errors import OvdebugError
+from ovdebug.files import write_text
+from ovdebug.models import hub
+
+_EXPORT = "import pathlib, runpy, sys; runpy.run_path(sys.argv[1])['export'](pathlib.Path(sys.argv[2]))"
+# NNCF imports torch where it finds it, which takes seconds and is of no use for an IR.
+_BUILD = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+
+
+@dataclass(frozen=True)
+class Script:
+    """The settings of template.py. `keep` names nodes of the source's fp32 export."""
+
+    source: str
+    options: Mapping[str, Any]
+    runtime_options: Mapping[str, str] = field(default_factory=dict)
+    keep: Sequence[str] = ()
+    calibration: Sequence[Sequence[int]] = ()
+
+    def with_options(self, **options: Any) -> Self:
+        return replace(self, options={**self.options, **options})
+
+    @property
+    def text(self) -> str:
+        template = resources.files(__package__).joinpath("template.py").read_text("utf-8")
+        # Every value goes through ascii(), so no name or path can become code.
+        settings = [
+            f"SOURCE = {self.source!a}",
+            "# Arguments of nncf.compress_weights.",
+            f"OPTIONS = {dict(self.options)!a}",
+            "# These get 8 bits instead of 4. The costliest per byte is first.",
+            f"KEEP_INT8 = {_list(self.keep)}",
+            "# The hints to OpenVINO's plugins that the model had before.",
+            f"RUNTIME_OPTIONS = {dict(self.runtime_options)!a}",
+            "# Token ids of prompts, each with the source's reply.",
+            f"CALIBRATION = {_list([' '.join(map(str, ids)) for ids in self.calibration])}",
+        ]
+        return template.partition("# <settings>")[0] + "\n".join(settings) + template.partition("# </settings>")[2]
+
+    def export(self, folder: Path) -> Path:
+        """Return the source's fp32 export: the cached one of a Hugging Face id, else a new one in `folder`."""
+        if hub.is_hub_id(self.source):
+            return hub.export(self.source, "fp32")
+        _run(f"Exporting {self.source}", "-c", _EXPORT, self._save_beside(folder), folder)
+        return folder
+
+    def build(self, exported: Path, folder: Path) -> Path:
+        """Run the script. In a process of its own, NNCF's memory is given back and its output stays off stdout."""
+        _run(f"Compressing {self.source}", "-c", _BUILD, self._save_beside(folder), folder, "--from", exported)
+        return folder
+
+    def _save_beside(self, folder: Path) -> Path:
+        write_text(path := folder.with_suffix(".py"), self.text)
+        return path
+
+
+def _list(items: Sequence[str]) -> str:
+    return "[\n" + "".join(f"    {item!a},\n" for item in items) + "]" if items else "[]"
+
+
+def _run(doing: str, *arguments: str | Path) -> None:
+    # NNCF draws tables that a pipe's default encoding on Windows cannot hold.
+    done = subprocess.run(
+        [sys.executable, "-P", *map(str, arguments)],
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+        check=False,
+    )
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() if done.returncode > 0 else []
+        errors = [line for line in lines if "Error: " in line] or lines or [f"exit status {done.returncode}"]
+        raise OvdebugError(
+            f"{doing} failed: {errors[-1][:400].rstrip('.')}. "
+            "Check free memory and disk, and that `optimum-cli export openvino` can compress this model."
+        )

@@ -1,5 +1,0 @@
-"""References from PyTorch. No other package imports torch."""
-
-from ovdebug import telemetry
-
-telemetry.opt_out()

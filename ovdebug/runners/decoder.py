@@ -1,0 +1,97 @@
+"""Feeding tokens to a stateful language model, and reaching its KV cache."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.language import head_path, language_inputs, slice_head
+from ovdebug.graph.layers import Point, state_name
+from ovdebug.runners.devices import Properties, effective_properties, is_npu, npu_limits, plugin_properties
+from ovdebug.runners.request import Request, Visit
+from ovdebug.tensors.convert import to_numpy, to_tensor
+
+
+class Decoder:
+    """One sequence in a model that keeps its own cache, as [batch, heads, `length`, head size]."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        points: Sequence[Point],
+        device: str,
+        properties: Properties,
+        *,
+        portable: bool = False,
+        emulate: str | None = None,
+    ) -> None:
+        path = head_path(graph)
+        if path and not is_npu(device) and not any(point.port.node in path for point in points):
+            slice_head(path[-1])
+        self._prepare(graph, device, properties)
+        self._request = Request(graph, points, device, portable=portable, emulate=emulate)
+        self._request.compile(plugin_properties(device, properties, npu_llm=True))
+        self.properties = effective_properties(self._request.compiled, properties)
+        variables = [node.op.get_variable_id() for node in graph.nodes if node.type == "ReadValue"]
+        # The NPU keeps its cache to itself, and other state, such as a recurrent layer's, has no token axis.
+        self.can_truncate = not is_npu(device) and all(map(state_name, variables))
+        self.truncates_exactly = self.can_truncate and self.properties.get("KV_CACHE_PRECISION", "u")[0] in "fb"
+
+    def _prepare(self, graph: Graph, device: str, properties: Properties) -> None:
+        self.graph, self.length = graph, 0
+        self.capacity = npu_limits(properties)[1] if is_npu(device) else None
+        self._logits = list(graph.outputs).index("logits")
+        self.vocabulary_size = (graph.outputs["logits"].inputs[0].dims or (None,))[-1]
+
+    def feed(self, ids: Sequence[int]) -> dict[str, np.ndarray]:
+        """Return the inputs that append these tokens."""
+        end = self.length + len(ids)
+        if self.capacity is not None and end > self.capacity:
+            raise OvdebugError(
+                f"The sequence would have {end} tokens, but MAX_PROMPT_LEN and MIN_RESPONSE_LEN allow {self.capacity}. "
+                "Raise MIN_RESPONSE_LEN."
+            )
+        return {name: values for name, values in language_inputs(ids, self.length).items() if name in self.graph.inputs}
+
+    def forward(
+        self,
+        feed: Mapping[str, np.ndarray],
+        visit: Visit | None = None,
+        preset: Mapping[Point, np.ndarray] | None = None,
+    ) -> np.ndarray:
+        """Run the inputs, and return the last token's logits as [1, 1, vocabulary]."""
+        start, end = self.length, self.length + feed["input_ids"].shape[1]
+        # State without a token axis cannot be cut back for a second pass, so it is kept beforehand.
+        repeats = visit is not None and self._request.cuts and start and not self.can_truncate
+        kept = [(state, state.state) for state in self._request.native.query_state()] if repeats else []
+
+        def undo() -> None:
+            for state, tensor in kept:
+                state.state = tensor
+            if not kept:
+                self.truncate(start)
+
+        self._request.run(feed, visit, preset, undo)
+        self.length = end
+        return self._request.output(self._logits)[:, -1:].astype(np.float32)
+
+    def truncate(self, length: int) -> None:
+        """Forget the tokens from `length` on. Only zero is allowed without `can_truncate`."""
+        if length == 0:
+            self._request.native.reset_state()
+        else:
+            for state in self._request.native.query_state():
+                state.state = to_tensor(to_numpy(state.state)[:, :, :length])
+        self.length = length
+
+    def cache(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Return copies of these parts of the KV cache."""
+        states = {state_name(state.name): state for state in self._request.native.query_state()}
+        return {name: to_numpy(states[name].state) for name in names}
+
+    def set_cache(self, name: str, values: np.ndarray) -> None:
+        # The CPU plugin grows a block's keys and values together. Setting one alone makes it write out of bounds.
+        for state in self._request.native.query_state():
+            if (own := state_name(state.name)) and own.rpartition(".")[0] == name.rpartition(".")[0]:
+                state.state = to_tensor(values if own == name else state.state)

@@ -1,0 +1,95 @@
+"""Constructing GenAI's pipelines, and the settings that taps force on them."""
+
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import openvino_genai as genai
+
+from ovdebug.errors import OvdebugError
+from ovdebug.graph.inline import extension
+from ovdebug.runners.devices import NPU_LIMITS, is_npu
+
+KINDS = ("LLMPipeline", "ContinuousBatchingPipeline", "VLMPipeline", "WhisperPipeline", "TextEmbeddingPipeline")
+# The kinds that can run on either attention backend.
+TWO_BACKENDS = ("LLMPipeline", "VLMPipeline")
+_NEED_PAGED = ("scheduler_config", "draft_model", "prompt_lookup")
+
+
+def kind_of(pipeline_class: Any) -> str:
+    for kind in KINDS:
+        if isinstance(pipeline_class, type) and issubclass(pipeline_class, getattr(genai, kind)):
+            return kind
+    raise OvdebugError(f"Cannot tap {pipeline_class!r}. Give one of openvino_genai's classes {', '.join(KINDS)}.")
+
+
+def asked_backend(kind: str, device: str, properties: Mapping[str, Any]) -> str | None:
+    """Return the backend that these arguments demand. None leaves it to GenAI: paged attention where it can."""
+    backend = properties.get("ATTENTION_BACKEND")
+    if backend not in (None, "PA", "SDPA"):
+        raise OvdebugError(f"ATTENTION_BACKEND is {backend!r}. Choose PA or SDPA.")
+    if kind == "ContinuousBatchingPipeline":
+        return "PA"
+    if kind not in TWO_BACKENDS or is_npu(device):
+        return "SDPA"
+    return backend or ("PA" if any(properties.get(key) for key in _NEED_PAGED) else None)
+
+
+def construct(pipeline_class: Any, kind: str, folder: Path, device: str, properties: Mapping[str, Any]) -> Any:
+    """Call a pipeline's constructor. GenAI's own errors pass through."""
+    options = {key: int(value) if key in NPU_LIMITS else value for key, value in properties.items()}
+    if kind == "ContinuousBatchingPipeline":
+        return pipeline_class(folder, options.pop("scheduler_config", genai.SchedulerConfig()), device, options)
+    if kind == "TextEmbeddingPipeline":
+        return pipeline_class(folder, device, options.pop("config", None), **options)
+    if kind == "LLMPipeline" and "tokenizer" in options:
+        return pipeline_class(folder, options.pop("tokenizer"), device, **options)
+    return pipeline_class(folder, device, **options)
+
+
+def tapped_properties(
+    kind: str, backend: str, properties: Mapping[str, Any], prefix_caching: bool
+) -> tuple[dict[str, Any], list[str]]:
+    """Return the properties for a tapped pipeline, and a note for each that differs from what the user would get."""
+    result, notes = dict(properties), []
+    if kind in TWO_BACKENDS:
+        result["ATTENTION_BACKEND"] = backend  # Left open, GenAI would fall back to SDPA in silence.
+    if backend == "PA":
+        given = properties.get("scheduler_config")
+        result["scheduler_config"] = config = _copy(given)
+        config.enable_prefix_caching = prefix_caching or bool(given and given.enable_prefix_caching)
+        if config.enable_prefix_caching:
+            notes.append(
+                "Prefix caching is on: step 0 lacks the tokens that were cached, and only logits can be assigned."
+            )
+        elif given is None and kind in TWO_BACKENDS:
+            notes.append("Prefix caching was turned off, so that taps see every token and edits reach no later run.")
+        if (given is not None or kind not in TWO_BACKENDS) and config.max_num_batched_tokens < sys.maxsize:
+            notes.append(
+                f"max_num_batched_tokens was raised from {config.max_num_batched_tokens}, to keep prompts whole."
+            )
+        config.max_num_batched_tokens = sys.maxsize
+    elif kind not in TWO_BACKENDS:
+        # These constructors hold the GIL while they wait for a stream's thread, which needs it for the taps.
+        result["NUM_STREAMS"] = "0"
+        notes.append("NUM_STREAMS was set to 0, without which this pipeline deadlocks on a tap.")
+    return result, notes
+
+
+@cache
+def register_tap() -> None:
+    """Teach GenAI's process-wide Core the tap op. Only some constructors take `extensions`, and they do so first."""
+    with tempfile.TemporaryDirectory() as empty, suppress(RuntimeError):
+        genai.LLMPipeline(empty, "CPU", extensions=[extension()])
+
+
+def _copy(config: Any) -> Any:
+    result = genai.SchedulerConfig()
+    for name, member in vars(genai.SchedulerConfig).items() if config is not None else ():
+        if isinstance(member, property) and member.fset:
+            setattr(result, name, getattr(config, name))
+    return result

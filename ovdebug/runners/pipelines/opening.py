@@ -1,0 +1,150 @@
+"""`open_pipeline`."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from ovdebug.checks.comparison import compare
+from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.files import StrPath
+from ovdebug.models.exports import Export, find_export
+from ovdebug.runners.devices import check_device, runs_python_ops
+from ovdebug.runners.pipelines import building
+from ovdebug.runners.pipelines.calls import Call, outcome
+from ovdebug.runners.pipelines.replay import ReplaySession
+from ovdebug.runners.pipelines.session import TappedSession
+from ovdebug.runners.request import check_emulation
+from ovdebug.traces.event import Hook, Run, as_hooks, finish
+from ovdebug.traces.patterns import Patterns, as_patterns
+
+_WHOLE_CALLS = ("generate", "__call__", "embed", "embed_documents", "embed_query")
+_PART_CALLS = ("step", "add_request", "start_embed_documents_async", "start_embed_query_async")
+_WAITS = ("wait_embed_documents", "wait_embed_query")
+
+
+@dataclass(frozen=True, slots=True)
+class TapCheck:
+    """A call's result with taps and without. True when tapping changed nothing."""
+
+    same: bool
+    tapped: list[Any]
+    untapped: list[Any]
+    edited: bool
+
+    def __bool__(self) -> bool:
+        return self.same
+
+    def __str__(self) -> str:
+        if self.same:
+            return "Tapping did not change the result."
+        cause = "The hooks' edits, or tapping," if self.edited else "Tapping"
+        return f"{cause} changed the result: {str(self.tapped)[:200]} against {str(self.untapped)[:200]} untapped."
+
+
+class _Additions:
+    """What a tapped pipeline has beyond GenAI's class."""
+
+    _session: TappedSession | ReplaySession | None
+    _untapped: Callable[[], Any] | None
+    last_run: Run
+    tap_check: TapCheck | None = None
+    in_chat = False
+
+    @property
+    def notes(self) -> list[str]:
+        """What ovdebug had to change, and what it could not know."""
+        return self.last_run.notes
+
+    def _run(self, call: Call, method: Callable[..., Any]) -> Any:
+        if (session := self._session) is None:
+            raise OvdebugError("This pipeline is closed. Use it inside its `with open_pipeline(...)` block.")
+        try:
+            result = session.call(self, call, method)
+        finally:
+            self.last_run = session.run
+        if self._untapped and call.method in _WHOLE_CALLS and not self.in_chat:
+            build, self._untapped = self._untapped, None
+            self._verify(build(), call.with_streamer(None), outcome(result), session.assigned)
+        return result
+
+    def _verify(self, plain: Any, call: Call, tapped: list[Any], edited: bool) -> None:
+        if hasattr(plain, "set_generation_config"):
+            plain.set_generation_config(self.get_generation_config())  # type: ignore[attr-defined]
+        untapped = outcome(getattr(plain, call.method)(*call.args, **call.kwargs))
+        embeds = call.method.startswith("embed")
+        same = bool(compare(np.float32(tapped), np.float32(untapped))) if embeds else tapped == untapped  # type: ignore[arg-type]
+        self.tap_check = TapCheck(same, tapped, untapped, edited)
+        self.notes.append(str(self.tap_check))
+        if not same:
+            warnings.warn(str(self.tap_check), OvdebugWarning, stacklevel=4)
+
+
+@contextmanager
+def open_pipeline(
+    pipeline_class: Any,
+    model: Export | StrPath,
+    device: str = "CPU",
+    *,
+    taps: Patterns = (),
+    hooks: Hook | Iterable[Hook] = (),
+    prefix_caching: bool = False,
+    verify: bool = False,
+    portable: bool = False,
+    emulate: str | None = None,
+    weights: str | None = None,
+    **properties: Any,
+) -> Iterator[Any]:
+    """Yield one of GenAI's pipelines, whose inputs, outputs and tapped layers go to the hooks.
+
+    `pipe.notes` says what had to be changed. `prefix_caching` keeps that on. `verify` repeats the first call without
+    taps and leaves the outcome in `pipe.tap_check`. `portable` runs the pipeline untapped and replays its tokens, as
+    on a GPU or an NPU. Other keywords go to the pipeline.
+    """
+    kind, all_hooks, patterns = building.kind_of(pipeline_class), as_hooks(hooks), as_patterns(taps)
+    device = check_device(device, properties)
+    export = find_export(model, weights)
+    export.require_tokenizer()
+    session: TappedSession | ReplaySession
+    if runs_python_ops(device) and not portable:
+        session = TappedSession(export, patterns, all_hooks, check_emulation(emulate, device), prefix_caching)
+    elif emulate:
+        raise OvdebugError(f"Emulating {emulate} needs in-line taps on the CPU. Leave the device or `portable` out.")
+    else:
+        session = ReplaySession(export, device, patterns, all_hooks)
+    pipeline = session.build(_tapped_class(pipeline_class), kind, properties)
+    pipeline._session, pipeline.last_run = session, session.run
+    untapped = partial(building.construct, pipeline_class, kind, export.folder, device, properties)
+    pipeline._untapped = untapped if verify else None
+    for note in session.run.notes:
+        warnings.warn(note, OvdebugWarning, stacklevel=3)
+    try:
+        yield pipeline
+    finally:
+        # Kept, so that its scratch folder is removed only once the pipeline has let go of the files.
+        pipeline._kept, pipeline._session = session, None
+    finish(all_hooks)
+
+
+@cache
+def _tapped_class(base: Any) -> Any:
+    def routed(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return self._run(Call(name, args, kwargs), partial(getattr(base, name), self))
+
+        return method
+
+    def chat(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            self.in_chat = name == "start_chat"
+            return getattr(base, name)(self, *args, **kwargs)
+
+        return method
+
+    members = {name: routed(name) for name in (*_WHOLE_CALLS, *_PART_CALLS, *_WAITS) if name in dir(base)}
+    members |= {name: chat(name) for name in ("start_chat", "finish_chat") if hasattr(base, name)}
+    return type(base)(base.__name__, (base, _Additions), members)

@@ -1,0 +1,158 @@
+"""A tapped pipeline on the CPU: building it, and running its calls so that errors and Ctrl-C come out whole."""
+
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import replace
+from typing import Any
+
+from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.graph.ir import read_graphs
+from ovdebug.graph.layers import choose_among
+from ovdebug.graph.weights import narrowest_weights
+from ovdebug.models.exports import Export
+from ovdebug.runners.devices import predicted_properties
+from ovdebug.runners.pipelines import building, shadow
+from ovdebug.runners.pipelines.calls import Call, is_greedy, outcome
+from ovdebug.runners.pipelines.tapped import TappedModel
+from ovdebug.traces.event import Hook, Run
+
+_POISON = "With prefix caching on, the edit would stay in the cache and change later runs. Turn prefix caching off."
+
+
+class TappedSession:
+    """Owns the taps of one pipeline."""
+
+    def __init__(
+        self, export: Export, taps: Sequence[str], hooks: Sequence[Hook], emulate: str | None, prefix_caching: bool
+    ) -> None:
+        graphs = read_graphs(export)
+        chosen = choose_among(graphs, taps)
+        self._models = [TappedModel(graph, chosen[label], hooks, label, emulate) for label, graph in graphs.items()]
+        self._export, self._prefix_caching = export, prefix_caching
+        self._busy = threading.Lock()
+        self._open = False
+        self.run = Run("pipeline", -1, export.name, "CPU", emulate=emulate)
+        if any(layer.kind == "state" for layers in chosen.values() for layer in layers):
+            self.run.notes.append("KV events show keys and values as they enter the cache, before it rounds them.")
+
+    @property
+    def assigned(self) -> bool:
+        """Whether a hook changed the last call."""
+        return any(model.emitter.assigned for model in self._models)
+
+    def build(self, pipeline_class: Any, kind: str, properties: Mapping[str, Any]) -> Any:
+        """Construct the pipeline on the backend that the same arguments would give without taps."""
+        building.register_tap()
+        main = max(self._models, key=lambda model: model.graph.is_stateful)
+        self.run.properties = predicted_properties(main.graph.model, "CPU", properties)
+        self.run.weights = narrowest_weights(main.graph)
+        folder = shadow.shadow_of(self._export.folder)
+        # Windows cannot remove a file that is mapped, so what is left of the folder goes when the pipeline does.
+        weakref.finalize(self, shadow.remove, folder)
+        asked = building.asked_backend(kind, "CPU", properties)
+        for backend in [asked] if asked else ["PA", "SDPA"]:
+            for model in self._models:
+                model.write(folder, backend == "PA")
+            options, notes = building.tapped_properties(kind, backend, properties, self._prefix_caching)
+            try:
+                pipeline = building.construct(pipeline_class, kind, folder, "CPU", options)
+                break
+            except RuntimeError as error:
+                self._explain(error, kind, backend, asked, properties)
+        shadow.remove(folder)
+        self.run.producer, self.run.backend = kind, backend
+        self.run.notes += notes
+        scheduler = options.get("scheduler_config")
+        if scheduler:
+            self.run.properties["enable_prefix_caching"] = str(scheduler.enable_prefix_caching)
+        for model in self._models:
+            model.refusal = _POISON if scheduler and scheduler.enable_prefix_caching else None
+        return pipeline
+
+    def call(self, pipeline: Any, call: Call, method: Callable[..., Any]) -> Any:
+        """Run one of the pipeline's methods with the taps listening."""
+        if not self._busy.acquire(blocking=False):
+            raise OvdebugError("This pipeline is running already. A hook or another thread must wait for it to end.")
+        try:
+            # `step` serves requests that were added earlier, so it goes on with the same run.
+            stepwise = call.method in ("step", "add_request") or call.method.startswith("wait_")
+            if not (stepwise and self._open):
+                self._begin(pipeline, call)
+            self._open = stepwise or call.method.startswith("start_")
+            result = self._listening(lambda: method(*call.args, **call.kwargs))
+            if not self._open:
+                self._conclude(result)
+            return result
+        finally:
+            self._busy.release()
+
+    def _begin(self, pipeline: Any, call: Call) -> None:
+        run = self.run
+        self.run = replace(
+            run,
+            number=run.number + 1,
+            prompt=call.prompt,
+            text=None,
+            generation=call.settings(pipeline),
+            notes=[*run.notes],
+            sequences=[],
+        )
+        for model in self._models:
+            model.begin(self.run)
+
+    def _listening(self, work: Callable[[], Any]) -> Any:
+        for model in self._models:
+            model.board.listener = model.listen
+        # Python sees Ctrl-C only on the main thread, which GenAI would keep in C++ until the reply is complete.
+        with ThreadPoolExecutor(1) as pool:
+            future = pool.submit(work)
+            try:
+                while not wait([future], timeout=0.1).done:
+                    pass
+            except BaseException as interrupt:
+                for model in self._models:
+                    model.board.abort(interrupt)
+        errors = [error for model in self._models if (error := model.board.take_error()) is not None]
+        for model in self._models:
+            model.board.listener = None
+        if errors:
+            raise errors[0]
+        return future.result()
+
+    def _conclude(self, result: Any) -> None:
+        """Note the reply. Its last token is never fed, so the taps have not seen it."""
+        for model in self._models:
+            model.emitter.report_silent(model.points)
+        replies = outcome(result)
+        if not self.run.generation or not replies:
+            return
+        if all(isinstance(reply, str) for reply in replies):
+            self.run.text = replies[0] if len(replies) == 1 else list(replies)
+        best = max((model.best for model in self._models), key=len)
+        for index, sequence in enumerate(self.run.sequences):
+            reply = replies[index] if len(replies) == len(self.run.sequences) else None
+            if self.run.generation["num_beams"] > 1:
+                continue
+            if isinstance(reply, list) and len(reply) == len(sequence.tokens) + 1:
+                sequence.tokens.append(reply[-1])
+            elif is_greedy(self.run.generation) and index in best:
+                sequence.tokens.append(best[index])
+
+    def _explain(
+        self, error: RuntimeError, kind: str, backend: str, asked: str | None, properties: Mapping[str, Any]
+    ) -> None:
+        """Find out whether the taps are to blame. Return only where GenAI itself would turn to SDPA."""
+        plain = dict(properties) | ({"ATTENTION_BACKEND": backend} if kind in building.TWO_BACKENDS else {})
+        try:
+            building.construct(getattr(building.genai, kind), kind, self._export.folder, "CPU", plain)
+        except RuntimeError as own:
+            if asked is None and backend == "PA":
+                self.run.notes.append("This model cannot use paged attention, so GenAI runs it with SDPA.")
+                return
+            raise OvdebugError(f"GenAI cannot build a {kind} from {self._export.name}: {native_reason(own)}.") from own
+        other = ', or pass ATTENTION_BACKEND="SDPA"' if backend == "PA" else ""
+        raise OvdebugError(
+            f"With these taps GenAI cannot build on {backend}: {native_reason(error)}. Tap fewer layers{other}."
+        ) from error

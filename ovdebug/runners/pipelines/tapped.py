@@ -1,0 +1,186 @@
+"""One model of a pipeline: where its taps go, and the events that they become."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.graph.inline import Switchboard
+from ovdebug.graph.ir import Graph, Port
+from ovdebug.graph.language import head_path
+from ovdebug.graph.layers import Layer, Point, find_layers, group
+from ovdebug.graph.xml_taps import End, XmlModel
+from ovdebug.models.exports import read_json
+from ovdebug.runners.emitter import Emitter
+from ovdebug.runners.pipelines.batches import PAGED_INPUTS, PaddedTracker, PagedTracker, Slot, Tracker
+from ovdebug.runners.request import declared
+from ovdebug.tensors.emulation import round_through
+from ovdebug.tokens.logits import best_token
+from ovdebug.traces.event import Hook, Rows, Run, Tokens
+
+_TOKEN_INPUTS = ("input_ids", "inputs_embeds", "position_ids", "token_type_ids")
+_BEAMS_UNKNOWN = (
+    "Under paged attention, which beam continues which cannot be known, so these events have no sequence. "
+    'ATTENTION_BACKEND="SDPA" shows it.'
+)
+
+
+class TappedModel:
+    """Tap 0 sees the inputs. Then come the layers, and last the outputs."""
+
+    def __init__(
+        self, graph: Graph, layers: Sequence[Layer], hooks: Sequence[Hook], label: str | None, emulate: str | None
+    ) -> None:
+        assert graph.path is not None
+        self.graph, self.path = graph, graph.path
+        self.board = Switchboard()
+        self.emitter = Emitter(hooks, Run("pipeline"), label)
+        rounded = [layer for layer in find_layers(graph) if layer.port.is_float] if emulate else []
+        self.points = group(layers, rounded)
+        self._emulate = emulate
+        self._outputs = {name: group([], [Layer(name, n.inputs[0], "")])[0] for name, n in graph.outputs.items()}
+        self._by_token = graph.is_stateful or {"input_ids", "attention_mask"} <= {*graph.inputs}
+        self._ends_steps = label is None or "logits" in graph.outputs
+        self.refusal: str | None = None
+        self._paged = False
+        self._inputs: list[str] = []
+        self._tracker: Tracker | None = None
+        self._slots: list[Slot] = []
+        self._width = self.calls = 0
+        # Each sequence's likeliest next token.
+        self.best: dict[int, int] = {}
+
+    def write(self, folder: Path, paged: bool) -> None:
+        """Write the tapped XML for one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
+        graph, xml = self.graph, XmlModel(self.path)
+        self._paged = paged and graph.is_stateful
+        shown = [name for name in graph.inputs if not graph.is_stateful or name in _TOKEN_INPUTS]
+        if graph.is_stateful and not self._paged and "attention_mask" in graph.inputs:
+            shown.append("attention_mask")
+        watched = list(PAGED_INPUTS) if self._paged else ["beam_idx"] if "beam_idx" in graph.inputs else []
+        observed = [
+            xml.add_parameter(name) if self._paged else xml.end(Port(graph.inputs[name], 0)) for name in watched
+        ]
+        xml.tap([xml.end(Port(graph.inputs[name], 0)) for name in shown], self.board.key(0), observed=observed)
+        self._inputs = shown + watched
+        ends: dict[Port, End] = {}
+        for number, point in enumerate([*self.points, *self._outputs.values()], start=1):
+            [ends[point.port]] = xml.tap([ends.get(point.port) or xml.end(point.port)], self.board.key(number))
+        # GenAI computes only the last token's logits if its first output leads straight back to the head.
+        path = head_path(graph)
+        if path and not any(point.port.node in path for point in self.points):
+            xml.add_first_result(xml.end(Port(path[0], 0)), "ovdebug.head")
+        xml.write(folder / self.path.name)
+
+    def begin(self, run: Run) -> None:
+        """Start counting steps anew."""
+        self.emitter.run, self.emitter.assigned = run, False
+        self.calls, self.best, self._slots = 0, {}, []
+        if self._paged:
+            self._tracker = PagedTracker()
+        elif "encoder_hidden_states" in self.graph.inputs:
+            config = read_json(self.path.parent / "generation_config.json")
+            self._tracker = PaddedTracker(config.get("decoder_start_token_id"), bool(config.get("is_multilingual")))
+        elif self._by_token:
+            self._tracker = PaddedTracker()
+
+    def listen(self, tap: int, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
+        if tap == 0:
+            return self._on_inputs(arrays)
+        if tap <= len(self.points):
+            changed = self._on_layer(self.points[tap - 1], arrays[0])
+        else:
+            changed = self._on_output(tap - len(self.points) - 1, arrays[0])
+        return {} if changed is None else {0: changed}
+
+    def _on_inputs(self, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
+        inputs = dict(zip(self._inputs, arrays, strict=True))
+        self.calls += 1
+        self.emitter.refusal = self.refusal
+        self._slots = self._tracker.slots(inputs) if self._tracker else [Slot(Rows(), self.calls - 1, None, 0, 0)]
+        if self._tracker:
+            self._width = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
+        if self._paged and any(slot.rows.sequence is None for slot in self._slots):
+            self.emitter.warn(_BEAMS_UNKNOWN)
+        changes = {}
+        for number, name in enumerate(self._inputs):
+            if self.graph.is_stateful and name not in _TOKEN_INPUTS:
+                continue
+            whole = declared(inputs[name], self.graph.inputs[name].op.get_element_type())
+            for slot in self._each_slot():
+                part = self._cut(slot, whole, 1 if whole.ndim == 2 or name == "inputs_embeds" else None)
+                if (values := self.emitter.send("input", name, part.copy(), slot.rows)) is not None:
+                    part[...], changes[number] = values, whole
+                    if name in ("input_ids", "position_ids") and self._tracker:
+                        field = "token_ids" if name == "input_ids" else "positions"
+                        slot.rows = replace(slot.rows, **{field: tuple(values.reshape(-1).tolist())})  # type: ignore[arg-type]
+        self._note_tokens()
+        return changes
+
+    def _on_layer(self, point: Point, array: np.ndarray) -> np.ndarray | None:
+        rounds = self._emulate is not None and array.dtype.kind == "f"
+        whole = round_through(array, self._emulate) if self._emulate and rounds else declared(array, point.element)
+        changed = rounds
+        for slot in self._each_slot() if point.layers else ():
+            part = self._cut(slot, whole, point.token_axis)
+            if (values := self.emitter.send_point(point, part.copy(), slot.rows)) is not None:
+                part[...], changed = values, True
+        return whole if changed else None
+
+    def _on_output(self, index: int, array: np.ndarray) -> np.ndarray | None:
+        name, point = list(self._outputs.items())[index]
+        whole, changed = declared(array, point.element), False
+        self.emitter.refusal = None  # An output is not cached, so an edit to it poisons nothing.
+        for number, slot in enumerate(self._each_slot()):
+            rows = slot.rows
+            if name == "logits" and self._tracker:
+                part = self._last_logits(number, whole)
+                rows = replace(
+                    rows, positions=(rows.positions or ())[-1:], token_ids=rows.token_ids and rows.token_ids[-1:]
+                )
+            else:
+                part = self._cut(slot, whole, point.token_axis)
+            last = self._ends_steps and index == len(self._outputs) - 1 and slot is self._slots[-1]
+            if (values := self.emitter.send("output", name, part.copy(), rows, ends_step=last)) is not None:
+                part[...], changed = values, True
+            if name == "logits" and rows.sequence is not None:
+                self.best[rows.sequence] = best_token(part.reshape(-1, part.shape[-1])[-1])
+        return whole if changed else None
+
+    def _each_slot(self) -> Iterator[Slot]:
+        for slot in self._slots:
+            self.emitter.step = slot.step
+            yield slot
+
+    def _cut(self, slot: Slot, array: np.ndarray, token_axis: int | None) -> np.ndarray:
+        """Return the slot's part of a value that has a row for each token, and any other value whole."""
+        if self._tracker is None or token_axis is None or token_axis >= array.ndim:
+            return array
+        if self._paged:
+            fits = len(array) == self._slots[-1].stop and (token_axis == 0 or array.shape[token_axis] == 1)
+        else:
+            fits = array.shape[token_axis] == self._width * (len(self._slots) if token_axis == 0 else 1)
+        return slot.cut(array, token_axis, self._width) if fits else array
+
+    def _last_logits(self, number: int, logits: np.ndarray) -> np.ndarray:
+        if not self._paged or len(logits) == len(self._slots):
+            return logits[number : number + 1, -1:]
+        if len(logits) != self._slots[-1].stop:
+            raise OvdebugError(
+                f"The scheduler gave {len(logits)} rows of logits for {len(self._slots)} sequences, so they cannot be "
+                "told apart. Give it a larger cache, turn speculative decoding off, or tap the head as well."
+            )
+        return logits[self._slots[number].stop - 1 :][:1]
+
+    def _note_tokens(self) -> None:
+        sequences = self.emitter.run.sequences
+        for slot in self._slots:
+            rows = slot.rows
+            if rows.token_ids is None or rows.sequence is None or rows.beam is not None:
+                continue
+            if slot.step == 0 and rows.sequence == len(sequences):
+                sequences.append(Tokens(list(rows.token_ids)))
+            elif slot.step and rows.sequence < len(sequences):
+                sequences[rows.sequence].tokens += rows.token_ids

@@ -1,0 +1,1 @@
+"""References from PyTorch. No other package imports torch."""

@@ -1,0 +1,152 @@
+"""An inference request of our own, with taps on the CPU and cuts on any device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.graph.cuts import insert_cuts
+from ovdebug.graph.inline import Switchboard, insert_tap
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.layers import Point, find_layers, group
+from ovdebug.runners.devices import Properties, compile_model, runs_python_ops
+from ovdebug.tensors.convert import to_numpy, to_tensor
+from ovdebug.tensors.elements import element_type
+from ovdebug.tensors.emulation import check_emulated, round_through
+
+# Sees a value as the model computed it, and returns another to go on with, or None.
+Visit = Callable[[Point, np.ndarray], np.ndarray | None]
+# A flag or a mask of where to replace, and the values to put there.
+Replacement = tuple[np.ndarray, np.ndarray]
+
+
+class Request:
+    """Edits a graph's model so that its points can be visited, then compiles and runs it."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        points: Sequence[Point],
+        device: str,
+        *,
+        portable: bool = False,
+        emulate: str | None = None,
+        masked: bool = False,
+    ) -> None:
+        self.graph, self.points, self.device = graph, list(points), device
+        self.portable = portable or not runs_python_ops(device)
+        self._emulate = check_emulation(emulate, device)
+        self._board = Switchboard()
+        self._visit: Visit | None = None
+        rounded = group([], [layer for layer in find_layers(graph) if layer.port.is_float]) if emulate else []
+        visited = [] if self.portable else self.points
+        self._taps = list({point.port: point for point in (*rounded, *visited)}.values())
+        self._rounded = {point.port for point in rounded}
+        sources = {point.port: insert_tap(point.port, self._board.key(i)) for i, point in enumerate(self._taps)}
+        cut = self.points if self.portable else []
+        flags = [_mask_shape(point) if masked else [] for point in cut]
+        ends = insert_cuts(graph.model, [sources.get(point.port) or point.port.output for point in cut], flags)
+        self.cuts = dict(zip(cut, ends, strict=True))
+        self._bound: dict[Point, Replacement | None] = {}
+
+    def compile(self, properties: Properties, model: Any = None) -> None:
+        """Compile the edited model, or a reshaped copy of it."""
+        if model is None:
+            model = self.graph.model
+            model.validate_nodes_and_infer_types()
+        self.compiled = compile_model(model, self.device, properties, self.graph.path)
+        self.native = self.compiled.create_infer_request()
+        self._inputs = self.compiled.inputs
+        self._types = {name: node.op.get_element_type() for name, node in self.graph.inputs.items()}
+        self._bound = {}
+
+    def run(
+        self,
+        feed: Mapping[str, np.ndarray],
+        visit: Visit | None = None,
+        preset: Mapping[Point, np.ndarray] | None = None,
+        undo: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Infer, visiting each point in turn. `preset` replaces values whatever the model computes; it needs cuts.
+
+        With cuts, a replacement that `visit` returns costs another pass, after `undo` has put the state back.
+        """
+        replaced = {point: (np.array(True), values) for point, values in (preset or {}).items()}
+        self.infer(feed, replaced, None if self.portable else visit)
+        for point in self.cuts if visit else ():
+            if visit and (values := visit(point, self.own(point))) is not None:
+                replaced[point] = np.array(True), values
+                undo()
+                self.infer(feed, replaced)
+
+    def infer(
+        self, feed: Mapping[str, np.ndarray], replaced: Mapping[Point, Replacement], visit: Visit | None = None
+    ) -> None:
+        """Run one pass."""
+        self._visit, self._board.listener = visit, self._listen
+        try:
+            for index, (name, element) in enumerate(self._types.items()):
+                if name in feed:
+                    self.native.set_input_tensor(index, to_tensor(feed[name], element))
+            self._bind(replaced)
+            self.native.infer(share_outputs=True, decode_strings=False)
+        except RuntimeError as error:
+            failure = error
+        else:
+            return
+        finally:
+            self._visit = self._board.listener = None
+        if (raised := self._board.take_error()) is not None:
+            raise raised
+        if "KeyboardInterrupt" in str(failure):  # Python acts on Ctrl-C as it enters a tap, before any `try` of ours.
+            raise KeyboardInterrupt
+        raise OvdebugError(f"Running {self.graph.path} on {self.device} failed: {native_reason(failure)}.") from failure
+
+    def output(self, index: int) -> np.ndarray:
+        """Return one of the model's outputs. It shares memory with the request until the next pass."""
+        return to_numpy(self.native.get_output_tensor(index))
+
+    def own(self, point: Point) -> np.ndarray:
+        """Return a copy of what the model computed at a cut, before any replacement."""
+        return self.output(self.cuts[point].own).copy()
+
+    def _bind(self, replaced: Mapping[Point, Replacement]) -> None:
+        for point, cut in self.cuts.items():
+            wanted = replaced.get(point)
+            if point in self._bound and self._bound[point] is wanted:
+                continue
+            flag, values = wanted or (self._blank(cut.flag), self._blank(cut.value))
+            if not self._bound.get(point) or not np.array_equal(flag, self._bound[point][0]):  # type: ignore[index]
+                self.native.set_input_tensor(cut.flag, to_tensor(flag, "boolean"))
+            self.native.set_input_tensor(cut.value, to_tensor(values, point.element))
+            self._bound[point] = wanted
+
+    def _blank(self, index: int) -> np.ndarray:
+        shape = self._inputs[index].get_partial_shape()
+        sizes = [dim.get_length() if dim.is_static else 1 for dim in shape] if shape.rank.is_static else []
+        return np.zeros(sizes, np.uint8)
+
+    def _listen(self, tap: int, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
+        point, values = self._taps[tap], arrays[0]
+        rounded = round_through(values, self._emulate) if self._emulate and point.port in self._rounded else None
+        seen = declared(values if rounded is None else rounded, point.element)
+        changed = self._visit(point, seen) if self._visit and point.layers else None
+        result = rounded if changed is None else changed
+        return {} if result is None else {0: result}
+
+
+def declared(values: np.ndarray, element: str) -> np.ndarray:
+    """Undo the CPU plugin's narrowing of integers and booleans. Floats stay as it computes them."""
+    wanted = element_type(element)
+    return values if wanted.kind == "float" else values.astype(wanted.dtype, copy=False)
+
+
+def check_emulation(emulate: str | None, device: str) -> str | None:
+    if emulate and not runs_python_ops(device):
+        raise OvdebugError(f"Emulating {emulate} runs on the CPU, not on {device}. Leave one of the two out.")
+    return check_emulated(emulate) if emulate else None
+
+
+def _mask_shape(point: Point) -> list[int]:
+    return [-1 if axis == point.token_axis else 1 for axis in range(len(point.dims or ()))]

@@ -1,0 +1,297 @@
+"""Generation, one token at a time."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from operator import index as as_index
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.files import StrPath
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.language import require_language_model
+from ovdebug.graph.layers import Point, choose, find_layers, group
+from ovdebug.graph.weights import narrowest_weights
+from ovdebug.models.exports import Export, find_export
+from ovdebug.runners import static
+from ovdebug.runners.decoder import Decoder
+from ovdebug.runners.devices import check_device, check_prompt_fits, is_npu
+from ovdebug.runners.emitter import Emitter
+from ovdebug.runners.prompts import encode_prompt, non_greedy, settings_text
+from ovdebug.runners.step import Step, added_text
+from ovdebug.tokens.logits import best_token
+from ovdebug.tokens.vocabulary import Vocabulary, token_ids
+from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
+from ovdebug.traces.patterns import Patterns, kv_name
+
+# A quantised cache is rounded again when it is cut short. Up to this many steps are replayed instead, which is exact.
+_REPLAY_LIMIT = 128
+
+
+class KeysAndValues(NamedTuple):
+    """One block's cache, each [batch, heads, tokens, head size]."""
+
+    key: np.ndarray
+    value: np.ndarray
+
+
+class Stepper:
+    """Runs a stateful LLM export greedily, one token at a time, as `LLMPipeline` does with the SDPA backend.
+
+    `taps` are patterns of the layers that `hooks` see besides inputs and logits. `portable` reaches them with
+    built-in ops only, as on a GPU. `emulate` rounds every module's output to "f16" or "bf16". `weights` is the format
+    in which a Hugging Face id is exported. Other keywords are OpenVINO properties.
+    """
+
+    def __init__(
+        self,
+        model: Export | StrPath,
+        device: str = "CPU",
+        *,
+        taps: Patterns = (),
+        hooks: Hook | Iterable[Hook] = (),
+        portable: bool = False,
+        emulate: str | None = None,
+        weights: str | None = None,
+        **properties: Any,
+    ) -> None:
+        self.hooks = list(as_hooks(hooks))
+        self.device = check_device(device, properties)
+        if properties.get("ATTENTION_BACKEND", "SDPA") != "SDPA" or "scheduler_config" in properties:
+            raise OvdebugError("The stepper has no paged attention. Use open_pipeline, or `ovdebug run --pipeline`.")
+        self.export = find_export(model, weights)
+        graph = Graph.read(self.export.xml)
+        require_language_model(graph)
+        self.tokenizer = self.export.tokenizer
+        self.vocabulary = Vocabulary.of(self.tokenizer)
+        self.config = self.export.generation_config()
+        self.stop_token_ids = frozenset(self.config.stop_token_ids)
+        known = find_layers(graph) if taps else []
+        chosen = choose(known, taps)
+        self.layers = [layer.name for layer in chosen]
+        self._given = properties
+        self._cache_reader: Decoder | None = None
+        is_static = is_npu(self.device) and bool(chosen)
+        self._states = [layer.name for layer in chosen if layer.kind == "state" and not is_static]
+        self._points = group(layer for layer in chosen if layer.name not in self._states)
+        if is_static and not emulate:
+            self._decoder: Decoder = static.StaticDecoder(graph, self._points, self.device, properties)
+        else:
+            self._decoder = Decoder(graph, self._points, self.device, properties, portable=portable, emulate=emulate)
+        self.properties = self._decoder.properties
+        self._emitter = Emitter(self.hooks, Run("stepper", -1, self.export.name, self.device, "SDPA"))
+        self.run.properties, self.run.weights, self.run.emulate = self.properties, narrowest_weights(graph), emulate
+        self.run.generation = {"stop_token_ids": sorted(self.stop_token_ids)}
+        if is_static:
+            self._emitter.warn(static.NOTE)
+        stop_strings = {"stop_strings": sorted(self.config.stop_strings)} if self.config.stop_strings else {}
+        if settings := non_greedy(self.config) | stop_strings:
+            self._emitter.warn(
+                f"The stepper is greedy, but generation_config.json sets {settings_text(settings)}, "
+                "so GenAI may choose other tokens."
+            )
+        self.steps: list[Step] = []
+        self._fed: list[dict[str, np.ndarray]] = []
+        self._sequence = Tokens([])
+        self._busy = self._stale = False
+        self._assigned_at: int | None = None
+
+    @property
+    def run(self) -> Run:
+        """What the events of the current generation say of it."""
+        return self._emitter.run
+
+    @property
+    def notes(self) -> list[str]:
+        return self.run.notes
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return list(self._sequence.prompt_ids)
+
+    @property
+    def tokens(self) -> list[int]:
+        """The tokens generated so far."""
+        return list(self._sequence.tokens)
+
+    @property
+    def text(self) -> str:
+        """The reply so far, as GenAI decodes it."""
+        return self.tokenizer.decode(self.tokens) if self.steps else ""
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last token was a stop token. Stepping on is allowed."""
+        return bool(self.steps) and self.steps[-1].is_stop
+
+    def start(self, prompt: Any, *, chat_template: bool | None = None) -> Self:
+        """Begin with a text, which gets the chat template as in GenAI, or with ids, which are fed as they are."""
+        self._require_idle()
+        if isinstance(prompt, str):
+            templated = self.config.apply_chat_template if chat_template is None else chat_template
+            ids = encode_prompt(self.tokenizer, prompt, templated)
+        else:
+            ids = [self._checked(token_id) for token_id in token_ids(prompt)]
+        if not ids:
+            raise OvdebugError("The prompt is empty. Give some text or ids.")
+        check_prompt_fits(self.device, self._given, len(ids))
+        self._decoder.truncate(0)
+        self.steps, self._fed, self._stale, self._assigned_at = [], [], False, None
+        self._begin_run(Tokens(ids), prompt if isinstance(prompt, str) else None)
+        return self
+
+    def step(self, force: int | str | None = None) -> Step:
+        """Run one step and take the likeliest token, or `force`: an id or one token's text.
+
+        When a hook raises, the step has not happened and can be run again.
+        """
+        self._require_idle()
+        if not self._sequence.prompt_ids:
+            raise OvdebugError("There is no prompt yet. Call `start` first.")
+        forced = None if force is None else self.token_id(force)
+        if self._stale:
+            self._restore()
+        self._busy = self._stale = True
+        try:
+            feed, logits = self._forward()
+        finally:
+            self._busy = False
+        token = best_token(logits) if forced is None else forced
+        is_stop = token in self.stop_token_ids and not self.config.ignore_eos
+        text = added_text(self.vocabulary, self._sequence.tokens, token)
+        step = Step(len(self.steps), token, text, logits, force is not None, is_stop, self.vocabulary)
+        self._fed.append(feed)
+        self._sequence.tokens.append(token)
+        self.steps.append(step)
+        self._stale = False
+        return step
+
+    def generate(self, max_new_tokens: int) -> Iterator[Step]:
+        """Step until a stop token, or for this many steps."""
+        for _ in range(max_new_tokens):
+            if self.finished:
+                return
+            yield self.step()
+
+    def rewind(self, n: int = 1) -> None:
+        """Undo the last `n` steps. What follows is a new run to the hooks."""
+        self._require_idle()
+        if not 0 <= n <= len(self.steps):
+            raise OvdebugError(f"Cannot go back {n} steps: {len(self.steps)} have been taken.")
+        if n:
+            del self.steps[-n:], self._fed[-n:]
+            self._stale = True
+            self._begin_run(Tokens(self.prompt_ids, self.tokens[:-n]), self.run.prompt)
+
+    def kv(self, layer: int) -> KeysAndValues:
+        """Return one block's cached keys and values: those of the prompt and of every token but the last."""
+        self._require_idle()
+        if not self.steps:
+            raise OvdebugError("The cache is empty until the first step has run.")
+        names = [kv_name(layer, "key"), kv_name(layer, "value")]
+        known = [one.name for one in find_layers(self._decoder.graph) if one.kind == "state"]
+        if names[0] not in known:
+            raise OvdebugError(f"The KV cache has no layer {layer}. It has {len(known) // 2}, counted from 0.")
+        if self._stale:
+            self._restore()
+        source = self._replayed_cache() if is_npu(self.device) and not {*names} <= {*self.layers} else self._decoder
+        return KeysAndValues(*source.cache(names).values())
+
+    def token_id(self, token: int | str) -> int:
+        """Return the id of a token that is given by its id or by its exact text."""
+        if not isinstance(token, str):
+            return self._checked(as_index(token))
+        if (found := self.vocabulary.find(token)) is None:
+            ids = token_ids(self.tokenizer.encode(token, add_special_tokens=False)) if token else []
+            pieces = " ".join(map(self.vocabulary.label, ids)) or "nothing"
+            raise OvdebugError(f"{token!r} is not one token, but {pieces}. Give one token or its id.")
+        return found
+
+    def close(self) -> None:
+        """Tell the hooks that the run is over. A check that compared nothing raises here."""
+        self.run.text = self.text
+        finish(self.hooks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.close()
+
+    def _forward(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        emitter, start = self._emitter, self._decoder.length
+        emitter.step, emitter.assigned = len(self.steps), False
+        ids = self._sequence.tokens[-1:] or self._sequence.prompt_ids
+        feed = self._decoder.feed(ids)
+        if (limit := self.export.context_length) and start + len(ids) > limit:
+            emitter.warn(f"The sequence is longer than the {limit} positions that the model was made for.")
+        rows = Rows(0, tuple(range(start, start + len(ids))), tuple(ids))
+        for name, values in feed.items():
+            if (changed := emitter.send("input", name, values, rows)) is not None:
+                feed[name] = changed
+                rows = replace(rows, token_ids=tuple(feed["input_ids"][0].tolist()))
+
+        def visit(point: Point, values: np.ndarray) -> np.ndarray | None:
+            return emitter.send_point(point, values, rows)
+
+        logits = self._decoder.forward(feed, visit if self._points else None)
+        for name, cached in self._decoder.cache(self._states).items() if self._states else ():
+            if (changed := emitter.send("state", name, cached[:, :, start:].copy(), rows)) is not None:
+                self._decoder.set_cache(name, np.concatenate([cached[:, :, :start], changed], axis=2))
+        if not self.steps:
+            emitter.report_silent(self._points)
+        if emitter.assigned and self._assigned_at is None:
+            self._assigned_at = len(self.steps)
+        last = Rows(0, (start + len(ids) - 1,), (rows.token_ids or ())[-1:])
+        changed = emitter.send("output", "logits", logits, last, ends_step=True)
+        return feed, (logits if changed is None else changed)[0, 0]
+
+    def _restore(self) -> None:
+        """Bring the cache back to the steps that stand, after a rewind or a step that failed."""
+        decoder, steps = self._decoder, len(self.steps)
+        del self._fed[steps:], self._sequence.tokens[steps:]
+        if self._assigned_at is not None and self._assigned_at >= steps:
+            self._assigned_at = None
+        unedited = self._assigned_at is None
+        if decoder.truncates_exactly or (decoder.can_truncate and not (unedited and steps <= _REPLAY_LIMIT)):
+            decoder.truncate(sum(feed["input_ids"].shape[1] for feed in self._fed))
+        else:
+            if not unedited and self._points:
+                warnings.warn("Going back replays this model, without earlier assignments.", OvdebugWarning, 3)
+            decoder.truncate(0)
+            for feed in self._fed:
+                decoder.forward(feed)
+        self._stale = False
+
+    def _replayed_cache(self) -> Decoder:
+        if self._assigned_at is not None and self._points:
+            raise OvdebugError(f"After an assignment, {self.device} shows only a tapped cache. Add the tap 'kv.**'.")
+        if self._cache_reader is None:
+            graph = Graph.read(self.export.xml)
+            points = group(layer for layer in find_layers(graph) if layer.kind == "state")
+            self._cache_reader = static.StaticDecoder(graph, points, self.device, self._given)
+            self._emitter.warn("The NPU's cache cannot be read. This one is recomputed by a static-shape copy.")
+        self._cache_reader.truncate(0)
+        ids = [token for feed in self._fed for token in feed["input_ids"][0].tolist()]
+        self._cache_reader.forward(self._cache_reader.feed(ids))
+        return self._cache_reader
+
+    def _begin_run(self, sequence: Tokens, prompt: str | list[str] | None) -> None:
+        self._sequence, run = sequence, self.run
+        self._emitter.run = replace(
+            run, number=run.number + 1, prompt=prompt, text=None, notes=[*run.notes], sequences=[sequence]
+        )
+
+    def _checked(self, token_id: int) -> int:
+        # The embedding would give zeros for such an id, without an error.
+        size = self._decoder.vocabulary_size or len(self.vocabulary)
+        if not 0 <= token_id < size:
+            raise OvdebugError(f"The id {token_id} is outside the model's vocabulary, 0 to {size - 1}.")
+        return token_id
+
+    def _require_idle(self) -> None:
+        if self._busy:
+            raise OvdebugError("The stepper is in the middle of a step. A hook can use its event, not the stepper.")

@@ -1,0 +1,319 @@
+"""The HTML report and the notebook fragments, in a real browser."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import ovdebug as od
+from ovdebug.diagnosis.findings import Finding, LayerDetail
+from ovdebug.report.html.diagnoses import diagnosis_page
+from ovdebug.report.html.page import quote, write_page
+from ovdebug.traces.patterns import EVERY_LAYER
+from tests import plants
+from tests.commands import assert_refused, ovdebug, strict_json
+from tests.models import F32, F32_FLAG, tiny
+
+HOSTILE = """</script><img src=x onerror="console.error('ran')"><!-- $(exit 1) {{7*7}}"""
+FAULTY = "model.layers.2.mlp.up_proj"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def visit(browser):
+    """Open a file. The test fails if the page logs anything, asks for anything, or has an element planted in it."""
+    page, complaints, opened = browser.new_page(viewport={"width": 1240, "height": 1400}), [], set()
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("pageerror", lambda error: complaints.append(error.stack))
+    page.on("request", lambda request: request.url in opened or complaints.append(request.url))
+
+    def open_file(path):
+        opened.add(path.as_uri())
+        page.goto(path.as_uri())
+        return page
+
+    yield open_file
+    assert not page.locator("img").count()
+    page.close()
+    assert not complaints
+
+
+@pytest.fixture(scope="module")
+def broken(tmp_path_factory):
+    return plants.scaled(tiny(), tmp_path_factory.mktemp("html") / "broken", FAULTY, 3.0)
+
+
+@pytest.fixture(scope="module")
+def diagnosis(broken):
+    return od.diagnose(broken, HOSTILE, tiny(), max_new_tokens=6, **F32)
+
+
+def click_cell(page, x, y):
+    """Click the heat map at these shares of its width and height."""
+    page.locator("#map").scroll_into_view_if_needed()
+    box = page.locator("#heat").bounding_box()
+    page.mouse.click(box["x"] + x * box["width"], box["y"] + y * box["height"])
+
+
+def cells(page, selector):
+    return [row.locator("td").all_text_contents() for row in page.locator(f"{selector} tr:has(td)").all()]
+
+
+def lightness(page):
+    """Return the heat map's pixels as [step, layer]."""
+    width, values = page.evaluate(
+        """() => {
+            const map = document.getElementById("heat");
+            const copy = new OffscreenCanvas(map.width, map.height).getContext("2d");
+            copy.drawImage(map, 0, 0);
+            return [map.width, copy.getImageData(0, 0, map.width, map.height).data.join(" ")];
+        }"""
+    )
+    return np.array(values.split(), int).reshape(-1, width, 4) @ [0.21, 0.72, 0.07, 0]
+
+
+def test_diagnose_writes_a_page_that_leads_with_the_cause(visit, broken, tmp_path):
+    arguments = [
+        "diagnose",
+        broken,
+        "-p",
+        HOSTILE,
+        "--reference",
+        tiny(),
+        "-n",
+        4,
+        F32_FLAG,
+        "--json",
+        "--html",
+        "r.html",
+    ]
+
+    result = ovdebug(*arguments, cwd=tmp_path)
+
+    assert result.returncode == 1, result.stderr
+    page = visit(tmp_path / "r.html")
+    assert FAULTY in page.locator("section").first.locator("h1").text_content()
+    assert page.text_content("#prompt") == HOSTILE
+    assert page.text_content("#layer h2") == FAULTY
+    assert page.text_content("#command") == quote(["ovdebug", *map(str, arguments)], sys.platform == "win32")
+    document, setup = strict_json(result), page.text_content("#setup")
+    for key, value in {"device": "CPU", "backend": "PA", **document["properties"], **document["versions"]}.items():
+        assert f"{key}{value}" in setup
+
+
+def test_clicks_show_the_token_and_the_layer_that_were_clicked(visit, diagnosis, tmp_path):
+    write_page(tmp_path / "r.html", diagnosis_page(diagnosis))
+    page, layers = visit(tmp_path / "r.html"), diagnosis.layers
+
+    page.click("[data-side=reference] [data-step='4']")
+    step = diagnosis.steps[4]
+    assert page.text_content("#token h2") == f"step 4, KL {step.kl:.3g}"
+    assert [row[0] for row in cells(page, "#token")] == [f"{one.token_id}[{one.text}]" for one in step.actual]
+    assert [row[3] for row in cells(page, "#token")] == [f"{one.probability:.1%}" for one in step.expected]
+    assert page.text_content("[data-side=model]") == "".join(diagnosis.actual.pieces)
+    page.click(f"[data-side=model] [data-step='{diagnosis.first_divergent_step + 1}']")
+    assert "Not measured" in page.text_content("#token")
+
+    place = [layer.name for layer in layers].index(FAULTY)
+    click_cell(page, (place + 1.5) / len(layers), 3.5 / 6)
+    assert page.text_content("#layer h2") == layers[place + 1].name
+    page.keyboard.press("ArrowLeft")
+    layer = layers[place]
+    assert page.text_content("#layer h2") == FAULTY
+    # Weights three times too large give an error of twice the reference.
+    assert page.text_content("#picked-error").startswith("Error at step 3: own 2,")
+    rows, worst = cells(page, "#layer"), int(np.abs(layer.actual - layer.expected).argmax())
+    assert ["max", f"{layer.actual.max():.4g}", f"{layer.expected.max():.4g}"] in rows
+    assert rows[5][:3] == [f"[{worst}]", f"{layer.actual[worst]:.6g}", f"{layer.expected[worst]:.6g}"]
+    assert page.locator("#histogram path").count() == 2
+    assert max(layers, key=lambda one: one.peak).name in page.text_content("#headroom-note")
+
+    page.fill("#filter", "no such layer")
+    click_cell(page, 0.5, 0.5)
+    page.fill("#filter", "k_proj")
+    click_cell(page, 0.3, 0.5)
+    assert page.text_content("#layer h2") == "model.layers.1.self_attn.k_proj"
+
+
+def test_a_page_shows_what_there_is_when_a_side_could_not_run(visit, diagnosis, tmp_path):
+    bare = replace(diagnosis, actual=None, steps=(), layers=(), first_divergent_step=None, backend=None, properties={})
+    write_page(tmp_path / "r.html", diagnosis_page(bare))
+
+    page = visit(tmp_path / "r.html")
+
+    assert page.text_content("[data-side=reference]") == "".join(diagnosis.expected.pieces)
+    assert "backendunknown" in page.text_content("#setup")
+    assert not page.locator("#heat, [data-side=model]").count()
+
+
+@pytest.mark.parametrize(("scheme", "sign"), [("light", -1), ("dark", 1)])
+def test_the_fault_stands_out_by_lightness_alone(visit, diagnosis, tmp_path, scheme, sign):
+    write_page(tmp_path / "r.html", diagnosis_page(diagnosis))
+    page = visit(tmp_path / "r.html")
+    page.emulate_media(color_scheme=scheme)
+    page.reload()
+
+    for measure in ("own", "excess"):
+        page.select_option("#measure", measure)
+        columns = sign * lightness(page).mean(axis=0)
+        assert diagnosis.layers[columns.argmax()].name == FAULTY
+        assert columns.max() - np.median(columns) > 150
+
+
+@pytest.mark.parametrize("steps", [512, 2048])
+def test_a_large_run_stays_small_and_keeps_a_fault_of_one_cell(visit, diagnosis, tmp_path, steps):
+    random = np.random.default_rng(0)
+    names = [f"model.layers.{block}.self_attn.projection_{part}" for block in range(80) for part in range(14)]
+    names[777] += HOSTILE
+    errors = random.uniform(1e-4, 1e-3, (len(names), 2, steps))
+    errors[777, 0, 300] = np.inf
+    values = random.normal(size=(2, 1024)).astype(np.float32)
+    layers = [LayerDetail(n, n, *e, 0.01, 30.0, 1, 1, *values) for n, e in zip(names, errors, strict=True)]
+    reply = replace(diagnosis.expected, pieces=(HOSTILE, *[" token"] * (steps - 1)))
+    hostile = Finding("layer", HOSTILE, (HOSTILE,), HOSTILE)
+    large = replace(diagnosis, layers=layers, steps=diagnosis.steps[:1] * steps, actual=reply, expected=reply)
+
+    write_page(tmp_path / "r.html", diagnosis_page(replace(large, findings=(hostile, hostile), notes=(HOSTILE,))))
+
+    assert (tmp_path / "r.html").stat().st_size < 5e6
+    page = visit(tmp_path / "r.html")
+    click_cell(page, 0.1, 0.1)
+    assert page.text_content("#layer h2").startswith(("model.layers.7.", "model.layers.8."))
+    pixels = lightness(page)
+    y, x = np.unravel_index(pixels.argmin(), pixels.shape)
+    click_cell(page, (x + 0.5) / pixels.shape[1], (y + 0.5) / pixels.shape[0])
+    assert page.text_content("#layer h2") == names[777]
+    assert re.match(r"Error at step (300|29\d-30\d|300-30\d): own not finite", page.text_content("#picked-error"))
+
+
+@pytest.mark.parametrize("statistics_only", [False, True])
+def test_compare_writes_a_page_for_two_traces(visit, broken, tmp_path, statistics_only):
+    runs = {}
+    for name, model in (("a", broken), ("b", tiny())):
+        with (
+            od.record(tmp_path / name, statistics_only=statistics_only) as hook,
+            od.Stepper(model, taps=EVERY_LAYER, hooks=hook, **F32) as stepper,
+        ):
+            runs[name] = [stepper.start(HOSTILE).step(" sky"), stepper.step(" blue"), stepper.step(100)]
+
+    result = ovdebug("compare", "a", "b", "--html", "r.html", cwd=tmp_path)
+
+    assert result.returncode == 1, result.stderr
+    page = visit(tmp_path / "r.html")
+    assert page.text_content("h1") == result.stdout.splitlines()[0]
+    assert page.text_content("#layer h2") == FAULTY
+    assert page.text_content("[data-side=expected]").startswith(" sky blue")
+    assert page.locator("#measure option").all_text_contents() == ["accumulated error"]
+    assert page.locator("#histogram").count() == (not statistics_only)
+    page.click("[data-side=actual] [data-step='1']")
+    if statistics_only:
+        assert "Not measured" in page.text_content("#token")
+    else:
+        assert cells(page, "#token")[0][::2] == [str(runs[name][1].top(1)[0]).rpartition(" ")[0] for name in "ab"]
+        peak = max(np.abs(od.Trace(tmp_path / "a")[step, FAULTY]).max() for step in range(3))
+        assert f"Largest magnitude {peak:.3g}," in page.text_content("#layer")
+
+
+def test_compare_writes_a_page_for_folders_with_other_names_and_shapes(visit, tmp_path):
+    np.savez(tmp_path / "a.npz", **{HOSTILE: np.ones(4), "wide": np.ones(3), "ids": np.arange(3), "text": ["a"]})
+    np.savez(tmp_path / "b.npz", **{HOSTILE: np.ones(4), "long": np.ones(5), "ids": np.arange(3), "text": ["a"]})
+
+    result = ovdebug("compare", "a.npz", "b.npz", "--map", "wide=long", "--html", "r.html", cwd=tmp_path)
+
+    assert result.returncode == 1, result.stderr
+    page = visit(tmp_path / "r.html")
+    assert ["type", "f64[3]", "f64[5]"] in cells(page, "#layer")
+    page.fill("#filter", "script")
+    click_cell(page, 0.5, 0.5)
+    assert page.text_content("#layer h2") == HOSTILE
+
+
+def test_compare_writes_a_page_for_two_files_and_never_over_one(visit, tmp_path):
+    expected = np.random.default_rng(0).normal(size=(300, 400)).astype(np.float32)
+    actual = expected.copy()
+    actual[299, 7], actual[5, 5] = np.nan, actual[5, 5] + 2
+    np.save(tmp_path / "a.npy", actual)
+    np.save(tmp_path / "b.npy", expected)
+
+    assert_refused(ovdebug("compare", "a.npy", "b.npy", "--html", "b.npy", cwd=tmp_path), "not an HTML file")
+    result = ovdebug("compare", "a.npy", "b.npy", "--html", "r.html", cwd=tmp_path)
+
+    assert result.returncode == 1, result.stderr
+    page = visit(tmp_path / "r.html")
+    assert "2 of 120000 values differ" in page.text_content("h1")
+    assert [(row[0], row[3]) for row in cells(page, "#layer")[-2:]] == [("[299, 7]", "nan"), ("[5, 5]", "2")]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
+def test_the_command_gives_a_shell_the_same_words():
+    words = [HOSTILE, "it's `id` *", "two\nlines\r\x1b[201~ \\ '!", "\u202e\u5929", "", "~"]
+
+    command = quote(words, powershell=False)
+
+    assert command.isprintable()
+    echoed = subprocess.run(["bash", "-c", f"printf '%s\\0' {command}"], capture_output=True, check=True).stdout
+    assert echoed.decode().split("\0")[:-1] == words
+
+
+def test_the_command_for_powershell_leaves_nothing_to_expand():
+    words = ["ovdebug", "--html", "-p", "it's $x \u2019;", "a\n$b", "1kb", "@x"]
+
+    assert quote(words, powershell=True) == """ovdebug --html -p 'it''s $x \u2019\u2019;' "a`u{a}`u{24}b" '1kb' '@x'"""
+
+
+def test_results_render_in_a_notebook_as_text(visit, diagnosis, tmp_path):
+    values = np.arange(-6.0, 6).reshape(1, 3, 4)
+    values[0, 1, 1] = np.nan
+    for name, scale in (("a", 1), ("b", 2)):
+        np.savez(tmp_path / name, **{HOSTILE: np.ones(2) * scale})
+    step = od.Stepper(tiny()).start("Why").step("<image>")
+    shown = [
+        (od.preview(values, HOSTILE), f"{HOSTILE}: f64[1,3,4] min=-6 max=5"),
+        (od.preview([HOSTILE[:30]]), HOSTILE[:30]),
+        (od.preview(np.zeros((0, 3))), "empty"),
+        (od.compare(["<img src=x>"], ["b"]), "act = '<img src=x>'"),
+        (step, "step 0: 3[<image>]"),
+        (od.diff(tmp_path / "a.npz", tmp_path / "b.npz"), f"{HOSTILE}00.51"),
+        (replace(diagnosis, notes=(HOSTILE,)), diagnosis.findings[0].summary),
+    ]
+    (tmp_path / "n.html").write_bytes("".join(["<meta charset=utf-8>", *(x._repr_html_() for x, _ in shown)]).encode())
+
+    page = visit(tmp_path / "n.html")
+
+    for card, (_, text) in zip(page.locator(".ovdebug").all(), shown, strict=True):
+        assert text in card.text_content()
+    assert page.locator("rect title").all_text_contents() == [f"{value:g}" for value in values.flat]
+    assert not page.locator("script").count()
+
+
+@pytest.mark.parametrize("shape", [(), (7,), (200_003,), (1, 37, 101), (3, 70_001), (50_000, 3, 1)])
+@pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16, np.int8])
+def test_each_cell_of_a_thumbnail_is_the_largest_of_its_part(shape, dtype):
+    values = np.asarray(np.random.default_rng(0).normal(size=shape) * 20).astype(dtype)
+    matrix = np.atleast_2d(values.squeeze()).astype(np.float64)
+
+    grid = od.preview(values).thumbnail
+
+    height, width = matrix.shape
+    assert grid.shape == (min(height, 16), min(width, 48))
+    for (row, column), cell in np.ndenumerate(grid):
+        top, bottom = (edge * height // grid.shape[0] for edge in (row, row + 1))
+        left, right = (edge * width // grid.shape[1] for edge in (column, column + 1))
+        assert abs(cell) == np.abs(matrix[top:bottom, left:right]).max()
+        assert cell in matrix[top:bottom, left:right]
