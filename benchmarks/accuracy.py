@@ -21,8 +21,6 @@ import ovdebug as od
 from benchmarks.faults import KINDS, Site
 from ovdebug.graph.language import language_inputs
 from ovdebug.models import hub
-from ovdebug.runners.pytorch.language import Transformers
-from ovdebug.traces.patterns import EVERY_LAYER
 from tests import models
 
 STEPS = 6
@@ -51,10 +49,9 @@ def all_models():
 
 
 def record_references(source, folder):
-    reference = Transformers(source)
     for index, prompt in enumerate(PROMPTS):
         with od.record(folder / str(index)) as hook:
-            reference.generate(prompt, STEPS, taps=EVERY_LAYER, hooks=[hook])
+            od.run_transformers(source, prompt, STEPS, hooks=hook)
     return [od.Trace(folder / str(index)) for index in range(len(PROMPTS))]
 
 

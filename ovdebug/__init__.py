@@ -4,14 +4,21 @@ The public names are listed in __init__.pyi and imported when first used, so `im
 nor torch.
 """
 
-from importlib import import_module as _import_module
+from importlib import import_module
 
-import lazy_loader as _lazy_loader
-
-from ovdebug import display as _display
+import lazy_loader
 
 __version__ = "0.1.0"
 
-__getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
-_display.render_with(lambda result: _import_module("ovdebug.report.html.notebook").fragment(result))
+
+def __getattr__(name: str) -> object:
+    globals()[name] = value = _load(name)
+    # Results show themselves in notebooks without importing what renders them. The two are joined here.
+    import_module("ovdebug.display").render_with(_render)
+    return value
+
+
+def _render(result: object) -> str:
+    return import_module("ovdebug.report.html.notebook").fragment(result)

@@ -1,3 +1,4 @@
+from .cases.capture import capture as capture
 from .checks.comparison import Comparison as Comparison
 from .checks.comparison import assert_close as assert_close
 from .checks.comparison import compare as compare
@@ -14,8 +15,8 @@ from .models.hub import export as export
 from .recipe.search import find_recipe as find_recipe
 from .runners.pipelines.opening import open_pipeline as open_pipeline
 from .runners.plain import infer as infer
-from .runners.pytorch.language import run_transformers as run_transformers
 from .runners.pytorch.modules import watch_module as watch_module
+from .runners.pytorch.stepper import run_transformers as run_transformers
 from .runners.stepper import Stepper as Stepper
 from .runners.watch import watch as watch
 from .tensors.convert import to_numpy as to_numpy

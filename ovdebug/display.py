@@ -15,5 +15,5 @@ class Displayed:
 
     __slots__ = ()
 
-    def _repr_html_(self) -> str:
-        return _renderers[0](self)
+    def _repr_html_(self) -> str | None:
+        return _renderers[0](self) if _renderers else None

@@ -3,9 +3,10 @@
 import hashlib
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ovdebug.errors import OvdebugError
@@ -37,6 +38,20 @@ def write_text(path: StrPath, text: str) -> None:
     """Write UTF-8 text atomically."""
     with replacing(path) as scratch:
         scratch.write_bytes(text.encode())
+
+
+def link(source: Path, target: Path) -> bool:
+    """Give a file a second name, if the system allows. A hard link needs no privilege on Windows, but one drive."""
+    for method in (target.hardlink_to, target.symlink_to):
+        with suppress(OSError, NotImplementedError):
+            method(source)
+            return True
+    return False
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    if not link(source, target):
+        shutil.copyfile(source, target)
 
 
 def file_stem(name: str) -> str:

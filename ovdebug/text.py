@@ -17,9 +17,21 @@ def listing(names: Sequence[object], limit: int = 6) -> str:
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
+def joined(phrases: Sequence[str], word: str = "and") -> str:
+    """Return 'a, b and c'."""
+    return f" {word} ".join(filter(None, [", ".join(phrases[:-1]), *phrases[-1:]]))
+
+
 def nearest(name: str, names: Iterable[str]) -> str:
     """Return the three names that look most like `name`, for an error message."""
     return listing(get_close_matches(name, list(names), n=3, cutoff=0)) or "none"
+
+
+def first_difference(ours: Sequence[object], theirs: Sequence[object]) -> int | None:
+    """Return the first index at which two sequences differ, or at which one has ended."""
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    shorter = None if len(ours) == len(theirs) else min(len(ours), len(theirs))
+    return next((index for index, (a, b) in pairs if a != b), shorter)
 
 
 def counted(number: int, noun: str) -> str:

@@ -1,5 +1,6 @@
 """Models for tests and benchmarks, made once and kept outside the checkout. One that cannot be made is a failure."""
 
+import json
 import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from tests.commands import ROOT, python
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DISTILGPT2 = "distilbert/distilgpt2"
 WHISPER = "openai/whisper-tiny"
+RESNET = "microsoft/resnet-50"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 PROMPT = "Why is the sky blue?"
@@ -144,6 +146,61 @@ def build_llava(folder, tokenizer):
     export_source(folder / "source", folder / "fp32", "image-text-to-text")
 
 
+def lora(path, source, size=0.3, seed=0):
+    """Write a random adapter of rank 4 for every k_proj and v_proj of a Llama."""
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    config, random = json.loads((source / "config.json").read_text()), np.random.default_rng(seed)
+    width = config["hidden_size"]
+    shapes = {"A": (4, width), "B": (width // config["num_attention_heads"] * config["num_key_value_heads"], 4)}
+    weights = {
+        f"base_model.model.model.layers.{block}.self_attn.{name}.lora_{half}.weight": random.normal(0, size, shape)
+        for block in range(config["num_hidden_layers"])
+        for name in ("k_proj", "v_proj")
+        for half, shape in shapes.items()
+    }
+    save_file({name: values.astype(np.float32) for name, values in weights.items()}, path)
+    return path
+
+
+def gguf(path):
+    """Write the tiny Llama as a GGUF file in f16."""
+    import gguf
+    import numpy as np
+    from safetensors.numpy import load_file
+
+    source, writer = tiny(variant="source"), gguf.GGUFWriter(path, "llama")
+    words = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))["model"]
+    writer.add_block_count(SIZES["num_hidden_layers"])
+    writer.add_context_length(SIZES["max_position_embeddings"])
+    writer.add_embedding_length(SIZES["hidden_size"])
+    writer.add_feed_forward_length(SIZES["intermediate_size"])
+    writer.add_head_count(SIZES["num_attention_heads"])
+    writer.add_head_count_kv(SIZES["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(sorted(words["vocab"], key=words["vocab"].get))
+    writer.add_token_types([3 if number < 4 else 1 for number in range(len(words["vocab"]))])
+    writer.add_token_merges([" ".join(pair) for pair in words["merges"]])
+    writer.add_pad_token_id(0)
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+    writer.add_chat_template(CHAT_TEMPLATE)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, SIZES["num_hidden_layers"])
+    for name, values in load_file(source / "model.safetensors").items():
+        writer.add_tensor(
+            names.get_name(name, [".weight"]), values.astype(np.float16 if values.ndim > 1 else np.float32)
+        )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
 def build_tiny():
     import torch
 
@@ -160,7 +217,7 @@ def build_tiny():
 
 if __name__ == "__main__":
     print("Preparing the models for the tests, which takes minutes the first time.", flush=True)
-    real = [(SMOLLM, "int4"), (SMOLLM, "int8"), (SMOLLM,), (DISTILGPT2,), (WHISPER,), (MINILM,)]
+    real = [(SMOLLM, "int4"), (SMOLLM, "int8"), (SMOLLM,), (DISTILGPT2,), (WHISPER,), (MINILM,), (RESNET,)]
     with ThreadPoolExecutor(2) as pool:
         for job in [pool.submit(tiny), *(pool.submit(hub.export, *model) for model in real)]:
             job.result()

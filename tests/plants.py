@@ -127,6 +127,36 @@ def corrupt_cache(layer, factor):
     return edit
 
 
+def positions_from_the_masks_length(model):
+    """Count positions from the start of the padding, instead of reading position_ids."""
+    inputs = {port.any_name: port for port in model.inputs}
+    total, new = (
+        ops.gather(ops.shape_of(inputs[name]), np.int64(1), np.int64(0)) for name in ("attention_mask", "input_ids")
+    )
+    counted = ops.broadcast(
+        ops.range(ops.subtract(total, new), total, np.int64(1), "i64"), ops.shape_of(inputs["input_ids"])
+    )
+    for reader in inputs["position_ids"].get_target_inputs():
+        reader.replace_source_output(counted.output(0))
+
+
+def beams_keep_their_own_cache(model):
+    """Read each row's cache from that row, whichever beam it continues."""
+    beams = next(port for port in model.inputs if port.any_name == "beam_idx")
+    readers, count = beams.get_target_inputs(), ops.gather(ops.shape_of(beams), np.int64(0), np.int64(0))
+    own = ops.minimum(ops.range(np.int64(0), count, np.int64(1), "i32"), ops.reduce_max(beams, [0]))
+    for reader in readers:
+        reader.replace_source_output(own.output(0))
+
+
+def damage_cache(cache, weight):
+    """Reverse a weight's rows in the compiled model that holds it."""
+    [blob] = [path for path in cache.glob("*.blob") if weight.tobytes() in path.read_bytes()]
+    blob.chmod(0o644)
+    blob.write_bytes(blob.read_bytes().replace(weight.tobytes(), weight[::-1].tobytes()))
+    return blob
+
+
 def with_template(export, folder, change):
     """Return a copy whose chat template is `change(template)`, wherever GenAI may read it from."""
     template = change((export / "chat_template.jinja").read_text())

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug import __version__, telemetry
-from ovdebug.cli import compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
+from ovdebug.cli import capture, compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.report.console import say
 
@@ -28,10 +28,11 @@ for command in (
     run.run,
     debug.debug,
     diagnose.diagnose,
+    recipe.recipe,
     env.env,
 ):
     app.command()(command)
-app.command()(recipe.recipe)
+app.command(context_settings=capture.SETTINGS)(capture.capture)
 
 
 def _print_version(asked: bool) -> None:

@@ -34,7 +34,7 @@ def debug(
     settings = options.parse_properties(properties) | {"portable": portable, "emulate": emulate}
     with progress() as doing:
         export = find_export(model, weights, doing)
-        against = Reference(reference or export.hub_id or model, rtol, atol)
+        against = Reference(reference or export.hub_id or export, rtol, atol)
         doing(f"Compiling for {device}")
         timeline = Timeline(export, device, settings, prompt, chat_template)
     converse(Commands(timeline, against, max_new_tokens))

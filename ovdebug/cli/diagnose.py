@@ -10,13 +10,32 @@ from ovdebug.report.console import progress, show_json, show_text
 
 
 def diagnose(
-    model: options.Model,
+    model: Annotated[
+        str,
+        typer.Argument(
+            metavar="SUBJECT", help="A case of `capture`, an exported folder, an .xml, a .gguf or a Hugging Face id."
+        ),
+    ],
     prompt: Annotated[list[str] | None, typer.Option("--prompt", "-p", help="A prompt. Repeatable.")] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt a line.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message before each prompt.")] = None,
+    messages: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A conversation in JSON: its messages, or `messages` and `tools`."),
+    ] = None,
+    batch: Annotated[bool, typer.Option("--batch", help="Send the prompts in one call.")] = False,
+    inputs: options.Inputs = None,
+    call: Annotated[int | None, typer.Option(metavar="N", min=0, help="Of a case: only this call, from 0.")] = None,
+    moved: Annotated[
+        Path | None, typer.Option("--model", metavar="DIR", help="Of a case: where its model is now.")
+    ] = None,
     reference: options.Reference = None,
     max_new_tokens: options.MaxNewTokens = 32,
     chat_template: options.ChatTemplate = True,
-    device: options.Device = "CPU",
+    device: Annotated[
+        str | None,
+        typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on. Default: the case's, or CPU."),
+    ] = None,
     weights: options.Weights = None,
     properties: options.Property = None,
     backend: options.Backend = None,
@@ -34,7 +53,7 @@ def diagnose(
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find why a model's text is wrong, and confirm it by experiment."""
+    """Find why a script's or a model's output is wrong, and confirm it by experiment."""
     from ovdebug.diagnosis.diagnose import diagnose as run_diagnosis
     from ovdebug.report.diagnosis import diagnosis_text
 
@@ -51,6 +70,12 @@ def diagnose(
             max_new_tokens=max_new_tokens,
             chat_template=chat_template,
             generation=arguments,
+            system=system,
+            messages=options.read_messages(messages) if messages else None,
+            batch=batch,
+            inputs=options.parse_pairs(inputs, "--input"),
+            call=call,
+            moved_model=moved,
             sweep=options.parse_numbers(sweep, "--sweep") if sweep is not None else (),
             reproducer=reproducer,
             portable=portable,

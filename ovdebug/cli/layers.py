@@ -7,11 +7,8 @@ import typer
 from ovdebug.cli import options
 from ovdebug.errors import OvdebugError
 from ovdebug.report.console import progress, show_json, show_text
-from ovdebug.text import nearest
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from ovdebug.models.exports import Export
 
 
@@ -63,29 +60,16 @@ def layers(
 
 def _show_weight(export: "Export", name: str, reference: str | None, as_json: bool) -> None:
     from ovdebug.checks.comparison import compare
+    from ovdebug.graph.weights import weight_matrix
+    from ovdebug.models.references import resolve_reference
+    from ovdebug.runners.references import reference_matrix
     from ovdebug.tensors.preview import preview
 
-    described, values = _matrix(export, name)
+    described, values = weight_matrix(export, name)
     shown = preview(values, name)
-    result = None if reference is None else compare(values, _source_matrix(reference, name))
+    result = None if reference is None else compare(values, reference_matrix(resolve_reference(reference), name))
     if as_json:
-        show_json({"stored": described, "preview": shown, "comparison": result})
+        show_json({"stored": str(described), "preview": shown, "comparison": result})
     else:
         show_text(f"stored as {described}\n{shown}" + ("" if result is None else f"\n{result}"))
     raise typer.Exit(0 if result is None or result else 1)
-
-
-def _matrix(model: "Export | str", name: str) -> "tuple[str, np.ndarray]":
-    """Return how a weight is stored, and its values as [outputs, inputs]."""
-    from ovdebug.graph.weights import weights
-
-    if name not in (found := weights(model)):
-        raise OvdebugError(f"No layer {name!r} has a weight. Closest: {nearest(name, found)}.")
-    values = found[name].dequantise()
-    return str(found[name].type), values.T if found[name].is_transposed else values
-
-
-def _source_matrix(reference: str, name: str) -> "np.ndarray":
-    from ovdebug.runners.pytorch.language import Transformers, is_source
-
-    return Transformers(reference).matrix(name) if is_source(reference) else _matrix(reference, name)[1]

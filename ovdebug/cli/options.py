@@ -3,12 +3,17 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from ovdebug.cli.pages import check_path
 from ovdebug.errors import OvdebugError
+
+if TYPE_CHECKING:
+    from ovdebug.tokens.chat import Chat
+
+_GENAI_PROPERTIES = ("scheduler_config", "prompt_lookup", "adapters", "draft_model")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, alone, on stdout.")]
 Model = Annotated[
@@ -29,6 +34,9 @@ Reference = Annotated[
 Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on.")]
 Property = Annotated[
     list[str] | None, typer.Option("--property", metavar="NAME=VALUE", help="A property for OpenVINO. Repeatable.")
+]
+Inputs = Annotated[
+    list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="Run any IR once on these. Repeatable.")
 ]
 Backend = Annotated[str | None, typer.Option(metavar="PA|SDPA", help="The pipeline's attention. Default: GenAI's.")]
 MaxNewTokens = Annotated[
@@ -129,7 +137,9 @@ def parse_properties(items: list[str] | None, backend: str | None = None) -> dic
             setattr(config, key.partition(".")[2], parse_value(value))
         except (AttributeError, TypeError) as error:
             raise OvdebugError(f"GenAI's SchedulerConfig does not take {key}={value}. Check both.") from error
-    if unknown := [key for key in properties if key.islower() and key != "scheduler_config"]:
+    if "prompt_lookup" in properties:
+        properties["prompt_lookup"] = bool(parse_value(properties["prompt_lookup"]))
+    if unknown := [key for key in properties if key.islower() and key not in _GENAI_PROPERTIES]:
         raise OvdebugError(f"OpenVINO has no property {unknown[0]!r}. Its names are upper case: KV_CACHE_PRECISION.")
     return properties
 
@@ -152,12 +162,27 @@ def parse_numbers(text: str, flag: str) -> list[int]:
 
 def read_prompts(path: Path) -> list[str]:
     """Read one prompt a line, skipping blank lines."""
+    if not (prompts := [line.strip() for line in _read_text(path).split("\n") if line.strip()]):
+        raise OvdebugError(f"{path} holds no prompt. Write one a line.")
+    return prompts
+
+
+def read_messages(path: Path) -> "Chat":
+    from ovdebug.tokens.chat import Chat
+
+    text = _read_text(path)
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        return Chat.of(json.loads(text))
+    except ValueError as error:
+        raise OvdebugError(f'{path} is not JSON: {error}. Write [{{"role": "user", "content": "Hi"}}].') from error
+    except OvdebugError as error:
+        raise OvdebugError(f"{path} is not a conversation. {error}") from error
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise OvdebugError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
         raise OvdebugError(f"{path} is not UTF-8 (PowerShell writes UTF-16). Save it as UTF-8.") from error
-    if not (prompts := [line.strip() for line in lines if line.strip()]):
-        raise OvdebugError(f"{path} holds no prompt. Write one a line.")
-    return prompts

@@ -1,9 +1,9 @@
 """`ovdebug run`."""
 
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
     from ovdebug.models.exports import Export
     from ovdebug.traces.event import Hook
+    from ovdebug.traces.trace import Trace
 
 
 def run(
@@ -34,9 +35,7 @@ def run(
     transformers: Annotated[
         bool, typer.Option("--transformers", help="Run the source in f32, as a reference.")
     ] = False,
-    inputs: Annotated[
-        list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="Run any IR once on these. Repeatable.")
-    ] = None,
+    inputs: options.Inputs = None,
     fit: Annotated[
         str | None, typer.Option(metavar="left|right", help="Pad on this side, or truncate, each --input.")
     ] = None,
@@ -66,10 +65,11 @@ def run(
     as_json: options.Json = False,
 ) -> None:
     """Generate step by step, or run any IR once on input files."""
-    from ovdebug.cli.generation import Job, generate
-    from ovdebug.cli.printers import MismatchPrinter, StepPrinter
-    from ovdebug.cli.references import open_reference
-    from ovdebug.runners.prompts import check_prompt
+    from ovdebug.graph.ir import Graph
+    from ovdebug.report.printers import MismatchPrinter, StepPrinter
+    from ovdebug.runners.generation import Generation, generate
+    from ovdebug.runners.inputs import read_inputs
+    from ovdebug.runners.prompts import check_prompt, encode_prompt
     from ovdebug.runners.sizes import estimate_trace
     from ovdebug.traces import hooks as stock
     from ovdebug.traces.checking import CheckHook
@@ -79,6 +79,10 @@ def run(
     pipeline = pipeline or bool(backend) or prefix_caching or verify
     for wrong, message in (
         ((prompt is None) == (not inputs), "Give either a prompt with -p, or inputs with --input NAME=FILE."),
+        (
+            {"adapters", "draft_model"} & {*options.parse_pairs(properties, "--property")},
+            "`run` takes no adapters and no draft model. Use `diagnose`, or `capture` with --tap.",
+        ),
         (assign and not check, "--assign needs a reference. Add --check REF."),
         ((steps or statistics_only) and not record, "--steps and --statistics-only apply to --record DIR. Add it."),
         (fit not in (None, "left", "right") or (fit and not inputs), "--fit takes left or right, with --input."),
@@ -105,10 +109,14 @@ def run(
         if preview or (tap and not (record or check or save)):
             hooks.append(stock.PrintHook(None if preview else tap, values=preview))
         subject = model if transformers else _export(model, weights)
-        feed = _read_inputs(subject, inputs, fit, pad) if inputs else {}
+        graph = Graph.read(subject.xml) if not isinstance(subject, str) and (inputs or record) else None
+        feed = read_inputs(graph, options.parse_pairs(inputs, "--input"), fit, pad) if graph and inputs else {}  # type: ignore[arg-type]
         if check:
-            scratch = Path(stack.enter_context(TemporaryDirectory(prefix="ovdebug-", ignore_cleanup_errors=True)))
-            reference = open_reference(check, scratch, prompt or feed, max_new_tokens, chat_template, taps)
+            if graph and inputs:
+                reference = _reference(stack, check, taps, "infer", inputs=feed, outputs=list(graph.outputs))
+            else:
+                asked = {"inputs": prompt, "max_new_tokens": max_new_tokens, "apply_chat_template": chat_template}
+                reference = _reference(stack, check, taps or EVERY_LAYER, "generate", **asked)
             assigned = assign and (tap or (True if inputs else "logits"))
             names, report = options.parse_name_map(name_map), MismatchPrinter()
             hooks.append(
@@ -129,11 +137,12 @@ def run(
             if prompt is None:
                 fine = _run_once(subject, feed, device, taps, hooks, settings, document)
             else:
-                job = Job(prompt, max_new_tokens, chat_template, taps, hooks, StepPrinter(document, top, as_json))
-                if record and not statistics_only and not isinstance(subject, str):
-                    size = estimate_trace(subject, taps, prompt, chat_template, max_new_tokens, kept)
-                    say(size.checked(record))
-                fine = generate(job, subject, device, settings, pipeline)
+                printer = StepPrinter(document, top, as_json)
+                job = Generation(prompt, max_new_tokens, chat_template, taps, hooks, printer, progress)
+                if record and graph and not statistics_only and not isinstance(subject, str):
+                    length = len(encode_prompt(subject.tokenizer, prompt, chat_template))
+                    say(estimate_trace(graph, taps, length, max_new_tokens, kept).checked(record))
+                fine = printer.conclude(*generate(job, subject, device, settings, pipeline), max_new_tokens)
         except stock.NonFiniteError as error:
             fine, document["stopped"] = False, str(error)
             show_text(f"!! {error}")
@@ -154,12 +163,17 @@ def _export(model: str, weights: str | None) -> "Export":
         return find_export(model, weights, doing)
 
 
-def _read_inputs(model: "Export | str", inputs: list[str], fit: Any, pad: int) -> "dict[str, np.ndarray]":
-    from ovdebug.graph.ir import Graph
-    from ovdebug.models.exports import find_export
-    from ovdebug.runners.inputs import read_inputs
+def _reference(stack: ExitStack, name: str, taps: Sequence[str], method: str, **arguments: Any) -> "Trace":
+    from ovdebug.experiments.data import Workload
+    from ovdebug.experiments.lab import open_lab
+    from ovdebug.experiments.references import record_reference
+    from ovdebug.models.references import resolve_reference
 
-    return read_inputs(Graph.read(find_export(model).xml), options.parse_pairs(inputs, "--input"), fit, pad)
+    with progress() as doing:
+        lab = stack.enter_context(open_lab(doing))
+        trace = record_reference(lab, resolve_reference(name), Workload.of(method, **arguments), taps)
+    lab.stop()
+    return trace
 
 
 def _run_once(

@@ -20,13 +20,15 @@ def tokens(
 ) -> None:
     """Turn text into the ids that GenAI feeds, or ids into text."""
     from ovdebug.models.exports import find_export
-    from ovdebug.runners.prompts import encode_prompt, render_prompt
+    from ovdebug.runners.prompts import check_prompt, encode_prompt, render_prompt
     from ovdebug.text import counted
     from ovdebug.tokens.vocabulary import Vocabulary
 
     if sum(given is not None for given in (text, prompt, ids)) != 1:
         raise OvdebugError("Give either a text to encode or --ids to decode.")
     text = prompt if text is None else text
+    if text is not None:
+        check_prompt(text)
     with progress() as doing:
         tokenizer = find_export(model, weights, doing).tokenizer
     vocabulary = Vocabulary.of(tokenizer)

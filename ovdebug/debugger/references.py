@@ -1,23 +1,21 @@
 """What the prompt compares with: a model that follows the tokens taken, a recording, or one file."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from pathlib import Path
 
 from ovdebug.checks.comparison import Comparison
 from ovdebug.errors import OvdebugError
 from ovdebug.formats import registry
 from ovdebug.formats.stored import Stored, Wanted
-from ovdebug.models.exports import find_export, is_export
+from ovdebug.models import references
 from ovdebug.report.console import progress, say
-from ovdebug.runners.devices import FULL_PRECISION
-from ovdebug.runners.pytorch.following import Follower
-from ovdebug.runners.pytorch.language import is_source
+from ovdebug.runners.following import follow
+from ovdebug.runners.pytorch.stepper import SourceStepper
+from ovdebug.runners.references import open_reference
 from ovdebug.runners.stepper import Stepper
 from ovdebug.tensors.view import View
 from ovdebug.text import listing
-from ovdebug.traces.event import Event, Hook
+from ovdebug.traces.event import Event
 from ovdebug.traces.judging import is_logits, judge, last_token_alike
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
@@ -35,20 +33,20 @@ class Compared:
 class Reference:
     """Gives the reference's tensors for the step that the model is at. A model is loaded when first needed."""
 
-    def __init__(self, name: str, rtol: float | None, atol: float | None) -> None:
-        self.name, self._rtol, self._atol = name, rtol, atol
-        self._trace: Trace | None = None
-        self._warned = False
-        if is_source(name):
-            self.kind = "transformers in f32"
-        elif Path(name).exists() and not is_export(Path(name)):
-            self._trace = Trace(name)
-            self.kind = "a trace" if self._trace.recorded else "tensor files"
-            if self._trace.statistics_only:
-                raise OvdebugError(f"{name} holds statistics and no values. Record it again with values.")
+    def __init__(self, given: references.Reference | str, rtol: float | None, atol: float | None) -> None:
+        self._reference, self._rtol, self._atol = references.resolve_reference(given), rtol, atol
+        self._trace = self._reference if isinstance(self._reference, Trace) else None
+        self._stepper: Stepper | SourceStepper | None = None
+        self._events: dict[str, Event] = {}
+        self._wanted: tuple[int, Collection[str]] = 0, ()
+        self._warned = self._whole = False
+        if isinstance(self._reference, Trace):
+            self.name, self.kind = str(given), "a trace" if self._reference.recorded else "tensor files"
+            if self._reference.statistics_only:
+                raise OvdebugError(f"{given} holds statistics and no values. Record it again with values.")
         else:
-            find_export(name)
-            self.kind = "CPU at full precision"
+            is_source = isinstance(self._reference, references.Source)
+            self.name, self.kind = self._reference.name, "transformers in f32" if is_source else "CPU at full precision"
 
     def compare(self, fed: Fed, actual: Mapping[str, View]) -> dict[str, Compared]:
         """Compare those tensors of the last step that the reference has too, which must be at least one."""
@@ -71,21 +69,24 @@ class Reference:
             stored = replace(stored, view=last_token_alike(actual, stored.view)[1])
         return Compared(stored.view, judge(actual, stored, whole_run=whole_run, rtol=self._rtol, atol=self._atol))
 
-    @cached_property
-    def _follow(self) -> Callable[[Fed, Hook], None]:
-        with progress() as doing:
-            doing(f"Loading the reference, {self.name}")
-            return Follower(self.name).follow if is_source(self.name) else _ExportFollower(self.name).follow
-
     def _computed(self, fed: Fed, actual: Mapping[str, View]) -> dict[str, Stored]:
-        found: dict[str, Stored] = {}
+        if self._stepper is None:
+            assert not isinstance(self._reference, Trace)
+            with progress() as doing:
+                doing(f"Loading the reference, {self.name}")
+                self._stepper = open_reference(self._reference, EVERY_LAYER, self._keep)
+        # Ctrl-C can stop the stepper anywhere, so after one it starts afresh.
+        if not self._whole:
+            self._stepper.start(fed[0])
+        self._whole, self._wanted, self._events = False, (len(fed) - 1, actual), {}
+        for _ in follow(self._stepper, fed[0], [*(ids[0] for ids in fed[1:]), None]):
+            pass
+        self._whole = True
+        return {name: registry.shaped_like(Stored(event.view), actual[name]) for name, event in self._events.items()}
 
-        def keep(event: Event) -> None:
-            if event.name in actual:
-                found[event.name] = registry.shaped_like(Stored(event.view), actual[event.name])
-
-        self._follow(fed, keep)
-        return found
+    def _keep(self, event: Event) -> None:
+        if event.step == self._wanted[0] and event.name in self._wanted[1]:
+            self._events[event.name] = event
 
     def _recorded(self, trace: Trace, fed: Fed, actual: Mapping[str, View]) -> dict[str, Stored]:
         for step, ids in enumerate(fed):
@@ -101,35 +102,6 @@ class Reference:
                 say(f"note: {self.name} does not say which tokens it was fed. They may not be this run's.")
         entries = {name: trace.find(len(fed) - 1, name) for name in actual}
         return {name: entry.open(actual[name]) for name, entry in entries.items() if entry}
-
-
-class _ExportFollower:
-    def __init__(self, name: str) -> None:
-        self._stepper = Stepper(name, "CPU", taps=EVERY_LAYER, hooks=self._see, **FULL_PRECISION)
-        self._hook: Hook | None = None
-        self._whole = False
-
-    def follow(self, fed: Fed, hook: Hook) -> None:
-        stepper, tokens = self._stepper, [ids[0] for ids in fed[1:]]
-        # Ctrl-C can stop the stepper anywhere, so after one it starts afresh.
-        whole, self._whole = self._whole, False
-        if not whole or stepper.prompt_ids != fed[0]:
-            stepper.start(fed[0])
-        same = [ours == theirs for ours, theirs in zip(stepper.tokens, tokens, strict=False)]
-        shared = [*same, False].index(False)
-        stepper.rewind(len(stepper.steps) - shared)
-        for token in tokens[shared:]:
-            stepper.step(token)
-        self._hook = hook
-        try:
-            stepper.step()
-        finally:
-            self._hook = None
-        self._whole = True
-
-    def _see(self, event: Event) -> None:
-        if self._hook:
-            self._hook(event)
 
 
 def _fed_at(trace: Trace, step: int) -> list[int]:

@@ -1,59 +1,67 @@
-"""A finished case as a `Diagnosis`."""
+"""What a diagnosis shows beside its findings."""
 
 import numpy as np
 
-from ovdebug.diagnosis.case import Case
 from ovdebug.diagnosis.findings import LayerDetail, Reply, StepDetail
-from ovdebug.diagnosis.questions.generation import why_ended
+from ovdebug.diagnosis.inquiry import TextInquiry
+from ovdebug.diagnosis.layers.stage import Stage
+from ovdebug.diagnosis.layers.suspects import Verdict
 from ovdebug.diagnosis.questions.overflow import f32_peaks
-from ovdebug.diagnosis.suspects import Verdict
+from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.tokens.logits import candidates
+from ovdebug.tokens.vocabulary import Vocabulary
 
 _ALTERNATIVES = 5
 
 
-def replies(case: Case) -> tuple[Reply, Reply]:
-    """Return the model's reply and the reference's."""
-    answer, baseline, vocabulary = case.answer, case.baseline, case.vocabulary
+def reply(vocabulary: Vocabulary, request: Request, ids: list[int], answer: Answer) -> Reply:
+    tokens = answer.tokens or []
+    if answer.error:
+        ended = f"an error: {answer.error}"
+    elif request.has_stopped(tokens):
+        ended = f"the stop token {vocabulary.label(tokens[-1])}"
+    elif not request.is_cut_short(tokens):
+        ended = "the token limit"
+    else:
+        ended = "a stop string" if request.settings["stop_strings"] else "an unknown reason"
+    return Reply(tuple(ids), tuple(tokens), tuple(map(vocabulary.show, tokens)), answer.text, ended)
 
-    def reply(ids: list[int], tokens: list[int], text: str, ended: str) -> Reply:
-        return Reply(tuple(ids), tuple(tokens), tuple(map(vocabulary.show, tokens)), text, ended)
 
-    stopped = baseline.tokens[-1] in baseline.generation.get("stop_token_ids", ())
-    ended = f"the stop token {vocabulary.label(baseline.tokens[-1])}" if stopped else "the token limit"
-    text = case.subject.export.tokenizer.decode(baseline.tokens) if baseline.text is None else baseline.text
-    return (
-        reply(case.fed_ids, answer.tokens, answer.text, why_ended(case, answer)),
-        reply(baseline.prompt_ids, baseline.tokens, text, ended),
+def reference_reply(inquiry: TextInquiry) -> Reply:
+    example, vocabulary = inquiry.example, inquiry.plainest.vocabulary
+    ended = f"the stop token {vocabulary.label(example.tokens[-1])}" if example.stopped else "the token limit"
+    text = inquiry.plainest.tokenizer.decode(example.tokens) if example.text is None else example.text
+    return Reply(
+        tuple(example.prompt_ids), tuple(example.tokens), tuple(map(vocabulary.show, example.tokens)), text, ended
     )
 
 
-def step_details(case: Case) -> tuple[StepDetail, ...]:
+def step_details(inquiry: TextInquiry) -> tuple[StepDetail, ...]:
+    assert inquiry.gap.kls is not None
     return tuple(
-        StepDetail(float(kl), *(tuple(candidates(row, case.vocabulary, _ALTERNATIVES)) for row in rows))
-        for kl, *rows in zip(case.gap.kls, case.logits, case.baseline.logits, strict=True)
+        StepDetail(float(kl), *(tuple(candidates(row, inquiry.plainest.vocabulary, _ALTERNATIVES)) for row in rows))
+        for kl, *rows in zip(inquiry.gap.kls, inquiry.outputs, inquiry.example.logits, strict=True)
     )
 
 
-def layer_details(case: Case) -> tuple[LayerDetail, ...]:
+def layer_details(stage: Stage) -> tuple[LayerDetail, ...]:
     """Return each value once, under its innermost name, and under a further name where that is a suspect."""
-    peaks = f32_peaks(case)
-    shown = [verdict for verdict in case.verdicts if verdict.suspect or verdict.reading.name == verdict.reading.key]
-    return tuple(_layer_detail(case, verdict, peaks.get(verdict.reading.key, float("nan"))) for verdict in shown)
+    peaks, count = f32_peaks(stage), stage.example.passes[-1].step + 1
+    shown = [verdict for verdict in stage.verdicts if verdict.suspect or verdict.reading.name == verdict.reading.key]
+    return tuple(_layer_detail(stage, one, count, peaks.get(one.reading.key, float("nan"))) for one in shown)
 
 
-def _layer_detail(case: Case, verdict: Verdict, peak: float) -> LayerDetail:
+def _layer_detail(stage: Stage, verdict: Verdict, count: int, peak: float) -> LayerDetail:
     reading = verdict.reading
     assert reading.worst is not None
     at, actual, expected = reading.worst
-    steps = np.array(reading.steps)
 
     def by_step(errors: list[float]) -> np.ndarray:
+        steps = np.array(reading.steps[: len(errors)])
         with np.errstate(all="ignore"):
-            count = len(case.baseline.tokens)
             return np.sqrt(np.bincount(steps, np.square(errors), count) / np.bincount(steps, minlength=count))
 
-    own, accumulated = by_step(reading.own), by_step(case.survey.accumulated[reading.key])
+    own, accumulated = by_step(reading.own), by_step(stage.survey.accumulated[reading.key])
     where = reading.steps[at], reading.positions[at]
     return LayerDetail(
         reading.name, reading.module, own, accumulated, float(verdict.limits.max()), peak, *where, actual, expected

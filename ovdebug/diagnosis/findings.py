@@ -2,12 +2,12 @@
 
 from dataclasses import KW_ONLY, dataclass, field
 from enum import IntEnum, auto
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from ovdebug.display import Displayed
-from ovdebug.text import visible
+from ovdebug.text import counted, visible
 from ovdebug.tokens.logits import Candidate
 
 Cause = Literal[
@@ -21,8 +21,12 @@ Cause = Literal[
     "layer",
     "weight-compression",
     "near-tie",
+    "pipeline",
+    "crash",
     "unknown",
 ]
+# Whose fault it is: the rung at which the gap opens.
+Origin = Literal["export", "compression", "plugin", "genai", "application"]
 
 
 SELF_REFERENCE = (
@@ -53,8 +57,17 @@ class Rank(IntEnum):
 
 
 @dataclass(frozen=True, slots=True)
+class Op:
+    name: str
+    type: str
+
+
+@dataclass(frozen=True, slots=True)
 class Finding:
-    """One cause. `confirmed` means that an experiment removed it and the symptom went with it."""
+    """One cause. `confirmed` means that an experiment removed it and the symptom went with it.
+
+    `call` is the number of a case's call, and `fix` the change that was tested. What does not apply is None.
+    """
 
     cause: Cause
     summary: str
@@ -64,6 +77,11 @@ class Finding:
     confirmed: bool = False
     layer: str | None = None
     setting: str | None = None
+    origin: Origin | None = None
+    op: tuple[Op, ...] | None = None
+    kernel: str | None = None
+    call: int | None = None
+    fix: dict[str, Any] | None = field(default=None, hash=False)
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
 
     def __str__(self) -> str:
@@ -121,7 +139,7 @@ class LayerDetail:
 
 @dataclass(frozen=True, slots=True)
 class Trial:
-    """One of several prompts, or one length of a sweep."""
+    """One of several prompts or calls, or one length of a sweep."""
 
     prompt: str
     prompt_tokens: int
@@ -129,6 +147,7 @@ class Trial:
     mean_kl: float | None
     top1_agreement: float | None
     verdict: str
+    call: int | None = None
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -153,6 +172,14 @@ class Diagnosis(Displayed):
     versions: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     trials: tuple[Trial, ...] = ()
+    # Of a case: the call that is shown, and how many were checked.
+    call: int | None = None
+    calls_checked: int | None = None
+    # The relative L2 error of the outputs, or of the centred logits.
+    distance: float | None = None
+    self_reference: bool = False
+    # What the verdict does not cover, beyond that. Each is among the notes too.
+    unchecked: tuple[str, ...] = ()
     steps: tuple[StepDetail, ...] = field(default=(), repr=False)
     layers: tuple[LayerDetail, ...] = field(default=(), repr=False)
 
@@ -160,7 +187,22 @@ class Diagnosis(Displayed):
     def healthy(self) -> bool:
         return not self.findings
 
+    @property
+    def extent(self) -> str:
+        """How much was compared."""
+        calls = "" if self.calls_checked is None else f"{counted(self.calls_checked, 'call')}; "
+        if self.mean_kl is None:
+            return f"{counted(len(self.layers), 'layer')}, outputs within {self.distance or 0:.1g}"
+        return f"{calls}{counted(len(self.layers), 'layer')} over {counted(len(self.steps), 'step')}, mean KL {self.mean_kl:.2g}"
+
+    @property
+    def clean_bill(self) -> str:
+        """What can be said where nothing was found."""
+        if self.self_reference:
+            return "Healthy as far as checked: no fault of the device or the settings."
+        return f"Healthy{' as far as checked' if self.unchecked else ''}: no fault found."
+
     def __str__(self) -> str:
-        return "\n".join(map(str, self.findings)) or "Healthy: no fault found."
+        return "\n".join(map(str, self.findings)) or self.clean_bill
 
     __repr__ = __str__

@@ -1,12 +1,12 @@
 """Finding the prompt length at which a fault starts, from logits alone."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from ovdebug.diagnosis.baseline import Baseline
 from ovdebug.diagnosis.findings import Trial
-from ovdebug.diagnosis.gap import AGREEMENT, Gap
-from ovdebug.diagnosis.subject import Subject
-from ovdebug.models.exports import Export
+from ovdebug.kinds.gap import AGREEMENT
+from ovdebug.kinds.text.example import TextExample
+from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
 from ovdebug.runners.prompts import encode_prompt
 
 STEPS = 4
@@ -14,33 +14,24 @@ STEPS = 4
 _JUMP = 3
 
 
-def prompt_of_length(export: Export, prompt: str, length: int, chat_template: bool) -> str:
+def prompt_of_length(tokenizer: Any, prompt: str, length: int, chat_template: bool) -> str:
     """Return the prompt, repeated and cut so that about this many ids are fed."""
-    tokenizer = export.tokenizer
     overhead = len(encode_prompt(tokenizer, "a", chat_template)) - 1
     ids = encode_prompt(tokenizer, " ".join([prompt.strip()] * length)[: 20 * length], False)
     return tokenizer.decode(ids[: max(length - overhead, 1)]).strip("\ufffd").strip() or prompt
 
 
-def measure(subject: Subject, baselines: Sequence[Baseline]) -> tuple[list[Trial], int]:
-    """Return a trial for each length, and the index of the one to diagnose: the first that is off, else the last."""
+def measure(
+    plainest: Plainest, prompts: Sequence[str], examples: Sequence[TextExample]
+) -> tuple[list[Trial], int | None]:
+    """Return a trial for each length, and the index of the first at which the error jumps."""
     trials: list[Trial] = []
     level, onset = None, None
-    for index, baseline in enumerate(baselines):
-        gap = Gap.between(subject.forced(baseline.prompt_ids, baseline.tokens), baseline.logits)
-        jumped = not gap.finite or (level is not None and gap.distance > max(_JUMP * level, AGREEMENT))
-        if jumped and onset is None:
-            onset = index
-        elif not jumped:
-            level = max(level or 0.0, gap.distance)
-        verdict = (
-            "the error jumps here"
-            if onset == index
-            else "off"
-            if jumped
-            else "agrees"
-            if gap.distance <= AGREEMENT
-            else "steady error"
-        )
-        trials.append(Trial(baseline.prompt or "", len(baseline.prompt_ids), None, gap.kl, gap.top1, verdict))
-    return trials, len(baselines) - 1 if onset is None else onset
+    for index, (prompt, example) in enumerate(zip(prompts, examples, strict=True)):
+        gap = example.gap(example.measure(plainest.lab, plainest.follower, FOLLOWING)[0])
+        if not gap.finite or (level is not None and gap.distance > max(_JUMP * level, AGREEMENT)):
+            verdict, onset = ("the error jumps here", index) if onset is None else ("off", onset)
+        else:
+            verdict, level = "agrees" if gap.distance <= AGREEMENT else "steady error", max(level or 0.0, gap.distance)
+        trials.append(Trial(prompt, len(example.prompt_ids), None, gap.kl, gap.top1, verdict))
+    return trials, onset

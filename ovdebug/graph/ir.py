@@ -16,6 +16,7 @@ _MODULE = re.compile(r"__module\.([^/]+)")
 _TRACED_OP = re.compile(r"(?:^|/)(?:aten|prim|ov_ext)::[^/]*/[A-Za-z]+(?:_(\d+))?")
 # The path of the ops that the top module runs itself.
 ROOT = ""
+_WEIGHTED = ("MatMul", "Convolution", "GroupConvolution", "ConvolutionBackpropData")
 
 
 @dataclass(eq=False, slots=True)
@@ -31,6 +32,8 @@ class Node:
     module: str | None
     # Each consumer with the output of this node that it takes.
     consumers: list[tuple["Node", int]] = field(default_factory=list, repr=False)
+    # Whether export folded the next module, such as a batch norm, into this op's weights, and dropped the op's name.
+    folded: bool = False
 
     @property
     def data_inputs(self) -> list["Port"]:
@@ -121,7 +124,9 @@ class Graph:
         for node in orphans:
             sources = {port.node.module for port in node.data_inputs}
             alone = all(reader.module is None or reader is node for p in node.data_inputs for reader in p.readers)
-            if len(sources) == 1 and alone:
+            weighted = node.type in _WEIGHTED and len(node.data_inputs) == 1
+            node.folded = weighted and all(reader.module for reader, _ in node.consumers if reader.role == "data")
+            if len(sources) == 1 and alone and not node.folded:
                 node.module = sources.pop()
         for node in reversed(orphans):
             if node.module is None:

@@ -8,12 +8,13 @@ from ovdebug.graph.ir import ROOT, Graph, Node, Port, ancestry, upstream, within
 from ovdebug.traces.event import Kind
 from ovdebug.traces.patterns import EVERY_LAYER, INPUT_SUFFIX, Patterns, as_patterns, kv_name, matches, select
 
+_MOVING = ("Gather", "Concat", "Unsqueeze", "Broadcast", "Reshape", "Transpose", "Convert")
 _KV_STATE = re.compile(r"past_key_values\.(\d+)\.(?:decoder\.)?(key|value)")
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """A named value. `module` computes it. A `shared` name is a second one for a value, left out of `**`."""
+    """A named value. `module` computes it. `**` leaves `shared` names out, such as a value's second."""
 
     name: str
     port: Port
@@ -148,14 +149,28 @@ def _call_order(port: Port) -> tuple[int, int]:
 
 def _node_layers(graph: Graph) -> list[Layer]:
     layers: dict[str, Layer] = {}
+    fragile = _inside_attention(graph)
     for node in filter(_computes, graph.nodes):
         for port in (Port(node, number) for number in range(node.op.get_output_size())):
             name = f"{node.name}:{port.number}" if port.number else node.name
             name = f"{name}@{node.index}" if name in layers else name
-            layers[name] = Layer(name, port, node.name)
+            layers[name] = Layer(name, port, node.name, shared=node in fragile)
             for alias in sorted(port.output.get_names()):
                 layers.setdefault(alias, Layer(alias, port, node.name, shared=True))
     return list(layers.values())
+
+
+def _inside_attention(graph: Graph) -> set[Node]:
+    """Return the ops that only move the KV cache or make the mask. Some graphs run only while those stay fused."""
+    found: set[Node] = set()
+    mask = {graph.inputs.get("attention_mask")} if graph.is_stateful else set()
+    for node in graph.nodes:
+        sources = {port.node for port in node.data_inputs}
+        if node.type == "ReadValue" or (node.type in _MOVING and (sources & found) - mask):
+            found.add(node)
+        elif sources and sources <= mask:
+            mask.add(node)
+    return found | {node for node in mask if node}
 
 
 def _computes(node: Node) -> bool:

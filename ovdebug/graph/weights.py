@@ -14,6 +14,7 @@ from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.description import Quantisation, TensorType
 from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.view import View
+from ovdebug.text import nearest
 
 _WEIGHT_INPUT = {"MatMul": 1, "Gather": 0, "Convolution": 1, "GroupConvolution": 1}
 
@@ -99,6 +100,14 @@ def weights(model: Export | StrPath, weights: str | None = None) -> dict[str, We
     if not (found := find_weights(graph)):
         raise OvdebugError(f"{graph.path} has no MatMul, embedding or convolution with constant weights.")
     return found
+
+
+def weight_matrix(model: Export | StrPath, name: str) -> tuple[TensorType, np.ndarray]:
+    """Return how a weight is stored, and its values as [outputs, inputs]."""
+    if name not in (found := weights(model)):
+        raise OvdebugError(f"No layer {name!r} has a weight. Closest: {nearest(name, found)}.")
+    values = found[name].dequantise()
+    return found[name].type, values.T if found[name].is_transposed else values
 
 
 def used_awq(graph: Graph) -> bool:

@@ -2,7 +2,10 @@
 
 import json
 import re
+import shutil
+import tempfile
 import warnings
+import weakref
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
@@ -12,6 +15,7 @@ from typing import Any
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.files import StrPath
 from ovdebug.models import hub
+from ovdebug.models.gguf import convert_gguf, is_gguf
 from ovdebug.text import listing
 
 MAIN_IR = "openvino_model.xml"
@@ -27,6 +31,8 @@ class Export:
     folder: Path
     irs: tuple[Path, ...]
     hub_id: str | None = None
+    # The file that the folder was converted from.
+    gguf: Path | None = None
 
     @property
     def xml(self) -> Path:
@@ -87,7 +93,7 @@ class Export:
 
 
 def find_export(model: "Export | StrPath", weights: str | None = None, progress: hub.Progress | None = None) -> Export:
-    """Resolve an exported folder, an .xml or a Hugging Face id, which is exported on first use."""
+    """Resolve an exported folder, an .xml, a .gguf or a Hugging Face id, which is exported on first use."""
     if isinstance(model, Export):
         return model
     name, path = str(model), Path(model)
@@ -101,6 +107,12 @@ def find_export(model: "Export | StrPath", weights: str | None = None, progress:
         )
     if weights is not None:
         raise OvdebugError(f"{name} is exported already, so its weights cannot be chosen. Leave --weights out.")
+    if path.is_file() and is_gguf(path):
+        folder = Path(tempfile.mkdtemp(prefix="ovdebug-gguf-"))
+        converted = Export(name, folder, (folder / MAIN_IR,), gguf=path)
+        weakref.finalize(converted, shutil.rmtree, folder, ignore_errors=True)
+        convert_gguf(path, folder)
+        return converted
     if path.is_file():
         if path.suffix.lower() != ".xml":
             raise OvdebugError(f"{name} is not an OpenVINO IR. Give the .xml file or its folder.")
@@ -114,8 +126,8 @@ def find_export(model: "Export | StrPath", weights: str | None = None, progress:
 
 
 def is_export(path: Path) -> bool:
-    """Whether a path is an IR or a folder of them."""
-    return path.suffix.lower() == ".xml" or (path.is_dir() and bool(model_irs(path)))
+    """Whether a path is an IR, a folder of them or a GGUF file."""
+    return path.suffix.lower() == ".xml" or is_gguf(path) or (path.is_dir() and bool(model_irs(path)))
 
 
 def model_irs(folder: Path) -> tuple[Path, ...]:

@@ -10,6 +10,7 @@ import numpy as np
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.models.exports import Export
 from ovdebug.recipe.results import Measurement
+from ovdebug.runners.following import follow
 from ovdebug.runners.pytorch.costs import Reply
 from ovdebug.runners.stepper import Stepper
 from ovdebug.tokens.logits import kl_divergence
@@ -30,8 +31,8 @@ def measure(name: str, export: Export, replies: Sequence[Reply]) -> Measurement:
         stepper = Stepper(export)
     kls, agreed = [], 0
     for reply in replies:
-        stepper.start(reply.prompt_ids)
-        actual, expected = np.stack([stepper.step(token).logits for token in reply.tokens]), reply.logits()
+        actual = np.stack(list(follow(stepper.start(reply.prompt_ids), reply.prompt_ids, reply.tokens)))
+        expected = reply.logits()
         if actual.shape != expected.shape:
             raise OvdebugError(
                 f"{export.name} has {actual.shape[1]} logits and the reference {expected.shape[1]}. "

@@ -15,13 +15,14 @@ from ovdebug.graph.language import require_language_model
 from ovdebug.graph.weights import find_weights
 from ovdebug.models.exports import MAIN_IR, Export, find_export
 from ovdebug.models.hub import Progress, is_hub_id
+from ovdebug.models.references import is_source
 from ovdebug.recipe import choosing
 from ovdebug.recipe.measuring import file_bytes, leads_clearly, measure
 from ovdebug.recipe.prompts import split_prompts
 from ovdebug.recipe.results import Recipe
 from ovdebug.recipe.scripts import Script
 from ovdebug.runners.pytorch.costs import Reply, record_replies
-from ovdebug.runners.pytorch.language import Transformers, is_source
+from ovdebug.runners.pytorch.language import Transformers
 from ovdebug.text import byte_size, counted, listing
 
 _REPLY_TOKENS = 32

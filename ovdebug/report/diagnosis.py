@@ -2,7 +2,7 @@
 
 import textwrap
 
-from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Reply, Trial
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Reply, Trial
 from ovdebug.report.tables import table
 from ovdebug.text import visible
 
@@ -13,9 +13,7 @@ _BEFORE, _AFTER = 45, 45
 
 def diagnosis_text(result: Diagnosis) -> str:
     findings = result.findings
-    head = f"Cause: {_headline(findings[0])}" if findings else "Healthy: no fault found."
-    if not findings and SELF_REFERENCE in result.notes:
-        head = "Healthy as far as checked: no fault of the device or the settings."
+    head = f"Cause: {_headline(findings[0])}" if findings else result.clean_bill
     sections = [head, _texts(result)]
     if findings:
         sections.append(_body(findings[0]))
@@ -25,10 +23,8 @@ def diagnosis_text(result: Diagnosis) -> str:
         sections.append(_trials(result.trials))
     setup = " ".join(filter(None, [result.device, result.backend, *(f"{k}={v}" for k, v in _settings(result).items())]))
     footer = [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
-    if result.mean_kl is not None and not findings:
-        footer.insert(
-            0, f"checked: {len(result.layers)} layers over {len(result.steps)} steps, mean KL {result.mean_kl:.2g}"
-        )
+    if not findings:
+        footer.insert(0, f"checked: {result.extent}")
     sections.append("\n".join(_wrap(line, "", "  ") for line in [*footer, *(f"note: {note}" for note in result.notes)]))
     return "\n\n".join(filter(None, sections))
 
@@ -39,6 +35,8 @@ def _headline(finding: Finding) -> str:
 
 def _body(finding: Finding) -> str:
     lines = [_wrap(line, "  - ", "    ") for line in finding.evidence]
+    where = "" if finding.call is None else f", in call {finding.call}"
+    lines += [f"  Origin: {finding.origin or 'not known'}{where}"] if finding.origin or where else []
     return "\n".join([*lines, _wrap(finding.advice, "  Do: ", "      ")])
 
 
@@ -75,7 +73,11 @@ def _trials(trials: tuple[Trial, ...]) -> str:
     for trial in trials:
         figures = ("", "") if trial.mean_kl is None else (f"{trial.mean_kl:.2g}", f"{trial.top1_agreement:.0%}")
         rows.append((_clip(trial.prompt, 40), trial.prompt_tokens or "", *figures, trial.verdict))
-    return table(rows, "<>>>")
+    if all(trial.call is None for trial in trials):
+        return table(rows, "<>>>")
+    return table(
+        [(call, *row) for call, row in zip(["call", *(one.call for one in trials)], rows, strict=True)], "><>>>"
+    )
 
 
 def _settings(result: Diagnosis) -> dict[str, str]:

@@ -8,7 +8,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import head_path, language_inputs, slice_head
 from ovdebug.graph.layers import Point, state_name
-from ovdebug.runners.devices import Properties, effective_properties, is_npu, npu_limits, plugin_properties
+from ovdebug.runners.devices import Properties, is_npu, npu_limits, plugin_properties, settings_in_force
 from ovdebug.runners.request import Request, Visit
 from ovdebug.tensors.convert import to_numpy, to_tensor
 
@@ -32,7 +32,7 @@ class Decoder:
         self._prepare(graph, device, properties)
         self._request = Request(graph, points, device, portable=portable, emulate=emulate)
         self._request.compile(plugin_properties(device, properties, npu_llm=True))
-        self.properties = effective_properties(self._request.compiled, properties)
+        self.properties = settings_in_force(graph.model, self._request.compiled, device, properties)
         variables = [node.op.get_variable_id() for node in graph.nodes if node.type == "ReadValue"]
         # The NPU keeps its cache to itself, and other state, such as a recurrent layer's, has no token axis.
         self.can_truncate = not is_npu(device) and all(map(state_name, variables))

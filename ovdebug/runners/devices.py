@@ -13,9 +13,10 @@ from ovdebug.graph.ir import core
 
 Properties = Mapping[str, Any]
 
-_OBJECTS = ("extensions", "tokenizer")
+_OBJECTS = ("extensions", "tokenizer", "adapters", "draft_model")
+_GENAI_ONLY = ("enable_save_ov_model", "sampler_num_threads")
 # What GenAI takes for itself, and no plugin knows.
-PIPELINE_PROPERTIES = ("ATTENTION_BACKEND", "scheduler_config", "draft_model", "prompt_lookup", *_OBJECTS)
+PIPELINE_PROPERTIES = ("ATTENTION_BACKEND", "scheduler_config", "prompt_lookup", *_OBJECTS, *_GENAI_ONLY)
 # The limits of GenAI's NPU pipeline, with its defaults.
 NPU_LIMITS = {"MAX_PROMPT_LEN": 1024, "MIN_RESPONSE_LEN": 128}
 # The settings that trade accuracy for speed, each with the value that trades none.
@@ -24,6 +25,9 @@ FULL_PRECISION: dict[str, Any] = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
     "INFERENCE_PRECISION_HINT": "f32",
 }
+# These two override KV_CACHE_PRECISION.
+HALF_CACHE_PRECISIONS = ("KEY_CACHE_PRECISION", "VALUE_CACHE_PRECISION")
+_VIRTUAL = ("AUTO", "HETERO", "MULTI", "BATCH")
 _NPU_RENAMED = (*NPU_LIMITS, "PREFILL_HINT", "GENERATE_HINT", "PREFILL_CONFIG", "GENERATE_CONFIG")
 
 
@@ -31,16 +35,29 @@ def is_npu(device: str) -> bool:
     return "NPU" in device
 
 
+def executing_devices(device: str) -> list[str]:
+    """Return the real devices behind a name, the preferred one first. AUTO alone leaves the NPU out."""
+    scheme, _, members = device.partition(":")
+    if scheme not in _VIRTUAL:
+        return [device]
+    left_out = re.findall(r"-([A-Z]+(?:\.\d+)?)", members)
+    named = [one for one in re.findall(r"[A-Z]+(?:\.\d+)?", members) if one not in left_out]
+    present = [one for one in core().available_devices if not is_npu(one) and one not in left_out] if not named else []
+    return named or sorted(present, key=lambda one: one == "CPU")
+
+
 def runs_python_ops(device: str) -> bool:
     """Only the CPU plugin can call back into Python."""
-    return device == "CPU"
+    return set(executing_devices(device)) == {"CPU"}
 
 
-def unquantised(device: str) -> dict[str, str]:
+def unquantised(device: str, given: Properties) -> dict[str, str]:
     """Return the properties that keep a device from quantising its cache and its activations. The NPU has none."""
     if is_npu(device):
         return {}
-    return {"KV_CACHE_PRECISION": "f32" if device == "CPU" else "f16", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+    cache = "f32" if runs_python_ops(device) else "f16"
+    halves = {key: cache for key in HALF_CACHE_PRECISIONS if key in given}
+    return halves | {"KV_CACHE_PRECISION": cache, "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 
 
 def check_device(device: str, properties: Properties) -> str:
@@ -50,8 +67,7 @@ def check_device(device: str, properties: Properties) -> str:
         return name
     present = core().available_devices
     known = {*present, *(one.partition(".")[0] for one in present), *(f"{one}.0" for one in present)}
-    scheme, _, members = name.partition(":")
-    wanted = re.findall(r"[A-Z]+(?:\.\d+)?", members) if scheme in ("AUTO", "HETERO", "MULTI", "BATCH") else [name]
+    wanted = executing_devices(name) if re.fullmatch(r"[A-Z]+(\.\d+)?(:[A-Z0-9.,() -]+)?", name) else [name]
     if absent := [one for one in wanted if one not in known]:
         raise OvdebugError(
             f"There is no device {absent[0]!r} here. Present: {', '.join(present)}. "
@@ -112,6 +128,13 @@ def effective_properties(compiled: Any, given: Properties) -> dict[str, str]:
     return result
 
 
+def settings_in_force(model: Any, compiled: Any, device: str, given: Properties) -> dict[str, str]:
+    """Return `effective_properties`, also under AUTO and HETERO, which report no precision."""
+    if executing_devices(device) == [device]:
+        return effective_properties(compiled, given)
+    return predicted_properties(model, device, given)
+
+
 def predicted_properties(model: Any, device: str, given: Properties) -> dict[str, str]:
     """Return the settings of a model that GenAI compiled out of our reach.
 
@@ -120,9 +143,12 @@ def predicted_properties(model: Any, device: str, given: Properties) -> dict[str
     """
     if is_npu(device):
         return {key: property_text(value) for key, value in (NPU_LIMITS | dict(given)).items() if key not in _OBJECTS}
+    # HETERO compiles parts of the model, which lose its options.
+    has_options = model.has_rt_info(["runtime_options"]) and not device.startswith("HETERO")
+    device = executing_devices(device)[0]
     source = ops.parameter([1], ov.Type.f32)
     stand_in = ov.Model([ops.relu(source)], [source])
-    if model.has_rt_info(["runtime_options"]):
+    if has_options:
         for key, value in model.get_rt_info(["runtime_options"]).value.items():
             stand_in.set_rt_info(str(getattr(value, "value", value)), ["runtime_options", key])
     known = core().get_property(device, "SUPPORTED_PROPERTIES")

@@ -9,8 +9,9 @@ from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph, dims_of
 from ovdebug.graph.layers import choose, find_layers, group
+from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
-from ovdebug.runners.devices import check_device, effective_properties, plugin_properties
+from ovdebug.runners.devices import check_device, plugin_properties, settings_in_force
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.request import Request
 from ovdebug.tensors.casting import cast
@@ -39,11 +40,12 @@ def infer(
     all_hooks, device = as_hooks(hooks), check_device(device, properties)
     export = find_export(model)
     graph = Graph.read(export.xml)
-    feed = _checked_inputs(graph, inputs)
+    feed = checked_inputs(graph, inputs)
     points = group(choose(find_layers(graph), taps)) if taps else []
     request = Request(graph, points, device, portable=portable, emulate=emulate)
     request.compile(plugin_properties(device, properties))
-    run = Run("infer", 0, export.name, device, properties=effective_properties(request.compiled, properties))
+    run = Run("infer", 0, export.name, device, weights=narrowest_weights(graph), emulate=emulate)
+    run.properties = settings_in_force(graph.model, request.compiled, device, properties)
     emitter = Emitter(all_hooks, run)
     for name, values in feed.items():
         if (changed := emitter.send("input", name, values)) is not None:
@@ -80,7 +82,7 @@ def input_name(graph: Graph, name: str) -> str:
     raise OvdebugError(f"{graph.path} has no input {name!r}. It takes {_inputs_text(graph)}.")
 
 
-def _checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     given = {input_name(graph, name): np.array(to_numpy(values)) for name, values in inputs.items()}
     if "beam_idx" in graph.inputs and given:
         given.setdefault("beam_idx", np.zeros(next(iter(given.values())).shape[:1], np.int32))

@@ -6,7 +6,8 @@ from typing import Any
 import openvino_genai
 
 from ovdebug.errors import OvdebugError, native_reason
-from ovdebug.tokens.vocabulary import token_ids
+from ovdebug.tokens.chat import Chat, Prompt
+from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 
 # The settings that make GenAI take another token than the likeliest, each with the value that does nothing.
 NEUTRAL: dict[str, Any] = {
@@ -22,21 +23,36 @@ _SAMPLING = {"temperature": (1.0,), "top_p": (1.0,), "top_k": (0, 2**64 - 1)}
 _RESERVED = ("max_new_tokens", "max_length", "echo", "num_return_sequences")
 
 
-def render_prompt(tokenizer: Any, prompt: str, chat_template: bool) -> str | None:
-    """Return the text of a prompt as a user's turn in the model's chat template; None where none applies."""
-    if not chat_template or not tokenizer.chat_template:
-        return None
+def render_prompt(tokenizer: Any, prompt: Prompt, chat_template: bool) -> str | None:
+    """Return a conversation, or a text as a user's turn, in the model's chat template; None where none applies."""
+    if not isinstance(prompt, Chat):
+        if not (isinstance(prompt, str) and chat_template and tokenizer.chat_template):
+            return None
+        prompt = Chat([{"role": "user", "content": prompt}])
     try:
-        return tokenizer.apply_chat_template([{"role": "user", "content": prompt}], True)
+        extras = prompt.template, prompt.tools or None, prompt.extra_context or None
+        return tokenizer.apply_chat_template(prompt.messages, True, *extras)
     except RuntimeError as error:
         raise OvdebugError(f"The chat template failed: {native_reason(error)}. Try --no-chat-template.") from error
 
 
-def encode_prompt(tokenizer: Any, prompt: str, chat_template: bool = True) -> list[int]:
+def encode_prompt(tokenizer: Any, prompt: Prompt, chat_template: bool = True) -> list[int]:
     """Return the ids that `LLMPipeline.generate(prompt)` feeds."""
-    check_prompt(prompt)
+    if isinstance(prompt, list):
+        return prompt
     rendered = render_prompt(tokenizer, prompt, chat_template)
     return token_ids(tokenizer.encode(prompt if rendered is None else rendered, add_special_tokens=rendered is None))
+
+
+def is_templated(tokenizer: Any, prompt: str) -> bool:
+    """Whether a prompt begins as the chat template's output does, with a special token."""
+    try:
+        rendered = render_prompt(tokenizer, "?", True)
+    except OvdebugError:
+        return False
+    ids = token_ids(tokenizer.encode(rendered, add_special_tokens=False)) if rendered else []
+    markers = {Vocabulary.of(tokenizer).text([token]) for token in ids if not tokenizer.decode([token])}
+    return any(len(marker) > 2 and prompt.lstrip().startswith(marker) for marker in markers)
 
 
 def check_prompt(prompt: str) -> None:

@@ -10,8 +10,6 @@ from ovdebug.errors import OvdebugError
 from ovdebug.graph.ir import Graph, Port
 from ovdebug.graph.language import require_language_model
 from ovdebug.graph.layers import choose, find_layers
-from ovdebug.models.exports import Export
-from ovdebug.runners.prompts import encode_prompt
 from ovdebug.text import byte_size
 from ovdebug.traces.patterns import Patterns
 
@@ -40,19 +38,13 @@ def bytes_per_token(ports: Iterable[Port]) -> int:
 
 
 def estimate_trace(
-    export: Export,
-    taps: Patterns,
-    prompt: str,
-    chat_template: bool,
-    max_steps: int,
-    steps: Container[int] | None = None,
+    graph: Graph, taps: Patterns, prompt_length: int, max_steps: int, steps: Container[int] | None = None
 ) -> TraceSize:
     """Estimate a language model's trace from the shapes in its IR."""
-    graph = Graph.read(export.xml)
     require_language_model(graph)
     token = bytes_per_token(layer.port for layer in choose(find_layers(graph), taps))
     logits = bytes_per_token(graph.outputs["logits"].inputs)
-    first = len(encode_prompt(export.tokenizer, prompt, chat_template)) * token + logits
+    first = prompt_length * token + logits
     first *= steps is None or 0 in steps
     later = max_steps - 1 if steps is None else sum(step in steps for step in range(1, min(max_steps, 1 << 20)))
     return TraceSize(first, first + later * (token + logits))

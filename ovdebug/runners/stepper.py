@@ -19,8 +19,9 @@ from ovdebug.runners import static
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import check_device, check_prompt_fits, is_npu
 from ovdebug.runners.emitter import Emitter
-from ovdebug.runners.prompts import encode_prompt, non_greedy, settings_text
+from ovdebug.runners.prompts import check_prompt, encode_prompt, non_greedy, settings_text
 from ovdebug.runners.step import Step, added_text
+from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
@@ -61,6 +62,8 @@ class Stepper:
         self.device = check_device(device, properties)
         if properties.get("ATTENTION_BACKEND", "SDPA") != "SDPA" or "scheduler_config" in properties:
             raise OvdebugError("The stepper has no paged attention. Use open_pipeline, or `ovdebug run --pipeline`.")
+        if refused := [key for key in ("adapters", "draft_model") if key in properties]:
+            raise OvdebugError(f"The stepper takes no {refused[0]}. Use open_pipeline.")
         self.export = find_export(model, weights)
         graph = Graph.read(self.export.xml)
         require_language_model(graph)
@@ -129,7 +132,9 @@ class Stepper:
     def start(self, prompt: Any, *, chat_template: bool | None = None) -> Self:
         """Begin with a text, which gets the chat template as in GenAI, or with ids, which are fed as they are."""
         self._require_idle()
-        if isinstance(prompt, str):
+        if isinstance(prompt, str | Chat):
+            if isinstance(prompt, str):
+                check_prompt(prompt)
             templated = self.config.apply_chat_template if chat_template is None else chat_template
             ids = encode_prompt(self.tokenizer, prompt, templated)
         else:

@@ -41,6 +41,8 @@ class Run:
     generation: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     sequences: list[Tokens] = field(default_factory=list)
+    # Why the call failed, where it did.
+    error: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Hooks that print, save a folder of references, and stop on NaN or Inf."""
 
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -38,14 +39,14 @@ class Selection:
 class PrintHook:
     """Print a preview of each tensor, or with `values=False` only its summary line."""
 
-    def __init__(self, only: Patterns | None = None, *, values: bool = True) -> None:
+    def __init__(self, only: Patterns | None = None, *, values: bool = True, file: TextIO | None = None) -> None:
         self._selection = Selection(only)
-        self._values = values
+        self._values, self._file = values, file
 
     def __call__(self, event: Event) -> None:
         if self._selection.wants(event):
             shown = preview(event.view, f"step {event.step} {event.kind} {event.key}")
-            print(shown if self._values else shown.summary)
+            print(shown if self._values else shown.summary, file=self._file)
 
     def finish(self) -> None:
         self._selection.require_match()

@@ -1,1 +1,1 @@
-"""One file per question. Each has `ask(case)`, which yields findings."""
+"""One file per question. Each has `ask`, which takes an inquiry or one of its stages, and yields findings."""

@@ -4,30 +4,34 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ovdebug.diagnosis.case import Case
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.gap import Gap
+from ovdebug.diagnosis.layers.stage import Stage
+from ovdebug.graph.language import language_inputs
+from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.text.example import TextExample
 from ovdebug.runners.devices import is_npu
+from ovdebug.runners.probe import ForwardPass
 
 
-def ask(case: Case) -> Iterator[Finding]:
-    if not case.probe_gap.finite or is_npu(case.subject.device):
+def ask(stage: Stage) -> Iterator[Finding]:
+    example = stage.example
+    if not isinstance(example, TextExample) or not stage.gap.finite or is_npu(stage.probe.device):
         return
-    step = int(case.probe_gap.distances[1:].argmax()) + 1 if len(case.baseline.tokens) > 1 else 0
-    if not step or (whole := case.probe.recompute(case.baseline, step)) is None:
-        case.notes.append(
+    step = int(stage.gap.distances[1:].argmax()) + 1 if len(example.tokens) > 1 else 0
+    ids = [*example.prompt_ids, *example.tokens[:step]]
+    if not step or len(ids) > example.piece:
+        stage.notes.append(
             "Cached decoding was not compared with a recompute: the reply is too short or the prompt too long."
         )
         return
-    cached, expected = case.survey.logits[step], case.baseline.logits[step]
-    if Gap.between(cached[None], whole[None]).distance <= case.agreement:
+    whole, cached = stage.replay([ForwardPass(0, language_inputs(ids, 0))]), stage.survey.outputs[step : step + 1]
+    if Gap.of_logits(cached, whole).distance <= stage.agreement:
         return
-    suspects = [verdict for verdict in case.verdicts if verdict.suspect]
-    in_decode = [v.reading for v in suspects if not v.over[np.array(v.reading.steps) == 0].any()]
+    in_decode = [v.reading for v in stage.suspects if not v.over[np.array(v.reading.steps) == 0].any()]
     readers = [reading.module for reading in in_decode if reading.traits.reads_cache]
-    if suspects and not readers:
+    if stage.suspects and not readers:
         return  # A module that never touches the cache is wrong for one token or for many, and is named as a layer.
-    with_cache, without = (Gap.between(logits[None], expected[None]) for logits in (cached, whole))
+    with_cache, without = (Gap.of_logits(logits, [example.logits[step]]) for logits in (cached, whole))
     evidence = [
         f"At step {step}, KL to the reference is {with_cache.kl:.2g} from the cache and {without.kl:.2g} recomputed."
     ]
@@ -41,5 +45,6 @@ def ask(case: Case) -> Iterator[Finding]:
         "`run --tap 'kv.**'` shows the cache.",
         confirmed=without.distance < with_cache.distance,
         layer=readers[0] if readers else None,
+        origin=stage.origin if stage.gap.distance > stage.agreement else "export",
         rank=Rank.STATE,
     )

@@ -2,57 +2,49 @@
 
 from collections.abc import Iterator
 
-from ovdebug.diagnosis.case import Case
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.diagnosis.subject import Subject
+from ovdebug.diagnosis.inquiry import TextInquiry
+from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.runners.devices import is_npu, npu_limits
 
 
-def ask_before_running(subject: Subject, prompt_length: int) -> Finding | None:
+def ask_before_running(plainest: Plainest, prompt_length: int) -> Finding | None:
     """Return the limit that a prompt breaks, if any. Neither side need run to know it."""
-    if is_npu(subject.device) and prompt_length > (limit := npu_limits(subject.properties)[0]):
+    setup = plainest.pipeline
+    if is_npu(setup.device) and prompt_length > (limit := npu_limits(setup.properties)[0]):
         return Finding(
             "capacity",
-            f"the prompt is longer than {subject.device} was compiled for",
+            f"the prompt is longer than {setup.device} was compiled for",
             (f"The prompt has {prompt_length} tokens; MAX_PROMPT_LEN is {limit}.",),
             f"Pass MAX_PROMPT_LEN={1 << (prompt_length - 1).bit_length()} or more, or shorten the prompt.",
             setting="MAX_PROMPT_LEN",
+            origin="application",
         )
-    if (context := subject.export.context_length) and prompt_length > context:
+    if (context := plainest.export.context_length) and prompt_length > context:
         return _beyond_context(f"The prompt has {prompt_length} tokens; the model was made for {context} positions.")
     return None
 
 
-def ask(case: Case) -> Iterator[Finding]:
-    subject, answer = case.subject, case.answer
-    cut_short = len(answer.tokens) < case.steps and not (
-        answer.tokens and answer.tokens[-1] in answer.settings["stop_token_ids"]
-    )
-    if cut_short and "scheduler_config" in subject.properties:
-        roomy = case.answer_with(without="scheduler_config")
-        if len(roomy.tokens) > len(answer.tokens):
-            yield Finding(
-                "capacity",
-                "the scheduler's limits leave no room for this request",
-                (
-                    f"Your pipeline gave {len(answer.tokens)} tokens" + (f": {answer.error}." if answer.error else "."),
-                    f"With GenAI's default scheduler it gave {len(roomy.tokens)}.",
-                ),
-                "Raise cache_size, num_kv_blocks or max_num_batched_tokens in the SchedulerConfig.",
-                confirmed=True,
-                setting="scheduler_config",
-            )
-    prompt = len(case.baseline.prompt_ids)
-    total = prompt + len(answer.tokens)
-    if is_npu(subject.device) and cut_short and total >= (room := npu_limits(subject.properties)[1]):
+def ask(inquiry: TextInquiry) -> Iterator[Finding]:
+    setup, prompt = inquiry.subject, len(inquiry.example.prompt_ids)
+    # The user's own reply may be longer than the part that the reference is compared on.
+    whole = inquiry.request.answer
+    tokens = (whole and whole.tokens) or inquiry.tokens
+    total = prompt + len(tokens)
+    if (
+        is_npu(setup.device)
+        and inquiry.request.is_cut_short(tokens)
+        and total >= (room := npu_limits(setup.properties)[1])
+    ):
         yield Finding(
             "capacity",
-            f"the reply filled the cache that {subject.device} was compiled for",
-            (f"{prompt} prompt tokens and {len(answer.tokens)} generated fill all {room} places, without a stop.",),
+            f"the reply filled the cache that {setup.device} was compiled for",
+            (f"{prompt} prompt tokens and {len(tokens)} generated fill all {room} places, without a stop.",),
             "Raise MIN_RESPONSE_LEN.",
             setting="MIN_RESPONSE_LEN",
+            origin="application",
         )
-    elif (context := subject.export.context_length) and total - 1 > context:
+    elif (context := inquiry.plainest.export.context_length) and total - 1 > context:
         yield _beyond_context(
             f"From step {context - prompt + 1} on, the reply is past the model's {context} positions."
         )
@@ -60,4 +52,5 @@ def ask(case: Case) -> Iterator[Finding]:
 
 def _beyond_context(evidence: str) -> Finding:
     advice = "Shorten the prompt or the reply, or use a model with a longer context."
-    return Finding("capacity", "the sequence is longer than the model's context", (evidence,), advice)
+    summary = "the sequence is longer than the model's context"
+    return Finding("capacity", summary, (evidence,), advice, origin="application")

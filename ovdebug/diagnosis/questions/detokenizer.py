@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 
-from ovdebug.diagnosis.case import Case, first_difference
 from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.inquiry import TextInquiry
+from ovdebug.text import first_difference
 
 
-def ask(case: Case) -> Iterator[Finding]:
-    tokens, expected = case.baseline.tokens, case.baseline.text
+def ask(inquiry: TextInquiry) -> Iterator[Finding]:
+    tokens, expected = inquiry.example.tokens, inquiry.example.text
     if expected is None:
-        case.notes.append("The detokenizer was not checked: the reference has no text for its tokens.")
+        inquiry.notes.append("The detokenizer was not checked: the reference has no text for its tokens.")
         return
-    actual = case.subject.export.tokenizer.decode(tokens)
+    actual = inquiry.plainest.tokenizer.decode(tokens)
     # Decoders differ in how many replacement characters they give for bytes that are not UTF-8.
     ours, theirs = (text.replace("\ufffd", "") if "\ufffd" in expected else text for text in (actual, expected))
     if (at := first_difference(ours, theirs)) is None:
@@ -28,5 +29,6 @@ def ask(case: Case) -> Iterator[Finding]:
         "Convert the detokenizer again from the source (`convert_tokenizer SOURCE --with-detokenizer`), "
         "with the source's skip_special_tokens and clean_up_tokenization_spaces.",
         confirmed=True,
+        origin="export",
         rank=Rank.DETOKENIZER,
     )

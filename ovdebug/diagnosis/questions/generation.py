@@ -3,88 +3,84 @@
 from collections.abc import Iterator
 from types import SimpleNamespace
 
-from ovdebug.diagnosis.case import Case, first_difference
-from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.subject import Answer
+from ovdebug.diagnosis.findings import Finding, Origin, Rank
+from ovdebug.diagnosis.inquiry import TextInquiry
 from ovdebug.runners.prompts import NEUTRAL, non_greedy, settings_text
+from ovdebug.text import first_difference
 
 _WHERE = "in generation_config.json or in the call to generate"
 
 
-def ask(case: Case) -> Iterator[Finding]:
-    if case.answer.error and not non_greedy(SimpleNamespace(**case.answer.settings)):
+def ask(inquiry: TextInquiry) -> Iterator[Finding]:
+    if inquiry.answer.error and not inquiry.request.choosing:
         return
-    yield from _ask_of_choosing(case)
-    yield from _ask_of_stopping(case)
+    yield from _ask_of_choosing(inquiry)
+    yield from _ask_of_stopping(inquiry)
+    yield from _ask_of_length(inquiry)
 
 
-def why_ended(case: Case, answer: Answer) -> str:
-    """Say why the pipeline's generation ended."""
-    if answer.error:
-        return f"an error: {answer.error}"
-    if answer.tokens and answer.tokens[-1] in answer.settings["stop_token_ids"] and not answer.settings["ignore_eos"]:
-        return f"the stop token {case.vocabulary.label(answer.tokens[-1])}"
-    if len(answer.tokens) >= case.steps:
-        return "the token limit"
-    return "a stop string" if answer.settings["stop_strings"] else "an unknown reason"
-
-
-def _ask_of_choosing(case: Case) -> Iterator[Finding]:
-    answer = case.answer
-    ours, theirs = (non_greedy(SimpleNamespace(**side)) for side in (answer.settings, case.baseline.generation))
+def _ask_of_choosing(inquiry: TextInquiry) -> Iterator[Finding]:
+    tokens, ours = inquiry.tokens, inquiry.request.choosing
+    theirs = non_greedy(SimpleNamespace(**inquiry.example.generation))
     if not ours:
         return
     neutral = {key: NEUTRAL[key] for key in ours if key in NEUTRAL}
-    greedy = case.answer_with(**neutral)
-    step = first_difference(answer.tokens, greedy.tokens)
+    greedy = inquiry.tokens_with(**neutral)
+    step = first_difference(tokens, greedy)
     if step is None and ours == theirs:
         return
     evidence = [f"The model has {settings_text(ours)}; the reference has {settings_text(theirs) or 'none of these'}."]
     if step is None:
         evidence.append("It changed no token of this reply, but will change others.")
-    elif step < min(len(answer.tokens), len(greedy.tokens)):
-        took, best = (case.vocabulary.label(one.tokens[step]) for one in (answer, greedy))
+    elif step < min(len(tokens), len(greedy)):
+        took, best = (inquiry.plainest.vocabulary.label(one[step]) for one in (tokens, greedy))
         evidence.append(f"At step {step} it took {took}, although the highest logit is {best}'s.")
     if step is not None:
-        same = greedy.tokens == case.baseline.tokens
+        same = greedy == inquiry.example.tokens
         evidence.append(
             "Without it, the reply is the reference's." if same else "Without it, every token is the likeliest."
         )
     # Settings that both sides share are no fault, but explain the text: the reference is always run greedily.
     why = ", to compare texts." if ours == theirs else ", or give both sides the same."
     rank = Rank.RISK if step is None else Rank.SETTING if ours == theirs else Rank.GENERATION
+    setting = next((key for key in ours if ours[key] != theirs.get(key)), next(iter(ours)))
     yield Finding(
         "generation-config",
         f"{' and '.join(neutral)} can pass over the likeliest token",
         tuple(evidence),
         f"Set {settings_text(neutral)} {_WHERE}{why}",
         confirmed=step is not None,
-        setting=next((key for key in ours if ours[key] != theirs.get(key)), next(iter(ours))),
+        setting=setting,
+        origin=_origin(inquiry, setting),
+        fix=None if step is None else {"generation": neutral},
         rank=rank,
     )
 
 
-def _ask_of_stopping(case: Case) -> Iterator[Finding]:
-    answer, label, export = case.answer, case.vocabulary.label, case.subject.export
-    ours = set() if answer.settings["ignore_eos"] else set(answer.settings["stop_token_ids"])
-    theirs = set(case.baseline.generation.get("stop_token_ids", ours))
+def _ask_of_stopping(inquiry: TextInquiry) -> Iterator[Finding]:
+    tokens, settings, label = inquiry.tokens, inquiry.request.settings, inquiry.plainest.vocabulary.label
+    ours = set() if settings["ignore_eos"] else set(settings["stop_token_ids"])
+    theirs = set(inquiry.example.generation.get("stop_token_ids", ours))
     # The reference may share the model's settings, so the tokenizer's own end token counts too once it is generated.
-    ends = theirs | ({export.tokenizer.get_eos_token_id()} & set(answer.tokens[:-1]))
-    overrun = next((step for step, token in enumerate(answer.tokens[:-1]) if token in ends - ours), None)
-    early = bool(answer.tokens) and answer.tokens[-1] in ours - ends
+    ends = theirs | ({inquiry.plainest.tokenizer.get_eos_token_id()} & set(tokens[:-1]))
+    overrun = next((step for step, token in enumerate(tokens[:-1]) if token in ends - ours), None)
+    early = bool(tokens) and tokens[-1] in ours - ends
     if ends != ours:
-        evidence = [f"The model stops at {_labels(case, ours)}; it should stop at {_labels(case, ends)}."]
+        evidence = [f"The model stops at {_labels(inquiry, ours)}; it should stop at {_labels(inquiry, ends)}."]
         if overrun is not None:
-            evidence.append(f"At step {overrun} it generated {label(answer.tokens[overrun])} and went on.")
+            evidence.append(f"At step {overrun} it generated {label(tokens[overrun])} and went on.")
         elif early:
-            evidence.append(f"It stopped at step {len(answer.tokens) - 1}, on {label(answer.tokens[-1])}.")
+            evidence.append(f"It stopped at step {len(tokens) - 1}, on {label(tokens[-1])}.")
         confirmed = False
         if overrun is not None:
-            confirmed = len(case.answer_with(stop_token_ids=ends, ignore_eos=False).tokens) == overrun + 1
+            confirmed = (
+                len(inquiry.tokens_with(stop_token_ids=ends | {settings["eos_token_id"]} - {-1}, ignore_eos=False))
+                == overrun + 1
+            )
         elif early:
-            confirmed = len(case.answer_with(ignore_eos=True).tokens) > len(answer.tokens)
-        setting = "ignore_eos" if answer.settings["ignore_eos"] else "eos_token_id"
-        advice = "Unset ignore_eos" if answer.settings["ignore_eos"] else f"Set eos_token_id to {sorted(ends)}"
+            confirmed = len(inquiry.tokens_with(ignore_eos=True)) > len(tokens)
+        setting = "ignore_eos" if settings["ignore_eos"] else "eos_token_id"
+        advice = "Unset ignore_eos" if settings["ignore_eos"] else f"Set eos_token_id to {sorted(ends)}"
         rank = Rank.GENERATION if overrun is not None or early else Rank.RISK
         yield Finding(
             "generation-config",
@@ -93,11 +89,12 @@ def _ask_of_stopping(case: Case) -> Iterator[Finding]:
             f"{advice} {_WHERE}.",
             confirmed=confirmed,
             setting=setting,
+            origin=_origin(inquiry, setting, "stop_token_ids"),
             rank=rank,
         )
-    elif (strings := answer.settings["stop_strings"]) and why_ended(case, answer) == "a stop string":
-        evidence = [f"The reply ended after {len(answer.tokens)} tokens, at one of the stop strings {strings}."]
-        confirmed = len(case.answer_with(stop_strings=set()).tokens) > len(answer.tokens)
+    elif (strings := sorted(settings["stop_strings"])) and inquiry.request.is_cut_short(tokens):
+        evidence = [f"The reply ended after {len(tokens)} tokens, at one of the stop strings {strings}."]
+        confirmed = len(inquiry.tokens_with(stop_strings=set())) > len(tokens)
         advice = f"Remove stop_strings {_WHERE}."
         yield Finding(
             "generation-config",
@@ -106,18 +103,35 @@ def _ask_of_stopping(case: Case) -> Iterator[Finding]:
             advice,
             confirmed=confirmed,
             setting="stop_strings",
+            origin=_origin(inquiry, "stop_strings"),
+            fix={"generation": {"stop_strings": []}} if confirmed else None,
             rank=Rank.GENERATION,
         )
-    config, needed = export.generation_config(), len(case.baseline.tokens)
-    limits = {"max_new_tokens": config.max_new_tokens, "max_length": config.max_length - len(case.fed_ids)}
+
+
+def _ask_of_length(inquiry: TextInquiry) -> Iterator[Finding]:
+    own, needed = inquiry.plainest.own, len(inquiry.example.tokens)
+    limits = {"max_new_tokens": own["max_new_tokens"], "max_length": own["max_length"] - len(inquiry.fed_ids)}
     for setting, room in limits.items():
-        if room < needed and getattr(config, setting) != case.baseline.generation.get(setting):
+        if room < needed and not inquiry.given & {*limits} and own[setting] != inquiry.example.generation.get(setting):
             evidence = [f"It leaves room for {max(room, 0)} tokens, and the reference's reply has {needed} or more."]
             advice = f"Pass max_new_tokens to generate, as this run did, or raise {setting} in generation_config.json."
-            summary = f"{setting}={getattr(config, setting)} cuts the reply short"
-            yield Finding("generation-config", summary, tuple(evidence), advice, setting=setting, rank=Rank.SETTING)
+            summary = f"{setting}={own[setting]} cuts the reply short"
+            yield Finding(
+                "generation-config",
+                summary,
+                tuple(evidence),
+                advice,
+                setting=setting,
+                origin="export",
+                rank=Rank.SETTING,
+            )
             break
 
 
-def _labels(case: Case, ids: set[int]) -> str:
-    return " ".join(map(case.vocabulary.label, sorted(ids))) or "no token"
+def _origin(inquiry: TextInquiry, *settings: str) -> Origin:
+    return "application" if inquiry.given & {*settings} else "export"
+
+
+def _labels(inquiry: TextInquiry, ids: set[int]) -> str:
+    return " ".join(map(inquiry.plainest.vocabulary.label, sorted(ids))) or "no token"

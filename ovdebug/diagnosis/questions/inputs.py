@@ -1,30 +1,37 @@
 """Is the model fed the ids that the reference is fed?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from difflib import SequenceMatcher
+from typing import Any
 
-from ovdebug.diagnosis.baseline import is_templated
-from ovdebug.diagnosis.case import Case, first_difference
-from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.gap import Gap
-from ovdebug.runners.prompts import render_prompt
+from ovdebug.diagnosis.findings import Finding, Origin, Rank
+from ovdebug.diagnosis.inquiry import TextInquiry
+from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.text.plainest import logits_of
+from ovdebug.runners.prompts import is_templated, render_prompt
+from ovdebug.text import first_difference
+from ovdebug.tokens.chat import Chat, prompt_text
 
 _CONVERT = "Convert the tokenizer again from the source (`convert_tokenizer SOURCE --with-detokenizer`)."
+_MARKER = "ovdebug-marker"
 _TEMPLATE = (
     "Give the export the source's chat template, or render the prompt yourself and set apply_chat_template=False."
 )
 
 
-def ask(case: Case) -> Iterator[Finding]:
-    ours, theirs = case.fed_ids, case.baseline.prompt_ids
+def ask(inquiry: TextInquiry) -> Iterator[Finding]:
+    ours, theirs = inquiry.fed_ids, inquiry.example.prompt_ids
+    lost = _lost_turn(inquiry)
     if (at := first_difference(ours, theirs)) is None:
-        yield from _ask_alone(case)
+        yield from [lost] if lost else _ask_alone(inquiry)
         return
-    summary, advice = _pattern(case, ours, theirs)
-    label, gap = case.vocabulary.label, case.gap
+    summary, advice, origin = (lost.summary, lost.advice, lost.origin) if lost else _pattern(inquiry, ours, theirs)
+    label, gap = inquiry.plainest.vocabulary.label, inquiry.gap
     # Compression keeps the tokens apart whatever the ids, so the first step's logits decide there.
+    first = inquiry.plainest.follow(replace(inquiry.request, prompt=ours), [0])
     own, given = (
-        Gap.between(rows[:1], case.baseline.logits[:1]) for rows in (case.subject.forced(ours, [0]), case.logits)
+        Gap.of_logits(rows, inquiry.example.logits[:1]) for rows in (logits_of(first, [0]), inquiry.outputs[:1])
     )
     shown = [" ".join(map(label, ids[at : at + 5])) or "nothing more" for ids in (ours, theirs)]
     yield Finding(
@@ -35,38 +42,89 @@ def ask(case: Case) -> Iterator[Finding]:
             f"model: {shown[0]}",
             f"reference: {shown[1]}",
             f"Fed the reference's ids, the model gives {gap}.",
+            *(lost.evidence if lost else ()),
         ),
         advice,
         confirmed=gap.top1 == 1 or given.distance < own.distance / 2,
+        origin=origin,
         rank=Rank.INPUT,
     )
 
 
-def _ask_alone(case: Case) -> Iterator[Finding]:
+def _lost_turn(inquiry: TextInquiry) -> Finding | None:
+    """Put a marker in place of each message in turn, and see whether the template passes it on."""
+    chat, tokenizer = inquiry.request.prompt, inquiry.plainest.tokenizer
+    if not isinstance(chat, Chat):
+        return None
+    shown = {}
+    for place, message in enumerate(chat.messages):
+        # A template may show a message's tool calls instead of its text.
+        if isinstance(message.get("content"), str) and message["content"] and not message.get("tool_calls"):
+            marked = [*chat.messages[:place], message | {"content": _MARKER}, *chat.messages[place + 1 :]]
+            shown[place] = _MARKER in (render_prompt(tokenizer, replace(chat, messages=marked), True) or "")
+    if not (lost := [place for place, kept in shown.items() if not kept]):
+        return None
+    role = chat.messages[lost[0]]["role"]
+    what = {"assistant": "earlier answers", "system": "the system message"}.get(role, f"{role} messages")
+    evidence = f"Whatever message {lost[0]} ({role}) says, the prompt does not hold it. It does hold {sum(shown.values())} other of the {len(shown)}."
+    advice = "Mend the template that the script sets." if chat.template else _TEMPLATE
+    origin: Origin = "application" if chat.template else "export"
+    summary = f"the chat template loses {what}"
+    return Finding("input", summary, (evidence,), advice, confirmed=any(shown.values()), origin=origin, rank=Rank.INPUT)
+
+
+def _ask_alone(inquiry: TextInquiry) -> Iterator[Finding]:
     """Look for what is wrong whatever the reference does, since it may share the model's tokenizer."""
-    tokenizer, ids = case.subject.export.tokenizer, case.fed_ids
-    meant = render_prompt(tokenizer, case.prompt, case.answer.settings["apply_chat_template"]) or case.prompt
-    fed = case.vocabulary.text(ids)
-    if len(ids) > 1 and ids[0] == ids[1] == tokenizer.get_bos_token_id():
-        evidence = f"Both sides are fed {case.vocabulary.label(ids[0])} twice at the start."
+    tokenizer, ids = inquiry.plainest.tokenizer, inquiry.fed_ids
+    prompt, fed = inquiry.request.prompt, inquiry.plainest.vocabulary.text(ids)
+    meant = render_prompt(tokenizer, prompt, inquiry.request.settings["apply_chat_template"]) or prompt_text(prompt)
+    if (
+        isinstance(prompt, list)
+        and inquiry.request.rows > 1
+        and tokenizer.get_pad_token_id() in _padded_ends(ids, tokenizer)
+    ):
+        evidence = f"Row {inquiry.request.row} of the batch holds {inquiry.plainest.vocabulary.label(tokenizer.get_pad_token_id())} at one end, and no mask hides it."
+        advice = "Give generate the TokenizedInputs that the tokenizer returns, with their attention_mask."
+        yield Finding(
+            "input", "a batch's padding is fed as tokens", (evidence,), advice, origin="application", rank=Rank.INPUT
+        )
+    elif len(ids) > 1 and ids[0] == ids[1] == tokenizer.get_bos_token_id():
+        evidence = f"Both sides are fed {inquiry.plainest.vocabulary.label(ids[0])} twice at the start."
         advice = "Leave it out of the prompt or the template, or encode without special tokens."
-        yield Finding("input", "the start token (BOS) is doubled", (evidence,), advice, rank=Rank.INPUT)
-    elif fed.strip() != meant.strip() and fed.strip() in meant:
+        is_given = isinstance(prompt, list) or prompt_text(prompt).startswith(tokenizer.get_bos_token())
+        origin: Origin = "application" if is_given else "export"
+        yield Finding("input", "the start token (BOS) is doubled", (evidence,), advice, origin=origin, rank=Rank.INPUT)
+    elif not isinstance(prompt, list) and fed.strip() != meant.strip() and fed.strip() in meant:
         evidence = f"The {len(ids)} ids fed to both sides spell {len(fed)} of the prompt's {len(meant)} characters."
         yield Finding(
-            "input", "the prompt is truncated", (evidence,), f"{_CONVERT} Set no maximum length.", rank=Rank.INPUT
+            "input",
+            "the prompt is truncated",
+            (evidence,),
+            f"{_CONVERT} Set no maximum length.",
+            origin="export",
+            rank=Rank.INPUT,
         )
 
 
-def _pattern(case: Case, ours: list[int], theirs: list[int]) -> tuple[str, str]:
-    tokenizer, vocabulary = case.subject.export.tokenizer, case.vocabulary
+def _padded_ends(ids: list[int], tokenizer: Any) -> set[int]:
+    """Return the ids that would be padding at either end. Where padding is the start token too, one is no padding."""
+    ends = {ids[0], ids[-1]} - {tokenizer.get_bos_token_id(), tokenizer.get_eos_token_id()}
+    return ends | {pair[0] for pair in (ids[:2], ids[-2:]) if len(pair) == 2 and pair[0] == pair[1]}
+
+
+def _pattern(inquiry: TextInquiry, ours: list[int], theirs: list[int]) -> tuple[str, str, Origin | None]:
+    prompt, tokenizer = inquiry.request.prompt, inquiry.plainest.tokenizer
+    templated = inquiry.request.settings["apply_chat_template"] and bool(tokenizer.chat_template)
+    if templated and isinstance(prompt, str) and is_templated(tokenizer, prompt):
+        advice = "The prompt has the template already: set apply_chat_template=False."
+        return "the chat template is applied twice", advice, "application"
+    return *_tokenizer_pattern(inquiry, ours, theirs, templated), "export"
+
+
+def _tokenizer_pattern(inquiry: TextInquiry, ours: list[int], theirs: list[int], templated: bool) -> tuple[str, str]:
+    tokenizer, vocabulary = inquiry.plainest.tokenizer, inquiry.plainest.vocabulary
     our_text, their_text, bos = vocabulary.text(ours), vocabulary.text(theirs), tokenizer.get_bos_token_id()
-    templated = case.answer.settings["apply_chat_template"] and bool(tokenizer.chat_template)
-    if templated and is_templated(case.prompt, case.subject.export):
-        return (
-            "the chat template is applied twice",
-            "The prompt has the template already: set apply_chat_template=False.",
-        )
+    prompt = prompt_text(inquiry.request.prompt)
     if ours[1:] == theirs and (ours[0] in (bos, ours[1]) or not tokenizer.decode(ours[:1])):
         kind = "doubled" if ours[0] == ours[1] else "added, and the reference has none"
         return (
@@ -77,19 +135,19 @@ def _pattern(case: Case, ours: list[int], theirs: list[int]) -> tuple[str, str]:
         return "the start token (BOS) is missing", f"Check the template. {_CONVERT}"
     if their_text == our_text:
         return "the same text is split into other tokens", _CONVERT
-    if not templated and case.prompt.strip() in their_text and our_text.strip() == case.prompt.strip():
+    if not templated and prompt.strip() in their_text and our_text.strip() == prompt.strip():
         return "the chat template is not applied", _TEMPLATE
-    if their_text.strip() == case.prompt.strip() and case.prompt.strip() in our_text and templated:
+    if their_text.strip() == prompt.strip() and prompt.strip() in our_text and templated:
         return "the chat template is applied, but not for the reference", "Set apply_chat_template=False."
-    if ours in (theirs[: len(ours)], theirs[-len(ours) :]) and case.prompt.strip() not in our_text:
+    if ours in (theirs[: len(ours)], theirs[-len(ours) :]) and prompt.strip() not in our_text:
         return "the prompt is truncated", f"{_CONVERT} Set no maximum length."
     edits = [edit for edit in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes() if edit[0] != "equal"]
     # The text from the start up to the last difference holds the turn that differs.
     heads = vocabulary.text(ours[: edits[-1][2] + 2]), vocabulary.text(theirs[: edits[-1][4] + 2])
-    if any("system" in head.lower() for head in heads) and not any(case.prompt.strip() in head for head in heads):
-        has = ["system" in text.replace(case.prompt, "").lower() for text in (our_text, their_text)]
+    if any("system" in head.lower() for head in heads) and not any(prompt.strip() in head for head in heads):
+        has = ["system" in text.replace(prompt, "").lower() for text in (our_text, their_text)]
         kind = "another system turn" if all(has) else "an added system turn" if has[0] else "no system turn"
         return f"the model is given {kind}", _TEMPLATE
-    if case.prompt.strip() in our_text and case.prompt.strip() in their_text:
+    if prompt.strip() in our_text and prompt.strip() in their_text:
         return "the text around the prompt differs: another chat template", _TEMPLATE
     return "the prompt's ids differ", f"Check that the tokenizer is the source's. {_CONVERT}"

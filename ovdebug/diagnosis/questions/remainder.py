@@ -2,54 +2,55 @@
 
 from collections.abc import Iterator
 
-from ovdebug.diagnosis.case import Case
 from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
 
 # Two logits each carry the noise, and the largest of many draws is a few times the typical one.
 _WITHIN_NOISE = 5
 
 
-def ask(case: Case) -> Iterator[Finding]:
-    explained = any(finding.rank < Rank.RISK for finding in case.findings)
-    numeric = case.found("layer", "overflow", "state", "runtime-setting", "weight-compression", "unknown")
-    if not numeric and min(case.gap.distance, case.probe_gap.distance) > case.agreement:
-        judged = (
-            "No layer's own error stands out." if case.survey.readings else "The reference has no layers to compare."
+def ask(inquiry: Inquiry) -> Iterator[Finding]:
+    numeric = inquiry.found("layer", "overflow", "state", "runtime-setting", "weight-compression", "unknown")
+    measured = f"{inquiry.example.same_input}: {inquiry.gap}."
+    if not numeric and min(inquiry.gap.distance, inquiry.floor.distance) > inquiry.agreement:
+        paired = inquiry.stages[0].survey.readings
+        evidence = (
+            measured,
+            "No layer's own error stands out." if paired else "The reference has no layers to compare.",
         )
-        advice = "Record the reference with every layer (`ovdebug run --record DIR`), or try other prompts and --sweep."
-        evidence = (f"With the reference's tokens forced: {case.gap}.", judged)
-        yield Finding(
-            "unknown", "the logits differ, and no experiment says why", evidence, advice, rank=Rank.UNEXPLAINED
-        )
-    elif case.answer.error and not explained:
-        advice = "Check the generation settings and the properties."
-        yield Finding("unknown", "GenAI's generate failed", (f"{case.answer.error}.",), advice, rank=Rank.INPUT)
-    elif (step := case.divergence) is not None and not explained:
-        if tie := _near_tie(case, step):
+        advice = "Record the reference with every layer (`ovdebug run --record DIR`), or try other inputs and --sweep."
+        summary = f"the {'outputs' if inquiry.gap.kl is None else 'logits'} differ, and no experiment says why"
+        yield Finding("unknown", summary, evidence, advice, rank=Rank.UNEXPLAINED)
+    elif isinstance(inquiry, TextInquiry) and not any(finding.rank < Rank.RISK for finding in inquiry.findings):
+        if inquiry.answer.error:
+            advice, evidence = "Check the generation settings and the properties.", (f"{inquiry.answer.error}.",)
+            yield Finding("unknown", "GenAI's generate failed", evidence, advice, rank=Rank.INPUT)
+        elif (step := inquiry.divergence) is not None and (tie := _near_tie(inquiry, step)):
             yield tie
-        elif not numeric:
-            evidence = (f"With the reference's tokens forced: {case.gap}.", "The flipped token was no near tie.")
+        elif step is not None and not numeric:
             advice = "Check how the reference was generated: it may have sampled, or been given other tokens."
+            summary = f"the replies part at step {step}, although the logits agree"
             yield Finding(
-                "unknown",
-                f"the replies part at step {step}, although the logits agree",
-                evidence,
-                advice,
-                rank=Rank.UNEXPLAINED,
+                "unknown", summary, (measured, "The flipped token was no near tie."), advice, rank=Rank.UNEXPLAINED
             )
 
 
-def _near_tie(case: Case, step: int) -> Finding | None:
-    if step >= min(len(case.answer.tokens), len(case.baseline.tokens)):
+def _near_tie(inquiry: TextInquiry, step: int) -> Finding | None:
+    example, noise, label = inquiry.example, inquiry.gap.noise, inquiry.plainest.vocabulary.label
+    if step >= min(len(inquiry.tokens), len(example.tokens)):
         return None
-    ours, theirs = case.answer.tokens[step], case.baseline.tokens[step]
-    margin = float(case.baseline.logits[step, theirs] - case.baseline.logits[step, ours])
-    if not 0 <= margin <= _WITHIN_NOISE * case.gap.noise:
+    ours, theirs = inquiry.tokens[step], example.tokens[step]
+    margin = float(example.logits[step][theirs] - example.logits[step][ours])
+    if not 0 <= margin <= _WITHIN_NOISE * noise:
         return None
-    label = case.vocabulary.label
     evidence = f"In the reference, {label(theirs)} leads {label(ours)} by {margin:.2g}; "
-    evidence += f"the measured noise is {case.gap.noise:.2g} a logit."
-    advice = "The flip itself is not a bug. Compare logits with forced tokens, not texts."
+    evidence += f"the measured noise is {noise:.2g} a logit."
     return Finding(
-        "near-tie", f"step {step} is a toss-up between two tokens", (evidence,), advice, confirmed=True, rank=Rank.TIE
+        "near-tie",
+        f"step {step} is a toss-up between two tokens",
+        (evidence,),
+        "The flip itself is not a bug. Compare logits with forced tokens, not texts.",
+        confirmed=True,
+        origin="compression" if inquiry.stages[0].compressed else "plugin",
+        rank=Rank.TIE,
     )

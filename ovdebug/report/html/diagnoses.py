@@ -6,7 +6,6 @@ from ovdebug.diagnosis.findings import Diagnosis, Finding, LayerDetail
 from ovdebug.report.html.content import Layer, Page, Statement, Text
 from ovdebug.report.html.profile import profile
 from ovdebug.tensors.view import View
-from ovdebug.text import counted
 
 
 def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
@@ -38,14 +37,14 @@ def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
 
 def _statement(finding: Finding) -> Statement:
     badges = [finding.cause, "confirmed" if finding.confirmed else "not confirmed"]
+    badges += [f"origin: {finding.origin}"] * bool(finding.origin) + [f"call {finding.call}"] * (
+        finding.call is not None
+    )
     return Statement(finding.summary, badges, finding.evidence, finding.advice)
 
 
 def _healthy(result: Diagnosis) -> Statement:
-    evidence = [f"Checked {counted(len(result.layers), 'layer')} over {counted(len(result.steps), 'step')}."]
-    if result.mean_kl is not None and result.top1_agreement is not None:
-        evidence.append(f"Mean KL {result.mean_kl:.2g}, top-1 agreement {result.top1_agreement:.0%}.")
-    return Statement("No fault found.", ["healthy"], evidence)
+    return Statement(result.clean_bill, ["healthy"], [f"Checked {result.extent}."])
 
 
 def _texts(result: Diagnosis) -> list[Text]:

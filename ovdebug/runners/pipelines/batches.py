@@ -105,7 +105,7 @@ class PagedTracker:
     def slots(self, inputs: Inputs) -> list[Slot]:
         pasts, begins, blocks, block_begins = (inputs[name].reshape(-1).tolist() for name in PAGED_INPUTS)
         owned = [tuple(blocks[block_begins[i] : block_begins[i + 1]]) for i in range(len(pasts))]
-        found = [self._continued(past, own, len(pasts)) for past, own in zip(pasts, owned, strict=True)]
+        found = [self._continued(past, own) for past, own in zip(pasts, owned, strict=True)]
         ids, positions = inputs.get("input_ids"), inputs.get("position_ids")
         slots, live = [], []
         for index, (past, candidates) in enumerate(zip(pasts, found, strict=True)):
@@ -134,11 +134,11 @@ class PagedTracker:
         self._live = live + [one for one in self._live if one not in continued and one.blocks[-1] not in taken]
         return slots
 
-    def _continued(self, past: int, blocks: tuple[int, ...], slot_count: int) -> list[_Live]:
+    def _continued(self, past: int, blocks: tuple[int, ...]) -> list[_Live]:
         if not past:
             return []
         same_length = [one for one in self._live if one.length == past]
         same_blocks = [one for one in same_length if one.blocks == blocks[: len(one.blocks)]]
-        # Speculative decoding takes rejected tokens back.
-        shortened = self._live if slot_count == len(self._live) == 1 and past < self._live[0].length else []
-        return same_blocks or same_length or shortened
+        # Eviction shortens a sequence in the cache, but never takes its first block or its last.
+        shortened = [one for one in self._live if past < one.length and {one.blocks[0], one.blocks[-1]} <= {*blocks}]
+        return same_blocks or shortened or same_length

@@ -2,7 +2,8 @@
 
 import sys
 import tempfile
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -10,14 +11,18 @@ from typing import Any
 
 import openvino_genai as genai
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.graph.inline import extension
 from ovdebug.runners.devices import NPU_LIMITS, is_npu
+from ovdebug.traces.event import Run
 
 KINDS = ("LLMPipeline", "ContinuousBatchingPipeline", "VLMPipeline", "WhisperPipeline", "TextEmbeddingPipeline")
 # The kinds that can run on either attention backend.
 TWO_BACKENDS = ("LLMPipeline", "VLMPipeline")
-_NEED_PAGED = ("scheduler_config", "draft_model", "prompt_lookup")
+_NOT_WITH_TAPS = ("CACHE_DIR", "enable_save_ov_model")
+TEXT_KINDS = ("LLMPipeline", "ContinuousBatchingPipeline")
+# Builds a pipeline of a known kind and device from a path and properties.
+Constructor = Callable[[Path, Mapping[str, Any]], Any]
 
 
 def kind_of(pipeline_class: Any) -> str:
@@ -36,14 +41,28 @@ def asked_backend(kind: str, device: str, properties: Mapping[str, Any]) -> str 
         return "PA"
     if kind not in TWO_BACKENDS or is_npu(device):
         return "SDPA"
-    return backend or ("PA" if any(properties.get(key) for key in _NEED_PAGED) else None)
+    return backend or ("PA" if "scheduler_config" in properties or speculates(properties) else None)
 
 
-def construct(pipeline_class: Any, kind: str, folder: Path, device: str, properties: Mapping[str, Any]) -> Any:
+def speculates(properties: Mapping[str, Any]) -> bool:
+    # Testing the truth of what `draft_model()` returns crashes the process.
+    return "draft_model" in properties or bool(properties.get("prompt_lookup"))
+
+
+def warn_once(run: Run, note: str) -> None:
+    if note not in run.notes:
+        run.notes.append(note)
+        warnings.warn(note, OvdebugWarning, stacklevel=2)
+
+
+def construct(pipeline_class: Any, kind: str, device: str, folder: Path, properties: Mapping[str, Any]) -> Any:
     """Call a pipeline's constructor. GenAI's own errors pass through."""
     options = {key: int(value) if key in NPU_LIMITS else value for key, value in properties.items()}
     if kind == "ContinuousBatchingPipeline":
-        return pipeline_class(folder, options.pop("scheduler_config", genai.SchedulerConfig()), device, options)
+        scheduler = options.pop("scheduler_config", genai.SchedulerConfig())
+        if "tokenizer" in options:
+            return pipeline_class(folder, options.pop("tokenizer"), scheduler, device, **options)
+        return pipeline_class(folder, scheduler, device, options)
     if kind == "TextEmbeddingPipeline":
         return pipeline_class(folder, device, options.pop("config", None), **options)
     if kind == "LLMPipeline" and "tokenizer" in options:
@@ -55,7 +74,9 @@ def tapped_properties(
     kind: str, backend: str, properties: Mapping[str, Any], prefix_caching: bool
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the properties for a tapped pipeline, and a note for each that differs from what the user would get."""
-    result, notes = dict(properties), []
+    result, notes = {key: value for key, value in properties.items() if key not in _NOT_WITH_TAPS}, []
+    if "CACHE_DIR" in properties:
+        notes.append("CACHE_DIR was left out: a tapped model is compiled anew, and is of no use in the cache.")
     if kind in TWO_BACKENDS:
         result["ATTENTION_BACKEND"] = backend  # Left open, GenAI would fall back to SDPA in silence.
     if backend == "PA":

@@ -1,7 +1,7 @@
 """`open_pipeline`."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -15,16 +15,20 @@ from ovdebug.files import StrPath
 from ovdebug.models.exports import Export, find_export
 from ovdebug.runners.devices import check_device, runs_python_ops
 from ovdebug.runners.pipelines import building
-from ovdebug.runners.pipelines.calls import Call, outcome
+from ovdebug.runners.pipelines.calls import LiveCall, outcome
 from ovdebug.runners.pipelines.replay import ReplaySession
 from ovdebug.runners.pipelines.session import TappedSession
 from ovdebug.runners.request import check_emulation
 from ovdebug.traces.event import Hook, Run, as_hooks, finish
 from ovdebug.traces.patterns import Patterns, as_patterns
 
+Session = TappedSession | ReplaySession
+
 _WHOLE_CALLS = ("generate", "__call__", "embed", "embed_documents", "embed_query")
 _PART_CALLS = ("step", "add_request", "start_embed_documents_async", "start_embed_query_async")
 _WAITS = ("wait_embed_documents", "wait_embed_query")
+# The methods that run a model.
+RUNNING_CALLS = (*_WHOLE_CALLS, *_PART_CALLS, *_WAITS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +53,9 @@ class TapCheck:
 class _Additions:
     """What a tapped pipeline has beyond GenAI's class."""
 
-    _session: TappedSession | ReplaySession | None
+    _session: Session | None
     _untapped: Callable[[], Any] | None
+    _hooks: list[Hook]
     last_run: Run
     tap_check: TapCheck | None = None
     in_chat = False
@@ -60,7 +65,16 @@ class _Additions:
         """What ovdebug had to change, and what it could not know."""
         return self.last_run.notes
 
-    def _run(self, call: Call, method: Callable[..., Any]) -> Any:
+    @contextmanager
+    def also_calling(self, hook: Hook) -> Iterator[None]:
+        """Give the events to one more hook, after the others."""
+        self._hooks.append(hook)
+        try:
+            yield
+        finally:
+            self._hooks.pop()
+
+    def _run(self, call: LiveCall, method: Callable[..., Any]) -> Any:
         if (session := self._session) is None:
             raise OvdebugError("This pipeline is closed. Use it inside its `with open_pipeline(...)` block.")
         try:
@@ -72,7 +86,7 @@ class _Additions:
             self._verify(build(), call.with_streamer(None), outcome(result), session.assigned)
         return result
 
-    def _verify(self, plain: Any, call: Call, tapped: list[Any], edited: bool) -> None:
+    def _verify(self, plain: Any, call: LiveCall, tapped: list[Any], edited: bool) -> None:
         if hasattr(plain, "set_generation_config"):
             plain.set_generation_config(self.get_generation_config())  # type: ignore[attr-defined]
         untapped = outcome(getattr(plain, call.method)(*call.args, **call.kwargs))
@@ -105,21 +119,15 @@ def open_pipeline(
     taps and leaves the outcome in `pipe.tap_check`. `portable` runs the pipeline untapped and replays its tokens, as
     on a GPU or an NPU. Other keywords go to the pipeline.
     """
-    kind, all_hooks, patterns = building.kind_of(pipeline_class), as_hooks(hooks), as_patterns(taps)
+    kind, all_hooks, patterns = building.kind_of(pipeline_class), list(as_hooks(hooks)), as_patterns(taps)
     device = check_device(device, properties)
     export = find_export(model, weights)
-    export.require_tokenizer()
-    session: TappedSession | ReplaySession
-    if runs_python_ops(device) and not portable:
-        session = TappedSession(export, patterns, all_hooks, check_emulation(emulate, device), prefix_caching)
-    elif emulate:
-        raise OvdebugError(f"Emulating {emulate} needs in-line taps on the CPU. Leave the device or `portable` out.")
-    else:
-        session = ReplaySession(export, device, patterns, all_hooks)
-    pipeline = session.build(_tapped_class(pipeline_class), kind, properties)
-    pipeline._session, pipeline.last_run = session, session.run
-    untapped = partial(building.construct, pipeline_class, kind, export.folder, device, properties)
-    pipeline._untapped = untapped if verify else None
+    session = new_session(export, device, properties, patterns, all_hooks, prefix_caching, portable, emulate)
+    pipeline = session.build(partial(building.construct, _tapped_class(pipeline_class), kind, device), kind, properties)
+    pipeline._session, pipeline._hooks, pipeline.last_run = session, all_hooks, session.run
+    untapped = partial(building.construct, pipeline_class, kind, device, export.gguf or export.folder, properties)
+    # GenAI uses a draft model up in one build, and that one is untapped already.
+    pipeline._untapped = untapped if verify and "draft_model" not in properties else None
     for note in session.run.notes:
         warnings.warn(note, OvdebugWarning, stacklevel=3)
     try:
@@ -130,21 +138,49 @@ def open_pipeline(
     finish(all_hooks)
 
 
+def new_session(
+    export: Export,
+    device: str,
+    properties: Mapping[str, Any],
+    taps: Sequence[str],
+    hooks: Sequence[Hook],
+    prefix_caching: bool,
+    portable: bool = False,
+    emulate: str | None = None,
+) -> Session:
+    """Return the session that can show such a pipeline's layers."""
+    export.require_tokenizer()
+    if runs_python_ops(device) and not portable and not building.speculates(properties):
+        return TappedSession(export, device, taps, hooks, check_emulation(emulate, device), prefix_caching)
+    if emulate:
+        raise OvdebugError(
+            f"Emulating {emulate} needs in-line taps on the CPU. Leave the device, `portable` or speculative decoding out."
+        )
+    return ReplaySession(export, device, taps, hooks)
+
+
+def note_chat(session: Session | None, call: LiveCall) -> None:
+    """Tell a session of `start_chat` or `finish_chat`. Only a replay needs to know the history."""
+    if isinstance(session, ReplaySession):
+        session.conversation.note(call.method, *call.args, *call.kwargs.values())
+
+
 @cache
 def _tapped_class(base: Any) -> Any:
     def routed(name: str) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            return self._run(Call(name, args, kwargs), partial(getattr(base, name), self))
+            return self._run(LiveCall(name, args, kwargs), partial(getattr(base, name), self))
 
         return method
 
     def chat(name: str) -> Callable[..., Any]:
         def method(self: Any, *args: Any, **kwargs: Any) -> Any:
             self.in_chat = name == "start_chat"
+            note_chat(self._session, LiveCall(name, args, kwargs))
             return getattr(base, name)(self, *args, **kwargs)
 
         return method
 
-    members = {name: routed(name) for name in (*_WHOLE_CALLS, *_PART_CALLS, *_WAITS) if name in dir(base)}
+    members = {name: routed(name) for name in RUNNING_CALLS if name in dir(base)}
     members |= {name: chat(name) for name in ("start_chat", "finish_chat") if hasattr(base, name)}
     return type(base)(base.__name__, (base, _Additions), members)

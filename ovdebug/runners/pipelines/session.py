@@ -14,26 +14,34 @@ from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export
 from ovdebug.runners.devices import predicted_properties
 from ovdebug.runners.pipelines import building, shadow
-from ovdebug.runners.pipelines.calls import Call, is_greedy, outcome
+from ovdebug.runners.pipelines.calls import LiveCall, is_greedy, outcome
 from ovdebug.runners.pipelines.tapped import TappedModel
 from ovdebug.traces.event import Hook, Run
 
-_POISON = "With prefix caching on, the edit would stay in the cache and change later runs. Turn prefix caching off."
+_PREFIX_CACHE_EDIT_ERROR = (
+    "With prefix caching on, the edit would stay in the cache and change later runs. Turn prefix caching off."
+)
 
 
 class TappedSession:
     """Owns the taps of one pipeline."""
 
     def __init__(
-        self, export: Export, taps: Sequence[str], hooks: Sequence[Hook], emulate: str | None, prefix_caching: bool
+        self,
+        export: Export,
+        device: str,
+        taps: Sequence[str],
+        hooks: Sequence[Hook],
+        emulate: str | None,
+        prefix_caching: bool,
     ) -> None:
         graphs = read_graphs(export)
         chosen = choose_among(graphs, taps)
         self._models = [TappedModel(graph, chosen[label], hooks, label, emulate) for label, graph in graphs.items()]
-        self._export, self._prefix_caching = export, prefix_caching
+        self._export, self._device, self._prefix_caching = export, device, prefix_caching
         self._busy = threading.Lock()
         self._open = False
-        self.run = Run("pipeline", -1, export.name, "CPU", emulate=emulate)
+        self.run = Run("pipeline", -1, export.name, device, emulate=emulate)
         if any(layer.kind == "state" for layers in chosen.values() for layer in layers):
             self.run.notes.append("KV events show keys and values as they enter the cache, before it rounds them.")
 
@@ -42,22 +50,22 @@ class TappedSession:
         """Whether a hook changed the last call."""
         return any(model.emitter.assigned for model in self._models)
 
-    def build(self, pipeline_class: Any, kind: str, properties: Mapping[str, Any]) -> Any:
+    def build(self, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         """Construct the pipeline on the backend that the same arguments would give without taps."""
         building.register_tap()
         main = max(self._models, key=lambda model: model.graph.is_stateful)
-        self.run.properties = predicted_properties(main.graph.model, "CPU", properties)
+        self.run.properties = predicted_properties(main.graph.model, self._device, properties)
         self.run.weights = narrowest_weights(main.graph)
         folder = shadow.shadow_of(self._export.folder)
         # Windows cannot remove a file that is mapped, so what is left of the folder goes when the pipeline does.
         weakref.finalize(self, shadow.remove, folder)
-        asked = building.asked_backend(kind, "CPU", properties)
+        asked = building.asked_backend(kind, self._device, properties)
         for backend in [asked] if asked else ["PA", "SDPA"]:
             for model in self._models:
                 model.write(folder, backend == "PA")
             options, notes = building.tapped_properties(kind, backend, properties, self._prefix_caching)
             try:
-                pipeline = building.construct(pipeline_class, kind, folder, "CPU", options)
+                pipeline = construct(folder, options)
                 break
             except RuntimeError as error:
                 self._explain(error, kind, backend, asked, properties)
@@ -68,10 +76,10 @@ class TappedSession:
         if scheduler:
             self.run.properties["enable_prefix_caching"] = str(scheduler.enable_prefix_caching)
         for model in self._models:
-            model.refusal = _POISON if scheduler and scheduler.enable_prefix_caching else None
+            model.refusal = _PREFIX_CACHE_EDIT_ERROR if scheduler and scheduler.enable_prefix_caching else None
         return pipeline
 
-    def call(self, pipeline: Any, call: Call, method: Callable[..., Any]) -> Any:
+    def call(self, pipeline: Any, call: LiveCall, method: Callable[..., Any]) -> Any:
         """Run one of the pipeline's methods with the taps listening."""
         if not self._busy.acquire(blocking=False):
             raise OvdebugError("This pipeline is running already. A hook or another thread must wait for it to end.")
@@ -88,7 +96,7 @@ class TappedSession:
         finally:
             self._busy.release()
 
-    def _begin(self, pipeline: Any, call: Call) -> None:
+    def _begin(self, pipeline: Any, call: LiveCall) -> None:
         run = self.run
         self.run = replace(
             run,
@@ -146,7 +154,7 @@ class TappedSession:
         """Find out whether the taps are to blame. Return only where GenAI itself would turn to SDPA."""
         plain = dict(properties) | ({"ATTENTION_BACKEND": backend} if kind in building.TWO_BACKENDS else {})
         try:
-            building.construct(getattr(building.genai, kind), kind, self._export.folder, "CPU", plain)
+            building.construct(getattr(building.genai, kind), kind, self._device, self._export.folder, plain)
         except RuntimeError as own:
             if asked is None and backend == "PA":
                 self.run.notes.append("This model cannot use paged attention, so GenAI runs it with SDPA.")

@@ -2,10 +2,10 @@
 
 import shutil
 import tempfile
-from contextlib import suppress
 from pathlib import Path
 
 from ovdebug.errors import OvdebugError
+from ovdebug.files import link
 
 _COPIED_BELOW = 1 << 20
 _SETTINGS = (".xml", ".json", ".jinja")
@@ -39,9 +39,8 @@ def remove(shadow: Path) -> None:
 
 def _mirror(source: Path, target: Path) -> None:
     if target.suffix != ".xml":
-        for link in (target.hardlink_to, target.symlink_to):
-            with suppress(OSError, NotImplementedError):
-                return link(source)
+        if link(source, target):
+            return
         if target.suffix == ".bin" and "tokenizer" not in target.name and source.stat().st_size >= _COPIED_BELOW:
             raise OSError(f"no link can be made to {source.name}")
     shutil.copyfile(source, target)

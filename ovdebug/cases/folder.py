@@ -1,0 +1,123 @@
+"""The case format on disk. docs/cases.md describes it for other readers."""
+
+import json
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.documents import read_document, write_document
+from ovdebug.files import write_text
+from ovdebug.tokens.chat import Chat
+
+FORMAT = "ovdebug-case"
+VERSION = 1
+MANIFEST = "case.json"
+BUILD = "build"
+_CLASSES = {kind.__name__: kind for kind in (Native, Chat)}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A pipeline's build, or one of its calls.
+
+    One that is not `finished` was interrupted if it has an `error`. Without one, the script's process ended in it.
+    `refused` means that GenAI did not take the arguments' types, so nothing ran.
+    """
+
+    pipeline: int
+    method: str
+    arguments: dict[str, Any]
+    finished: bool = False
+    result: Any = None
+    error: str | None = None
+    refused: bool = False
+
+    @property
+    def call(self) -> Call:
+        return Call(self.method, self.arguments)
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(*(self.arguments[key] for key in ("kind", "model", "device", "properties")))
+
+
+@dataclass(frozen=True)
+class Case:
+    folder: Path
+    entries: list[Entry]
+    machine: dict[str, Any] = field(default_factory=dict)
+
+
+class CaseWriter:
+    """Each entry is on disk before its call starts, and again with the outcome."""
+
+    def __init__(self, folder: Path, script: list[str] | None = None) -> None:
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            holds = "holds a case already" if is_case(folder) else "exists and is not empty"
+            raise OvdebugError(f"{folder} {holds}. Capture into a new folder, or remove this one.")
+        self.folder, self.count = folder.absolute(), 0
+        self._lock = threading.Lock()
+        self._manifest = {"format": FORMAT, "version": VERSION, "script": script, "machine": {}, "entries": None}
+        self.note()
+
+    def note(self, **facts: Any) -> None:
+        """Add to the manifest."""
+        self._manifest |= facts
+        write_text(self.folder / MANIFEST, json.dumps(self._manifest, indent=2))
+
+    def write(self, entry: Entry, number: int | None = None) -> int:
+        """Add an entry, or replace the one of this number. Return its number."""
+        with self._lock:
+            place = self.count if number is None else number
+            write_document(_entry_path(self.folder, place), vars(entry), lambda kind: kind.__name__)
+            self.count = max(self.count, place + 1)
+        return place
+
+
+def is_case(path: Path) -> bool:
+    """A reproducer has a case.json too, but no entries."""
+    return (path / MANIFEST).is_file() and not (path / "module.xml").exists()
+
+
+def read_case(folder: Path) -> Case:
+    path = folder / MANIFEST
+    try:
+        manifest = json.loads(path.read_bytes())
+        if manifest["format"] != FORMAT:
+            raise ValueError(f"its format is {manifest['format']!r}")
+        if manifest["version"] > VERSION:
+            raise OvdebugError(
+                f"{path} is a case of format {manifest['version']}, but this ovdebug reads up to {VERSION}. "
+                "Upgrade ovdebug."
+            )
+        present = len(list((folder / "entries").glob("[0-9]*.json")))
+        entries = []
+        for number in range(max(present, manifest["entries"] or 0)):
+            path = _entry_path(folder, number)
+            entries.append(_checked(Entry(**read_document(path, _CLASSES.__getitem__))))
+        return Case(folder, entries, dict(manifest["machine"]))
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else getattr(error, "strerror", None)
+        raise OvdebugError(
+            f"Cannot read {path} of the case: {cause or error}. Copy the whole folder, or capture the script again."
+        ) from error
+
+
+def _checked(entry: Entry) -> Entry:
+    if not (isinstance(entry.pipeline, int) and isinstance(entry.method, str) and isinstance(entry.arguments, dict)):
+        raise ValueError("it is not an entry")
+    if entry.method == BUILD:
+        setup = entry.setup
+        if (
+            not all(isinstance(x, str) for x in (setup.kind, setup.model, setup.device))
+            or type(setup.properties) is not dict
+        ):
+            raise ValueError("it is not a pipeline's setup")
+    return entry
+
+
+def _entry_path(folder: Path, number: int) -> Path:
+    return folder / "entries" / f"{number:05d}.json"

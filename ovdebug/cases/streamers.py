@@ -1,0 +1,42 @@
+"""Noting where a script's streamer ends a reply. The streamer itself is code, which a case does not hold."""
+
+from typing import Any
+
+import openvino_genai as genai
+
+from ovdebug.experiments.data import Native
+from ovdebug.experiments.reviving import STREAMER
+
+_STATUSES = {int(status): name for name, status in genai.StreamingStatus.__members__.items()}
+
+
+class Counting(genai.StreamerBase):
+    """`stand_in` goes to GenAI in the streamer's place, and hands everything on."""
+
+    def __init__(self, streamer: Any) -> None:
+        super().__init__()
+        self._streamer, self._takes_tokens = streamer, isinstance(streamer, genai.StreamerBase)
+        self._writes, self._status = 0, "RUNNING"
+
+    @property
+    def stand_in(self) -> Any:
+        return self if self._takes_tokens else self.write
+
+    def write(self, chunk: Any) -> Any:
+        status = self._streamer.write(chunk) if self._takes_tokens else self._streamer(chunk)
+        if self._status == "RUNNING":
+            self._writes += 1
+            self._status = _STATUSES.get(int(status), "STOP") if hasattr(status, "__int__") else "RUNNING"
+        return status
+
+    def end(self) -> None:
+        self._streamer.end()
+
+    def described(self) -> Native:
+        ending = {} if self._status == "RUNNING" else {"status": self._status, "writes": self._writes}
+        return Native(STREAMER, {"takes": "tokens" if self._takes_tokens else "text", **ending})
+
+
+def counting(streamer: Any) -> Counting | None:
+    """GenAI looks inside a parsing streamer, so nothing may stand in for that one."""
+    return None if streamer is None or isinstance(streamer, genai.TextParserStreamer) else Counting(streamer)

@@ -1,0 +1,79 @@
+"""Does a replay give what the script got? If not, whatever it shows is of another run."""
+
+from typing import Any
+
+from ovdebug.cases.folder import Entry
+from ovdebug.diagnosis.calls.symptoms import Judge
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.experiments.data import Native
+from ovdebug.kinds.text.requests import Request
+from ovdebug.text import first_difference
+
+# A character can be spread over four tokens, so a difference in the text may come from one of the three before.
+_SPLIT = 3
+_ADVICE = "Run the script again. If it answers as it did, diagnose on its machine: what differs is not in the case."
+
+
+def captured_reply(entry: Entry, request: Request) -> str | list[int] | None:
+    """Return the text or the ids of the request's best sequence."""
+    result: Any = entry.result
+    if isinstance(result, list):
+        rows = [one.fields.get("m_generation_ids") or [None] for one in result if isinstance(one, Native)]
+        return rows[request.row][0] if request.row < len(rows) else None
+    if not isinstance(result, Native):
+        return result if isinstance(result, str) else None
+    every = result.fields.get("texts") or result.fields.get("tokens") or []
+    return (
+        every[request.row * (len(every) // request.rows)]
+        if len(every) >= request.rows
+        else result.fields.get("generated_ids")
+    )
+
+
+def differs(entry: Entry, request: Request) -> bool:
+    """A reply that was ended early, or that the script did not read to its end, need only begin alike."""
+    theirs, answer = captured_reply(entry, request), request.answer
+    if answer is None or not entry.finished or answer.error:
+        return False
+    ours = answer.text if isinstance(theirs, str) else answer.tokens
+    if theirs is None or ours is None:
+        return entry.error is not None
+    if request.ended_early or entry.method == "add_request":
+        ours, theirs = (x.rstrip("\ufffd") if isinstance(x, str) else x for x in (ours, theirs))
+        return first_difference(ours, theirs) not in (None, min(len(ours), len(theirs)))
+    return ours != theirs
+
+
+def ask(entry: Entry, request: Request, judge: Judge) -> Finding | None:
+    """Of a greedy request that `differs`: return a finding unless a near tie explains it."""
+    assert request.answer is not None
+    theirs, tokens, decode = (
+        captured_reply(entry, request),
+        request.answer.tokens or [],
+        judge.plainest.tokenizer.decode,
+    )
+    if theirs is None:
+        evidence = (f"The script got: {entry.error}.", "The replay gives a reply.")
+        return Finding(
+            "unknown", "the script's call failed, and its replay does not", evidence, _ADVICE, rank=Rank.SYMPTOM
+        )
+    if isinstance(theirs, str):
+        parted = (n for n in range(len(tokens)) if not theirs.startswith(decode(tokens[: n + 1]).rstrip("\ufffd")))
+        step = next(parted, len(tokens) - 1)
+    else:
+        step = min(first_difference(tokens, theirs) or 0, len(tokens) - 1)
+    if tokens:
+        followed = judge.follow(request, tokens)
+        steps = range(max(step - _SPLIT * isinstance(theirs, str), 0), step + 1)
+        # Only a token that ends inside a character can have hidden the difference until later.
+        steps = [n for n in steps if n == step or decode(tokens[: n + 1]).endswith("\ufffd")]  # type: ignore[assignment]
+        if any(followed.margins[n] <= followed.limits[n] for n in steps):
+            return None
+    text = theirs if isinstance(theirs, str) else decode(theirs)
+    evidence = (
+        f"The script got {text[:120]!r}.",
+        f"The replay gives {request.answer.text[:120]!r}, and step {max(step, 0)} is no tie.",
+    )
+    return Finding(
+        "unknown", "the script got another reply than its replay gives", evidence, _ADVICE, rank=Rank.SYMPTOM
+    )

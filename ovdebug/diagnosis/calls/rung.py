@@ -1,0 +1,206 @@
+"""Running the user's calls, and judging each against the plainest pipeline."""
+
+import sys
+from dataclasses import dataclass, field, replace
+
+from ovdebug.diagnosis.calls import captured
+from ovdebug.diagnosis.calls.differences import Attempt, scheduler_of
+from ovdebug.diagnosis.calls.search import Search, crash_symptom
+from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.layers.stage import PRECISION
+from ovdebug.diagnosis.subjects import TextSubject
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Setup, Workload
+from ovdebug.experiments.describing import defaults
+from ovdebug.experiments.lab import WorkerDied
+from ovdebug.kinds.text.plainest import Plainest
+from ovdebug.kinds.text.requests import Request, answers, requests, with_settings
+from ovdebug.runners.devices import is_npu, unquantised
+from ovdebug.runners.pipelines.building import asked_backend
+from ovdebug.runners.prompts import NEUTRAL, settings_text
+from ovdebug.text import first_difference
+
+# What changes a beam's score, or a reply's shape, beyond the settings that choose tokens.
+_SHAPING = ("num_beam_groups", "diversity_penalty", "no_repeat_ngram_size", "echo")
+GREEDY = NEUTRAL | {key: defaults("GenerationConfig")[key] for key in (*_SHAPING, "num_return_sequences")}
+# As a keyword, GenAI takes no number as large as its own default.
+GREEDY["no_repeat_ngram_size"] = sys.maxsize
+_LOSSY = {"use_cache_eviction": "Cache eviction", "use_sparse_attention": "Sparse attention"}
+
+
+@dataclass(eq=False)
+class CallsRung:
+    """`asked` are the requests as the user made them, and `judged` the same as they can be judged.
+
+    A sampled or penalised reply follows from no single logit, and eviction drops tokens by design. Those calls are
+    judged on a greedy twin without that loss, which uses every other feature.
+    """
+
+    subject: TextSubject
+    plainest: Plainest
+    unchecked: list[str]
+    asked: list[Request] = field(default_factory=list)
+    judged: list[Request] = field(default_factory=list)
+
+    def run(self) -> Finding | None:
+        """Make the calls. Return a finding only if the process dies in them."""
+        self._setup, self._workload = self.subject.setup, self.subject.workload
+        self._judge, self._replays_alike = Judge(self.plainest), self.subject.is_exact
+        try:
+            self.asked = self.judged = self._run("Running your calls", self._setup, self._workload)
+            self._setup, self._workload = self._without_losses(), self._greedy_twin()
+            self.judged = self._run("Running your calls without what is random or lossy", self._setup, self._workload)
+        except WorkerDied as death:
+            return self._explain_crash(death)
+        return None
+
+    def check(self, index: int) -> Finding | None:
+        """Judge one request, and search for the cause if it is wrong."""
+        request, judge = self.judged[index], self._judge
+        symptom = judge.symptom(request)
+        attempt = Attempt.of(self._setup, self._workload, request.place, request.row)
+        if symptom and symptom.sign == Sign.UNJUDGED:
+            self.unchecked.append(
+                f"{self._name(request)} was not judged against the plainest pipeline: {symptom.evidence}."
+            )
+        elif symptom and symptom.sign == Sign.TIE:
+            return self._look_closer(attempt, request, symptom) or self._against_captured(index)
+        elif symptom:
+            return self._explain(judge, attempt, request, symptom)
+        return self._against_captured(index)
+
+    def _run(self, doing: str, setup: Setup, workload: Workload) -> list[Request]:
+        return requests(setup, workload, self.plainest.own, answers(self.plainest.lab.run(doing, setup, workload)))
+
+    def _greedy_twin(self) -> Workload:
+        calls, empty = list(self._workload.calls), defaults("GenerationConfig")
+        for one in self.asked:
+            other = one.choosing | {key: one.settings[key] for key in _SHAPING if one.settings[key] != empty[key]}
+            is_plain_beams = {*other} == {"num_beams"} and not (
+                one.settings["stop_strings"] or one.settings["structured_output_config"]
+            )
+            if other and not is_plain_beams and one.answer and not one.answer.error:
+                # A greedy reply may never end, so it gets the length of the real one.
+                rows = [
+                    row.answer.tokens or row.answer.text for row in self.asked if row.call == one.call and row.answer
+                ]
+                calls[one.place] = with_settings(
+                    calls[one.place],
+                    **GREEDY,
+                    max_new_tokens=min(max(1, *map(len, rows)), one.settings["max_new_tokens"]),
+                )
+                if self.subject.is_case:
+                    self.unchecked.append(
+                        f"Calls with {settings_text(other)} were judged on a greedy twin, not on their own tokens."
+                    )
+        return Workload(tuple(calls))
+
+    def _without_losses(self) -> Setup:
+        scheduler = scheduler_of(self._setup)
+        eviction = scheduler.fields.get("cache_eviction_config") or defaults("SchedulerConfig")["cache_eviction_config"]
+        longest = (
+            max(
+                (len(self.plainest.ids(one)) + len(one.answer.tokens or ()) for one in self.asked if one.answer),
+                default=0,
+            )
+            if "use_cache_eviction" in scheduler.fields
+            else 0
+        )
+        acts = {"use_cache_eviction": longest > eviction.fields["max_cache_size"], "use_sparse_attention": True}
+        if not (lossy := [key for key in _LOSSY if scheduler.fields.get(key) and acts[key]]):
+            return self._setup
+        setup = self._setup.changed(scheduler_config=scheduler.changed(**dict.fromkeys(lossy, False)))
+        pairs = zip(
+            self.asked, self._run("Running your calls without what is lossy", setup, self._workload), strict=True
+        )
+        steps = (
+            (a, first_difference(a.answer.tokens or (), b.answer.tokens or ()))
+            for a, b in pairs
+            if a.answer and b.answer
+        )
+        changed = next(
+            (f"changes {self._name(one).lower()} from step {step}" for one, step in steps if step is not None),
+            "changed no reply",
+        )
+        self.unchecked.append(
+            f"{' and '.join(_LOSSY[key] for key in lossy)} drops tokens by design, and {changed}. The calls were judged without it."
+        )
+        return setup
+
+    def _look_closer(self, attempt: Attempt, request: Request, symptom: Symptom) -> Finding | None:
+        """A tie that rounding made is gone at full precision, where limits are tight. A small fault is not."""
+        setup = attempt.setup
+        if not self.subject.is_case and (request.call % 2 or not self.plainest.tapped):
+            return None  # The lower rungs measure a lone prompt's logits themselves.
+        try:
+            if "CACHE_DIR" in setup.properties:
+                # A compiled model from the cache must not differ in a single bit.
+                search = Search(self._judge, self._is_paged())
+                if search.observe(attempt.with_properties(CACHE_DIR=None), "Trying without CACHE_DIR") is None:
+                    return self._explain(self._judge, attempt, request, symptom)
+            if is_npu(setup.device) or setup.emulate:
+                return None
+            exact = unquantised(setup.device, setup.properties) | {PRECISION: "f32"}
+            judge, attempt = Judge(self.plainest.changed(**exact)), attempt.with_properties(**exact)
+            closer = Search(judge, self._is_paged()).observe(attempt, "Running your calls at full precision")
+        except WorkerDied:
+            raise
+        except OvdebugError as error:
+            self.unchecked.append(
+                f"{self._name(request)} took another token in a near tie, which could not be tried at full precision. {error}"
+            )
+            return None
+        if closer is None or closer.sign != Sign.WRONG:
+            return None
+        finding = self._explain(judge, attempt, request, closer)
+        return replace(
+            finding, evidence=(*finding.evidence, "This was measured at full precision, where rounding hides nothing.")
+        )
+
+    def _against_captured(self, index: int) -> Finding | None:
+        """Compare with what the script got. After one difference, later calls have another history."""
+        request, entry = self.asked[index], self.subject.entry(self.asked[index].call)
+        if not (entry and self._replays_alike and captured.differs(entry, request)):
+            return None
+        self._replays_alike = not request.in_chat
+        is_greedy = (
+            request.answer == self.judged[index].answer
+            and not request.choosing
+            and not request.settings["structured_output_config"]
+        )
+        finding = captured.ask(entry, request, Judge(self.plainest, self.subject.captured_types)) if is_greedy else None
+        if finding is None:
+            why = "they part in a near tie" if is_greedy else "a tie or the random numbers may be why"
+            self.unchecked.append(f"{self._name(request)} gave the script another reply than its replay; {why}.")
+        return finding and replace(finding, call=self.subject.number(request.call))
+
+    def _explain(self, judge: Judge, attempt: Attempt, request: Request, symptom: Symptom) -> Finding:
+        if request.rows > 1:
+            symptom = replace(symptom, evidence=f"Prompt {request.row} of the batch: {symptom.evidence}")
+        paged = self._is_paged(crashed=symptom.sign == Sign.CRASH)
+        finding = Search(judge, paged).explain(attempt, request, symptom, self.subject.number)
+        return replace(finding, call=self.subject.number(request.call) if self.subject.is_case else None)
+
+    def _explain_crash(self, death: WorkerDied) -> Finding:
+        setup, workload = self._setup, self._workload
+        workload = workload if workload.asking else Workload.of("generate", inputs="Hi", max_new_tokens=1)
+        place = workload.asking[death.call or 0]
+        # A chat's history is made of the earlier replies.
+        earlier = Workload(workload.calls[:place])
+        has_history = earlier.asking and workload.calls[place].method == "generate"
+        got = answers(self.plainest.lab.run("Running the calls before that", setup, earlier)) if has_history else []
+        request = next(one for one in requests(setup, workload, self.plainest.own, got) if one.place == place)
+        symptom = crash_symptom(death, self.subject.number)
+        finding = self._explain(self._judge, Attempt.of(setup, workload, place, 0), request, symptom)
+        return finding if death.call is not None else replace(finding, call=None)
+
+    def _is_paged(self, crashed: bool = False) -> bool:
+        """Read back what GenAI builds, since it falls back to SDPA without a word."""
+        setup = self._setup
+        if (asked := asked_backend(setup.kind, setup.device, setup.properties)) or crashed or not self.plainest.tapped:
+            return asked != "SDPA"
+        return self.plainest.follow(replace(self.judged[0], prompt=[0]), [0]).run.backend == "PA"
+
+    def _name(self, request: Request) -> str:
+        return f"Call {self.subject.number(request.call)}" if self.subject.is_case else "The reply"

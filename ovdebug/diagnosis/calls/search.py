@@ -1,0 +1,168 @@
+"""The smallest set of differences from the plainest pipeline that brings a fault back, and the workaround."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ovdebug.diagnosis.calls import padding
+from ovdebug.diagnosis.calls.differences import Attempt, Difference, differences, keeping, other_calls
+from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.lab import WorkerDied
+from ovdebug.kinds.text.requests import Request, answers, requests
+from ovdebug.text import joined
+
+# Each costs a build. Where none of the latest calls is enough alone, all the earlier ones are named.
+_SINGLE_CALLS_TRIED = 4
+_SYMPTOMS = {
+    Sign.CRASH: "the process crashes",
+    Sign.ERROR: "generate fails",
+    Sign.SHORT: "the reply is cut short",
+    Sign.WRONG: "the reply is wrong",
+    Sign.TIE: "the reply changes",
+}
+
+
+def crash_symptom(death: WorkerDied, number: Callable[[int], int] = int) -> Symptom:
+    if death.call is None:
+        where = "while the pipeline was built"
+    else:
+        where = f"in call {number(death.call)}, at step {death.step}"
+    said = "".join(f" It printed: {line}" for line in death.last_words[-1:])
+    return Symptom(Sign.CRASH, f"The process died of {death.how} {where}.{said}", death.step)
+
+
+@dataclass
+class Search:
+    """`paged` says whether the user's pipeline has paged attention."""
+
+    judge: Judge
+    paged: bool
+
+    def observe(self, attempt: Attempt, doing: str, repeat: int = 0) -> Symptom | None:
+        """Run an attempt in a new pipeline, and judge the request in question."""
+        plainest = self.judge.plainest
+        try:
+            trace = plainest.lab.run(doing, attempt.setup, attempt.workload, attempt=repeat)
+        except WorkerDied as death:
+            return crash_symptom(death)
+        found = requests(attempt.setup, attempt.workload, plainest.own, answers(trace))
+        return self.judge.symptom(
+            next(one for one in found if (one.place, one.row) == (len(attempt.before), attempt.row))
+        )
+
+    def explain(self, whole: Attempt, request: Request, symptom: Symptom, number: Callable[[int], int]) -> Finding:
+        """`number` gives the number that the user knows one of the workload's calls by."""
+        faulty = {Sign.WRONG, Sign.TIE} if symptom.sign == Sign.TIE else {symptom.sign}
+
+        def shows(attempt: Attempt, doing: str, repeat: int = 0) -> bool | None:
+            try:
+                seen = self.observe(attempt, doing, repeat)
+            except OvdebugError:
+                return None  # It cannot be built, which says nothing of the fault.
+            return seen is not None and seen.sign in faulty
+
+        smallest, needed, innocent, untried = whole, [], [], []
+        for difference in differences(whole, request, self.judge.plainest, self.paged):
+            if (trial := difference.undo(smallest)).digest == smallest.digest:
+                continue
+            outcome = shows(trial, f"Trying without {difference.phrase}")
+            (untried if outcome is None else innocent if outcome else needed).append(difference)
+            smallest = trial if outcome else smallest
+        evidence, calls = [symptom.evidence], other_calls(smallest)
+        if len(calls) > 1 and not request.in_chat:
+            latest = calls[::-1][:_SINGLE_CALLS_TRIED]
+            one = next((p for p in latest if shows(keeping(smallest, [p]), "Trying with one earlier call")), None)
+            evidence += (
+                [] if one is None else [f"Of the earlier calls, call {number(calls.index(one))} alone is enough."]
+            )
+        # The control: a change that should not help does not. Without one to make, the fault must at least repeat.
+        stays = bool(innocent) or bool(shows(whole, "Running your calls again", repeat=1))
+        if not stays:
+            evidence.append("Run again in the same way, it did not happen.")
+            needed = []
+        elif needed:
+            evidence.append(
+                f"It needs {joined([one.phrase for one in needed])}: without {'it' if len(needed) == 1 else 'any one of them'}, it is gone."
+            )
+        if innocent:
+            evidence.append(f"It stays without {joined([one.phrase for one in innocent], 'or')}.")
+        if untried:
+            evidence.append(f"GenAI could not build it without {joined([one.phrase for one in untried], 'or')}.")
+        cure = next((one for one in sorted(needed, key=lambda one: one.cost) if self._cures(one, whole, faulty)), None)
+        if cure:
+            evidence.append(f"With your calls as they are, but without {cure.phrase}, the reply is right.")
+        finding = _finding(symptom, needed, cure, tuple(evidence), stays, whole.setup.kind)
+        if [one.setting for one in needed] == ["batch"] and symptom.sign == Sign.WRONG:
+            return padding.refine(self.judge.plainest, whole, request, finding)
+        return finding
+
+    def _cures(self, difference: Difference, whole: Attempt, faulty: set[Sign]) -> bool:
+        try:
+            seen = self.observe(difference.undo(whole), f"Trying your calls without {difference.phrase}")
+        except OvdebugError:
+            return False
+        return seen is None or seen.sign == Sign.TIE not in faulty
+
+
+def _finding(
+    symptom: Symptom,
+    needed: list[Difference],
+    cure: Difference | None,
+    evidence: tuple[str, ...],
+    stays: bool,
+    kind: str,
+) -> Finding:
+    what = _SYMPTOMS[symptom.sign]
+    report = "Report it with `ovdebug env`."
+    if not needed:
+        plain = symptom.sign in (Sign.CRASH, Sign.ERROR) or kind == "LLMPipeline"
+        summary = (
+            f"{what}, but not every time"
+            if not stays
+            else f"{what}, also without any feature"
+            if plain
+            else f"{what} in a {kind}"
+        )
+        if symptom.sign == Sign.CRASH:
+            return Finding("crash", summary, evidence, f"Check the model's files and the free memory. {report}")
+        if symptom.sign == Sign.ERROR and stays:
+            advice = "Check the generation settings and the properties."
+            return Finding(
+                "unknown", "GenAI's generate failed", evidence, advice, origin="application", rank=Rank.INPUT
+            )
+        if plain or not stays:
+            return Finding("unknown", summary, evidence, report, rank=Rank.SYMPTOM)
+        return Finding(
+            "pipeline", summary, evidence, f"Use LLMPipeline. {report}", setting=kind, origin="genai", rank=Rank.STATE
+        )
+    # An earlier call goes without saying beside what only acts between calls.
+    named = sorted([one for one in needed if one.cost < 5] or needed, key=lambda one: one.cost)
+    lead = cure or named[0]
+    finding = Finding(
+        next((one.cause for one in named if one.cause != "state"), "state"),
+        f"{what} with {joined([one.phrase for one in named])}"
+        + f" ({', '.join(one.setting for one in named)})" * (named[0].setting not in named[0].phrase),
+        evidence,
+        f"{cure.advice} {report}" if cure else report,
+        confirmed=cure is not None,
+        setting=lead.setting,
+        origin=lead.origin,
+        fix=cure.fix if cure else None,
+        rank=Rank.STATE,
+    )
+    if symptom.sign == Sign.CRASH:
+        return replace(finding, cause="crash", rank=Rank.BLOCKING)
+    if symptom.sign in (Sign.SHORT, Sign.ERROR) and any(one.is_room for one in needed):
+        summary = "the scheduler's limits leave no room for this request"
+        advice = "Raise cache_size, num_kv_blocks or max_num_batched_tokens in the SchedulerConfig."
+        return replace(
+            finding,
+            cause="capacity",
+            summary=summary,
+            advice=advice,
+            setting="scheduler_config",
+            origin="application",
+            rank=Rank.BLOCKING,
+        )
+    return finding

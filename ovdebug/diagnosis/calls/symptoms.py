@@ -1,0 +1,146 @@
+"""Is a reply what the plainest pipeline would give? The plainest follows its tokens, so no tap is needed in the subject."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from ovdebug.diagnosis.layers.stage import CACHE, GROUP, PRECISION, precisions
+from ovdebug.experiments.documents import digest
+from ovdebug.kinds.gap import agreement
+from ovdebug.kinds.text.plainest import Plainest, logits_of
+from ovdebug.kinds.text.requests import Answer, Request
+from ovdebug.runners.devices import HALF_CACHE_PRECISIONS
+from ovdebug.tensors.elements import element_type
+from ovdebug.text import counted, first_difference
+from ovdebug.tokens.logits import best_token, log_softmax, margin
+from ovdebug.traces.event import Run
+
+# Two logits each carry the noise, and the largest of a reply's draws is a few times the typical one.
+_CLEAR = 4
+# A trace of more steps than this is too large to keep in case it is wanted again.
+_KEPT_STEPS = 64
+
+
+class Sign(Enum):
+    CRASH = auto()
+    ERROR = auto()
+    # The reply ends for no reason.
+    SHORT = auto()
+    WRONG = auto()
+    # Another token than the plainest's, but no further behind than rounding explains.
+    TIE = auto()
+    UNJUDGED = auto()
+
+
+@dataclass(frozen=True)
+class Symptom:
+    sign: Sign
+    evidence: str
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Followed:
+    """By step: the plainest's best token, how far the taken one and the second are behind it, and what is a tie."""
+
+    best: list[int]
+    behind: np.ndarray
+    margins: np.ndarray
+    limits: np.ndarray
+    log_probability: float
+
+
+@dataclass(frozen=True, eq=False)
+class Judge:
+    """`also` are further types that the judged reply has passed through."""
+
+    plainest: Plainest
+    also: Sequence[str] = ()
+    _followed: dict[str, Followed] = field(default_factory=dict)
+
+    def symptom(self, request: Request) -> Symptom | None:
+        answer = request.answer
+        assert answer is not None
+        if answer.error:
+            return Symptom(Sign.ERROR, f"GenAI raised: {answer.error}.")
+        if answer.tokens is None:
+            same = answer.text == self.plainest.answer(request).text
+            return None if same else Symptom(Sign.UNJUDGED, "GenAI gives no tokens for beams in a chat")
+        found = self._of_tokens(request, answer, answer.tokens) if answer.tokens else None
+        if found is None and request.is_cut_short(answer.tokens) and not request.ended_early:
+            whole = self.plainest.answer(request).tokens or []
+            if len(whole) > len(answer.tokens) and whole[: len(answer.tokens)] == answer.tokens:
+                evidence = f"It gave {counted(len(answer.tokens), 'token')}; the plainest pipeline gives {len(whole)}."
+                return Symptom(Sign.SHORT, evidence, len(answer.tokens))
+        return found
+
+    def follow(self, request: Request, tokens: list[int]) -> Followed:
+        if (key := digest((self.plainest.ids(request), request.adapters, tokens))) not in self._followed:
+            trace = self.plainest.follow(request, tokens)
+            tie = _CLEAR * agreement([*self._rounding(trace.run), *self.also])
+            with np.errstate(all="ignore"):
+                steps = [
+                    (
+                        best_token(row),
+                        row.max() - row[token],
+                        margin(row),
+                        tie * row[row > -np.inf].std(),
+                        log_softmax(row)[token],
+                    )
+                    for row, token in zip(logits_of(trace, tokens), tokens, strict=True)
+                ]
+            best, behind, margins, limits, logs = (np.array(column) for column in zip(*steps, strict=True))
+            self._followed[key] = Followed(best.tolist(), behind, margins, limits, float(logs.sum()))
+            if len(tokens) > _KEPT_STEPS:
+                self.plainest.lab.forget(trace)
+        return self._followed[key]
+
+    def _of_tokens(self, request: Request, answer: Answer, tokens: list[int]) -> Symptom | None:
+        followed, label = self.follow(request, tokens), self.plainest.vocabulary.label
+        if not np.isfinite(followed.limits).all() or np.isnan(followed.behind).any():
+            return Symptom(Sign.UNJUDGED, "the plainest pipeline's logits are not finite")
+        if request.settings["num_beams"] > 1:
+            return _of_beams(request, answer, tokens, followed)
+        rivals, behind = followed.best, followed.behind
+        if request.settings["structured_output_config"]:
+            # The grammar is known to allow only what one of the two took, and only up to where they part.
+            rivals = self.plainest.answer(request).tokens or []
+            if (step := first_difference(tokens, rivals)) is None or step >= min(len(tokens), len(rivals)):
+                return None
+            lead = behind[step] - self.follow(request, rivals).behind[step]
+            behind = np.where(np.arange(len(tokens)) == step, max(lead, np.finfo(np.float32).tiny), 0)
+        clear = behind > followed.limits
+        if not behind.any():
+            return None
+        step = int((clear if clear.any() else behind > 0).argmax())
+        evidence = f"At step {step} it took {label(tokens[step])}. In the plainest pipeline {label(rivals[step])} leads that by {behind[step]:.2g}"
+        return Symptom(
+            Sign.WRONG if clear.any() else Sign.TIE, f"{evidence}; rounding explains {followed.limits[step]:.1g}.", step
+        )
+
+    def _rounding(self, run: Run) -> list[str | None]:
+        """Return the types that round between the subject's logits and the plainest's."""
+        settings = precisions(run.device or "", run.properties, run.emulate)
+        types = [
+            settings.get(PRECISION),
+            *(settings.get(key) for key in (CACHE, *HALF_CACHE_PRECISIONS) if settings.get(key) != "f16"),
+        ]
+        bits = element_type(run.weights or "f32").bits
+        types += ["i8"] if bits <= 8 and settings.get(GROUP, "0") != "0" else []
+        if not self.plainest.tapped and CACHE not in self.plainest.pipeline.properties:
+            # A stepper follows, with SDPA. Paged attention on a GPU defaults to a cache as narrow as the weights.
+            types.append("u4" if bits < 8 else "i8")
+        return types
+
+
+def _of_beams(request: Request, answer: Answer, tokens: list[int], followed: Followed) -> Symptom | None:
+    """A tie can prune any beam, so the tokens say nothing. The score that GenAI gives them does."""
+    if answer.score is None:
+        return Symptom(Sign.UNJUDGED, "GenAI gave no score for its beams")
+    claimed = answer.score * len(tokens) ** request.settings["length_penalty"]
+    error, limit = abs(claimed - followed.log_probability), float(np.linalg.norm(followed.limits))
+    evidence = f"It scores its best beam at a log-probability of {claimed:.4g}; the plainest pipeline gives those tokens {followed.log_probability:.4g}."
+    # Sums in f32 alone leave this much.
+    return None if error <= 1e-4 * abs(claimed) else Symptom(Sign.WRONG if error > limit else Sign.TIE, evidence)

@@ -1,0 +1,49 @@
+"""Climbing from the reference to the plainest run, for any kind of model."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ovdebug.diagnosis import details
+from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis
+from ovdebug.diagnosis.inquiry import Inquiry
+from ovdebug.diagnosis.layers.reproducer import write_reproducer
+from ovdebug.diagnosis.questions import cache, compression, layers, overflow, remainder, settings
+
+
+@dataclass
+class Ladder:
+    """`reproducer` is the folder that the first faulty layer is written to."""
+
+    reproducer: Path | None = None
+    # What became of the reproducer.
+    _outcome: str | None = None
+
+    @property
+    def notes(self) -> list[str]:
+        return [self._outcome or "No reproducer was written: no layer is at fault."] if self.reproducer else []
+
+    def climb(self, inquiry: Inquiry, blank: Diagnosis) -> Diagnosis:
+        """Ask the questions about layers and settings, and fill a diagnosis in."""
+        while stage := inquiry.next_stage():
+            if stage.gap.finite and inquiry.gap.finite and stage.gap.kl is None:
+                stage.survey.non_finite = None  # Among single ops, a mask's -Inf goes no further.
+            inquiry.findings += [*layers.ask(stage), *cache.ask(stage), *overflow.ask(inquiry, stage)]
+        for ask in (settings.ask, overflow.ask_of_headroom, compression.ask, remainder.ask):
+            inquiry.findings += ask(inquiry)
+        findings = sorted(inquiry.findings, key=lambda finding: finding.rank)
+        blamed = next((finding for finding in findings if finding.layer), None)
+        shown = next((one for one in inquiry.stages if blamed and one.origin == blamed.origin), inquiry.stages[0])
+        if self.reproducer and blamed and blamed.layer and not self._outcome:
+            self._outcome = write_reproducer(shown, blamed.layer, self.reproducer)
+        properties = {key: value for key, value in inquiry.run.properties.items() if key != "enable_prefix_caching"}
+        return replace(
+            blank,
+            findings=tuple(findings),
+            properties=properties | ({"emulate": inquiry.subject.emulate} if inquiry.subject.emulate else {}),
+            notes=(*([SELF_REFERENCE] if inquiry.is_self else []), *inquiry.notes),
+            self_reference=inquiry.is_self,
+            mean_kl=inquiry.gap.kl,
+            top1_agreement=inquiry.gap.top1,
+            distance=inquiry.gap.distance,
+            layers=details.layer_details(shown),
+        )

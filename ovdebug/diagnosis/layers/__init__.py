@@ -1,0 +1,1 @@
+"""Each layer's own error, and which of those errors are faults."""

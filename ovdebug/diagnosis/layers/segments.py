@@ -1,0 +1,90 @@
+"""What lies between a value and the values before it that the reference replaces: whose ops, and how precise."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from ovdebug.diagnosis.findings import Op
+from ovdebug.graph.ir import Graph, Node, Port, common_module, upstream
+from ovdebug.graph.layers import Point
+from ovdebug.graph.weights import Weight, find_weights, narrowest_float
+
+# These only move values, and export moves them between modules.
+_LAYOUT = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Convert")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Segment:
+    """The ops that a point's own error comes from."""
+
+    # The innermost module that holds them all.
+    module: str
+    quantised: tuple[Weight, ...]
+    # The point that a lone quantised matrix multiplies, where the reference has it.
+    operand: Point | None
+    has_weights: bool
+    # The narrowest float type among its constants.
+    constants: str
+    reads_cache: bool
+    is_rotary: bool
+    spans_blocks: bool
+    ops: tuple[Op, ...]
+
+
+def find_segments(graph: Graph, points: Collection[Point]) -> dict[Point, Segment]:
+    """Return the segment of each point, given that all of these points are replaced."""
+    by_port = {point.port: point for point in points}
+    weights = {weight.reader: weight for weight in find_weights(graph).values()}
+    fed: set[Node] = set()
+    for node in graph.nodes:
+        if node.role == "data" and any(port in by_port or port.node in fed for port in node.inputs):
+            fed.add(node)
+    return {point: _segment(point, by_port, weights, fed, graph.has_modules) for point in points}
+
+
+def role(name: str) -> str:
+    """Return what a layer has in common with its siblings in other blocks."""
+    return re.sub(r"(?<=\.)\d+(?=[.:]|$)", "*", name)
+
+
+def block(name: str) -> str:
+    """Return the numbered block that a layer is in, or nothing."""
+    match = re.match(r".*?\.\d+(?=[.:]|$)", name)
+    return match[0] if match else ""
+
+
+def _segment(
+    point: Point, cut: Mapping[Port, Point], weights: Mapping[Node, Weight], fed: set[Node], has_modules: bool
+) -> Segment:
+    nodes = list(upstream(point.port.node, lambda port: port.node.role == "data" and port not in cut))
+    # The mask is computed from the inputs alone, far from the attention that it serves: it does not widen the blame.
+    modules = [node.module for node in nodes if node in fed and node.type not in _LAYOUT and node.module is not None]
+    # A folded op belongs to a sibling of the module that it was given to.
+    modules += [(node.module or "").rpartition(".")[0] for node in nodes if node.folded]
+    read = [weights[node] for node in nodes if node in weights]
+    quantised = tuple(weight for weight in read if weight.type.quantisation)
+    operand = None
+    if (
+        len(quantised) == 1
+        and quantised[0].reader.type == "MatMul"
+        and quantised[0].reader.module == point.layers[0].module
+    ):
+        port = quantised[0].reader.inputs[0]
+        while port not in cut and port.node.type in ("Reshape", "Convert"):
+            port = port.node.inputs[0]
+        operand = cut.get(port)
+    floats = [
+        narrowest_float(n) for n in nodes if not (n in weights and weights[n].type.quantisation) and n.type != "Select"
+    ]
+    types = {node.type for node in nodes}
+    return Segment(
+        common_module([point.layers[0].module, *modules]) if has_modules else point.layers[0].module,
+        quantised,
+        operand,
+        bool(read),
+        "i8" if "FakeQuantize" in types else next((name for name in floats if name not in ("f32", "f64")), "f32"),
+        "ReadValue" in types,
+        bool(types & {"Sin", "Cos"}),
+        len({block(weight.reader.module or "") for weight in read}) > 1,
+        () if has_modules else tuple(Op(node.name, node.type) for node in reversed(nodes) if node.type != "Parameter"),
+    )

@@ -1,0 +1,45 @@
+"""Several prompts or calls as one diagnosis."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
+
+
+def merged(results: Sequence[Diagnosis]) -> Diagnosis:
+    """Show the prompt with the most important finding, the earliest of equals, and add what only the others found."""
+    if len(results) == 1:
+        return results[0]
+    ordered = sorted(results, key=_importance)
+    findings: dict[tuple[str, str | None, str | None], Finding] = {}
+    for result in ordered:
+        for finding in result.findings:
+            is_known = result is ordered[0] or result.call is not None or not result.prompt
+            source = () if is_known else (f"Found with the prompt {result.prompt[:60]!r}.",)
+            identity = finding.cause, finding.layer, finding.setting
+            findings.setdefault(identity, replace(finding, evidence=(*finding.evidence, *source)))
+    trials = [
+        Trial(
+            one.prompt,
+            len(one.actual.prompt_ids) if one.actual else 0,
+            one.first_divergent_step,
+            one.mean_kl,
+            one.top1_agreement,
+            one.findings[0].cause if one.findings else "healthy",
+            one.call,
+        )
+        for one in results
+        if one.prompt
+    ]
+    ranked = sorted(findings.values(), key=lambda finding: finding.rank)
+    return replace(
+        ordered[0],
+        findings=tuple(ranked),
+        trials=tuple(trials),
+        self_reference=any(one.self_reference for one in results),
+    )
+
+
+def _importance(result: Diagnosis) -> tuple[int, int, bool]:
+    rank = result.findings[0].rank if result.findings else len(Rank) + 1
+    return rank, result.call or 0, result.first_divergent_step is None

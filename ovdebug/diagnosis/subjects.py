@@ -1,0 +1,154 @@
+"""What is diagnosed, as a setup and a workload: from a case, or from a model and prompts."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ovdebug.cases.folder import Case, Entry
+from ovdebug.cases.screening import screen
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Call, Native, Setup, Workload
+from ovdebug.experiments.describing import Describer, adapter_file
+from ovdebug.models.exports import find_export
+from ovdebug.models.references import location
+from ovdebug.runners.devices import check_device
+from ovdebug.runners.prompts import check_prompt
+from ovdebug.text import listing
+from ovdebug.tokens.chat import Chat
+
+# GenAI's prompt lookup refuses to run without these. The values are those of its samples.
+_LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}
+
+
+@dataclass(frozen=True)
+class TextSubject:
+    """One pipeline with its calls. A case has the `numbers` of those that give a reply, and their `captured` entries."""
+
+    name: str
+    setup: Setup
+    workload: Workload
+    numbers: tuple[int, ...] | None = None
+    captured: tuple[Entry, ...] = ()
+    built: Entry | None = None
+    # Whether the replay is the script's run with nothing changed or left out, and the precisions that that run had.
+    is_exact: bool = False
+    captured_types: tuple[str, ...] = ()
+    # The one call to judge.
+    only: int | None = None
+
+    @property
+    def is_case(self) -> bool:
+        return self.numbers is not None
+
+    def number(self, call: int) -> int:
+        return self.numbers[call] if self.numbers else call
+
+    def entry(self, call: int) -> Entry | None:
+        return self.captured[call] if self.captured else None
+
+
+def case_subjects(
+    case: Case,
+    model: Path | None,
+    device: str | None,
+    properties: Mapping[str, Any],
+    emulate: str | None,
+    only: int | None,
+) -> tuple[list[TextSubject], list[str]]:
+    """Return a subject for each pipeline that can be replayed, and a sentence on whatever cannot."""
+    try:
+        found, unchecked = screen(case, model)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise OvdebugError(
+            f"{case.folder} is damaged: an entry does not hold what it should ({error!r}). Capture the script again."
+        ) from error
+    facts = [one for one in dict(case.machine.get("devices") or {}).values() if isinstance(one, dict)]
+    types = tuple(str(one.get("INFERENCE_PRECISION_HINT")) for one in facts)
+    subjects = []
+    for one in found:
+        if (only is not None and only not in one.numbers) or (not one.numbers and one.built and one.built.finished):
+            continue
+        setup = replace(one.setup, device=device or one.setup.device, emulate=emulate).changed(**properties)
+        setup, calls = replace(setup, device=check_device(setup.device, setup.properties)), one.workload.calls
+        if only is not None and calls[place := one.workload.asking[one.numbers.index(only)]].method == "generate":
+            calls = calls[: place + 1]
+        unchecked += [f"Not replayed: {listing(list(dict.fromkeys(one.omitted)), 20)}."] if one.omitted else []
+        is_exact = not (one.omitted or device or properties or emulate)
+        own = () if "INFERENCE_PRECISION_HINT" in setup.properties else types
+        subjects.append(
+            TextSubject(
+                setup.model,
+                setup,
+                Workload(calls),
+                tuple(one.numbers),
+                tuple(one.captured),
+                one.built,
+                is_exact,
+                own,
+                only,
+            )
+        )
+    if not subjects:
+        numbers = [number for one in found for number in one.numbers]
+        if only is not None and numbers:
+            raise OvdebugError(f"{case.folder} has no call {only} that can be replayed. It has {listing(numbers, 10)}.")
+        omitted = [f"Not replayed: {listing(one.omitted)}." for one in found if one.omitted]
+        why = (
+            " ".join([*unchecked, *omitted])
+            or "The script generated nothing while it was captured. Check that it does, in its own process."
+        )
+        raise OvdebugError(f"{case.folder} has no call to diagnose. {why}")
+    return subjects, unchecked
+
+
+def describe_properties(describe: Describer, properties: Mapping[str, Any], device: str) -> dict[str, Any]:
+    """An adapter or a draft model may be given by its path, which a worker can load again."""
+    plain = describe(dict(properties))
+    for key in ("adapters", "draft_model"):
+        if isinstance(path := plain.get(key), str) and key == "adapters":
+            plain[key] = adapter_file(path)
+        elif isinstance(path, str):
+            plain[key] = Native(
+                key, {"model": str(Path(location(find_export(path))).parent), "device": device, "properties": {}}
+            )
+    return plain | ({"CACHE_DIR": str(Path(plain["CACHE_DIR"]).absolute())} if plain.get("CACHE_DIR") else {})
+
+
+def as_prompts(prompt: Any, system: str | None, messages: Any) -> list[str | Chat]:
+    """Return the prompts that the arguments stand for. A text is the user's next turn after `messages`."""
+    if isinstance(prompt, str | Chat) or hasattr(prompt, "get_messages"):
+        given = [prompt]
+    else:
+        given = list(prompt if isinstance(prompt, Iterable) else [] if prompt is None else [prompt])
+        given = [given] if given and all(isinstance(one, Mapping) for one in given) else given
+    prompts = [one if isinstance(one, str | Chat) else Chat.of(one) for one in given]
+    for one in prompts:
+        check_prompt(one if isinstance(one, str) else f"{one.messages}")
+    if system is None and messages is None:
+        return prompts
+    start = Chat([]) if messages is None else Chat.of(messages)
+    if system is not None and any(message["role"] == "system" for message in start.messages):
+        raise OvdebugError("The messages have a system message already. Leave it or --system out.")
+    start = replace(
+        start, messages=[*([] if system is None else [{"role": "system", "content": system}]), *start.messages]
+    )
+    turns = [one.messages if isinstance(one, Chat) else [{"role": "user", "content": one}] for one in prompts]
+    return [
+        replace(start, messages=[*start.messages, *turn]) for turn in turns or ([[]] if messages is not None else [])
+    ]
+
+
+def prompt_workload(setup: Setup, prompts: Sequence[str | Chat], batch: bool, arguments: Mapping[str, Any]) -> Workload:
+    """Ask each prompt, or the batch, twice. The second call meets whatever the first has left behind."""
+    arguments = (_LOOKUP if setup.properties.get("prompt_lookup") else {}) | dict(arguments)
+    if batch and not all(isinstance(one, str) for one in prompts):
+        raise OvdebugError("LLMPipeline takes no batch of conversations. Leave --batch out, or give plain prompts.")
+    if batch and len(prompts) < 2:
+        raise OvdebugError("A batch needs two prompts or more. Repeat -p, or give --prompts FILE.")
+    calls = []
+    for inputs in [list(prompts)] if batch else prompts:
+        # With SDPA, a conversation leaves the pipeline in a chat.
+        ending = [Call("finish_chat")] if isinstance(inputs, Chat) else []
+        calls += [*[Call("generate", {"inputs": inputs, **arguments})] * 2, *ending]
+    return Workload(tuple(calls))

@@ -1,0 +1,189 @@
+"""Replaying a workload in one of GenAI's text pipelines."""
+
+import shutil
+import tempfile
+import warnings
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino_genai as genai
+
+from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.data import Call, Native, Setup, Workload
+from ovdebug.experiments.describing import KEPT
+from ovdebug.experiments.reviving import Reviver
+from ovdebug.models.gguf import is_gguf
+from ovdebug.runners.following import follow
+from ovdebug.runners.pipelines import building
+from ovdebug.runners.pipelines.calls import LiveCall
+from ovdebug.runners.pipelines.conversation import Conversation
+from ovdebug.runners.pipelines.opening import open_pipeline
+from ovdebug.runners.pipelines.replies import can_stream, generate, with_ids
+from ovdebug.tokens.chat import Chat
+from ovdebug.traces.event import Event, Hook, Run, Tokens
+
+# The output that each call's run has, whatever else is tapped: the score of each prompt's best sequence.
+SCORES = "scores"
+_CACHED_FILES = (".blob", ".cl_cache")
+
+
+@dataclass
+class _Build:
+    pipeline: Any
+    revive: Reviver
+    # Holds a tapped pipeline open.
+    stack: ExitStack = field(default_factory=ExitStack)
+
+
+def run_pipeline(
+    bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str] | None, tokens: list[int] | None, hook: Hook
+) -> None:
+    """A tapped pipeline has no prefix cache, so it is kept where the calls leave no other trace in it either."""
+    tapped = taps is not None or setup.emulate is not None
+    alone = all(call.method == "generate" and not isinstance(call.arguments["inputs"], Chat) for call in workload.calls)
+    keep = tapped and alone and "scheduler_config" not in setup.properties
+    with ExitStack() as stack:
+        if not keep:
+            bench.release()
+            stack.callback(bench.release)
+        shares_tokenizer = all(call.method != "set_chat_template" for call in workload.calls)
+        build = partial(_build, bench, setup, list(taps or ()) if tapped else None, shares_tokenizer, stack)
+        built = bench.hold((setup, list(taps or ())), build)
+        if tokens is None:
+            _Replay(bench, setup, built).play(workload, hook)
+            return
+        arguments = built.revive(workload.calls[0].changed(inputs=None).arguments)
+        try:
+            for _ in follow(built.pipeline, workload.calls[0].arguments["inputs"], tokens, **arguments):
+                pass
+        except RuntimeError as error:
+            raise OvdebugError(f"GenAI's plainest pipeline fails: {native_reason(error)}.") from error
+
+
+def _build(bench: Bench, setup: Setup, taps: list[str] | None, shares_tokenizer: bool, stack: ExitStack) -> _Build:
+    revive, kind = Reviver(bench.kept), getattr(genai, setup.kind)
+    properties = revive(_with_copied_caches(setup.properties, bench, stack))
+    if shares_tokenizer and "CACHE_DIR" not in properties and not is_gguf(Path(setup.model)):
+        properties.setdefault("tokenizer", bench.export(setup.model).tokenizer)
+    if taps is not None:
+        built, options = _Build(None, revive), {"taps": taps, "hooks": bench.relay, "emulate": setup.emulate}
+        opened = open_pipeline(kind, bench.export(setup.model), setup.device, **options, **properties)
+        built.pipeline = built.stack.enter_context(opened)
+        return built
+    folder = Path(setup.model) if is_gguf(Path(setup.model)) else bench.export(setup.model).folder
+    try:
+        return _Build(building.construct(kind, setup.kind, setup.device, folder, properties), revive)
+    except (RuntimeError, TypeError) as error:
+        draft = setup.properties.get("draft_model")
+        used_up = isinstance(draft, Native) and draft.type == KEPT
+        raise OvdebugError(
+            f"GenAI cannot load {folder} on {setup.device}: {native_reason(error)}. Check the device and the properties."
+            + (" A draft model serves one build: give its folder as draft_model instead." if used_up else "")
+        ) from error
+
+
+def _with_copied_caches(value: Any, bench: Bench, stack: ExitStack) -> Any:
+    """Point every CACHE_DIR at a copy. OpenVINO writes to it, which would also destroy the evidence."""
+    if isinstance(value, Native):
+        return replace(value, fields=_with_copied_caches(value.fields, bench, stack))
+    if not isinstance(value, dict):
+        return value
+    result = {key: _with_copied_caches(item, bench, stack) for key, item in value.items()}
+    if cache := value.get("CACHE_DIR"):
+        result["CACHE_DIR"] = copy = tempfile.mkdtemp(prefix="cache-", dir=bench.scratch)
+        stack.callback(shutil.rmtree, copy, ignore_errors=True)
+        for path in Path(cache).iterdir() if Path(cache).is_dir() else ():
+            if path.suffix in _CACHED_FILES and path.is_file():
+                shutil.copyfile(path, Path(copy, path.name))
+    return result
+
+
+class _Replay:
+    def __init__(self, bench: Bench, setup: Setup, built: _Build) -> None:
+        self._bench, self._setup, self._pipeline, self._revive = bench, setup, built.pipeline, built.revive
+        self._conversation = Conversation()
+        self._results: list[tuple[Run, list[float]]] = []
+        self._handles: dict[int, tuple[Any, Run]] = {}
+
+    def play(self, workload: Workload, hook: Hook) -> None:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # GenAI's, of start_chat.
+            for call in workload.calls:
+                self._make(call)
+        self._steps(None)
+        for handle, run in self._handles.values():
+            outputs = handle.read_all() if handle.can_read() else []
+            run.sequences = [Tokens([], list(outputs[0].generated_ids) if outputs else [])]
+            run.text = [self._pipeline.get_tokenizer().decode(run.sequences[0].tokens) if outputs else ""]
+        for run, scores in self._results:
+            hook(Event("output", SCORES, 0, np.array(scores, np.float32), run, ends_step=True))
+
+    def _make(self, call: Call) -> None:
+        pipeline, method, arguments = self._pipeline, call.method, self._revive(call.arguments)
+        if method in ("generate", "add_request"):
+            self._ask(method, arguments)
+        elif method == "step":
+            self._steps(arguments["count"])
+        elif method in ("stop", "cancel"):
+            if arguments["call"] in self._handles:
+                getattr(self._handles[arguments["call"]][0], method)()
+        elif method == "set_generation_config":
+            pipeline.set_generation_config(*arguments.values())
+        else:
+            self._conversation.note(method, *arguments.values())
+            getattr(pipeline.get_tokenizer() if method == "set_chat_template" else pipeline, method)(
+                *arguments.values()
+            )
+
+    def _ask(self, method: str, arguments: dict[str, Any]) -> None:
+        setup, pipeline, number = self._setup, self._pipeline, len(self._results)
+        backend = building.asked_backend(setup.kind, setup.device, setup.properties)
+        run, scores = Run(setup.kind, number, setup.model, setup.device, backend), []
+        self._bench.reached(number, 0)
+        inputs, config = arguments.pop("inputs"), arguments.pop("generation_config", None)
+        try:
+            if method == "add_request":
+                handle = pipeline.add_request(arguments["request_id"], inputs, config)
+                self._handles[number] = handle, run
+            else:
+                call = LiveCall(method, (inputs,) if config is None else (inputs, config), arguments)
+                run, scores = self._generate(call, run)
+        except (RuntimeError, ValueError, TypeError) as error:
+            run.error = native_reason(error)
+        self._results.append((run, scores))
+
+    def _generate(self, call: LiveCall, run: Run) -> tuple[Run, list[float]]:
+        pipeline, settings = self._pipeline, call.settings(self._pipeline)
+        prompts = self._conversation.prompts(call.inputs, settings["apply_chat_template"])
+        in_chat = self._conversation.messages is not None or call.has_history
+        if not (in_chat or can_stream(call, settings, len(prompts)) or isinstance(prompts[0], list)):
+            call = with_ids(pipeline, call, prompts)
+        replies = generate(pipeline, pipeline.generate, call, len(prompts), partial(self._bench.reached, run.number))
+        if not replies.cancelled:
+            self._conversation.answered(prompts[0], replies.texts[0])
+        run = getattr(pipeline, "last_run", run)
+        fed = [one.prompt_ids for one in run.sequences] + [[]] * len(prompts)
+        run.sequences = [Tokens(ids, tokens) for ids, tokens in zip(fed, replies.tokens or (), strict=False)]
+        run.text = replies.texts
+        return run, replies.scores
+
+    def _steps(self, count: int | None) -> None:
+        """Step this often, or until every request has ended."""
+        done = 0
+        while self._handles and done != count and self._pipeline.has_non_finished_requests():
+            self._bench.reached(max(self._handles), done)
+            try:
+                self._pipeline.step()
+            except RuntimeError as error:
+                for handle, run in self._handles.values():
+                    if handle.get_status() == genai.GenerationStatus.RUNNING:
+                        run.error = native_reason(error)
+                        handle.stop()
+                return
+            done += 1

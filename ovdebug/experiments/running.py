@@ -1,0 +1,68 @@
+"""The job that turns a setup and a workload into a trace."""
+
+import shutil
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
+from ovdebug.experiments.pipelines import run_pipeline
+from ovdebug.experiments.reviving import Reviver
+from ovdebug.models.references import Source, is_source
+from ovdebug.runners.following import follow
+from ovdebug.runners.plain import infer
+from ovdebug.runners.references import infer_reference, open_reference
+from ovdebug.runners.stepper import Stepper
+from ovdebug.traces.event import Event
+from ovdebug.traces.recorder import record
+
+
+def run(
+    bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str] | None, tokens: list[int] | None, folder: str
+) -> None:
+    """Record a run for each call that gives a result. See `Lab.run`."""
+
+    def note_step(event: Event) -> None:
+        if event.ends_step:
+            bench.reached(0, event.step + 1)
+
+    shutil.rmtree(folder, ignore_errors=True)  # An earlier try may have failed half way.
+    with record(Path(folder)) as hook:
+        bench.hooks[:] = [] if taps is None and setup.kind not in (IR, STEPPER, REFERENCE) else [hook, note_step]
+        try:
+            if workload.calls and workload.calls[0].method == "infer":
+                _infer(bench, setup, workload, taps or ())
+            elif setup.kind in (STEPPER, REFERENCE):
+                _step(bench, setup, workload, taps or (), tokens)
+            else:
+                run_pipeline(bench, setup, workload, taps, tokens, hook)
+        finally:
+            bench.hooks.clear()
+
+
+def _infer(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str]) -> None:
+    bench.release()
+    [arguments] = (call.arguments for call in workload.calls)
+    if setup.kind == REFERENCE:
+        model = Source(setup.model) if is_source(setup.model) else bench.export(setup.model)
+        infer_reference(model, arguments["inputs"], arguments["outputs"], taps, [bench.relay])
+    else:
+        options = Reviver(bench.kept)(setup.properties) | {"emulate": setup.emulate}
+        infer(bench.export(setup.model), arguments["inputs"], setup.device, taps=taps, hooks=bench.relay, **options)
+
+
+def _step(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], tokens: list[int] | None) -> None:
+    if setup.kind == REFERENCE:
+        model = Source(setup.model) if is_source(setup.model) else bench.export(setup.model)
+        build = partial(open_reference, model, taps, bench.relay)
+    else:
+        options = Reviver(bench.kept)(setup.properties) | {"emulate": setup.emulate}
+        build = partial(Stepper, bench.export(setup.model), setup.device, taps=taps, hooks=bench.relay, **options)
+    stepper = bench.hold((setup, list(taps)), build)
+    for call in workload.calls:
+        stepper.start(call.arguments["inputs"], chat_template=call.arguments.get("apply_chat_template", True))
+        limit = call.arguments.get("max_new_tokens", 0)
+        for _ in stepper.generate(limit) if tokens is None else follow(stepper, stepper.prompt_ids, tokens):
+            pass
+        stepper.close()

@@ -1,0 +1,75 @@
+"""The worker process. It reads the path of a job from its input, and answers in a line of JSON when that is done."""
+
+import ctypes
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+import warnings
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TextIO
+
+from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
+
+_PR_SET_PDEATHSIG = 1
+
+
+def ours(name: str) -> Any:
+    """Return the class or the function of ovdebug that has this qualified name."""
+    module, _, member = name.partition(":")
+    if not module.startswith("ovdebug."):
+        raise KeyError(name)
+    return getattr(import_module(module), member)
+
+
+def serve(scratch: str) -> None:
+    # Libraries print to the standard streams, so the parent's pipes move elsewhere.
+    requests, replies = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
+    warnings.simplefilter("ignore", OvdebugWarning)  # What matters of them is in each run's notes.
+    jobs = _until_the_parent_goes(requests)
+    lock = threading.Lock()
+
+    def say(**message: Any) -> None:
+        with lock:
+            print(json.dumps(message), file=replies, flush=True)
+
+    # Every job needs these, and the parent is still busy with its own.
+    import_module("ovdebug.experiments.running")
+    from ovdebug.experiments.bench import Bench
+    from ovdebug.experiments.documents import read_document, write_document
+
+    bench = Bench(Path(scratch), lambda call, step: say(call=call, step=step))
+    while True:
+        path = Path(jobs.get())
+        try:
+            job, *arguments = read_document(path, ours)
+            write_document(path.with_name("result.json"), ours(job)(bench, *arguments))
+        except OvdebugError as error:
+            say(refused=str(error))
+        except Exception as error:
+            say(failed=f"{type(error).__name__}: {native_reason(error)}", where=traceback.format_exc())
+        else:
+            say(done=True)
+
+
+def _until_the_parent_goes(requests: TextIO) -> "queue.SimpleQueue[str]":
+    """Return the jobs as they come. The pipe closes however the parent ends, and this process ends with it."""
+    if sys.platform == "linux":
+        # A thread cannot act while native code holds the interpreter's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def read() -> None:
+        for line in requests:
+            jobs.put(json.loads(line))
+        os._exit(0)
+
+    threading.Thread(target=read, daemon=True).start()
+    return jobs

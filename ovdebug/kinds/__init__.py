@@ -1,0 +1,1 @@
+"""What differs by the kind of model: its calls, its reference, and how two of its results are compared."""

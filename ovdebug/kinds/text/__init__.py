@@ -1,0 +1,1 @@
+"""Text generation, in `LLMPipeline` and `ContinuousBatchingPipeline`."""

@@ -1,0 +1,123 @@
+"""GenAI's plainest pipeline for a setup: its device, precisions and backend, and none of its features."""
+
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.data import STEPPER, Native, Setup, Workload
+from ovdebug.experiments.describing import Describer
+from ovdebug.experiments.lab import Lab
+from ovdebug.experiments.reviving import Reviver
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.language import require_language_model
+from ovdebug.kinds.text.requests import Answer, Request, answers
+from ovdebug.models.exports import MAIN_IR, Export, find_export
+from ovdebug.models.gguf import convert_gguf, is_gguf
+from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, runs_python_ops
+from ovdebug.runners.pipelines.building import asked_backend
+from ovdebug.runners.prompts import encode_prompt
+from ovdebug.tokens.vocabulary import Vocabulary
+from ovdebug.traces.trace import Trace
+
+FEATURES = ("scheduler_config", "draft_model", "prompt_lookup", "adapters", "CACHE_DIR", "enable_save_ov_model")
+FOLLOWING = "Reading logits with given tokens forced"
+
+
+@dataclass(frozen=True, eq=False)
+class Plainest:
+    """`pipeline` generates. `follower` gives logits: it is the same, tapped, or a stepper where taps cannot run."""
+
+    lab: Lab
+    export: Export
+    graph: Graph
+    tokenizer: Any
+    # The generation settings that the model comes with.
+    own: dict[str, Any]
+    pipeline: Setup
+    follower: Setup
+    adapters: Native | None
+
+    @property
+    def tapped(self) -> bool:
+        return self.follower.kind != STEPPER
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self.tokenizer)
+
+    def changed(self, **properties: Any) -> "Plainest":
+        return replace(self, pipeline=self.pipeline.changed(**properties), follower=self.follower.changed(**properties))
+
+    def ids(self, request: Request) -> list[int]:
+        return encode_prompt(self.tokenizer, request.prompt, request.settings["apply_chat_template"])
+
+    def generate(self, request: Request, **changes: Any) -> Trace:
+        """Make the request alone, in a pipeline that has seen no other. A conversation goes in as its ids."""
+        inputs = request.prompt if isinstance(request.prompt, str) else np.array([self.ids(request)], np.int64)
+        setup = self.pipeline.changed(adapters=request.adapters and self.adapters)
+        taps = () if self.tapped else None
+        return self.lab.run("Running the plainest pipeline", setup, request.alone(inputs, **changes), taps=taps)
+
+    def answer(self, request: Request, **changes: Any) -> Answer:
+        return answers(self.generate(request, **changes))[0][0]
+
+    def follow(self, request: Request, tokens: list[int]) -> Trace:
+        """Return a trace with the logits of each step, when the request is made to take these tokens."""
+        setup, ids = self.follower, self.ids(request)
+        if request.adapters:
+            # A stepper has no adapters, so off the CPU the CPU's pipeline follows.
+            setup = setup if self.tapped else Setup("LLMPipeline", setup.model, "CPU", FULL_PRECISION)
+            setup = setup.changed(adapters=self.adapters)
+        return follow_ids(self.lab, FOLLOWING, setup, ids, tokens, adapters=request.adapters)
+
+
+def follow_ids(
+    lab: Lab,
+    doing: str,
+    setup: Setup,
+    ids: list[int],
+    tokens: list[int],
+    attempt: int = 0,
+    adapters: Native | None = None,
+) -> Trace:
+    workload = Workload.of("generate", inputs=ids, adapters=adapters)
+    return lab.run(doing, setup, workload, taps=(), follow=tokens, attempt=attempt)
+
+
+def logits_of(trace: Trace, steps: Sequence[object]) -> Iterator[np.ndarray]:
+    return (trace[step, "logits"][0, -1].astype(np.float32) for step in range(len(steps)))
+
+
+def open_plainest(lab: Lab, setup: Setup, name: str, portable: bool) -> Plainest:
+    """Read the model's files. The worker tries the tokenizer first, since one of another release can crash."""
+    folder = lab.compute("Loading the tokenizer", _try_model, setup.model)
+    export = replace(find_export(Path(folder)), name=name)
+    graph = Graph.read(export.xml)
+    require_language_model(graph)
+    if export.xml.name != MAIN_IR:
+        raise OvdebugError(f"LLMPipeline reads {MAIN_IR}, not {export.xml.name}. Give a folder that has it.")
+    tokenizer = Reviver(lab.kept)(setup.properties.get("tokenizer")) or export.tokenizer
+    backend = asked_backend(setup.kind, setup.device, setup.properties)
+    pipeline = replace(setup, kind="LLMPipeline", model=str(export.xml)).changed(**dict.fromkeys(FEATURES))
+    pipeline = pipeline.changed(ATTENTION_BACKEND="PA") if backend == "PA" else pipeline
+    stepper = replace(pipeline, kind=STEPPER).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
+    follower = pipeline if runs_python_ops(setup.device) and not portable else stepper
+    own = Describer().fields(export.generation_config())
+    return Plainest(lab, export, graph, tokenizer, own, pipeline, follower, setup.properties.get("adapters"))
+
+
+def _try_model(bench: Bench, model: str) -> str:
+    """Return the path of the model's IR, which for a GGUF file is made in the scratch folder."""
+    if is_gguf(Path(model)):
+        folder = Path(tempfile.mkdtemp(prefix="gguf-", dir=bench.scratch))
+        convert_gguf(Path(model), folder)
+        model = str(folder / MAIN_IR)
+    if (export := bench.export(model)).has_tokenizer:
+        export.tokenizer.decode(encode_prompt(export.tokenizer, "a", False))
+    return model

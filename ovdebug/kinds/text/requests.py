@@ -1,0 +1,154 @@
+"""A workload as single requests: one for each sequence, with its whole prompt and the settings in force."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
+from ovdebug.experiments.describing import KEPT, defaults
+from ovdebug.experiments.pipelines import SCORES
+from ovdebug.experiments.reviving import Reviver
+from ovdebug.runners.pipelines.conversation import Conversation
+from ovdebug.runners.prompts import non_greedy
+from ovdebug.tokens.chat import Prompt
+from ovdebug.traces.trace import Trace
+
+# The settings that only a pipeline with a draft model or prompt lookup takes.
+SPECULATION = (
+    "num_assistant_tokens",
+    "assistant_confidence_threshold",
+    "max_ngram_size",
+    "branching_factor",
+    "tree_depth",
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`tokens` is None where GenAI gives only text, as for beams in a chat. `error` is its reason for giving nothing."""
+
+    tokens: list[int] | None
+    text: str = ""
+    score: float | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """`call` counts the workload's replies, and `place` all its calls. `settings` has every field of the config."""
+
+    call: int
+    place: int
+    row: int
+    rows: int
+    prompt: Prompt
+    settings: dict[str, Any]
+    # Between start_chat and finish_chat.
+    in_chat: bool = False
+    # By its streamer or its handle.
+    ended_early: bool = False
+    answer: Answer | None = None
+
+    @property
+    def adapters(self) -> Native | None:
+        """The adapters that act on it."""
+        config = self.settings["adapters"]
+        return config if config and (config.type == KEPT or config.fields["adapters"]) else None
+
+    @property
+    def choosing(self) -> dict[str, Any]:
+        """The settings that can make it pass over the likeliest token."""
+        return non_greedy(SimpleNamespace(**self.settings))
+
+    def has_stopped(self, tokens: Sequence[int]) -> bool:
+        return bool(tokens) and tokens[-1] in self.settings["stop_token_ids"] and not self.settings["ignore_eos"]
+
+    def is_cut_short(self, tokens: Sequence[int]) -> bool:
+        """Whether a reply has ended at neither a stop token nor the limit of new tokens."""
+        return len(tokens) < self.settings["max_new_tokens"] and not self.has_stopped(tokens)
+
+    def alone(self, inputs: Any, **changes: Any) -> Workload:
+        """Return the one plain call that asks the same."""
+        settings = self.settings | {"adapters": self.adapters} | changes
+        empty = defaults("GenerationConfig")
+        fields = {key: value for key, value in settings.items() if key not in SPECULATION and value != empty[key]}
+        return Workload.of("generate", inputs=inputs, generation_config=Native("GenerationConfig", fields))
+
+
+def answers(trace: Trace) -> list[list[Answer]]:
+    """Return what each prompt of each call got. A call that failed has one item."""
+    found = []
+    for number in range(trace.runs):
+        one = Trace(trace.folder, number)
+        run, scores = one.run, one[0, SCORES].tolist()
+        tokens = [sequence.tokens for sequence in run.sequences]
+        rows = [
+            Answer(tokens[row] if tokens else None, text, scores[row] if scores else None)
+            for row, text in enumerate(run.text or ())
+        ]
+        found.append([Answer([], error=run.error)] if run.error else rows)
+    return found
+
+
+def requests(setup: Setup, workload: Workload, own: Mapping[str, Any], got: Sequence[list[Answer]]) -> list[Request]:
+    """`own` are the settings that the model comes with. `got` may end early; the requests after it have no answer."""
+    loaded, conversation = setup.properties.get("adapters"), Conversation()
+    ended = {call.arguments["call"] for call in workload.calls if call.method in ("stop", "cancel")}
+    found: list[Request] = []
+    number = 0
+    for place, call in enumerate(workload.calls):
+        if call.method == "set_generation_config":
+            own = _settings(own, call.arguments["config"], {})
+        if call.method not in ASKING:
+            conversation.note(call.method, *(x for x in call.arguments.values() if isinstance(x, str)))
+            continue
+        inputs, config = Reviver()(call.arguments["inputs"]), call.arguments.get("generation_config")
+        if isinstance(config, list) and isinstance(inputs, list):
+            parts = list(zip(inputs, config, strict=False))
+        else:
+            parts = [(inputs, config)]
+        asked = []
+        for part, config in parts:
+            settings = _settings(own, config, call.arguments)
+            settings["adapters"] = settings["adapters"] or loaded
+            # `add_request` knows neither of a chat nor of the template.
+            settings["apply_chat_template"] &= call.method == "generate"
+            speaker = conversation if call.method == "generate" else Conversation()
+            asked += [(prompt, settings) for prompt in speaker.prompts(part, settings["apply_chat_template"])]
+        streamer = call.arguments.get("streamer")
+        status = streamer.fields.get("status") if streamer else None
+        replies = got[number] if number < len(got) else []
+        in_chat = conversation.messages is not None and call.method == "generate"
+        for row, (prompt, settings) in enumerate(asked):
+            answer = replies[min(row, len(replies) - 1)] if replies else None
+            early = bool(status) or number in ended
+            found.append(Request(number, place, row, len(asked), prompt, settings, in_chat, early, answer))
+        if in_chat and replies and not replies[0].error and status != "CANCEL":
+            conversation.answered(asked[0][0], replies[0].text)
+        number += 1
+    return found
+
+
+def with_settings(call: Call, **changes: Any) -> Call:
+    """Return a call with other generation settings, wherever it has them. None leaves a setting to its default."""
+
+    def changed(config: Native) -> Native:
+        return Native(config.type, {key: x for key, x in (config.fields | changes).items() if x is not None})
+
+    name = {"set_generation_config": "config", **dict.fromkeys(ASKING, "generation_config")}.get(call.method)
+    if name is None:
+        return call
+    if (config := call.arguments.get(name)) is None:
+        return call.changed(**changes)
+    configs = [changed(one) for one in config] if isinstance(config, list) else changed(config)
+    return call.changed(**dict.fromkeys(changes), **{name: configs})
+
+
+def _settings(own: Mapping[str, Any], config: Native | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    settings = dict(own) if config is None else defaults("GenerationConfig") | config.fields
+    settings |= {key: value for key, value in keywords.items() if key in settings}
+    if settings["eos_token_id"] == -1:
+        settings["eos_token_id"] = own["eos_token_id"]
+    stops = {*(settings["stop_token_ids"] or own["stop_token_ids"]), settings["eos_token_id"]} - {-1}
+    return settings | {"stop_token_ids": stops, "stop_strings": set(settings["stop_strings"])}

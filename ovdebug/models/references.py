@@ -1,0 +1,54 @@
+"""What the name of a reference stands for: stored tensors, an export, or a source for transformers."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovdebug.errors import OvdebugError
+from ovdebug.files import StrPath
+from ovdebug.models.exports import Export, find_export, is_export
+from ovdebug.models.hub import is_hub_id
+from ovdebug.traces.trace import Trace
+
+
+@dataclass(frozen=True)
+class Source:
+    """A Hugging Face id, or a folder that transformers saved."""
+
+    name: str
+
+
+Reference = Trace | Export | Source
+
+
+def is_source(name: StrPath) -> bool:
+    folder = Path(name)
+    return is_hub_id(name) or ((folder / "config.json").is_file() and not any(folder.glob("*.xml")))
+
+
+def resolve_reference(given: Reference | StrPath | None, subject: Export | None = None) -> Reference:
+    """Return what a name stands for. Without one, it is the subject's source where known, else the subject itself."""
+    if given is None:
+        assert subject is not None
+        return Source(subject.hub_id) if subject.hub_id else subject
+    if isinstance(given, Reference):
+        return given
+    if is_source(given):
+        return Source(str(given))
+    if not Path(given).exists():
+        raise OvdebugError(
+            f"{given} does not exist. Give a Hugging Face id or folder, an export, a trace or tensor files."
+        )
+    return find_export(given) if is_export(Path(given)) else Trace(given)
+
+
+def describe_reference(reference: Reference) -> str:
+    if isinstance(reference, Trace):
+        return f"the {'trace' if reference.recorded else 'tensor files in'} {reference.folder}"
+    return f"{reference.name} {'in transformers, f32' if isinstance(reference, Source) else 'on CPU, full precision'}"
+
+
+def location(model: Export | Source) -> str:
+    """Return a name that stands for the same model from any working folder."""
+    if isinstance(model, Source):
+        return model.name if is_hub_id(model.name) else str(Path(model.name).absolute())
+    return str((model.irs[0] if len(model.irs) == 1 else model.folder).absolute())

@@ -1,0 +1,47 @@
+"""What each sequence of a call asks, given the chat that its pipeline is in."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import openvino_genai as genai
+
+from ovdebug.tensors.convert import to_numpy
+from ovdebug.tokens.chat import Chat, Prompt
+
+
+@dataclass
+class Conversation:
+    """Keeps the history that GenAI keeps between `start_chat` and `finish_chat`, and does not show."""
+
+    messages: list[dict[str, Any]] | None = None
+    # A template that was set on the pipeline's tokenizer.
+    template: str = ""
+
+    def note(self, method: str, text: str = "") -> None:
+        """Follow a call that generates nothing. `text` is the system message or the template."""
+        if method == "start_chat":
+            self.messages = [{"role": "system", "content": text}] if text else []
+        elif method == "finish_chat":
+            self.messages = None
+        elif method == "set_chat_template":
+            self.template = text
+
+    def prompts(self, inputs: Any, chat_template: bool) -> list[Prompt]:
+        """Return a prompt for each sequence. Ids lose their padding."""
+        if isinstance(inputs, list):
+            return [prompt for one in inputs for prompt in self.prompts(one, chat_template)]
+        if isinstance(inputs, genai.ChatHistory):
+            return [replace(Chat.of(inputs), template=self.template)]
+        if isinstance(inputs, genai.TokenizedInputs):
+            rows = zip(to_numpy(inputs.input_ids), to_numpy(inputs.attention_mask), strict=True)
+            return [ids[mask != 0].tolist() for ids, mask in rows]
+        if not isinstance(inputs, str):
+            return to_numpy(inputs).tolist()
+        if self.messages is None and not (self.template and chat_template):
+            return [inputs]
+        return [Chat([*(self.messages or ()), {"role": "user", "content": inputs}], template=self.template)]
+
+    def answered(self, prompt: Prompt, text: str) -> None:
+        """Add a turn that was not cancelled."""
+        if self.messages is not None and isinstance(prompt, Chat):
+            self.messages = [*prompt.messages, {"role": "assistant", "content": text}]

@@ -1,0 +1,137 @@
+"""An IR with a cut at every layer: one compile, then recorded inputs replayed with any choice of layers replaced.
+
+It uses built-in ops only, so it is the same on every device, and it knows nothing of what the inputs mean.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.layers import Layer, Point, find_layers, group
+from ovdebug.runners.decoder import Decoder
+from ovdebug.runners.devices import Properties, is_npu, plugin_properties, settings_in_force
+from ovdebug.runners.request import Request, Visit
+from ovdebug.runners.static import StaticDecoder
+from ovdebug.traces.trace import Trace
+
+Expected = dict[Point, dict[Layer, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class ForwardPass:
+    """One inference on recorded inputs. The last pass of a step gives that step's outputs.
+
+    Where a model keeps state, a pass may be the `count` rows from `first` of the `total` that its step has, and the
+    first of them is at `position` in the sequence. Otherwise `total` is None.
+    """
+
+    step: int
+    inputs: dict[str, np.ndarray]
+    total: int | None = None
+    first: int = 0
+    count: int = 0
+    position: int = 0
+
+
+Observer = Callable[[ForwardPass, Expected, Point, np.ndarray], None]
+
+
+class Probe:
+    """Points are known by `key`, which outlives a probe. `stepwise` is for a model that keeps a cache between passes."""
+
+    def __init__(self, graph: Graph, device: str, properties: Properties, emulate: str | None, stepwise: bool) -> None:
+        self.graph = graph
+        self.points = [point for point in float_points(graph) if point.token_axis is not None or not stepwise]
+        self._model: Decoder | _WholeModel
+        if not stepwise:
+            self._model = _WholeModel(graph, self.points, device, properties, emulate)
+        elif is_npu(device):
+            self._model = StaticDecoder(graph, self.points, device, properties)
+        else:
+            self._model = Decoder(graph, self.points, device, properties, portable=True, emulate=emulate)
+        self.properties = self._model.properties
+
+    def run(
+        self,
+        passes: Sequence[ForwardPass],
+        reference: Trace | None = None,
+        assigned: Collection[str] = (),
+        observe: Observer | None = None,
+    ) -> list[np.ndarray]:
+        """Return the outputs of each step in turn, with the reference's values at the points of these keys."""
+        points = self.points if observe else [point for point in self.points if key(point) in assigned]
+        outputs: dict[int, list[np.ndarray]] = {}
+        self._model.truncate(0)
+        for one in passes:
+            expected = _expected(reference, one, points) if reference else {}
+            preset = {point: outermost(values) for point, values in expected.items() if key(point) in assigned}
+            visit = (lambda *seen, one=one, expected=expected: observe(one, expected, *seen)) if observe else None
+            result = self._model.forward(one.inputs, visit, preset)
+            outputs[one.step] = result if isinstance(result, list) else [result[0, 0]]
+        return [values for step in outputs.values() for values in step]
+
+
+class _WholeModel:
+    """Any IR, behind the two methods of a `Decoder` that the probe needs."""
+
+    def __init__(
+        self, graph: Graph, points: list[Point], device: str, properties: Properties, emulate: str | None
+    ) -> None:
+        self._outputs = len(graph.outputs)
+        self._request = Request(graph, points, device, portable=True, emulate=emulate)
+        self._request.compile(plugin_properties(device, properties))
+        self.properties = settings_in_force(graph.model, self._request.compiled, device, properties)
+
+    def truncate(self, length: int) -> None:
+        self._request.native.reset_state()
+
+    def forward(
+        self, feed: Mapping[str, np.ndarray], visit: Visit | None, preset: Mapping[Point, np.ndarray]
+    ) -> list[np.ndarray]:
+        self._request.run(feed, visit, preset)
+        return [self._request.output(index).copy() for index in range(self._outputs)]
+
+
+def float_points(graph: Graph) -> list[Point]:
+    points = group(layer for layer in find_layers(graph) if layer.kind == "layer" and layer.port.is_float)
+    return [point for point in points if not all(layer.shared for layer in point.layers)]
+
+
+def key(point: Point) -> str:
+    return point.layers[0].name
+
+
+def outermost(values: Mapping[Layer, np.ndarray]) -> np.ndarray:
+    """Of a point's names, the last is the one that its readers mean."""
+    return next(reversed(list(values.values())))
+
+
+def _expected(reference: Trace, one: ForwardPass, points: Collection[Point]) -> Expected:
+    """Return the reference's values at the points where it has some of the right shape."""
+    entries = reference.entries(one.step)
+    found: Expected = {}
+    for point in points:
+        wanted, axis = point.dims, point.token_axis
+        if one.total is not None:
+            wanted = tuple(one.total if index == axis else size or 1 for index, size in enumerate(wanted or ()))
+        for layer in point.layers:
+            if (entry := entries.get(layer.name)) is None or (shape := _fitted(entry.shape, wanted)) is None:
+                continue
+            values, wanted = entry.open(None).view.array().reshape(shape), shape
+            if one.total is not None:
+                values = values[(slice(None),) * (axis or 0) + (slice(one.first, one.first + one.count),)]
+            found.setdefault(point, {})[layer] = values.astype(np.float32, copy=False)
+    return found
+
+
+def _fitted(shape: tuple[int, ...] | None, wanted: tuple[int | None, ...] | None) -> tuple[int, ...] | None:
+    """Return the shape in which stored values stand for a point, if they can. Export may fold a batch of one away."""
+    if shape is None or wanted is None:
+        return shape
+    if len(shape) == len(wanted) + 1 and shape[0] == 1:
+        shape = shape[1:]
+    return (
+        shape if len(shape) == len(wanted) and all(w in (None, s) for w, s in zip(wanted, shape, strict=True)) else None
+    )
