@@ -149,6 +149,17 @@ def beams_keep_their_own_cache(model):
         reader.replace_source_output(own.output(0))
 
 
+def crash_when(condition):
+    """Read far outside a table where `condition(inputs)` holds. The CPU plugin does not check GatherND's indices."""
+
+    def edit(model):
+        holds = condition({port.any_name: port for port in model.inputs})
+        index = ops.reshape(ops.select(holds, np.int32(2**30), np.int32(0)), [1, 1], False)
+        behind_output("model.norm", lambda x: ops.add(x, ops.gather_nd(np.zeros(4, np.float32), index)))(model)
+
+    return edit
+
+
 def damage_cache(cache, weight):
     """Reverse a weight's rows in the compiled model that holds it."""
     [blob] = [path for path in cache.glob("*.blob") if weight.tobytes() in path.read_bytes()]

@@ -35,7 +35,7 @@ class _AfterImport:
 
 
 def run_script(script: str, arguments: Sequence[str], on_genai: Callable[[], None]) -> None:
-    """Run a script as `__main__`. It ends in `SystemExit` if the script does, or if the script raises."""
+    """Run a script as `__main__`. What it raises is meant to end the process, with a traceback of the script alone."""
     sys.meta_path.insert(0, _AfterImport("openvino_genai", on_genai))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     path = Path(script)
@@ -45,20 +45,21 @@ def run_script(script: str, arguments: Sequence[str], on_genai: Callable[[], Non
     )
     sys.argv = [script, *arguments]
     sys.path[: 0 if sys.flags.safe_path else 1] = [str(path.resolve().parent)]
-    try:
-        exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
-    except SystemExit:
-        raise
-    except BaseException as error:
-        error.__traceback__ = _without_our_frames(error.__traceback__)
-        sys.excepthook(type(error), error, error.__traceback__)
-        raise SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1) from None
+    show = sys.excepthook
+    sys.excepthook = lambda kind, error, traceback: show(
+        kind, error.with_traceback(_without_our_frames(traceback)), error.__traceback__
+    )
+    exec(compile(path.read_bytes(), file, "exec", dont_inherit=True), vars(main))
 
 
 def _without_our_frames(traceback: types.TracebackType | None) -> types.TracebackType | None:
-    kept = []
+    # Ours are all that come before the script's first, and those between the script and GenAI.
+    kept: list[types.TracebackType] = []
     while traceback is not None:
-        kept += [] if Path(traceback.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE) else [traceback]
+        frame = traceback.tb_frame
+        is_scripts = kept or frame.f_globals is vars(sys.modules["__main__"])
+        if is_scripts and not Path(frame.f_code.co_filename).is_relative_to(_PACKAGE):
+            kept.append(traceback)
         traceback = traceback.tb_next
     for earlier, later in zip(kept, [*kept[1:], None], strict=False):
         earlier.tb_next = later

@@ -1,5 +1,6 @@
 """The command line: parse arguments, call the library, show the result."""
 
+import io
 import os
 import sys
 import warnings
@@ -54,9 +55,9 @@ def _root(
 def main() -> None:
     """Run the command line. Whatever stops it gives one message and exit status 2, so that 1 always is a result."""
     telemetry.opt_out()
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="backslashreplace")
+    streams = {stream: stream.errors for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)}
+    for stream in streams:
+        stream.reconfigure(errors="backslashreplace")
     show_warning = warnings.showwarning
 
     def show_note(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
@@ -68,9 +69,15 @@ def main() -> None:
     warnings.showwarning = show_note
     try:
         app(prog_name="ovdebug", windows_expand_args=False)
+        return
+    except capture.HandOver as request:
+        [take_over] = request.args
     except Exception as error:
         if os.environ.get("OVDEBUG_TRACEBACK"):
             raise
         unexpected = f"{type(error).__name__}: {native_reason(error)}. Set OVDEBUG_TRACEBACK=1 to see where."
         say(f"error: {error if isinstance(error, OvdebugError) else unexpected}")
         sys.exit(2)
+    for stream, errors in streams.items():
+        stream.reconfigure(errors=errors)
+    take_over()

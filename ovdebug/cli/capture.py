@@ -3,6 +3,7 @@
 import atexit
 import sys
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 # What follows CASE and SCRIPT belongs to the script, also where it looks like one of our options.
 SETTINGS = {"allow_interspersed_args": False}
+
+
+class HandOver(BaseException):
+    """Leaves the command line with the function that takes over the process, so that nothing of ours catches for it."""
 
 
 def capture(
@@ -62,4 +67,4 @@ def capture(
 
     # The script's threads and exit handlers may still generate after its last line.
     atexit.register(finish)
-    run_script(script, arguments or [], captured.listen)
+    raise HandOver(partial(run_script, script, arguments or [], captured.listen))

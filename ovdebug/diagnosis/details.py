@@ -1,13 +1,17 @@
 """What a diagnosis shows beside its findings."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from ovdebug.diagnosis.findings import LayerDetail, Reply, StepDetail
+from ovdebug.diagnosis.findings import Diagnosis, LayerDetail, Reply, StepDetail
 from ovdebug.diagnosis.inquiry import TextInquiry
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import Verdict
 from ovdebug.diagnosis.questions.overflow import f32_peaks
+from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.kinds.text.requests import Answer, Request
+from ovdebug.text import first_difference
 from ovdebug.tokens.logits import candidates
 from ovdebug.tokens.vocabulary import Vocabulary
 
@@ -25,6 +29,20 @@ def reply(vocabulary: Vocabulary, request: Request, ids: list[int], answer: Answ
     else:
         ended = "a stop string" if request.settings["stop_strings"] else "an unknown reason"
     return Reply(tuple(ids), tuple(tokens), tuple(map(vocabulary.show, tokens)), answer.text, ended)
+
+
+def wrong_reply(plainest: Plainest, request: Request, steps: int, result: Diagnosis) -> Diagnosis:
+    """Add the user's reply, beside the plainest pipeline's."""
+    assert request.answer is not None
+    limit = min(request.settings["max_new_tokens"], max(len(request.answer.tokens or ()), steps))
+    limited, ids = replace(request, settings=request.settings | {"max_new_tokens": limit}), plainest.ids(request)
+    actual = reply(plainest.vocabulary, request, ids, request.answer)
+    expected = reply(plainest.vocabulary, limited, ids, plainest.answer(limited))
+    step, note = (
+        first_difference(actual.tokens, expected.tokens),
+        "The reference's reply above is the plainest pipeline's.",
+    )
+    return replace(result, actual=actual, expected=expected, first_divergent_step=step, notes=(note,))
 
 
 def reference_reply(inquiry: TextInquiry) -> Reply:

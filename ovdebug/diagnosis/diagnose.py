@@ -13,6 +13,7 @@ from ovdebug.diagnosis.layers.reproducer import check_folder
 from ovdebug.diagnosis.merging import merged
 from ovdebug.diagnosis.plain import diagnose_plain
 from ovdebug.diagnosis.subjects import TextSubject, as_prompts, case_subjects, describe_properties, prompt_workload
+from ovdebug.diagnosis.sweep import stretch
 from ovdebug.diagnosis.text import TextDiagnoser
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.experiments.data import IR, Setup
@@ -203,7 +204,7 @@ class _Job:
             for one in prompts
         ]
         if sweep:
-            text, self.trials = diagnoser.stretch(lone[0], sweep)
+            text, self.trials = stretch(diagnoser.plainest, diagnoser.reference, lone[0], sweep)
             prompts, lone = [text], [replace(lone[0], prompt=text)]
         refusals = [diagnoser.refusal(request) for request in lone]
         if fitting := [prompt for prompt, refusal in zip(prompts, refusals, strict=True) if refusal is None]:
@@ -235,5 +236,5 @@ class _Job:
         diagnoser = TextDiagnoser(
             plainest, self.reference or plainest.export, self.steps, self.ladder, self.results, self.unchecked
         )
-        self.blank = diagnoser.blank("")
+        self.blank = diagnoser.blank()
         return diagnoser

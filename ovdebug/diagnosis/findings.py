@@ -193,7 +193,8 @@ class Diagnosis(Displayed):
         calls = "" if self.calls_checked is None else f"{counted(self.calls_checked, 'call')}; "
         if self.mean_kl is None:
             return f"{counted(len(self.layers), 'layer')}, outputs within {self.distance or 0:.1g}"
-        return f"{calls}{counted(len(self.layers), 'layer')} over {counted(len(self.steps), 'step')}, mean KL {self.mean_kl:.2g}"
+        layers = f"{counted(len(self.layers), 'layer')} over {counted(len(self.steps), 'step')}"
+        return f"{calls}{layers}, mean KL {self.mean_kl:.2g}"
 
     @property
     def clean_bill(self) -> str:

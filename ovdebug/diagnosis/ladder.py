@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ovdebug.diagnosis import details
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis
-from ovdebug.diagnosis.inquiry import Inquiry
+from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
 from ovdebug.diagnosis.layers.reproducer import write_reproducer
 from ovdebug.diagnosis.questions import cache, compression, layers, overflow, remainder, settings
 
@@ -22,11 +22,23 @@ class Ladder:
     def notes(self) -> list[str]:
         return [self._outcome or "No reproducer was written: no layer is at fault."] if self.reproducer else []
 
+    def climb_text(self, inquiry: TextInquiry, blank: Diagnosis) -> Diagnosis:
+        return replace(
+            self.climb(inquiry, blank),
+            backend=inquiry.run.backend if inquiry.plainest.tapped else blank.backend,
+            first_divergent_step=inquiry.divergence,
+            actual=details.reply(inquiry.plainest.vocabulary, inquiry.request, inquiry.fed_ids, inquiry.answer),
+            expected=details.reference_reply(inquiry),
+            steps=details.step_details(inquiry),
+        )
+
     def climb(self, inquiry: Inquiry, blank: Diagnosis) -> Diagnosis:
         """Ask the questions about layers and settings, and fill a diagnosis in."""
         while stage := inquiry.next_stage():
-            if stage.gap.finite and inquiry.gap.finite and stage.gap.kl is None:
-                stage.survey.non_finite = None  # Among single ops, a mask's -Inf goes no further.
+            if (first := stage.survey.non_finite) and stage.gap.kl is None and stage.gap.finite and inquiry.gap.finite:
+                # Among single ops, a mask's -Inf goes no further.
+                inquiry.notes.append(f"{first.name} holds NaN or Inf, which does not reach the outputs.")
+                stage.survey = replace(stage.survey, non_finite=None)
             inquiry.findings += [*layers.ask(stage), *cache.ask(stage), *overflow.ask(inquiry, stage)]
         for ask in (settings.ask, overflow.ask_of_headroom, compression.ask, remainder.ask):
             inquiry.findings += ask(inquiry)

@@ -42,7 +42,7 @@ def diagnose_plain(
     is_self = isinstance(reference, Export) and reference.xml.samefile(setup.model)
     inquiry = Inquiry(lab=lab, subject=setup, example=example, is_self=is_self, outputs=outputs, run=run)
     spoilt = [name for name, values in inputs.items() if values.dtype.kind == "f" and np.isnan(values).any()]
-    if spoilt and not inquiry.gap.finite:
+    if spoilt:
         evidence, advice = (f"{listing(spoilt)} holds NaN before any op has run.",), "Look at what made that input."
         return replace(
             blank,
@@ -53,6 +53,6 @@ def diagnose_plain(
     inquiry.findings += repetition.ask(inquiry)
     result = ladder.climb(inquiry, blank)
     lone = [name for name, partner in zip(example.names, example.expected, strict=True) if partner is None]
-    unchecked = (f"The reference has no partner for these outputs: {listing(lone)}.",) if lone else ()
+    unchecked: tuple[str, ...] = (f"The reference has no partner for these outputs: {listing(lone)}.",) if lone else ()
     unchecked += () if result.layers else ("No layer was judged.",)
     return replace(result, unchecked=unchecked, notes=(*result.notes, *unchecked[: bool(lone)]))

@@ -23,7 +23,7 @@ _LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}
 
 @dataclass(frozen=True)
 class TextSubject:
-    """One pipeline with its calls. A case has the `numbers` of those that give a reply, and their `captured` entries."""
+    """One pipeline with its calls. Of a case, those that give a reply have `numbers` and `captured` entries."""
 
     name: str
     setup: Setup

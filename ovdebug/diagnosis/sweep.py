@@ -1,27 +1,50 @@
 """Finding the prompt length at which a fault starts, from logits alone."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from ovdebug.diagnosis.findings import Trial
+from ovdebug.diagnosis.questions import capacity
+from ovdebug.errors import OvdebugError
 from ovdebug.kinds.gap import AGREEMENT
-from ovdebug.kinds.text.example import TextExample
+from ovdebug.kinds.text.example import TextExample, record_replies
 from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
+from ovdebug.kinds.text.requests import Request
+from ovdebug.models.references import Reference
 from ovdebug.runners.prompts import encode_prompt
+from ovdebug.traces.trace import Trace
 
-STEPS = 4
+_STEPS = 4
 # Healthy error drifts with the length. A fault is a jump by this factor over the shorter prompts'.
 _JUMP = 3
 
 
-def prompt_of_length(tokenizer: Any, prompt: str, length: int, chat_template: bool) -> str:
+def _of_length(tokenizer: Any, prompt: str, length: int, chat_template: bool) -> str:
     """Return the prompt, repeated and cut so that about this many ids are fed."""
     overhead = len(encode_prompt(tokenizer, "a", chat_template)) - 1
     ids = encode_prompt(tokenizer, " ".join([prompt.strip()] * length)[: 20 * length], False)
     return tokenizer.decode(ids[: max(length - overhead, 1)]).strip("\ufffd").strip() or prompt
 
 
-def measure(
+def stretch(
+    plainest: Plainest, reference: Reference, request: Request, lengths: Sequence[int]
+) -> tuple[str, list[Trial]]:
+    """Return the prompt to diagnose, at the first length that is off or else at the last, and a trial for each."""
+    if isinstance(reference, Trace) or not isinstance(request.prompt, str):
+        raise OvdebugError("A sweep stretches one plain prompt, and needs a reference that can run: not a trace.")
+    settings, templated = request.settings | {"max_new_tokens": _STEPS}, request.settings["apply_chat_template"]
+    texts = list(dict.fromkeys(_of_length(plainest.tokenizer, request.prompt, n, templated) for n in lengths))
+    asked = [replace(request, prompt=text, settings=settings) for text in texts]
+    sizes = [len(plainest.ids(one)) for one in asked]
+    count = sum(capacity.ask_before_running(plainest, size) is None for size in sizes)
+    traces = record_replies(plainest, reference, asked[:count], ()) if count else []
+    trials, onset = _measure(plainest, texts[:count], [TextExample.read(one, _STEPS, 1) for one in traces])
+    trials += [Trial(texts[i], sizes[i], None, None, None, "capacity") for i in range(count, len(texts))]
+    return texts[min(count, len(texts) - 1) if onset is None else onset], trials
+
+
+def _measure(
     plainest: Plainest, prompts: Sequence[str], examples: Sequence[TextExample]
 ) -> tuple[list[Trial], int | None]:
     """Return a trial for each length, and the index of the first at which the error jumps."""

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -27,6 +26,7 @@ UNKNOWN = "unknown"
 # Stands for an object that stays in this process. Its field `number` is its place in `Describer.kept`.
 KEPT = "kept"
 _EVICTION_SIZES = ("start_size", "recent_size", "max_cache_size")
+_LOG_LEVELS = {"NO": "NONE", "ERR": "ERROR"}
 _OPAQUE = (genai.Adapter, genai.Tokenizer, genai.StreamerBase, genai.Parser)
 
 
@@ -78,7 +78,7 @@ class Describer:
         if id(value) in self._made:
             return self._made[id(value)]
         if hasattr(kind, "__members__") and kind.__module__.startswith("openvino."):
-            return f"LOG_{value.name}" if kind is ov.properties.log.Level else value.name
+            return f"LOG_{_LOG_LEVELS.get(value.name, value.name)}" if kind is ov.properties.log.Level else value.name
         if not kind.__module__.startswith("openvino_genai.") or isinstance(value, _OPAQUE):
             return self._undescribed(value, f"a {kind.__name__}")
         if hasattr(kind, "__members__"):

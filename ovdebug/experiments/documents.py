@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ovdebug.errors import OvdebugError
 from ovdebug.files import replacing, write_text
 from ovdebug.formats.safetensors import Archive, write_arrays
 
@@ -22,7 +23,7 @@ Classes = Callable[[str], type]
 Naming = Callable[[type], str]
 
 
-def qualified(kind: type) -> str:
+def qualified(kind: Any) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
@@ -38,7 +39,10 @@ def write_document(path: Path, value: Any, naming: Naming = qualified) -> None:
 
 def read_document(path: Path, classes: Classes) -> Any:
     beside = path.with_suffix(".safetensors")
-    archive = Archive(beside) if beside.is_file() else None
+    try:
+        archive = Archive(beside) if beside.is_file() else None
+    except OvdebugError as error:
+        raise OvdebugError(f"Cannot read {beside}: {error}") from error
 
     def unpacked(entry: dict[str, Any]) -> Any:
         match entry.pop(_TAG, None):

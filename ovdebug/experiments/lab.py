@@ -25,7 +25,10 @@ from ovdebug.traces.trace import Trace
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
-_START = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import ovdebug.experiments.worker as w; w.serve(sys.argv[2])"
+_START = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from ovdebug.experiments.worker import serve; serve(sys.argv[2])"
+)
 
 
 class WorkerDied(OvdebugError):
@@ -88,7 +91,7 @@ class Lab:
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
     ) -> Result:
-        order = [qualified(job), *arguments]  # type: ignore[arg-type]
+        order = [qualified(job), *arguments]
         if (key := digest(order)) not in self._results:
             if doing != self._said:
                 self.progress(doing)

@@ -72,8 +72,10 @@ def _build(bench: Bench, setup: Setup, taps: list[str] | None, shares_tokenizer:
     if shares_tokenizer and "CACHE_DIR" not in properties and not is_gguf(Path(setup.model)):
         properties.setdefault("tokenizer", bench.export(setup.model).tokenizer)
     if taps is not None:
-        built, options = _Build(None, revive), {"taps": taps, "hooks": bench.relay, "emulate": setup.emulate}
-        opened = open_pipeline(kind, bench.export(setup.model), setup.device, **options, **properties)
+        built, export = _Build(None, revive), bench.export(setup.model)
+        opened = open_pipeline(
+            kind, export, setup.device, taps=taps, hooks=bench.relay, emulate=setup.emulate, **properties
+        )
         built.pipeline = built.stack.enter_context(opened)
         return built
     folder = Path(setup.model) if is_gguf(Path(setup.model)) else bench.export(setup.model).folder
@@ -82,9 +84,13 @@ def _build(bench: Bench, setup: Setup, taps: list[str] | None, shares_tokenizer:
     except (RuntimeError, TypeError) as error:
         draft = setup.properties.get("draft_model")
         used_up = isinstance(draft, Native) and draft.type == KEPT
+        advice = (
+            "A draft model serves one build: give its folder instead"
+            if used_up
+            else "Check the device and the properties"
+        )
         raise OvdebugError(
-            f"GenAI cannot load {folder} on {setup.device}: {native_reason(error)}. Check the device and the properties."
-            + (" A draft model serves one build: give its folder as draft_model instead." if used_up else "")
+            f"GenAI cannot load {folder} on {setup.device}: {native_reason(error)}. {advice}."
         ) from error
 
 
@@ -144,7 +150,7 @@ class _Replay:
     def _ask(self, method: str, arguments: dict[str, Any]) -> None:
         setup, pipeline, number = self._setup, self._pipeline, len(self._results)
         backend = building.asked_backend(setup.kind, setup.device, setup.properties)
-        run, scores = Run(setup.kind, number, setup.model, setup.device, backend), []
+        run, scores = Run(setup.kind, number, setup.model, setup.device, backend), list[float]()
         self._bench.reached(number, 0)
         inputs, config = arguments.pop("inputs"), arguments.pop("generation_config", None)
         try:

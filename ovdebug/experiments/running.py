@@ -1,7 +1,7 @@
 """The job that turns a setup and a workload into a trace."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -9,9 +9,11 @@ from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
 from ovdebug.experiments.pipelines import run_pipeline
 from ovdebug.experiments.reviving import Reviver
+from ovdebug.models.exports import Export
 from ovdebug.models.references import Source, is_source
 from ovdebug.runners.following import follow
 from ovdebug.runners.plain import infer
+from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.references import infer_reference, open_reference
 from ovdebug.runners.stepper import Stepper
 from ovdebug.traces.event import Event
@@ -41,21 +43,24 @@ def run(
             bench.hooks.clear()
 
 
+def _reference(bench: Bench, setup: Setup) -> Export | Source:
+    return Source(setup.model) if is_source(setup.model) else bench.export(setup.model)
+
+
 def _infer(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str]) -> None:
     bench.release()
     [arguments] = (call.arguments for call in workload.calls)
     if setup.kind == REFERENCE:
-        model = Source(setup.model) if is_source(setup.model) else bench.export(setup.model)
-        infer_reference(model, arguments["inputs"], arguments["outputs"], taps, [bench.relay])
+        infer_reference(_reference(bench, setup), arguments["inputs"], arguments["outputs"], taps, [bench.relay])
     else:
         options = Reviver(bench.kept)(setup.properties) | {"emulate": setup.emulate}
         infer(bench.export(setup.model), arguments["inputs"], setup.device, taps=taps, hooks=bench.relay, **options)
 
 
 def _step(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], tokens: list[int] | None) -> None:
+    build: Callable[[], Stepper | SourceStepper]
     if setup.kind == REFERENCE:
-        model = Source(setup.model) if is_source(setup.model) else bench.export(setup.model)
-        build = partial(open_reference, model, taps, bench.relay)
+        build = partial(open_reference, _reference(bench, setup), taps, bench.relay)
     else:
         options = Reviver(bench.kept)(setup.properties) | {"emulate": setup.emulate}
         build = partial(Stepper, bench.export(setup.model), setup.device, taps=taps, hooks=bench.relay, **options)

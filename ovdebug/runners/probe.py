@@ -39,7 +39,7 @@ Observer = Callable[[ForwardPass, Expected, Point, np.ndarray], None]
 
 
 class Probe:
-    """Points are known by `key`, which outlives a probe. `stepwise` is for a model that keeps a cache between passes."""
+    """Points are known by `key`, which outlives a probe. `stepwise` is for a model that keeps a cache."""
 
     def __init__(self, graph: Graph, device: str, properties: Properties, emulate: str | None, stepwise: bool) -> None:
         self.graph = graph

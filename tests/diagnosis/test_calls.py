@@ -57,7 +57,7 @@ def change_adapter(model, work, size, **properties):
 def test_the_prefix_cache_ignores_a_change_of_adapter(smollm, tmp_path):
     """A fault of GenAI 2026.4.1 itself. SDPA, which has no prefix cache, is the oracle."""
     with od.capture(tmp_path / "case"):
-        replies = change_adapter(smollm, tmp_path, 0.1)
+        replies = change_adapter(smollm, tmp_path, 0.2)
     run = ovdebug("diagnose", tmp_path / "case", "-n", 2, "--json")
     finding = strict_json(run)["findings"][0]
 
@@ -68,13 +68,16 @@ def test_the_prefix_cache_ignores_a_change_of_adapter(smollm, tmp_path):
         2,
         True,
     )
-    assert "enable_prefix_caching, adapters" in finding["summary"]
+    assert (
+        finding["summary"]
+        == "the reply is wrong with the prefix cache (enable_prefix_caching) and a change of adapters"
+    )
     assert "call 1 alone is enough" in " ".join(finding["evidence"])
     assert finding["fix"] == {"properties": {"scheduler_config": {"enable_prefix_caching": False}}}
     mended = change_adapter(
-        smollm, tmp_path, 0.1, scheduler_config=scheduler(**finding["fix"]["properties"]["scheduler_config"])
+        smollm, tmp_path, 0.2, scheduler_config=scheduler(**finding["fix"]["properties"]["scheduler_config"])
     )
-    assert replies[1][:12] != mended[1][:12] == change_adapter(smollm, tmp_path, 0.1, ATTENTION_BACKEND="SDPA")[1][:12]
+    assert replies[1][:12] != mended[1][:12] == change_adapter(smollm, tmp_path, 0.2, ATTENTION_BACKEND="SDPA")[1][:12]
 
 
 def test_a_fault_that_a_coarse_cache_would_excuse_is_found_at_full_precision(tiny, tmp_path):
@@ -103,13 +106,13 @@ def test_positions_that_count_a_batchs_padding_are_found(tmp_path):
     broken = plants.edit_graph(od.export(models.DISTILGPT2), tmp_path / "m", plants.positions_from_the_masks_length)
     arguments = ["-p", "The sky is", "-p", LONG, "-n", 6, "--backend", "SDPA", F32_FLAG, "--json"]
     [finding] = strict_json(ovdebug("diagnose", broken, *arguments, "--batch"))["findings"]
-    assert finding["summary"] == "positions count a batch's padding, first in transformer.wpe"
+    assert finding["summary"] == "positions count a batch's padding, first in transformer"
     assert (finding["origin"], finding["confirmed"], finding["fix"]) == ("export", True, {"batch": False})
 
 
 def test_padding_that_a_script_feeds_without_its_mask_is_the_scripts_fault(tiny, tmp_path):
     with od.capture(tmp_path / "case"):
-        pipe = llm(tiny, **F32)
+        pipe = llm(tiny, ATTENTION_BACKEND="SDPA", **F32)
         pipe.generate(pipe.get_tokenizer().encode(PROMPTS).input_ids, max_new_tokens=3)
     assert said(od.diagnose(tmp_path / "case")) == [("input", None, "application", 0, False)]
 
@@ -185,7 +188,7 @@ def test_system_and_messages_say_a_conversation_without_a_script(tiny, tmp_path)
     from transformers import AutoTokenizer
 
     earlier = [{"role": "user", "content": "Hi é"}, {"role": "assistant", "content": "Hello"}]
-    (tmp_path / "m.json").write_text(json.dumps({"messages": earlier, "tools": scripts.TOOLS}), encoding="utf-8-sig")
+    (tmp_path / "m.json").write_text(json.dumps({"messages": earlier}), encoding="utf-8-sig")
     source, asked = models.tiny(variant="source"), ["diagnose", tiny, "--messages", tmp_path / "m.json"]
     document = strict_json(
         ovdebug(*asked, "--system", "Be brief.", "-p", PROMPT, "--reference", source, "-n", 3, F32_FLAG, "--json")
@@ -195,6 +198,9 @@ def test_system_and_messages_say_a_conversation_without_a_script(tiny, tmp_path)
         whole, add_generation_prompt=True, return_dict=False
     )
     assert (document["findings"], document["actual"]["prompt_ids"]) == ([], ids)
+    with_tools = od.diagnose(tiny, messages={"messages": earlier[:1], "tools": scripts.TOOLS}, reference=source, **F32)
+    assert with_tools.healthy
+    assert "no place for tools" in with_tools.unchecked[0]
     (tmp_path / "m.json").write_text('[{"content": "Hi"}]')
     assert_refused(ovdebug(*asked), "m.json", "role")
     assert_refused(ovdebug("diagnose", tiny, "-p", "Hi", "--batch"), "two prompts")

@@ -265,7 +265,19 @@ def test_the_command_takes_a_file_of_prompts_and_gives_the_contracts_json(tiny, 
     assert [trial["prompt"] for trial in document["trials"]] == ["Why?", "The sea"]
     assert "first_divergent_step" in document
     [finding] = document["findings"]
-    assert {"cause", "layer", "setting", "evidence", "confirmed", "advice"} <= {*finding}
+    assert {
+        "cause",
+        "layer",
+        "setting",
+        "evidence",
+        "confirmed",
+        "advice",
+        "origin",
+        "op",
+        "kernel",
+        "call",
+        "fix",
+    } <= {*finding}
     assert (finding["cause"], finding["layer"], finding["setting"]) == ("layer", UP, None)
 
 
@@ -340,3 +352,16 @@ def test_awq_is_not_taken_for_a_fault(tiny, tiny_reference, tmp_path):
     result = diagnose(tmp_path / "m", tiny_reference)
     assert result.findings[0].cause == "weight-compression"
     assert any("AWQ" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("emulate", [None, "bf16"], ids=["default precision", "bf16 emulated"])
+def test_weights_are_judged_in_f32_whatever_the_device_computes_in(emulate, tiny, tiny_reference, tmp_path):
+    healthy, broken = (
+        od.diagnose(model, None, tiny_reference, max_new_tokens=6, emulate=emulate)
+        for model in (tiny, plants.scaled(tiny, tmp_path / "m", DOWN, 1.02))
+    )
+    assert {(cause, name) for cause, name, _ in said(healthy)} <= {
+        ("near-tie", None),
+        ("runtime-setting", "INFERENCE_PRECISION_HINT"),
+    }
+    assert [(one.layer, one.origin, one.confirmed) for one in broken.findings if one.layer] == [(DOWN, "export", True)]

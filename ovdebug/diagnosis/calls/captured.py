@@ -1,10 +1,12 @@
 """Does a replay give what the script got? If not, whatever it shows is of another run."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from ovdebug.cases.folder import Entry
 from ovdebug.diagnosis.calls.symptoms import Judge
 from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.subjects import TextSubject
 from ovdebug.experiments.data import Native
 from ovdebug.kinds.text.requests import Request
 from ovdebug.text import first_difference
@@ -12,6 +14,17 @@ from ovdebug.text import first_difference
 # A character can be spread over four tokens, so a difference in the text may come from one of the three before.
 _SPLIT = 3
 _ADVICE = "Run the script again. If it answers as it did, diagnose on its machine: what differs is not in the case."
+
+
+def ask_of_the_end(subject: TextSubject) -> Iterator[Finding]:
+    """Of calls whose replay has run to its end: did the script's process end in one of them?"""
+    for number, entry in [(None, subject.built), *zip(subject.numbers or (), subject.captured, strict=True)]:
+        if entry and not entry.finished and not entry.error and subject.only in (None, number):
+            where = "while the pipeline was built" if number is None else f"in call {number}"
+            evidence = (f"The script's process ended {where}, without a Python error.", "The replay ran to its end.")
+            advice = "If it was not killed from outside, look at its streamer and at the free memory."
+            summary = "the script died, but its replay does not"
+            yield Finding("crash", summary, evidence, advice, call=number, rank=Rank.SYMPTOM)
 
 
 def captured_reply(entry: Entry, request: Request) -> str | list[int] | None:

@@ -21,12 +21,13 @@ from ovdebug.tokens.chat import Chat
 _DEFAULT_SCHEDULER = Native("SchedulerConfig", {"enable_prefix_caching": True, "max_num_batched_tokens": sys.maxsize})
 _PLAIN_SCHEDULER = {"enable_prefix_caching": False, "max_num_batched_tokens": sys.maxsize}
 _SCHEDULER_PHRASES = {
-    "enable_prefix_caching": "the prefix cache",
-    "max_num_batched_tokens": "a limit on batched tokens",
+    "enable_prefix_caching": "the prefix cache (enable_prefix_caching)",
+    "max_num_batched_tokens": "a limit on batched tokens (max_num_batched_tokens)",
     "use_cache_eviction": "cache eviction",
     "use_sparse_attention": "sparse attention",
 }
 _ROOM = ("cache_size", "num_kv_blocks", "max_num_batched_tokens", "max_num_seqs")
+EARLIER_CALLS = "earlier calls"
 _SETTING_CALLS = ("set_generation_config", "set_chat_template")
 
 
@@ -144,7 +145,7 @@ def _of_calls(attempt: Attempt, request: Request, plainest: Plainest) -> Iterato
             yield Difference("streamer", "a streamer that ends a reply", undo, advice, {"streamer": None}, 3)
     if other_calls(attempt) or any(call.method in ASKING for call in attempt.after):
         advice = "Build a new pipeline for this request."
-        yield Difference("earlier calls", "an earlier call", first_turn, advice, {"fresh_pipeline": True}, 5, "state")
+        yield Difference(EARLIER_CALLS, "an earlier call", first_turn, advice, {"fresh_pipeline": True}, 5, "state")
     if "adapters" in attempt.setup.properties:
         same = request.adapters or Native("AdapterConfig", {"adapters": []})
         undo = lambda one: one.with_calls(lambda call: with_settings(call, adapters=same))  # noqa: E731
@@ -169,9 +170,9 @@ def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: boo
     if "adapters" in setup.properties and not request.adapters:
         yield without("adapters", "adapters that are loaded but off", "adapters")
     if "draft_model" in setup.properties:
-        yield without("draft_model", "the draft model", *SPECULATION)
+        yield without("draft_model", "a draft_model", *SPECULATION)
     if setup.properties.get("prompt_lookup"):
-        yield without("prompt_lookup", "prompt lookup", *SPECULATION)
+        yield without("prompt_lookup", "prompt_lookup", *SPECULATION)
     if cache := setup.properties.get("CACHE_DIR"):
         found = without("CACHE_DIR", "the compiled model in CACHE_DIR", cause="runtime-setting", origin="plugin")
         yield replace(

@@ -42,6 +42,8 @@ class CallsRung:
     unchecked: list[str]
     asked: list[Request] = field(default_factory=list)
     judged: list[Request] = field(default_factory=list)
+    # The indices of the requests whose reply is the plainest pipeline's, as far as the device lets that be told.
+    sound: set[int] = field(default_factory=set)
 
     def run(self) -> Finding | None:
         """Make the calls. Return a finding only if the process dies in them."""
@@ -60,6 +62,8 @@ class CallsRung:
         request, judge = self.judged[index], self._judge
         symptom = judge.symptom(request)
         attempt = Attempt.of(self._setup, self._workload, request.place, request.row)
+        if symptom is None or (symptom.sign == Sign.TIE and not self.plainest.tapped):
+            self.sound.add(index)
         if symptom and symptom.sign == Sign.UNJUDGED:
             self.unchecked.append(
                 f"{self._name(request)} was not judged against the plainest pipeline: {symptom.evidence}."
@@ -76,56 +80,43 @@ class CallsRung:
     def _greedy_twin(self) -> Workload:
         calls, empty = list(self._workload.calls), defaults("GenerationConfig")
         for one in self.asked:
-            other = one.choosing | {key: one.settings[key] for key in _SHAPING if one.settings[key] != empty[key]}
-            is_plain_beams = {*other} == {"num_beams"} and not (
-                one.settings["stop_strings"] or one.settings["structured_output_config"]
-            )
-            if other and not is_plain_beams and one.answer and not one.answer.error:
-                # A greedy reply may never end, so it gets the length of the real one.
-                rows = [
-                    row.answer.tokens or row.answer.text for row in self.asked if row.call == one.call and row.answer
-                ]
-                calls[one.place] = with_settings(
-                    calls[one.place],
-                    **GREEDY,
-                    max_new_tokens=min(max(1, *map(len, rows)), one.settings["max_new_tokens"]),
+            settings = one.settings
+            other = one.choosing | {key: settings[key] for key in _SHAPING if settings[key] != empty[key]}
+            plain_beams = {*other} == {"num_beams"} and not (settings["stop_strings"] or one.grammar)
+            if not other or plain_beams or not one.answer or one.answer.error:
+                continue
+            # A greedy reply may never end, so it gets the length of the real one.
+            replies = [row.answer for row in self.asked if row.call == one.call and row.answer]
+            length = min(max(1, *(len(reply.tokens or reply.text) for reply in replies)), settings["max_new_tokens"])
+            calls[one.place] = with_settings(calls[one.place], **GREEDY, max_new_tokens=length)
+            if self.subject.is_case:
+                self.unchecked.append(
+                    f"Calls with {settings_text(other)} were judged on a greedy twin, not their own tokens."
                 )
-                if self.subject.is_case:
-                    self.unchecked.append(
-                        f"Calls with {settings_text(other)} were judged on a greedy twin, not on their own tokens."
-                    )
         return Workload(tuple(calls))
 
     def _without_losses(self) -> Setup:
         scheduler = scheduler_of(self._setup)
-        eviction = scheduler.fields.get("cache_eviction_config") or defaults("SchedulerConfig")["cache_eviction_config"]
-        longest = (
-            max(
-                (len(self.plainest.ids(one)) + len(one.answer.tokens or ()) for one in self.asked if one.answer),
-                default=0,
-            )
-            if "use_cache_eviction" in scheduler.fields
-            else 0
-        )
-        acts = {"use_cache_eviction": longest > eviction.fields["max_cache_size"], "use_sparse_attention": True}
-        if not (lossy := [key for key in _LOSSY if scheduler.fields.get(key) and acts[key]]):
+        fields = defaults("SchedulerConfig") | scheduler.fields
+        lengths = (len(self.plainest.ids(one)) + len(one.answer.tokens or ()) for one in self.asked if one.answer)
+        if (
+            fields["use_cache_eviction"]
+            and max(lengths, default=0) <= fields["cache_eviction_config"].fields["max_cache_size"]
+        ):
+            fields["use_cache_eviction"] = False  # Nothing was long enough to be evicted.
+        if not (lossy := [key for key in _LOSSY if fields[key]]):
             return self._setup
         setup = self._setup.changed(scheduler_config=scheduler.changed(**dict.fromkeys(lossy, False)))
-        pairs = zip(
-            self.asked, self._run("Running your calls without what is lossy", setup, self._workload), strict=True
-        )
-        steps = (
-            (a, first_difference(a.answer.tokens or (), b.answer.tokens or ()))
-            for a, b in pairs
-            if a.answer and b.answer
-        )
-        changed = next(
-            (f"changes {self._name(one).lower()} from step {step}" for one, step in steps if step is not None),
-            "changed no reply",
-        )
-        self.unchecked.append(
-            f"{' and '.join(_LOSSY[key] for key in lossy)} drops tokens by design, and {changed}. The calls were judged without it."
-        )
+        effect = "changed no reply"
+        for one, whole in zip(
+            self.asked, self._run("Running your calls without losses", setup, self._workload), strict=True
+        ):
+            step = one.answer and whole.answer and first_difference(one.answer.tokens or (), whole.answer.tokens or ())
+            if step is not None:
+                effect = f"changes {self._name(one).lower()} from step {step}"
+                break
+        what = " and ".join(_LOSSY[key] for key in lossy)
+        self.unchecked.append(f"{what} drops tokens by design, and {effect}. The calls were judged without it.")
         return setup
 
     def _look_closer(self, attempt: Attempt, request: Request, symptom: Symptom) -> Finding | None:
@@ -147,9 +138,8 @@ class CallsRung:
         except WorkerDied:
             raise
         except OvdebugError as error:
-            self.unchecked.append(
-                f"{self._name(request)} took another token in a near tie, which could not be tried at full precision. {error}"
-            )
+            note = f"{self._name(request)} took another token in a near tie, which was not tried at full precision."
+            self.unchecked.append(f"{note} {error}")
             return None
         if closer is None or closer.sign != Sign.WRONG:
             return None
@@ -164,11 +154,7 @@ class CallsRung:
         if not (entry and self._replays_alike and captured.differs(entry, request)):
             return None
         self._replays_alike = not request.in_chat
-        is_greedy = (
-            request.answer == self.judged[index].answer
-            and not request.choosing
-            and not request.settings["structured_output_config"]
-        )
+        is_greedy = request.answer == self.judged[index].answer and not request.choosing and not request.grammar
         finding = captured.ask(entry, request, Judge(self.plainest, self.subject.captured_types)) if is_greedy else None
         if finding is None:
             why = "they part in a near tie" if is_greedy else "a tie or the random numbers may be why"

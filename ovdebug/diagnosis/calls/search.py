@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ovdebug.diagnosis.calls import padding
-from ovdebug.diagnosis.calls.differences import Attempt, Difference, differences, keeping, other_calls
+from ovdebug.diagnosis.calls.differences import EARLIER_CALLS, Attempt, Difference, differences, keeping, other_calls
 from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.errors import OvdebugError
@@ -14,6 +14,7 @@ from ovdebug.text import joined
 
 # Each costs a build. Where none of the latest calls is enough alone, all the earlier ones are named.
 _SINGLE_CALLS_TRIED = 4
+_REPORT = "Report it with `ovdebug env`."
 _SYMPTOMS = {
     Sign.CRASH: "the process crashes",
     Sign.ERROR: "generate fails",
@@ -53,7 +54,7 @@ class Search:
 
     def explain(self, whole: Attempt, request: Request, symptom: Symptom, number: Callable[[int], int]) -> Finding:
         """`number` gives the number that the user knows one of the workload's calls by."""
-        faulty = {Sign.WRONG, Sign.TIE} if symptom.sign == Sign.TIE else {symptom.sign}
+        faulty: set[Sign] = {Sign.WRONG, Sign.TIE} if symptom.sign == Sign.TIE else {symptom.sign}
 
         def shows(attempt: Attempt, doing: str, repeat: int = 0) -> bool | None:
             try:
@@ -62,9 +63,12 @@ class Search:
                 return None  # It cannot be built, which says nothing of the fault.
             return seen is not None and seen.sign in faulty
 
-        smallest, needed, innocent, untried = whole, [], [], []
+        smallest = whole
+        needed, innocent, untried = list[Difference](), list[Difference](), list[Difference]()
         for difference in differences(whole, request, self.judge.plainest, self.paged):
-            if (trial := difference.undo(smallest)).digest == smallest.digest:
+            trial = difference.undo(smallest)
+            # Where a change of adapters is needed, so are the adapters.
+            if trial.digest == smallest.digest or any(one.setting == difference.setting for one in needed):
                 continue
             outcome = shows(trial, f"Trying without {difference.phrase}")
             (untried if outcome is None else innocent if outcome else needed).append(difference)
@@ -82,9 +86,8 @@ class Search:
             evidence.append("Run again in the same way, it did not happen.")
             needed = []
         elif needed:
-            evidence.append(
-                f"It needs {joined([one.phrase for one in needed])}: without {'it' if len(needed) == 1 else 'any one of them'}, it is gone."
-            )
+            which = "it" if len(needed) == 1 else "any one of them"
+            evidence.append(f"It needs {joined([one.phrase for one in needed])}: without {which}, it is gone.")
         if innocent:
             evidence.append(f"It stays without {joined([one.phrase for one in innocent], 'or')}.")
         if untried:
@@ -92,7 +95,9 @@ class Search:
         cure = next((one for one in sorted(needed, key=lambda one: one.cost) if self._cures(one, whole, faulty)), None)
         if cure:
             evidence.append(f"With your calls as they are, but without {cure.phrase}, the reply is right.")
-        finding = _finding(symptom, needed, cure, tuple(evidence), stays, whole.setup.kind)
+        if not needed:
+            return _without_a_cause(symptom, tuple(evidence), stays, whole.setup.kind)
+        finding = _finding(symptom, needed, cure, tuple(evidence))
         if [one.setting for one in needed] == ["batch"] and symptom.sign == Sign.WRONG:
             return padding.refine(self.judge.plainest, whole, request, finding)
         return finding
@@ -102,49 +107,18 @@ class Search:
             seen = self.observe(difference.undo(whole), f"Trying your calls without {difference.phrase}")
         except OvdebugError:
             return False
-        return seen is None or seen.sign == Sign.TIE not in faulty
+        return seen is None or (seen.sign == Sign.TIE and Sign.TIE not in faulty)
 
 
-def _finding(
-    symptom: Symptom,
-    needed: list[Difference],
-    cure: Difference | None,
-    evidence: tuple[str, ...],
-    stays: bool,
-    kind: str,
-) -> Finding:
-    what = _SYMPTOMS[symptom.sign]
-    report = "Report it with `ovdebug env`."
-    if not needed:
-        plain = symptom.sign in (Sign.CRASH, Sign.ERROR) or kind == "LLMPipeline"
-        summary = (
-            f"{what}, but not every time"
-            if not stays
-            else f"{what}, also without any feature"
-            if plain
-            else f"{what} in a {kind}"
-        )
-        if symptom.sign == Sign.CRASH:
-            return Finding("crash", summary, evidence, f"Check the model's files and the free memory. {report}")
-        if symptom.sign == Sign.ERROR and stays:
-            advice = "Check the generation settings and the properties."
-            return Finding(
-                "unknown", "GenAI's generate failed", evidence, advice, origin="application", rank=Rank.INPUT
-            )
-        if plain or not stays:
-            return Finding("unknown", summary, evidence, report, rank=Rank.SYMPTOM)
-        return Finding(
-            "pipeline", summary, evidence, f"Use LLMPipeline. {report}", setting=kind, origin="genai", rank=Rank.STATE
-        )
+def _finding(symptom: Symptom, needed: list[Difference], cure: Difference | None, evidence: tuple[str, ...]) -> Finding:
     # An earlier call goes without saying beside what only acts between calls.
-    named = sorted([one for one in needed if one.cost < 5] or needed, key=lambda one: one.cost)
-    lead = cure or named[0]
+    named = sorted([one for one in needed if one.setting != EARLIER_CALLS] or needed, key=lambda one: one.cost)
+    lead, summary = cure or named[0], f"{_SYMPTOMS[symptom.sign]} with {joined([one.phrase for one in named])}"
     finding = Finding(
         next((one.cause for one in named if one.cause != "state"), "state"),
-        f"{what} with {joined([one.phrase for one in named])}"
-        + f" ({', '.join(one.setting for one in named)})" * (named[0].setting not in named[0].phrase),
+        summary,
         evidence,
-        f"{cure.advice} {report}" if cure else report,
+        f"{cure.advice} {_REPORT}" if cure else _REPORT,
         confirmed=cure is not None,
         setting=lead.setting,
         origin=lead.origin,
@@ -153,16 +127,28 @@ def _finding(
     )
     if symptom.sign == Sign.CRASH:
         return replace(finding, cause="crash", rank=Rank.BLOCKING)
-    if symptom.sign in (Sign.SHORT, Sign.ERROR) and any(one.is_room for one in needed):
-        summary = "the scheduler's limits leave no room for this request"
-        advice = "Raise cache_size, num_kv_blocks or max_num_batched_tokens in the SchedulerConfig."
-        return replace(
-            finding,
-            cause="capacity",
-            summary=summary,
-            advice=advice,
-            setting="scheduler_config",
-            origin="application",
-            rank=Rank.BLOCKING,
-        )
-    return finding
+    if symptom.sign not in (Sign.SHORT, Sign.ERROR) or not any(one.is_room for one in needed):
+        return finding
+    return replace(
+        finding,
+        cause="capacity",
+        summary="the scheduler's limits leave no room for this request",
+        advice="Raise cache_size, num_kv_blocks or max_num_batched_tokens in the SchedulerConfig.",
+        setting="scheduler_config",
+        origin="application",
+        rank=Rank.BLOCKING,
+    )
+
+
+def _without_a_cause(symptom: Symptom, evidence: tuple[str, ...], repeats: bool, kind: str) -> Finding:
+    what = _SYMPTOMS[symptom.sign]
+    summary = f"{what}, also without any feature" if repeats else f"{what}, but not every time"
+    if symptom.sign == Sign.CRASH:
+        return Finding("crash", summary, evidence, f"Check the model's files and the free memory. {_REPORT}")
+    if symptom.sign == Sign.ERROR and repeats:
+        advice = "Check the generation settings and the properties."
+        return Finding("unknown", "GenAI's generate failed", evidence, advice, origin="application", rank=Rank.INPUT)
+    if kind == "LLMPipeline" or not repeats:
+        return Finding("unknown", summary, evidence, _REPORT, rank=Rank.SYMPTOM)
+    advice = f"Try LLMPipeline. {_REPORT}"
+    return Finding("pipeline", f"{what} in a {kind}", evidence, advice, setting=kind, origin="genai", rank=Rank.STATE)

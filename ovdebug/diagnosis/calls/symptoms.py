@@ -1,4 +1,4 @@
-"""Is a reply what the plainest pipeline would give? The plainest follows its tokens, so no tap is needed in the subject."""
+"""Is a reply what the plainest pipeline would give? That one follows its tokens, so the subject needs no tap."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -86,7 +86,7 @@ class Judge:
                         best_token(row),
                         row.max() - row[token],
                         margin(row),
-                        tie * row[row > -np.inf].std(),
+                        tie * row[row != -np.inf].std(),
                         log_softmax(row)[token],
                     )
                     for row, token in zip(logits_of(trace, tokens), tokens, strict=True)
@@ -104,7 +104,7 @@ class Judge:
         if request.settings["num_beams"] > 1:
             return _of_beams(request, answer, tokens, followed)
         rivals, behind = followed.best, followed.behind
-        if request.settings["structured_output_config"]:
+        if request.grammar:
             # The grammar is known to allow only what one of the two took, and only up to where they part.
             rivals = self.plainest.answer(request).tokens or []
             if (step := first_difference(tokens, rivals)) is None or step >= min(len(tokens), len(rivals)):
@@ -115,10 +115,11 @@ class Judge:
         if not behind.any():
             return None
         step = int((clear if clear.any() else behind > 0).argmax())
-        evidence = f"At step {step} it took {label(tokens[step])}. In the plainest pipeline {label(rivals[step])} leads that by {behind[step]:.2g}"
-        return Symptom(
-            Sign.WRONG if clear.any() else Sign.TIE, f"{evidence}; rounding explains {followed.limits[step]:.1g}.", step
+        evidence = (
+            f"At step {step} it took {label(tokens[step])}. In the plainest pipeline {label(rivals[step])} leads "
+            f"that by {behind[step]:.2g}; rounding explains {followed.limits[step]:.1g}."
         )
+        return Symptom(Sign.WRONG if clear.any() else Sign.TIE, evidence, step)
 
     def _rounding(self, run: Run) -> list[str | None]:
         """Return the types that round between the subject's logits and the plainest's."""
@@ -141,6 +142,9 @@ def _of_beams(request: Request, answer: Answer, tokens: list[int], followed: Fol
         return Symptom(Sign.UNJUDGED, "GenAI gave no score for its beams")
     claimed = answer.score * len(tokens) ** request.settings["length_penalty"]
     error, limit = abs(claimed - followed.log_probability), float(np.linalg.norm(followed.limits))
-    evidence = f"It scores its best beam at a log-probability of {claimed:.4g}; the plainest pipeline gives those tokens {followed.log_probability:.4g}."
+    evidence = (
+        f"It gives its best beam a log-probability of {claimed:.4g}. "
+        f"The plainest pipeline gives those tokens {followed.log_probability:.4g}."
+    )
     # Sums in f32 alone leave this much.
     return None if error <= 1e-4 * abs(claimed) else Symptom(Sign.WRONG if error > limit else Sign.TIE, evidence)

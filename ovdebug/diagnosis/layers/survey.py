@@ -53,7 +53,10 @@ class Traits:
 
 @dataclass(slots=True, eq=False)
 class Reading:
-    """One name of one point, row by row: a row is a token, or else the whole value. `module` is to blame for its own error; `key` replaces it."""
+    """One name of one point, row by row: a row is a token, or else the whole value.
+
+    `module` is to blame for its own error, and `key` replaces it.
+    """
 
     name: str
     key: str
@@ -117,7 +120,7 @@ def open_probe(bench: Bench, setup: Setup) -> Probe:
 def replay(
     bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording | None, assigned: set[str]
 ) -> list[np.ndarray]:
-    return open_probe(bench, setup).run(passes, recording and recording.open(), assigned)
+    return open_probe(bench, setup).run(passes, recording.open() if recording else None, assigned)
 
 
 def take_survey(bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording) -> Survey:
@@ -221,10 +224,10 @@ def _rows(values: np.ndarray, point: Point, one: ForwardPass, by_vector: bool = 
 
 
 def _difference(actual: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the error and the reference, both zero where the two hold the same infinity, as masks do."""
+    """Return the error and the reference, both zero where the two hold NaN or the same infinity, as masks do."""
     if np.isfinite(expected).all():
         return actual - expected, expected
-    same = np.isinf(expected) & (actual == expected)
+    same = (np.isinf(expected) & (actual == expected)) | (np.isnan(expected) & np.isnan(actual))
     return np.where(same, 0, actual - expected), np.where(same, 0, expected)
 
 

@@ -66,7 +66,8 @@ def _lost_turn(inquiry: TextInquiry) -> Finding | None:
         return None
     role = chat.messages[lost[0]]["role"]
     what = {"assistant": "earlier answers", "system": "the system message"}.get(role, f"{role} messages")
-    evidence = f"Whatever message {lost[0]} ({role}) says, the prompt does not hold it. It does hold {sum(shown.values())} other of the {len(shown)}."
+    evidence = f"Whatever message {lost[0]} ({role}) says, the prompt does not hold it. "
+    evidence += f"It does hold {sum(shown.values())} of the other {len(shown) - 1}."
     advice = "Mend the template that the script sets." if chat.template else _TEMPLATE
     origin: Origin = "application" if chat.template else "export"
     summary = f"the chat template loses {what}"
@@ -83,7 +84,8 @@ def _ask_alone(inquiry: TextInquiry) -> Iterator[Finding]:
         and inquiry.request.rows > 1
         and tokenizer.get_pad_token_id() in _padded_ends(ids, tokenizer)
     ):
-        evidence = f"Row {inquiry.request.row} of the batch holds {inquiry.plainest.vocabulary.label(tokenizer.get_pad_token_id())} at one end, and no mask hides it."
+        pad = inquiry.plainest.vocabulary.label(tokenizer.get_pad_token_id())
+        evidence = f"Row {inquiry.request.row} of the batch holds {pad} at one end, and no mask hides it."
         advice = "Give generate the TokenizedInputs that the tokenizer returns, with their attention_mask."
         yield Finding(
             "input", "a batch's padding is fed as tokens", (evidence,), advice, origin="application", rank=Rank.INPUT

@@ -19,7 +19,8 @@ _MOST_FINDINGS = 3
 _ADVICE = {
     "export": "Export again to rule out a damaged file. If the fault stays, write a reproducer with --reproducer DIR "
     "and report it to optimum-intel.",
-    "plugin": "The same IR is right on the CPU in f32. Write a reproducer with --reproducer DIR and report it to OpenVINO.",
+    "plugin": "This is against the same IR on the CPU in f32. Write a reproducer with --reproducer DIR "
+    "and report it to OpenVINO.",
 }
 
 

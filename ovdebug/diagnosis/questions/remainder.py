@@ -23,8 +23,8 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         yield Finding("unknown", summary, evidence, advice, rank=Rank.UNEXPLAINED)
     elif isinstance(inquiry, TextInquiry) and not any(finding.rank < Rank.RISK for finding in inquiry.findings):
         if inquiry.answer.error:
-            advice, evidence = "Check the generation settings and the properties.", (f"{inquiry.answer.error}.",)
-            yield Finding("unknown", "GenAI's generate failed", evidence, advice, rank=Rank.INPUT)
+            advice, raised = "Check the generation settings and the properties.", (f"{inquiry.answer.error}.",)
+            yield Finding("unknown", "GenAI's generate failed", raised, advice, rank=Rank.INPUT)
         elif (step := inquiry.divergence) is not None and (tie := _near_tie(inquiry, step)):
             yield tie
         elif step is not None and not numeric:

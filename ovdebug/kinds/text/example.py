@@ -106,6 +106,16 @@ def piece_length(plainest: Plainest) -> int:
     return max(_PASS_BYTES // max(2 * bytes_per_token(point.port for point in float_points(plainest.graph)), 1), 16)
 
 
+def rendered_by_genai_alone(plainest: Plainest, chat: Chat) -> str | None:
+    """Say why the reference's own template cannot stand for this conversation, if it cannot."""
+    if chat.template:
+        return "the script sets its own template"
+    has_tools = chat.tools or any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
+    if has_tools and "tool" not in plainest.tokenizer.chat_template:
+        return "the template has no place for tools, which GenAI then writes out and transformers drops"
+    return None
+
+
 def record_replies(
     plainest: Plainest, reference: Export | Source, asked: Sequence[Request], taps: Sequence[str]
 ) -> list[Trace]:
@@ -116,8 +126,8 @@ def record_replies(
         if isinstance(prompt, str) and prompt.strip():
             # A prompt that already holds the template's markers is taken as the text that the user means to feed.
             templated = templated and not is_templated(plainest.tokenizer, prompt)
-        elif not isinstance(prompt, Chat) or prompt.template:
-            prompt = plainest.ids(request)  # A template that the script has set is meant.
+        elif not isinstance(prompt, Chat) or rendered_by_genai_alone(plainest, prompt):
+            prompt = plainest.ids(request)
         limit = request.settings["max_new_tokens"]
         calls.append(Call("generate", {"inputs": prompt, "apply_chat_template": templated, "max_new_tokens": limit}))
     trace = record_reference(plainest.lab, reference, Workload(tuple(calls)), taps)

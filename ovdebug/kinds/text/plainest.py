@@ -48,6 +48,10 @@ class Plainest:
         return self.follower.kind != STEPPER
 
     @property
+    def asked_backend(self) -> str | None:
+        return asked_backend(self.pipeline.kind, self.pipeline.device, self.pipeline.properties)
+
+    @property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary.of(self.tokenizer)
 

@@ -26,7 +26,7 @@ SPECULATION = (
 
 @dataclass(frozen=True)
 class Answer:
-    """`tokens` is None where GenAI gives only text, as for beams in a chat. `error` is its reason for giving nothing."""
+    """`tokens` is None where GenAI gives only text, as for beams in a chat. `error` is why it gave nothing."""
 
     tokens: list[int] | None
     text: str = ""
@@ -55,6 +55,10 @@ class Request:
         """The adapters that act on it."""
         config = self.settings["adapters"]
         return config if config and (config.type == KEPT or config.fields["adapters"]) else None
+
+    @property
+    def grammar(self) -> Native | None:
+        return self.settings["structured_output_config"]
 
     @property
     def choosing(self) -> dict[str, Any]:

@@ -154,7 +154,8 @@ def new_session(
         return TappedSession(export, device, taps, hooks, check_emulation(emulate, device), prefix_caching)
     if emulate:
         raise OvdebugError(
-            f"Emulating {emulate} needs in-line taps on the CPU. Leave the device, `portable` or speculative decoding out."
+            f"Emulating {emulate} needs in-line taps on the CPU. "
+            "Leave the device, `portable` or speculative decoding out."
         )
     return ReplaySession(export, device, taps, hooks)
 

@@ -62,6 +62,7 @@ def generate(
         collector = TokenCollector(genai.TextStreamer(tokenizer, streamer) if callable(streamer) else streamer, counted)
         call = call.with_streamer(collector)
     result = method(*call.args, **call.kwargs)
+    best: list[Any]
     if isinstance(result, list):
         best = [one.m_generation_ids[0] if one.m_generation_ids else [] for one in result]
         scores = [one.m_scores[0] if one.m_scores else 0.0 for one in result]

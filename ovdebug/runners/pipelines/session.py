@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
@@ -113,15 +113,26 @@ class TappedSession:
     def _listening(self, work: Callable[[], Any]) -> Any:
         for model in self._models:
             model.board.listener = model.listen
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
         # Python sees Ctrl-C only on the main thread, which GenAI would keep in C++ until the reply is complete.
-        with ThreadPoolExecutor(1) as pool:
-            future = pool.submit(work)
+        if threading.current_thread() is threading.main_thread() and threading.main_thread().is_alive():
+            (thread := threading.Thread(target=run)).start()
             try:
                 while not wait([future], timeout=0.1).done:
                     pass
             except BaseException as interrupt:
                 for model in self._models:
                     model.board.abort(interrupt)
+            thread.join()
+        else:
+            run()
         errors = [error for model in self._models if (error := model.board.take_error()) is not None]
         for model in self._models:
             model.board.listener = None

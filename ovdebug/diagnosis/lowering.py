@@ -1,0 +1,128 @@
+"""From one of the user's requests to the question that the lower rungs can answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+
+from ovdebug.diagnosis.calls.rung import GREEDY, CallsRung
+from ovdebug.diagnosis.inquiry import TextInquiry
+from ovdebug.diagnosis.questions import capacity, detokenizer, generation, inputs, repetition
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.documents import digest
+from ovdebug.kinds.text.example import TextExample, piece_length, record_replies, rendered_by_genai_alone
+from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
+from ovdebug.kinds.text.requests import SPECULATION, Answer, Request
+from ovdebug.models.exports import Export
+from ovdebug.models.references import Reference
+from ovdebug.runners.devices import is_npu, npu_limits
+from ovdebug.runners.prompts import is_templated, non_greedy
+from ovdebug.runners.sizes import estimate_trace
+from ovdebug.tokens.chat import Chat, prompt_text
+from ovdebug.traces.patterns import EVERY_LAYER
+from ovdebug.traces.trace import Trace
+
+_LARGE_TRACE = 1e9
+_STOPPING = ("ignore_eos", "stop_strings", "stop_token_ids", "eos_token_id", "max_length")
+
+
+def lower_request(rung: CallsRung, index: int, steps: int) -> Request:
+    """Return a request without what a reference has no part in."""
+    own, settings = rung.plainest.own, dict(rung.asked[index].settings)
+    if rung.subject.is_case:
+        # What a script has chosen is meant. What it took from the model's files may be a fault.
+        chose = any(settings[key] != own[key] for key in (*GREEDY, "structured_output_config"))
+        settings |= (GREEDY if chose else {}) | {key: own[key] for key in _STOPPING}
+    settings |= {"adapters": None, "structured_output_config": None}
+    return replace(rung.judged[index], settings=settings | {"max_new_tokens": min(settings["max_new_tokens"], steps)})
+
+
+def question_key(request: Request) -> str:
+    """Requests with one key are one question."""
+    ignored = (*SPECULATION, "rng_seed", "no_repeat_ngram_size")
+    return digest((request.prompt, {key: value for key, value in request.settings.items() if key not in ignored}))
+
+
+def text_examples(
+    plainest: Plainest, reference: Reference, asked: Sequence[Request], is_later: bool
+) -> list[TextExample]:
+    """Return the reference's reply to each request. `is_later` says that it has answered others before."""
+    if not asked:
+        return []
+    if isinstance(reference, Trace):
+        if len(asked) > 1 or is_later:
+            raise OvdebugError(
+                f"{reference.folder} is the answer to one prompt. Give that prompt and no other, or its --call."
+            )
+        traces = [_for_prompt(reference, plainest, asked[0])]
+    else:
+        longest = max(asked, key=lambda one: len(plainest.ids(one)))
+        steps = longest.settings["max_new_tokens"]
+        size = estimate_trace(plainest.graph, EVERY_LAYER, len(plainest.ids(longest)), steps)
+        if (message := size.checked(plainest.lab.scratch / "reference")) and size.most > _LARGE_TRACE:
+            plainest.lab.progress(message.rstrip("."))
+        traces = record_replies(plainest, reference, asked, EVERY_LAYER)
+    setup, piece, examples = plainest.pipeline, piece_length(plainest), []
+    for request, trace in zip(asked, traces, strict=True):
+        steps = request.settings["max_new_tokens"]
+        if is_npu(setup.device):
+            steps = min(steps, max(npu_limits(setup.properties)[1] - len(trace.prompt_ids), 1))
+        examples.append(TextExample.read(trace, steps, piece))
+    return examples
+
+
+def open_inquiry(
+    rung: CallsRung, index: int, request: Request, example: TextExample, reference: Reference
+) -> TextInquiry:
+    """Measure the plainest pipeline, and ask the questions that need no layers."""
+    plainest, subject = rung.plainest, rung.subject
+    if subject.is_case and request.choosing == non_greedy(SimpleNamespace(**example.generation)):
+        request = replace(request, settings=request.settings | GREEDY)  # The model's authors have chosen these.
+    outputs, run = example.measure(plainest.lab, plainest.follower, FOLLOWING)
+    fed = plainest.ids(request)
+    if plainest.tapped and isinstance(request.prompt, str):
+        fed = plainest.generate(request, **GREEDY, max_new_tokens=1).prompt_ids or fed
+    given = {*subject.workload.calls[request.place].arguments}
+    inquiry = TextInquiry(
+        lab=plainest.lab,
+        subject=plainest.follower,
+        example=example,
+        is_self=isinstance(reference, Export) and reference.folder.samefile(plainest.export.folder),
+        outputs=outputs,
+        run=run,
+        plainest=plainest,
+        request=request,
+        answer=_own_answer(rung, index, request) or plainest.answer(request),
+        fed_ids=fed,
+        # A script's reply is as long as the script wants it. A lone prompt's limit is ovdebug's.
+        given=frozenset(given | {"max_length"} if subject.is_case else given - {"max_new_tokens"}),
+    )
+    if isinstance(request.prompt, Chat) and (why := rendered_by_genai_alone(plainest, request.prompt)):
+        rung.unchecked.append(f"The reference was given the model's ids, since {why}.")
+    if rung.asked[index].adapters:
+        rung.unchecked.append("The reference has no adapters, so it was compared with the model without them.")
+    if not plainest.tapped:
+        inquiry.notes.append("The pipeline ran untapped for its tokens; logits and layers come from built-in ops.")
+    if len(example.prompt_ids) > example.piece:
+        inquiry.notes.append("To bound memory, the layers were measured with the prompt read in pieces.")
+    for ask in (capacity.ask, detokenizer.ask, generation.ask, inputs.ask, repetition.ask):
+        inquiry.findings += ask(inquiry)
+    return inquiry
+
+
+def _own_answer(rung: CallsRung, index: int, request: Request) -> Answer | None:
+    """Return the user's own reply, where it is known to be the plainest pipeline's answer to this very request."""
+    own, limit = rung.judged[index], request.settings["max_new_tokens"]
+    same = question_key(replace(own, settings=own.settings | {"max_new_tokens": limit})) == question_key(request)
+    if not same or index not in rung.sound or own.ended_early or own.answer is None or own.answer.tokens is None:
+        return None
+    if len(own.answer.tokens) <= limit:
+        return own.answer if own.settings["max_new_tokens"] >= limit else None
+    return Answer(own.answer.tokens[:limit], rung.plainest.tokenizer.decode(own.answer.tokens[:limit]))
+
+
+def _for_prompt(trace: Trace, plainest: Plainest, request: Request) -> Trace:
+    if isinstance(known := trace.run.prompt, str) and not isinstance(request.prompt, list):
+        shorter, longer = sorted((prompt_text(request.prompt).strip(), known.strip()), key=len)
+        if shorter != longer and not (shorter in longer and is_templated(plainest.tokenizer, longer)):
+            raise OvdebugError(f"{trace.folder} was recorded for {known!r:.80}. Give that prompt, or none.")
+    return trace
