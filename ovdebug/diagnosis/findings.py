@@ -42,6 +42,8 @@ class Rank(IntEnum):
     INPUT = auto()
     GENERATION = auto()
     DETOKENIZER = auto()
+    # A gap between the user's calls and the plainest pipeline, which have the same weights and precision.
+    CALLS = auto()
     PRECISION = auto()
     STATE = auto()
     LAYER = auto()

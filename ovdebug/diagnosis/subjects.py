@@ -14,6 +14,7 @@ from ovdebug.models.exports import find_export
 from ovdebug.models.references import location
 from ovdebug.runners.devices import check_device
 from ovdebug.runners.prompts import check_prompt
+from ovdebug.runners.request import check_emulation
 from ovdebug.text import listing
 from ovdebug.tokens.chat import Chat
 
@@ -25,7 +26,6 @@ _LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}
 class TextSubject:
     """One pipeline with its calls. Of a case, those that give a reply have `numbers` and `captured` entries."""
 
-    name: str
     setup: Setup
     workload: Workload
     numbers: tuple[int, ...] | None = None
@@ -69,8 +69,9 @@ def case_subjects(
     for one in found:
         if (only is not None and only not in one.numbers) or (not one.numbers and one.built and one.built.finished):
             continue
-        setup = replace(one.setup, device=device or one.setup.device, emulate=emulate).changed(**properties)
+        setup = replace(one.setup, device=device or one.setup.device).changed(**properties)
         setup, calls = replace(setup, device=check_device(setup.device, setup.properties)), one.workload.calls
+        setup = replace(setup, emulate=check_emulation(emulate, setup.device))
         if only is not None and calls[place := one.workload.asking[one.numbers.index(only)]].method == "generate":
             calls = calls[: place + 1]
         unchecked += [f"Not replayed: {listing(list(dict.fromkeys(one.omitted)), 20)}."] if one.omitted else []
@@ -78,7 +79,6 @@ def case_subjects(
         own = () if "INFERENCE_PRECISION_HINT" in setup.properties else types
         subjects.append(
             TextSubject(
-                setup.model,
                 setup,
                 Workload(calls),
                 tuple(one.numbers),
@@ -139,16 +139,12 @@ def as_prompts(prompt: Any, system: str | None, messages: Any) -> list[str | Cha
     ]
 
 
-def prompt_workload(setup: Setup, prompts: Sequence[str | Chat], batch: bool, arguments: Mapping[str, Any]) -> Workload:
-    """Ask each prompt, or the batch, twice. The second call meets whatever the first has left behind."""
-    arguments = (_LOOKUP if setup.properties.get("prompt_lookup") else {}) | dict(arguments)
-    if batch and not all(isinstance(one, str) for one in prompts):
-        raise OvdebugError("LLMPipeline takes no batch of conversations. Leave --batch out, or give plain prompts.")
-    if batch and len(prompts) < 2:
-        raise OvdebugError("A batch needs two prompts or more. Repeat -p, or give --prompts FILE.")
+def prompt_workload(setup: Setup, inputs: Sequence[Any], settings: Mapping[str, Any]) -> Workload:
+    """Ask each prompt, or batch, twice. The second call meets whatever the first has left behind."""
+    settings = (_LOOKUP if setup.properties.get("prompt_lookup") else {}) | dict(settings)
     calls = []
-    for inputs in [list(prompts)] if batch else prompts:
+    for one in inputs:
+        calls += [Call("generate", {"inputs": one, **settings})] * 2
         # With SDPA, a conversation leaves the pipeline in a chat.
-        ending = [Call("finish_chat")] if isinstance(inputs, Chat) else []
-        calls += [*[Call("generate", {"inputs": inputs, **arguments})] * 2, *ending]
+        calls += [Call("finish_chat")] * isinstance(one, Chat)
     return Workload(tuple(calls))

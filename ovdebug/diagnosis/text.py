@@ -126,7 +126,8 @@ class TextDiagnoser:
 
 
 def _is_decisive(result: Diagnosis) -> bool:
-    return any(finding.rank < Rank.SYMPTOM for finding in result.findings)
+    """Whether a call is wrong. What 16-bit arithmetic costs, it costs every call."""
+    return any(one.rank < Rank.SYMPTOM and one.rank != Rank.PRECISION for one in result.findings)
 
 
 def _joined(lower: Diagnosis, top: Diagnosis | None) -> Diagnosis:

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments import running
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.documents import digest, qualified, read_document, write_document
@@ -73,6 +72,8 @@ class Lab:
         Without `taps` a pipeline is built as the user builds it; with them, even none, its inputs and logits are
         recorded too. `follow` makes the one call take these tokens. Another `attempt` runs again.
         """
+        from ovdebug.experiments import running  # It loads OpenVINO, for which starting a worker need not wait.
+
         arguments = setup, workload, None if taps is None else list(taps), follow
         folder = self.scratch / f"trace-{digest((arguments, attempt))[:16]}"
         self._traces[folder] = digest([qualified(running.run), *arguments, str(folder)])
@@ -127,7 +128,9 @@ class Lab:
             self._here.release()
 
     def _in_this_process(self, job: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-        self._here = self._here or Bench(self.scratch, lambda *_: None, self.kept)
+        if self._here is None:
+            self.stop()
+            self._here = Bench(self.scratch, lambda *_: None, self.kept)
         return job(self._here, *arguments)
 
     def _in_worker(self, doing: str, order: list[Any]) -> Any:

@@ -46,18 +46,18 @@ def test_what_is_lossy_or_random_by_design_is_said_and_not_blamed(tiny, tmp_path
     assert "do_sample=True" in result.unchecked[1]
 
 
-def change_adapter(model, work, size, **properties):
+def change_adapter(model, work, size, before=(), **properties):
     adapter = genai.Adapter(models.lora(work / "lora.safetensors", model, size))
     pipe = llm(model, adapters=genai.AdapterConfig(adapter), **properties)
-    pipe.generate("Hello", max_new_tokens=2)
-    first = pipe.generate(LONG + LONG[:60], max_new_tokens=12)
-    return first, pipe.generate(LONG + LONG[:60], max_new_tokens=12, adapters=genai.AdapterConfig())
+    for prompt in (*before, LONG + LONG[:60]):
+        pipe.generate(prompt, max_new_tokens=8)
+    return pipe.generate(prompt, max_new_tokens=8, adapters=genai.AdapterConfig())
 
 
 def test_the_prefix_cache_ignores_a_change_of_adapter(smollm, tmp_path):
-    """A fault of GenAI 2026.4.1 itself. SDPA, which has no prefix cache, is the oracle."""
+    """A fault of GenAI 2026.4.1 itself, with nothing planted."""
     with od.capture(tmp_path / "case"):
-        replies = change_adapter(smollm, tmp_path, 0.2)
+        change_adapter(smollm, tmp_path, 0.2)
     run = ovdebug("diagnose", tmp_path / "case", "-n", 2, "--json")
     finding = strict_json(run)["findings"][0]
 
@@ -65,26 +65,28 @@ def test_the_prefix_cache_ignores_a_change_of_adapter(smollm, tmp_path):
     assert (finding["cause"], finding["origin"], finding["call"], finding["confirmed"]) == (
         "pipeline",
         "genai",
-        2,
+        1,
         True,
     )
-    assert (
-        finding["summary"]
-        == "the reply is wrong with the prefix cache (enable_prefix_caching) and a change of adapters"
-    )
-    assert "call 1 alone is enough" in " ".join(finding["evidence"])
-    assert finding["fix"] == {"properties": {"scheduler_config": {"enable_prefix_caching": False}}}
-    mended = change_adapter(
-        smollm, tmp_path, 0.2, scheduler_config=scheduler(**finding["fix"]["properties"]["scheduler_config"])
-    )
-    assert replies[1][:12] != mended[1][:12] == change_adapter(smollm, tmp_path, 0.2, ATTENTION_BACKEND="SDPA")[1][:12]
+    assert finding["summary"].endswith("with the prefix cache (enable_prefix_caching) and a change of adapters")
+
+
+def test_the_fix_gives_what_sdpa_gives_and_the_earlier_call_is_named(tiny, tmp_path):
+    with od.capture(tmp_path / "case"):
+        wrong = change_adapter(tiny, tmp_path, 0.3, ["Hello"], **F32)
+    [finding] = od.diagnose(tmp_path / "case", max_new_tokens=2).findings
+    fix = scheduler(**finding.fix["properties"]["scheduler_config"])
+
+    assert (finding.call, "call 1 alone is enough" in " ".join(finding.evidence)) == (2, True)
+    mended = change_adapter(tiny, tmp_path, 0.3, scheduler_config=fix, **F32)
+    assert wrong != mended == change_adapter(tiny, tmp_path, 0.3, ATTENTION_BACKEND="SDPA", **F32)
 
 
 def test_a_fault_that_a_coarse_cache_would_excuse_is_found_at_full_precision(tiny, tmp_path):
     with od.capture(tmp_path / "case"):
-        change_adapter(tiny, tmp_path, 0.07, KV_CACHE_PRECISION="u4")
+        change_adapter(tiny, tmp_path, 0.07, KV_CACHE_PRECISION="u4", **F32)
     [finding] = [one for one in od.diagnose(tmp_path / "case", max_new_tokens=2).findings if one.cause == "pipeline"]
-    assert (finding.setting, finding.call, finding.confirmed) == ("enable_prefix_caching", 2, True)
+    assert (finding.setting, finding.call, finding.confirmed) == ("enable_prefix_caching", 1, True)
     assert "at full precision" in finding.evidence[-1]
 
 

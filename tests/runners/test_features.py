@@ -1,9 +1,11 @@
 """`open_pipeline` with each feature of GenAI's text pipelines. The untapped pipeline is the oracle."""
 
+import openvino as ov
 import openvino_genai as genai
 import pytest
 
 import ovdebug as od
+from ovdebug.kinds.gap import agreement
 from tests import models
 from tests.models import F32, PROMPT
 from tests.scripts import LONG, PROMPTS, scheduler
@@ -68,15 +70,16 @@ def test_taps_and_a_replay_see_the_same_run(use, tiny, tmp_path):
     assert ("logits#1" in result.names) == (use is batch)
 
 
-@pytest.mark.parametrize("device", ["AUTO", "HETERO:CPU"])
-def test_a_device_that_stands_for_the_cpu_takes_taps_and_tells_its_precision(device, tiny):
-    device = "AUTO:CPU" if device == "AUTO" else device
+@pytest.mark.parametrize("device", ["AUTO:CPU", "HETERO:CPU"])
+def test_a_device_that_stands_for_the_cpu_takes_taps_and_tells_its_cache(device, tiny):
     events = []
-    with od.open_pipeline(genai.LLMPipeline, tiny, device, hooks=events.append, ATTENTION_BACKEND="SDPA") as pipe:
+    with od.open_pipeline(
+        genai.LLMPipeline, tiny, device, hooks=events.append, ATTENTION_BACKEND="SDPA", **F32
+    ) as pipe:
         pipe.generate(PROMPT, max_new_tokens=2)
-    stated = {key: pipe.last_run.properties[key] for key in ("INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION")}
-    *_, step = od.Stepper(tiny, "CPU", **stated).start(PROMPT).generate(2)
-    assert events[-1].refusal.startswith("The run has moved on")
+    stated = pipe.last_run.properties["KV_CACHE_PRECISION"]
+    *_, step = od.Stepper(tiny, "CPU", KV_CACHE_PRECISION=stated, **F32).start(PROMPT).generate(2)
+    assert not [note for note in pipe.notes if "replay" in note]
     od.assert_close(events[-1].array[0, 0], step.logits, atol=1e-4)
 
 
@@ -129,17 +132,10 @@ def test_a_gguf_file_and_a_cache_are_left_as_they_are(tmp_path):
     assert len({event.name for event in events}) > 100
 
 
-@pytest.mark.parametrize("backend", ["PA", "SDPA"])
-def test_at_the_default_precision_taps_on_the_outputs_change_no_token(backend, tiny):
-    with od.open_pipeline(
-        genai.LLMPipeline, tiny, hooks=lambda _: None, verify=True, ATTENTION_BACKEND=backend
-    ) as pipe:
-        pipe.generate(PROMPT, max_new_tokens=8)
-    assert pipe.tap_check
-    assert pipe.last_run.properties["INFERENCE_PRECISION_HINT"] == default_precision()
-
-
-def default_precision():
-    import openvino as ov
-
-    return ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").to_string()
+@pytest.mark.parametrize(("device", "backend"), [("CPU", "PA"), ("CPU", "SDPA"), ("AUTO:CPU", "SDPA")])
+def test_the_default_precision_is_stated_and_the_logits_are_as_near_as_it_allows(device, backend, tiny, tiny_reference):
+    events, precision = [], ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").to_string()
+    with od.open_pipeline(genai.LLMPipeline, tiny, device, hooks=events.append, ATTENTION_BACKEND=backend) as pipe:
+        pipe.generate(PROMPT, max_new_tokens=1)
+    assert pipe.last_run.properties["INFERENCE_PRECISION_HINT"] == precision
+    assert od.compare(events[-1].array, tiny_reference[0, "logits"]).rel_l2 < agreement([precision])

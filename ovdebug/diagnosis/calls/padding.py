@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from ovdebug.diagnosis.calls.differences import Attempt
-from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.layers import survey
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import STEPPER, Setup
@@ -56,7 +56,6 @@ def refine(plainest: Plainest, attempt: Attempt, request: Request, finding: Find
         advice="Generate one prompt a call, and export the model again: the fault is in the IR.",
         layer=module,
         origin="export",
-        rank=Rank.STATE,
     )
 
 

@@ -123,7 +123,7 @@ def _finding(symptom: Symptom, needed: list[Difference], cure: Difference | None
         setting=lead.setting,
         origin=lead.origin,
         fix=cure.fix if cure else None,
-        rank=Rank.STATE,
+        rank=Rank.CALLS,
     )
     if symptom.sign == Sign.CRASH:
         return replace(finding, cause="crash", rank=Rank.BLOCKING)
@@ -151,4 +151,4 @@ def _without_a_cause(symptom: Symptom, evidence: tuple[str, ...], repeats: bool,
     if kind == "LLMPipeline" or not repeats:
         return Finding("unknown", summary, evidence, _REPORT, rank=Rank.SYMPTOM)
     advice = f"Try LLMPipeline. {_REPORT}"
-    return Finding("pipeline", f"{what} in a {kind}", evidence, advice, setting=kind, origin="genai", rank=Rank.STATE)
+    return Finding("pipeline", f"{what} in a {kind}", evidence, advice, setting=kind, origin="genai", rank=Rank.CALLS)

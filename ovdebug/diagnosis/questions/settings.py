@@ -36,7 +36,8 @@ def _worse(inquiry: Inquiry, gap: Gap, than: Gap) -> bool:
 
 
 def _ask_of_precision(inquiry: Inquiry) -> Iterator[Finding]:
-    gap, costly = inquiry.gap, inquiry.gap.loss >= TOLERABLE_LOSS
+    gap = inquiry.gap
+    costly = gap.distance > inquiry.agreement if gap.kl is None else gap.kl >= TOLERABLE_LOSS
     if inquiry.precision == "f32" or not (costly or gap.top1 not in (1, None)):
         return
     first = inquiry.stages[0]

@@ -126,8 +126,8 @@ def open_pipeline(
     pipeline = session.build(partial(building.construct, _tapped_class(pipeline_class), kind, device), kind, properties)
     pipeline._session, pipeline._hooks, pipeline.last_run = session, all_hooks, session.run
     untapped = partial(building.construct, pipeline_class, kind, device, export.gguf or export.folder, properties)
-    # GenAI uses a draft model up in one build, and that one is untapped already.
-    pipeline._untapped = untapped if verify and "draft_model" not in properties else None
+    # Speculative decoding runs untapped already, and GenAI uses a draft model up in one build.
+    pipeline._untapped = untapped if verify and not building.speculates(properties) else None
     for note in session.run.notes:
         warnings.warn(note, OvdebugWarning, stacklevel=3)
     try:

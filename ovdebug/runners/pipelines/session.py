@@ -60,9 +60,10 @@ class TappedSession:
         # Windows cannot remove a file that is mapped, so what is left of the folder goes when the pipeline does.
         weakref.finalize(self, shadow.remove, folder)
         asked = building.asked_backend(kind, self._device, properties)
+        evicts = getattr(properties.get("scheduler_config"), "use_cache_eviction", False)
         for backend in [asked] if asked else ["PA", "SDPA"]:
             for model in self._models:
-                model.write(folder, backend == "PA")
+                model.write(folder, backend == "PA", evicts)
             options, notes = building.tapped_properties(kind, backend, properties, self._prefix_caching)
             try:
                 pipeline = construct(folder, options)

@@ -52,7 +52,7 @@ class TappedModel:
         # Each sequence's likeliest next token.
         self.best: dict[int, int] = {}
 
-    def write(self, folder: Path, paged: bool) -> None:
+    def write(self, folder: Path, paged: bool, evicts: bool) -> None:
         """Write the tapped XML for one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
         graph, xml = self.graph, XmlModel(self.path)
         self._paged = paged and graph.is_stateful
@@ -60,8 +60,11 @@ class TappedModel:
         if graph.is_stateful and not self._paged and "attention_mask" in graph.inputs:
             shown.append("attention_mask")
         watched = list(PAGED_INPUTS) if self._paged else ["beam_idx"] if "beam_idx" in graph.inputs else []
+        # With eviction, each layer has blocks of its own.
+        renamed = {"block_indices": "block_indices.0"} if evicts else {}
         observed = [
-            xml.add_parameter(name) if self._paged else xml.end(Port(graph.inputs[name], 0)) for name in watched
+            xml.add_parameter(renamed.get(name, name)) if self._paged else xml.end(Port(graph.inputs[name], 0))
+            for name in watched
         ]
         xml.tap([xml.end(Port(graph.inputs[name], 0)) for name in shown], self.board.key(0), observed=observed)
         self._inputs = shown + watched

@@ -1,0 +1,158 @@
+"""One run of `diagnose`, from its arguments to its result."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ovdebug.cases.folder import read_case
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Trial
+from ovdebug.diagnosis.ladder import Ladder
+from ovdebug.diagnosis.layers.reproducer import check_folder
+from ovdebug.diagnosis.merging import merged
+from ovdebug.diagnosis.plain import diagnose_plain
+from ovdebug.diagnosis.subjects import TextSubject, as_prompts, case_subjects, describe_properties, prompt_workload
+from ovdebug.diagnosis.sweep import stretch
+from ovdebug.diagnosis.text import TextDiagnoser
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import IR, Setup
+from ovdebug.experiments.describing import Describer
+from ovdebug.experiments.lab import Lab, WorkerDied
+from ovdebug.files import StrPath
+from ovdebug.kinds.text.plainest import open_plainest
+from ovdebug.kinds.text.requests import requests
+from ovdebug.models.exports import Export, find_export
+from ovdebug.models.gguf import is_gguf
+from ovdebug.models.references import Source, describe_reference, resolve_reference
+from ovdebug.runners.devices import check_device
+from ovdebug.runners.prompts import check_generation
+from ovdebug.runners.request import check_emulation
+from ovdebug.tokens.chat import Chat
+from ovdebug.traces.recorder import versions
+from ovdebug.traces.trace import Trace
+
+_KEPT = "It all ran in this process, which a crash would end: a worker takes paths, but not GenAI's loaded objects."
+
+
+class Job:
+    """What has been found stays here, so that a crash still leaves a report."""
+
+    def __init__(
+        self,
+        lab: Lab,
+        model: Export | StrPath,
+        reference: Trace | Export | StrPath | None,
+        steps: int,
+        portable: bool,
+        reproducer: StrPath | None,
+    ) -> None:
+        if reproducer is not None:
+            check_folder(Path(reproducer))
+        self._lab, self._model, self._steps, self._portable = lab, model, steps, portable
+        self._reference = None if reference is None else resolve_reference(reference)
+        self._ladder = Ladder(None if reproducer is None else Path(reproducer))
+        self._describe = Describer(lab.kept)
+        name = model.name if isinstance(model, Export) else str(model)
+        self._blank = Diagnosis(name, "none was reached", "", None, "", (), versions=versions())
+        self._results: list[Diagnosis] = []
+        self._unchecked: list[str] = []
+        self._trials: list[Trial] = []
+        self._calls_checked: int | None = None
+
+    def setup(
+        self, device: str | None, properties: Mapping[str, Any], emulate: str | None, weights: str | None
+    ) -> Setup:
+        """Return the setup of a model that is not a case. A GGUF file is left for the worker to convert."""
+        model, device = self._model, check_device(device or "CPU", properties)
+        plain, emulate = describe_properties(self._describe, properties, device), check_emulation(emulate, device)
+        if not isinstance(model, Export) and is_gguf(Path(model)) and Path(model).is_file() and weights is None:
+            path = Path(model)
+        else:
+            export = find_export(model, weights, self._lab.progress)
+            path, self._reference = export.xml, self._reference or (Source(export.hub_id) if export.hub_id else None)
+        self._blank = replace(self._blank, device=device)
+        return Setup("LLMPipeline", str(path.absolute()), device, plain, emulate)
+
+    def prompts(self, prompt: Any, system: str | None, messages: Any) -> list[str | Chat]:
+        """Without a prompt, a trace brings its own."""
+        known = self._reference.run.prompt if isinstance(self._reference, Trace) else None
+        return as_prompts(prompt, system, messages) or as_prompts(
+            known if isinstance(known, str) else None, system, None
+        )
+
+    def settings(self, generation: Mapping[str, Any] | None, chat_template: bool) -> dict[str, Any]:
+        given = self._describe(check_generation(generation or {}))
+        return {"apply_chat_template": chat_template, **given, "max_new_tokens": self._steps}
+
+    def of_case(
+        self,
+        device: str | None,
+        properties: Mapping[str, Any],
+        emulate: str | None,
+        moved: StrPath | None,
+        call: int | None,
+    ) -> None:
+        overrides = device, describe_properties(self._describe, properties, device or ""), emulate
+        case, model = read_case(Path(str(self._model))), Path(moved) if moved else None
+        subjects, self._unchecked = case_subjects(case, model, *overrides, call)
+        if self._reference is not None and (count := len({subject.setup.model for subject in subjects})) > 1:
+            raise OvdebugError(f"The case has {count} models, and a reference is for one. Choose a call with --call.")
+        self._calls_checked = 0
+        for subject in subjects:
+            diagnoser = self._diagnoser(subject.setup, subject.setup.model)
+            diagnoser.diagnose(subject)
+            self._calls_checked += len(diagnoser.checked)
+
+    def of_prompts(
+        self, setup: Setup, prompts: list[str | Chat], batch: bool, settings: dict[str, Any], sweep: Sequence[int]
+    ) -> None:
+        if not prompts:
+            raise OvdebugError("There is no prompt. Give one with -p, a file of them with --prompts, or --input.")
+        if sweep and len(prompts) > 1:
+            raise OvdebugError("A sweep stretches one prompt. Leave the others out.")
+        if batch and (len(prompts) < 2 or not all(isinstance(one, str) for one in prompts)):
+            raise OvdebugError("A batch needs two prompts or more, and LLMPipeline takes none of conversations.")
+        diagnoser = self._diagnoser(setup, self._blank.model)
+        plainest = diagnoser.plainest
+        lone = [requests(setup, prompt_workload(setup, [one], settings), plainest.own, [])[0] for one in prompts]
+        if sweep:
+            text, self._trials = stretch(plainest, diagnoser.reference, lone[0], sorted({*sweep}))
+            prompts, lone = [text], [replace(lone[0], prompt=text)]
+        refusals = [diagnoser.refusal(request) for request in lone]
+        if fitting := [prompt for prompt, refusal in zip(prompts, refusals, strict=True) if refusal is None]:
+            diagnoser.diagnose(TextSubject(setup, prompt_workload(setup, [fitting] if batch else fitting, settings)))
+        self._results += filter(None, refusals)
+
+    def of_inputs(self, setup: Setup, inputs: Mapping[str, Any]) -> None:
+        if is_gguf(Path(setup.model)):
+            raise OvdebugError("--input runs an IR, not a GGUF file. Give a prompt with -p.")
+        reference = self._reference or replace(find_export(Path(setup.model)), name=self._blank.model)
+        self._blank = replace(self._blank, reference=describe_reference(reference))
+        setup = replace(setup, kind=IR)
+        self._results.append(diagnose_plain(self._lab, setup, reference, inputs, self._ladder, self._blank))
+
+    def note_crash(self, death: WorkerDied) -> None:
+        """Of a run that is not the user's calls, for which there is a search."""
+        step = "" if death.step is None else f", at step {death.step}"
+        evidence = (f"The worker died of {death.how}{step}.", *(f"It printed: {line}" for line in death.last_words))
+        advice = "Check the model's files and the free memory. If it happens again, report it with `ovdebug env`."
+        finding = Finding("crash", f"the process crashes: {death.doing[0].lower()}{death.doing[1:]}", evidence, advice)
+        self._results.append(replace(self._blank, findings=(finding,)))
+        self._unchecked.append("Nothing after the crash was checked.")
+
+    def result(self) -> Diagnosis:
+        result = merged(self._results)
+        unchecked = tuple(dict.fromkeys([*result.unchecked, *self._unchecked]))
+        notes = dict.fromkeys([*result.notes, *unchecked, *self._ladder.notes, *([_KEPT] if self._lab.kept else [])])
+        trials = tuple(self._trials) or result.trials
+        return replace(
+            result, notes=tuple(notes), unchecked=unchecked, trials=trials, calls_checked=self._calls_checked
+        )
+
+    def _diagnoser(self, setup: Setup, name: str) -> TextDiagnoser:
+        self._blank = replace(self._blank, model=name, device=setup.device)
+        plainest = open_plainest(self._lab, setup, name, self._portable)
+        reference = self._reference or plainest.export
+        diagnoser = TextDiagnoser(plainest, reference, self._steps, self._ladder, self._results, self._unchecked)
+        self._blank = diagnoser.blank()
+        return diagnoser
