@@ -1,13 +1,14 @@
 """Measuring work beside its baseline: in one run, in turns."""
 
-import os
 import statistics
 import subprocess
 import sys
 import time
 import tracemalloc
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+
+import psutil
 
 MIB = 1 << 20
 
@@ -41,19 +42,20 @@ class Cost:
 
 
 def process(*arguments):
-    """Run Python and return what it cost. The memory figures need Linux."""
+    """Run Python and return what it cost, with its worker. Memory is sampled, and needs Linux."""
     start, peak, private = time.perf_counter(), 0, 0
     command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
-        while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
-            fields = dict(line.split(":", 1) for line in Path(f"/proc/{child.pid}/status").read_text().splitlines())
-            private = max(private, int(fields.get("RssAnon", "0").split()[0]))
-            peak = max(peak, int(fields.get("VmHWM", "0").split()[0]))
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
+        while child.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                sizes = [one.memory_info() for one in (child, *child.children(recursive=True))]
+                peak = max(peak, sum(size.rss for size in sizes))
+                private = max(private, sum(size.rss - size.shared for size in sizes))
             time.sleep(0.02)
         seconds, output = time.perf_counter() - start, child.stdout.read()
-    if os.waitstatus_to_exitcode(ended[1]) not in (0, 1):
+    if child.returncode not in (0, 1):
         raise RuntimeError(f"{command} failed")
-    return Cost(seconds, peak / 1024, private / 1024, output)
+    return Cost(seconds, peak / MIB, private / MIB, output)
 
 
 def report(work, ours, baseline, theirs, target, limit=None):

@@ -22,7 +22,8 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_no_sample_goes_untested():
-    assert {path.stem for path in (ROOT / "samples").glob("*.py")} == {*EXPECTED, "guard_with_pytest"}
+    elsewhere = {"guard_with_pytest", "change_adapter"}  # By the tests of the pytest plugin and of captured calls.
+    assert {path.stem for path in (ROOT / "samples").glob("*.py")} == {*EXPECTED, *elsewhere}
 
 
 @pytest.mark.parametrize("name", EXPECTED)

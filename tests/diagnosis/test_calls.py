@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import ovdebug as od
 from tests import models, plants, scripts
-from tests.commands import assert_refused, ovdebug, strict_json
+from tests.commands import ROOT, assert_refused, ovdebug, strict_json
 from tests.models import F32, F32_FLAG, PROMPT
 from tests.scripts import LONG, PROMPTS, llm, scheduler
 
@@ -54,10 +54,9 @@ def change_adapter(model, work, size, before=(), **properties):
     return pipe.generate(prompt, max_new_tokens=8, adapters=genai.AdapterConfig())
 
 
-def test_the_prefix_cache_ignores_a_change_of_adapter(smollm, tmp_path):
+def test_the_prefix_cache_ignores_a_change_of_adapter(tmp_path):
     """A fault of GenAI 2026.4.1 itself, with nothing planted."""
-    with od.capture(tmp_path / "case"):
-        change_adapter(smollm, tmp_path, 0.2)
+    assert ovdebug("capture", "case", ROOT / "samples" / "change_adapter.py", cwd=tmp_path).returncode == 0
     run = ovdebug("diagnose", tmp_path / "case", "-n", 2, "--json")
     finding = strict_json(run)["findings"][0]
 
@@ -68,7 +67,8 @@ def test_the_prefix_cache_ignores_a_change_of_adapter(smollm, tmp_path):
         1,
         True,
     )
-    assert finding["summary"].endswith("with the prefix cache (enable_prefix_caching) and a change of adapters")
+    assert f"Cause: pipeline, confirmed: {finding['summary']}\n" in (ROOT / "docs" / "cases.md").read_text("utf-8")
+    assert "(enable_prefix_caching) and a change of adapters" in finding["summary"]
 
 
 def test_the_fix_gives_what_sdpa_gives_and_the_earlier_call_is_named(tiny, tmp_path):

@@ -1,0 +1,29 @@
+"""A script with a real fault: with the adapter turned off, GenAI 2026.4.1 still answers from the adapter's cache.
+
+ovdebug capture case samples/change_adapter.py
+ovdebug diagnose case
+"""
+
+from pathlib import Path
+
+import numpy as np
+import openvino_genai as genai
+from safetensors.numpy import save_file
+
+import ovdebug as od
+
+# A random LoRA of rank 4 stands in for a trained one.
+random, file = np.random.default_rng(0), Path("adapter.safetensors")
+weights = {
+    f"base_model.model.model.layers.{block}.self_attn.{name}.lora_{half}.weight": random.normal(0, 0.2, shape)
+    for block in range(30)
+    for name in ("k_proj", "v_proj")
+    for half, shape in (("A", (4, 576)), ("B", (192, 4)))
+}
+save_file({name: values.astype(np.float32) for name, values in weights.items()}, file)
+
+model = od.export("HuggingFaceTB/SmolLM2-135M-Instruct")
+pipe = genai.LLMPipeline(model, "CPU", adapters=genai.AdapterConfig(genai.Adapter(file)))
+prompt = "The air scatters blue light more than red light, and the sea reflects the sky. " * 4 + "Why is the sea blue?"
+print("with the adapter:", ascii(pipe.generate(prompt, max_new_tokens=8)))
+print("without it:      ", ascii(pipe.generate(prompt, max_new_tokens=8, adapters=genai.AdapterConfig())))
