@@ -2,12 +2,12 @@
 
 import json
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.data import ASKING, Call, Native, Setup
 from ovdebug.experiments.documents import read_document, write_document
 from ovdebug.files import write_text
 from ovdebug.tokens.chat import Chat
@@ -16,6 +16,8 @@ FORMAT = "ovdebug-case"
 VERSION = 1
 MANIFEST = "case.json"
 BUILD = "build"
+# How the methods that give a result begin. Those calls are numbered.
+NUMBERED = (*ASKING, "embed", "rerank", "start_embed", "start_rerank")
 _CLASSES = {kind.__name__: kind for kind in (Native, Chat)}
 
 
@@ -48,7 +50,10 @@ class Entry:
 class Case:
     folder: Path
     entries: list[Entry]
-    machine: dict[str, Any] = field(default_factory=dict)
+    # The facts of each device that the script's machine had.
+    devices: list[dict[str, Any]]
+    # Why something that the script did could not be written.
+    failure: str | None
 
 
 class CaseWriter:
@@ -98,8 +103,12 @@ def read_case(folder: Path) -> Case:
         for number in range(max(present, manifest["entries"] or 0)):
             path = _entry_path(folder, number)
             entries.append(_checked(Entry(**read_document(path, _CLASSES.__getitem__))))
-        return Case(folder, entries, dict(manifest["machine"]))
-    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            if not any(one.method == BUILD and one.pipeline == entries[-1].pipeline for one in entries):
+                raise ValueError("its pipeline was never built")
+        path = folder / MANIFEST
+        devices = [dict(facts) for facts in manifest["machine"].get("devices", {}).values()]
+        return Case(folder, entries, devices, manifest.get("failure"))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else getattr(error, "strerror", None)
         raise OvdebugError(
             f"Cannot read {path} of the case: {cause or error}. Copy the whole folder, or capture the script again."

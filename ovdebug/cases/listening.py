@@ -5,7 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial, wraps
 from pathlib import Path
@@ -15,7 +15,7 @@ import openvino_genai as genai
 from openvino_genai import py_openvino_genai as binding
 
 from ovdebug.cases.arguments import construction, named_arguments
-from ovdebug.cases.folder import BUILD, CaseWriter, Entry
+from ovdebug.cases.folder import BUILD, NUMBERED, CaseWriter, Entry
 from ovdebug.cases.looking import Looking, call_through
 from ovdebug.cases.streamers import counting
 from ovdebug.errors import OvdebugError, native_reason
@@ -41,6 +41,8 @@ class _Pipeline:
     asked: int = 0
     # The steps since the last entry.
     steps: int = 0
+    # The calls whose handle the script has let go of since then, which stops their request.
+    dropped: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -116,6 +118,8 @@ class Listener:
             if not self._failed:
                 cause = error if isinstance(error, OvdebugError) else f"{type(error).__name__}: {native_reason(error)}."
                 print(f"ovdebug: the case is incomplete. {cause}", file=sys.stderr)
+                with suppress(OvdebugError):
+                    self._writer.note(failure=str(cause))
             self._failed = True
         finally:
             self._inside.busy = False
@@ -143,20 +147,22 @@ class Listener:
         self._templates_set.add(tokenizer.chat_template)
 
     def _build(self, name: str, original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> None:
-        found = None
+        entry = None
         with self._own_work():
             found = construction(args, kwargs)
             state = self._register(pipeline)
             entry = Entry(state.number, BUILD, {"kind": state.kind, **self._describe(vars(found))})
+        if entry is None:
+            return original(pipeline, *args, **kwargs)
 
         def build() -> None:
-            if self._looking and found:
+            if self._looking:
                 with self._own_work():
                     state.session = self._looking.build(partial(original, pipeline), state.kind, found)
-            if found is None or state.session is None:
+            if state.session is None:
                 original(pipeline, *args, **kwargs)
 
-        return build() if found is None else self._recorded(entry, build)[1]
+        return self._recorded(entry, build)[1]
 
     def _register(self, pipeline: Any) -> _Pipeline:
         if not self.built:
@@ -172,6 +178,8 @@ class Listener:
         with self._own_work():
             state = self._pipelines.get(pipeline) or self._found_late(pipeline)
             if name == "step":
+                if state.dropped:
+                    self._catch_up(state)
                 state.steps += 1
             else:
                 self._catch_up(state, pipeline)
@@ -181,7 +189,7 @@ class Listener:
                 described = self._describe(named) | ({"streamer": streamer.described()} if streamer else {})
                 entry = Entry(state.number, name, described)
                 state.asked += name in ASKING
-                self.calls += 1
+                self.calls += name.startswith(NUMBERED)
         session = self._pipelines[pipeline].session if pipeline in self._pipelines else None
         work = partial(call_through, session, pipeline, call, method)
         if entry is None:
@@ -189,6 +197,7 @@ class Listener:
         number, result = self._recorded(entry, work, lambda: {"streamer": streamer.described()} if streamer else {})
         if name == "add_request" and number is not None:
             self._handles[result] = _Handle(state, state.asked - 1, number, entry)
+            weakref.finalize(result, state.dropped.append, state.asked - 1)
         return result
 
     def _recorded(
@@ -224,6 +233,8 @@ class Listener:
         if state.steps:
             self._writer.write(Entry(state.number, "step", {"count": state.steps}, finished=True))
             state.steps = 0
+        while state.dropped:
+            self._writer.write(Entry(state.number, "stop", {"call": state.dropped.pop(0)}, finished=True))
         self._save_handles()
         if self._templates_set and hasattr(pipeline, "get_tokenizer"):
             template = pipeline.get_tokenizer().chat_template

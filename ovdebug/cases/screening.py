@@ -10,13 +10,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ovdebug.cases.folder import BUILD, Case, Entry
+import numpy as np
+
+from ovdebug.cases.folder import BUILD, NUMBERED, Case, Entry
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import UNKNOWN, defaults
 from ovdebug.experiments.reviving import REVIVABLE
 from ovdebug.runners.pipelines.building import TEXT_KINDS
 from ovdebug.text import counted
+from ovdebug.tokens.chat import Chat
 
 # Each method with the arguments that it must have.
 _METHODS = {
@@ -30,8 +33,14 @@ _METHODS = {
     "set_generation_config": ("config",),
     "set_chat_template": ("template",),
 }
+_TYPES: dict[str, Any] = {
+    "inputs": str | Chat | np.ndarray | Native,
+    **dict.fromkeys(("generation_config", "config", "streamer", "adapters", "structured_output_config"), Native),
+    **dict.fromkeys(("request_id", "count", "call"), int),
+    **dict.fromkeys(("system_message", "template"), str),
+    **dict.fromkeys(("stop_strings", "stop_token_ids"), set | list),
+}
 _OPTIONAL = ("generation_config", "streamer", "system_message")
-_NUMBERED = (*ASKING, "embed", "rerank", "start_embed", "start_rerank")
 _NEVER = ("extensions", "enable_save_ov_model", "config", "tokenizer_properties", "vision_encoder_properties")
 # Such a value names no place outside the worker's own folder.
 _WORD = re.compile(r"(?!.*\.\.)[\w+=,. -]*")
@@ -61,10 +70,10 @@ def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[str]]
     """Return the pipelines that can be replayed, and a sentence on each that cannot. `model` is where it has moved."""
     builds = {entry.pipeline: entry for entry in case.entries if entry.method == BUILD}
     moved = _moved({entry.setup.model for entry in builds.values() if entry.setup.kind in TEXT_KINDS}, model)
-    found, refused = {}, []
+    found, refused = {}, [f"The case is incomplete: {case.failure}"] if case.failure else []
     for number, entry in builds.items():
         if why := _refusal(entry, moved):
-            calls = sum(one.pipeline == number and one.method.startswith(_NUMBERED) for one in case.entries)
+            calls = sum(one.pipeline == number and one.method.startswith(NUMBERED) for one in case.entries)
             refused.append(
                 f"Pipeline {number}, a {entry.setup.kind} with {counted(calls, 'call')}, was not replayed: {why}."
             )
@@ -88,7 +97,7 @@ def _numbered(case: Case) -> Iterator[tuple[int, Entry]]:
     for entry in case.entries:
         if entry.method != BUILD:
             yield number, entry
-            number += entry.method.startswith(_NUMBERED)
+            number += entry.method.startswith(NUMBERED)
 
 
 def _refusal(build: Entry, moved: dict[str, str]) -> str | None:
@@ -115,6 +124,18 @@ def _moved(models: set[str], model: Path | None) -> dict[str, str]:
             "stands for. Put all but one where the script had them."
         )
     return dict.fromkeys(gone, str(model.absolute()))
+
+
+def _well_typed(arguments: dict[str, Any]) -> bool:
+    empty = defaults("GenerationConfig")
+    for key, value in arguments.items():
+        items = value if isinstance(value, list) and key in ("inputs", "generation_config") else [value]
+        wanted = _TYPES.get(key) or (int | float if isinstance(empty.get(key), int | float) else object)
+        if not items or not all(isinstance(item, wanted) for item in items):
+            return False
+        if key in ("generation_config", "config") and not all(_well_typed(item.fields) for item in items):
+            return False
+    return True
 
 
 def _is_remote(path: str) -> bool:
@@ -147,7 +168,7 @@ class _Screen:
         needed, known = _METHODS.get(entry.method), (*_OPTIONAL, *defaults("GenerationConfig"))
         label = f"call {number}" if entry.method in ASKING else entry.method
         arguments = self._values(entry.arguments, f" of {label}")
-        if needed is None or not {*needed} <= {*arguments} or entry.refused:
+        if needed is None or not {*needed} <= {*arguments} or entry.refused or not _well_typed(arguments):
             self.omitted.append(f"{label} ({entry.error or 'its method or arguments are not those of a text model'})")
             return None
         self.omitted += [f"the argument {key} of {label}" for key in arguments if key not in (*needed, *known)]

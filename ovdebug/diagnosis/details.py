@@ -42,6 +42,8 @@ def wrong_reply(plainest: Plainest, request: Request, steps: int, result: Diagno
         first_difference(actual.tokens, expected.tokens),
         "The reference's reply above is the plainest pipeline's.",
     )
+    if step is None:
+        return result
     return replace(result, actual=actual, expected=expected, first_divergent_step=step, notes=(note,))
 
 

@@ -22,6 +22,7 @@ from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
 
 _LARGE_TRACE = 1e9
+_CHOOSING = (*GREEDY, "temperature", "top_k", "top_p", "min_p", "rng_seed", "structured_output_config")
 _STOPPING = ("ignore_eos", "stop_strings", "stop_token_ids", "eos_token_id", "max_length")
 
 
@@ -30,10 +31,12 @@ def lower_request(rung: CallsRung, index: int, steps: int) -> Request:
     own, settings = rung.plainest.own, dict(rung.asked[index].settings)
     if rung.subject.is_case:
         # What a script has chosen is meant. What it took from the model's files may be a fault.
-        chose = any(settings[key] != own[key] for key in (*GREEDY, "structured_output_config"))
+        given = rung.subject.workload.calls[rung.asked[index].place].arguments
+        chose = any(key in given or settings[key] != own[key] for key in _CHOOSING)
         settings |= (GREEDY if chose else {}) | {key: own[key] for key in _STOPPING}
     settings |= {"adapters": None, "structured_output_config": None}
-    return replace(rung.judged[index], settings=settings | {"max_new_tokens": min(settings["max_new_tokens"], steps)})
+    settings["max_new_tokens"] = max(min(settings["max_new_tokens"], steps), 1)
+    return replace(rung.judged[index], settings=settings)
 
 
 def question_key(request: Request) -> str:

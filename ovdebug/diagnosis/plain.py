@@ -1,6 +1,6 @@
 """The ladder for any IR that is run once on given inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,14 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.ir import Graph
-from ovdebug.kinds.plain import plain_example
+from ovdebug.kinds.plain import PlainExample, plain_example
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Reference
 from ovdebug.runners.inputs import read_inputs
 from ovdebug.runners.plain import checked_inputs
 from ovdebug.text import listing
 
+_RANDOM = ("RandomUniform", "Multinomial")
 _RUNNING = "Running the model as it is"
 
 
@@ -36,23 +37,38 @@ def diagnose_plain(
     )
     if texts := [name for name, values in inputs.items() if values.dtype.kind in "US"]:
         raise OvdebugError(f"The input {texts[0]!r} is text. `diagnose` takes numbers; look at this model with `run`.")
+    if inputs and not any(values.size for values in inputs.values()):
+        raise OvdebugError("The inputs are empty, so nothing can be compared. Give some values.")
     trace = lab.run(_RUNNING, setup, Workload.of("infer", inputs=inputs))
     example = plain_example(lab, reference, inputs, {name: trace[0, name] for name in graph.outputs})
     outputs, run = example.measure(lab, setup, _RUNNING)
     is_self = isinstance(reference, Export) and reference.xml.samefile(setup.model)
     inquiry = Inquiry(lab=lab, subject=setup, example=example, is_self=is_self, outputs=outputs, run=run)
     spoilt = [name for name, values in inputs.items() if values.dtype.kind == "f" and np.isnan(values).any()]
-    if spoilt:
+    if spoilt and not inquiry.gap.finite:
         evidence, advice = (f"{listing(spoilt)} holds NaN before any op has run.",), "Look at what made that input."
-        return replace(
-            blank,
-            findings=(
-                Finding("input", "an input is not a number", evidence, advice, origin="application", rank=Rank.INPUT),
-            ),
-        )
+        finding = Finding("input", "an input is not a number", evidence, advice, origin="application", rank=Rank.INPUT)
+        return replace(blank, findings=(finding,))
+    inquiry.notes += [f"The input {name} holds NaN, which does not reach the outputs." for name in spoilt]
     inquiry.findings += repetition.ask(inquiry)
+    if inquiry.findings and (drawing := [node.name for node in graph.nodes if node.type in _RANDOM]):
+        raise OvdebugError(
+            f"{listing(drawing)} draws other random numbers in each run, so no two runs can be compared. "
+            "Give it a seed, or make its values an input."
+        )
+    inquiry.findings += _ask_of_outputs(inquiry, example)
     result = ladder.climb(inquiry, blank)
     lone = [name for name, partner in zip(example.names, example.expected, strict=True) if partner is None]
-    unchecked: tuple[str, ...] = (f"The reference has no partner for these outputs: {listing(lone)}.",) if lone else ()
-    unchecked += () if result.layers else ("No layer was judged.",)
-    return replace(result, unchecked=unchecked, notes=(*result.notes, *unchecked[: bool(lone)]))
+    unchecked = [f"The reference has no partner for these outputs: {listing(lone)}."] * bool(lone)
+    unchecked += ["No layer was judged."] * (not result.layers)
+    return replace(result, unchecked=tuple(unchecked))
+
+
+def _ask_of_outputs(inquiry: Inquiry, example: PlainExample) -> Iterator[Finding]:
+    for name, ours, theirs in zip(example.names, inquiry.outputs, example.expected, strict=True):
+        if theirs is not None and ours.shape != theirs.shape:
+            evidence = (f"It is {list(ours.shape)}, and the reference's is {list(theirs.shape)}.",)
+            advice = "Check that the reference is the model that this one was exported from."
+            yield Finding("unknown", f"the output {name} has another shape", evidence, advice, rank=Rank.SYMPTOM)
+        elif ours.dtype.kind == "f" and np.isinf(ours).any() and inquiry.gap.finite:
+            inquiry.notes.append(f"The output {name} holds Inf, as the reference's does.")

@@ -63,8 +63,7 @@ def case_subjects(
         raise OvdebugError(
             f"{case.folder} is damaged: an entry does not hold what it should ({error!r}). Capture the script again."
         ) from error
-    facts = [one for one in dict(case.machine.get("devices") or {}).values() if isinstance(one, dict)]
-    types = tuple(str(one.get("INFERENCE_PRECISION_HINT")) for one in facts)
+    types = tuple(str(facts.get("INFERENCE_PRECISION_HINT")) for facts in case.devices)
     subjects = []
     for one in found:
         if (only is not None and only not in one.numbers) or (not one.numbers and one.built and one.built.finished):

@@ -45,16 +45,15 @@ def run_pipeline(
     bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str] | None, tokens: list[int] | None, hook: Hook
 ) -> None:
     """A tapped pipeline has no prefix cache, so it is kept where the calls leave no other trace in it either."""
-    tapped = taps is not None or setup.emulate is not None
     alone = all(call.method == "generate" and not isinstance(call.arguments["inputs"], Chat) for call in workload.calls)
-    keep = tapped and alone and "scheduler_config" not in setup.properties
+    keep = taps is not None and alone and "scheduler_config" not in setup.properties
     with ExitStack() as stack:
         if not keep:
             bench.release()
             stack.callback(bench.release)
         shares_tokenizer = all(call.method != "set_chat_template" for call in workload.calls)
-        build = partial(_build, bench, setup, list(taps or ()) if tapped else None, shares_tokenizer, stack)
-        built = bench.hold((setup, list(taps or ())), build)
+        build = partial(_build, bench, setup, taps, shares_tokenizer, stack)
+        built = bench.hold((setup, taps), build)
         if tokens is None:
             _Replay(bench, setup, built).play(workload, hook)
             return
@@ -66,15 +65,19 @@ def run_pipeline(
             raise OvdebugError(f"GenAI's plainest pipeline fails: {native_reason(error)}.") from error
 
 
-def _build(bench: Bench, setup: Setup, taps: list[str] | None, shares_tokenizer: bool, stack: ExitStack) -> _Build:
+def _build(bench: Bench, setup: Setup, taps: Sequence[str] | None, shares_tokenizer: bool, stack: ExitStack) -> _Build:
     revive, kind = Reviver(bench.kept), getattr(genai, setup.kind)
     properties = revive(_with_copied_caches(setup.properties, bench, stack))
     if shares_tokenizer and "CACHE_DIR" not in properties and not is_gguf(Path(setup.model)):
         properties.setdefault("tokenizer", bench.export(setup.model).tokenizer)
-    if taps is not None:
+    if taps is not None or setup.emulate:
+        # Emulation needs taps, but the user's own pipeline keeps the prefix cache that GenAI would give it.
+        properties["prefix_caching"] = (
+            taps is None and setup.kind == "LLMPipeline" and "scheduler_config" not in properties
+        )
         built, export = _Build(None, revive), bench.export(setup.model)
         opened = open_pipeline(
-            kind, export, setup.device, taps=taps, hooks=bench.relay, emulate=setup.emulate, **properties
+            kind, export, setup.device, taps=taps or (), hooks=bench.relay, emulate=setup.emulate, **properties
         )
         built.pipeline = built.stack.enter_context(opened)
         return built
@@ -115,6 +118,7 @@ class _Replay:
         self._bench, self._setup, self._pipeline, self._revive = bench, setup, built.pipeline, built.revive
         self._conversation = Conversation()
         self._results: list[tuple[Run, list[float]]] = []
+        self._added: list[int] = []
         self._handles: dict[int, tuple[Any, Run]] = {}
 
     def play(self, workload: Workload, hook: Hook) -> None:
@@ -124,9 +128,7 @@ class _Replay:
                 self._make(call)
         self._steps(None)
         for handle, run in self._handles.values():
-            outputs = handle.read_all() if handle.can_read() else []
-            run.sequences = [Tokens([], list(outputs[0].generated_ids) if outputs else [])]
-            run.text = [self._pipeline.get_tokenizer().decode(run.sequences[0].tokens) if outputs else ""]
+            self._read(handle, run)
         for run, scores in self._results:
             hook(Event("output", SCORES, 0, np.array(scores, np.float32), run, ends_step=True))
 
@@ -138,7 +140,9 @@ class _Replay:
             self._steps(arguments["count"])
         elif method in ("stop", "cancel"):
             if arguments["call"] in self._handles:
-                getattr(self._handles[arguments["call"]][0], method)()
+                handle, run = self._handles.pop(arguments["call"])
+                self._read(handle, run)
+                getattr(handle, method)()
         elif method == "set_generation_config":
             pipeline.set_generation_config(*arguments.values())
         else:
@@ -157,6 +161,7 @@ class _Replay:
             if method == "add_request":
                 handle = pipeline.add_request(arguments["request_id"], inputs, config)
                 self._handles[number] = handle, run
+                self._added.append(number)
             else:
                 call = LiveCall(method, (inputs,) if config is None else (inputs, config), arguments)
                 run, scores = self._generate(call, run)
@@ -172,18 +177,30 @@ class _Replay:
             call = with_ids(pipeline, call, prompts)
         replies = generate(pipeline, pipeline.generate, call, len(prompts), partial(self._bench.reached, run.number))
         if not replies.cancelled:
-            self._conversation.answered(prompts[0], replies.texts[0])
+            self._conversation.answered(prompts[0], replies.texts[0], None)
         run = getattr(pipeline, "last_run", run)
         fed = [one.prompt_ids for one in run.sequences] + [[]] * len(prompts)
         run.sequences = [Tokens(ids, tokens) for ids, tokens in zip(fed, replies.tokens or (), strict=False)]
         run.text = replies.texts
         return run, replies.scores
 
+    def _read(self, handle: Any, run: Run) -> None:
+        """Note what a request has generated so far. `read_all` would wait for one that is running."""
+        tokens: list[int] = []
+        while handle.can_read():
+            running = handle.get_status() == genai.GenerationStatus.RUNNING
+            outputs = list(handle.read().values()) if running else handle.read_all()
+            tokens += outputs[0].generated_ids if outputs else []
+        run.sequences, run.text = (
+            [Tokens([], tokens)],
+            [self._pipeline.get_tokenizer().decode(tokens) if tokens else ""],
+        )
+
     def _steps(self, count: int | None) -> None:
         """Step this often, or until every request has ended."""
         done = 0
-        while self._handles and done != count and self._pipeline.has_non_finished_requests():
-            self._bench.reached(max(self._handles), done)
+        while self._added and done != count and self._pipeline.has_non_finished_requests():
+            self._bench.reached(self._added[-1], done)
             try:
                 self._pipeline.step()
             except RuntimeError as error:

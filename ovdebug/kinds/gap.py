@@ -92,7 +92,11 @@ def _step(actual: np.ndarray, expected: np.ndarray) -> tuple[float, float, bool,
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     if actual.shape != expected.shape:
         return 1.0  # A shape that depends on the values: as wrong as an output of zeros.
-    if (parts := _finite_parts(actual, expected)) is None:
+    if actual.dtype.kind in "iub":
+        # Ids and classes are right or wrong. This is the relative L2 error of their one-hot form, nearly.
+        return float(np.sqrt(np.mean(actual != expected)))
+    alike = np.isinf(expected) & (actual == expected)
+    if (parts := _finite_parts(actual[~alike], expected[~alike])) is None:
         return math.inf
     error, size = float(np.linalg.norm(parts[0] - parts[1])), float(np.linalg.norm(parts[1]))
     return error / size if size else float(error > 0)

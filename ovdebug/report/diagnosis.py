@@ -47,7 +47,7 @@ def _texts(result: Diagnosis) -> str:
     ending = f"The model ended at {result.actual.ended}."
     if step is None:
         same = f"The {len(result.expected.tokens)} tokens are the same. {ending}"
-        return f"  both       {_marked(result.actual, None)}\n  {same}"
+        return f"  both       {_marked(result.actual, None)}\n{_wrap(same, '  ', '  ')}"
     sides = (("model", result.actual), ("reference", result.expected))
     lines = [f"  {label:<10} {_marked(reply, step)}" for label, reply in sides]
     return "\n".join([*lines, _wrap(f"They part at step {step}, marked >>>. {ending}", "  ", "  ")])

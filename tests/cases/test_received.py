@@ -97,3 +97,16 @@ def test_a_damaged_case_names_its_file(case, name, content, message):
     (case / name).unlink() if content is None else (case / name).write_text(content)
     with pytest.raises(od.OvdebugError, match=message):
         read_case(case)
+
+
+@pytest.mark.parametrize("change", [{"max_new_tokens": "6"}, {"inputs": 5}, {"inputs": []}, {"generation_config": {}}])
+def test_a_call_with_arguments_of_the_wrong_type_is_named(case, tiny, change):
+    edit(case, 2, lambda entry: entry["arguments"].update(change))
+    [pipeline], _ = screen(read_case(case), tiny)
+    assert (pipeline.numbers, pipeline.omitted[0][:6]) == ([1, 2], "call 0")
+
+
+def test_a_call_of_no_pipeline_is_refused(case):
+    edit(case, 2, lambda entry: entry.update(pipeline=7))
+    with pytest.raises(od.OvdebugError, match=r"00002\.json.*never built"):
+        read_case(case)

@@ -119,10 +119,14 @@ def test_padding_that_a_script_feeds_without_its_mask_is_the_scripts_fault(tiny,
     assert said(od.diagnose(tmp_path / "case")) == [("input", None, "application", 0, False)]
 
 
-def test_beams_that_read_the_wrong_cache_are_found_by_their_score(tiny, tmp_path):
+@pytest.mark.parametrize("in_chat", [False, True])
+def test_beams_that_read_the_wrong_cache_are_found_by_their_score(in_chat, tiny, tmp_path):
     broken = plants.edit_graph(tiny, tmp_path / "m", plants.beams_keep_their_own_cache)
     with od.capture(tmp_path / "case"):
-        llm(broken, ATTENTION_BACKEND="SDPA", **F32).generate(PROMPT, max_new_tokens=12, num_beams=4)
+        pipe = llm(broken, ATTENTION_BACKEND="SDPA", **F32)
+        if in_chat:
+            pipe.start_chat()
+        pipe.generate(PROMPT, max_new_tokens=12, num_beams=4)
     [finding] = od.diagnose(tmp_path / "case").findings
     assert (finding.cause, finding.setting, finding.confirmed) == ("pipeline", "num_beams", True)
 
@@ -239,3 +243,57 @@ def test_the_precision_of_half_the_cache_is_a_setting_and_no_layers_fault(half, 
     result = od.diagnose(tiny, reference=tiny_reference, **F32, **{setting: "u4"})
     assert said(result)[0] == ("runtime-setting", setting, "application", None, True)
     assert {one.cause for one in result.findings} <= {"runtime-setting", "near-tie"}
+
+
+def only_a_temperature(model, work):
+    folder = plants.edit_json(model, work / "m", "generation_config.json", do_sample=True, repetition_penalty=1.1)
+    llm(folder, **F32).generate(PROMPT, temperature=0.3, max_new_tokens=4)
+
+
+def a_dropped_handle(model, work):
+    pipe, config = (
+        genai.ContinuousBatchingPipeline(model, scheduler(), "CPU", F32),
+        genai.GenerationConfig(max_new_tokens=6),
+    )
+    pipe.add_request(0, PROMPT, config)
+    pipe.step()
+    pipe.generate([PROMPT], [config])
+
+
+def ids_in_a_chat(model, work):
+    pipe = llm(model, ATTENTION_BACKEND="SDPA", **F32)
+    pipe.start_chat()
+    for prompt in PROMPTS:
+        pipe.generate(pipe.get_tokenizer().encode(prompt), max_new_tokens=4)
+
+
+def odd_limits(model, work):
+    llm(model, **F32).generate(PROMPT, max_new_tokens=0, echo=True)
+    llm(model, ATTENTION_BACKEND="SDPA", **F32).generate(PROMPTS, max_length=36)
+
+
+@pytest.mark.parametrize("script", [only_a_temperature, a_dropped_handle, ids_in_a_chat, odd_limits])
+def test_less_usual_scripts_are_healthy_too(script, tiny, tmp_path):
+    with od.capture(tmp_path / "case"):
+        script(tiny, tmp_path)
+    result = od.diagnose(tmp_path / "case", max_new_tokens=3)
+    assert said(result) == []
+    assert not [note for note in result.unchecked if "not judged" in note]
+
+
+def test_settings_that_genai_refuses_are_the_scripts_and_later_calls_are_checked(tiny, tmp_path):
+    with od.capture(tmp_path / "case"):
+        pipe = llm(tiny, **F32)
+        with pytest.raises(RuntimeError):
+            pipe.generate(PROMPT, max_new_tokens=3, num_beams=2, num_return_sequences=5)
+        pipe.generate("Hi", max_new_tokens=3)
+    result = od.diagnose(tmp_path / "case")
+    assert (said(result), result.calls_checked) == ([("generation-config", None, "application", 0, False)], 2)
+
+
+def test_emulation_keeps_the_scripts_prefix_cache(tiny, tmp_path):
+    with od.capture(tmp_path / "case"):
+        change_adapter(tiny, tmp_path, 0.3, **F32)
+    assert (
+        od.diagnose(tmp_path / "case", emulate="f16", max_new_tokens=2).findings[0].setting == "enable_prefix_caching"
+    )

@@ -109,7 +109,8 @@ def test_attention_with_a_row_that_is_all_masked_is_not_called_healthy(tmp_path)
 
 
 def test_an_input_that_is_not_a_number_is_the_applications_fault(tmp_path):
-    result = od.diagnose(perceptron(tmp_path / "m.xml"), inputs={"x": X * np.nan})
+    x = ops.parameter([3, 8], ov.Type.f32, name="x")
+    result = od.diagnose(save(tmp_path / "m.xml", [ops.negative(x)], [x]), inputs={"x": X * np.nan})
     assert said(result) == [("input", None, "application", False)]
 
 
@@ -123,3 +124,36 @@ def test_a_reference_with_nothing_in_common_is_refused(tmp_path):
     )
     assert_refused(ovdebug("diagnose", model, "--input", f"z={tmp_path / 'x.npy'}"), "no input 'z'")
     assert_refused(ovdebug("diagnose", model, "-p", "Hi"), "--input")
+
+
+def test_a_model_with_quantised_activations_gets_no_blame(tmp_path):
+    import nncf
+
+    x = hidden = ops.parameter([-1, 64], ov.Type.f32, name="x")
+    for weight in RANDOM.normal(0, 0.2, (5, 65, 64)).astype(np.float32):
+        hidden = ops.relu(ops.add(ops.matmul(hidden, weight[1:], False, True), weight[:1]))
+    source, rows = save(tmp_path / "a.xml", [hidden], [x]), RANDOM.normal(size=(20, 4, 64)).astype(np.float32)
+    ov.save_model(nncf.quantize(ov.Core().read_model(source), nncf.Dataset(list(rows))), tmp_path / "b.xml")
+    for reference in (None, source):
+        assert said(od.diagnose(tmp_path / "b.xml", inputs={"x": rows[0]}, reference=reference, **F32)) == []
+
+
+def test_ids_are_right_or_wrong_however_large_they_are(tmp_path):
+    def shifted(name, by):
+        x = ops.parameter([4], ov.Type.i32, name="x")
+        return save(tmp_path / name, [ops.add(x, np.int32(by))], [x])
+
+    assert not od.diagnose(
+        shifted("a.xml", 50001), inputs={"x": [1, 2, 3, 4]}, reference=shifted("b.xml", 50000)
+    ).healthy
+
+
+def test_inf_on_both_sides_is_noted_and_random_numbers_are_refused(tmp_path):
+    x = ops.parameter([3, 8], ov.Type.f32, name="x")
+    result = od.diagnose(
+        save(tmp_path / "a.xml", [ops.divide(np.float32(1), ops.relu(x))], [x]), inputs={"x": X}, **F32
+    )
+    assert (result.healthy, "holds Inf" in " ".join(result.notes)) == (True, True)
+    noise = ops.random_uniform(np.int64([3, 8]), np.float32(0), np.float32(1), "f32")
+    with pytest.raises(od.OvdebugError, match="random numbers"):
+        od.diagnose(save(tmp_path / "b.xml", [ops.add(x, noise)], [x]), inputs={"x": X})

@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from ovdebug.cases.folder import Entry
-from ovdebug.diagnosis.calls.symptoms import Judge
+from ovdebug.diagnosis.calls.symptoms import Judge, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.subjects import TextSubject
 from ovdebug.experiments.data import Native
 from ovdebug.kinds.text.requests import Request
 from ovdebug.text import first_difference
+from ovdebug.tokens.logits import top_ids
 
 # A character can be spread over four tokens, so a difference in the text may come from one of the three before.
 _SPLIT = 3
+# How many of the likeliest tokens are tried as the one that the script took.
+_RIVALS = 20
 _ADVICE = "Run the script again. If it answers as it did, diagnose on its machine: what differs is not in the case."
 
 
@@ -75,13 +78,10 @@ def ask(entry: Entry, request: Request, judge: Judge) -> Finding | None:
         step = next(parted, len(tokens) - 1)
     else:
         step = min(first_difference(tokens, theirs) or 0, len(tokens) - 1)
-    if tokens:
-        followed = judge.follow(request, tokens)
-        steps = range(max(step - _SPLIT * isinstance(theirs, str), 0), step + 1)
-        # Only a token that ends inside a character can have hidden the difference until later.
-        steps = [n for n in steps if n == step or decode(tokens[: n + 1]).endswith("\ufffd")]  # type: ignore[assignment]
-        if any(followed.margins[n] <= followed.limits[n] for n in steps):
-            return None
+    # Only a token that ends inside a character can have hidden the difference until later.
+    split = [n for n in range(max(step - _SPLIT, 0), step) if decode(tokens[: n + 1]).endswith("\ufffd")]
+    if tokens and any(_is_tie(judge, request, tokens, n, theirs) for n in (step, *split)):
+        return None
     text = theirs if isinstance(theirs, str) else decode(theirs)
     evidence = (
         f"The script got {text[:120]!r}.",
@@ -90,3 +90,23 @@ def ask(entry: Entry, request: Request, judge: Judge) -> Finding | None:
     return Finding(
         "unknown", "the script got another reply than its replay gives", evidence, _ADVICE, rank=Rank.SYMPTOM
     )
+
+
+def failed_replay(symptom: Symptom) -> Finding:
+    evidence = ("The script got a reply.", f"In the replay, {symptom.evidence}")
+    return Finding("unknown", "the replay fails where the script did not", evidence, _ADVICE, rank=Rank.SYMPTOM)
+
+
+def _is_tie(judge: Judge, request: Request, tokens: list[int], step: int, theirs: str | list[int]) -> bool:
+    """Whether a token that the script can have taken at this step is within rounding of the best."""
+    limit, decode = judge.follow(request, tokens).limits[step], judge.plainest.tokenizer.decode
+    row = judge.plainest.follow(request, tokens[: step + 1])[step, "logits"][0, -1]
+    rivals = [one for one in top_ids(row, _RIVALS) if row.max() - row[one] <= limit and one != tokens[step]]
+    if not isinstance(theirs, str):
+        return any(theirs[step : step + 1] == [one] for one in rivals)
+    for text, one in ((decode([*tokens[:step], one]), one) for one in rivals):
+        whole = text.rstrip("\ufffd")
+        goes_on = whole == text or not theirs[len(whole) : len(whole) + 1].isascii()
+        if theirs == text if request.has_stopped([one]) else theirs.startswith(whole) and goes_on:
+            return True
+    return False

@@ -2,12 +2,15 @@
 
 import sys
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
 
 from ovdebug.diagnosis.calls import captured
 from ovdebug.diagnosis.calls.differences import Attempt, scheduler_of
 from ovdebug.diagnosis.calls.search import Search, crash_symptom
 from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.layers.stage import PRECISION
 from ovdebug.diagnosis.subjects import TextSubject
 from ovdebug.errors import OvdebugError
@@ -62,6 +65,12 @@ class CallsRung:
         request, judge = self.judged[index], self._judge
         symptom = judge.symptom(request)
         attempt = Attempt.of(self._setup, self._workload, request.place, request.row)
+        if symptom and symptom.sign == Sign.ERROR and (finding := self._of_error(request, symptom)):
+            return finding
+        if symptom and request.in_chat and isinstance(request.prompt, list) and self._fell_back():
+            symptom = Symptom(Sign.UNJUDGED, "it gives ids in a chat, and only SDPA adds those to a history")
+        if symptom is None and (finding := self._of_beams_in_a_chat(self.asked[index])):
+            return finding
         if symptom is None or (symptom.sign == Sign.TIE and not self.plainest.tapped):
             self.sound.add(index)
         if symptom and symptom.sign == Sign.UNJUDGED:
@@ -74,20 +83,54 @@ class CallsRung:
             return self._explain(judge, attempt, request, symptom)
         return self._against_captured(index)
 
+    def _of_error(self, request: Request, symptom: Symptom) -> Finding | None:
+        """Return a finding for an error that needs no search."""
+        entry, call = self.subject.entry(request.call), self._call(request)
+        if self.subject.is_exact and entry and entry.finished and not entry.error and entry.method == "generate":
+            return replace(captured.failed_replay(symptom), call=call)
+        if not request.is_valid():
+            advice, summary = "Mend the arguments of generate.", "GenAI refuses the generation settings"
+            return Finding(
+                "generation-config",
+                summary,
+                (symptom.evidence,),
+                advice,
+                origin="application",
+                call=call,
+                rank=Rank.SETTING,
+            )
+        return None
+
+    def _of_beams_in_a_chat(self, asked: Request) -> Finding | None:
+        """In a chat, GenAI gives no tokens for beams. The chat was judged on its twin, and the beams are without it."""
+        if not (_has_plain_beams(asked) and asked.answer and asked.answer.tokens is None):
+            return None
+        ids = self.plainest.ids(asked)
+        alone = replace(asked, prompt=ids, in_chat=False, place=0, answer=self.plainest.answer(asked))
+        if (symptom := self._judge.symptom(alone)) is None or symptom.sign != Sign.WRONG:
+            return None
+        setup = self.plainest.pipeline.changed(adapters=asked.adapters and self.plainest.adapters)
+        return self._explain(
+            self._judge, Attempt.of(setup, alone.alone(np.array([ids], np.int64)), 0, 0), alone, symptom
+        )
+
     def _run(self, doing: str, setup: Setup, workload: Workload) -> list[Request]:
         return requests(setup, workload, self.plainest.own, answers(self.plainest.lab.run(doing, setup, workload)))
 
     def _greedy_twin(self) -> Workload:
-        calls, empty = list(self._workload.calls), defaults("GenerationConfig")
+        calls = list(self._workload.calls)
         for one in self.asked:
-            settings = one.settings
-            other = one.choosing | {key: settings[key] for key in _SHAPING if settings[key] != empty[key]}
-            plain_beams = {*other} == {"num_beams"} and not (settings["stop_strings"] or one.grammar)
-            if not other or plain_beams or not one.answer or one.answer.error:
+            other = _not_greedy(one)
+            if (
+                not other
+                or not one.answer
+                or one.answer.error
+                or (_has_plain_beams(one) and one.answer.tokens is not None)
+            ):
                 continue
             # A greedy reply may never end, so it gets the length of the real one.
             replies = [row.answer for row in self.asked if row.call == one.call and row.answer]
-            length = min(max(1, *(len(reply.tokens or reply.text) for reply in replies)), settings["max_new_tokens"])
+            length = max(min(max(len(x.tokens or x.text) for x in replies), one.settings["max_new_tokens"]), 1)
             calls[one.place] = with_settings(calls[one.place], **GREEDY, max_new_tokens=length)
             if self.subject.is_case:
                 self.unchecked.append(
@@ -166,7 +209,7 @@ class CallsRung:
             symptom = replace(symptom, evidence=f"Prompt {request.row} of the batch: {symptom.evidence}")
         paged = self._is_paged(crashed=symptom.sign == Sign.CRASH)
         finding = Search(judge, paged).explain(attempt, request, symptom, self.subject.number)
-        return replace(finding, call=self.subject.number(request.call) if self.subject.is_case else None)
+        return replace(finding, call=self._call(request))
 
     def _explain_crash(self, death: WorkerDied) -> Finding:
         setup, workload = self._setup, self._workload
@@ -188,5 +231,23 @@ class CallsRung:
             return asked != "SDPA"
         return self.plainest.follow(replace(self.judged[0], prompt=[0]), [0]).run.backend == "PA"
 
+    def _fell_back(self) -> bool:
+        return (
+            asked_backend(self._setup.kind, self._setup.device, self._setup.properties) is None and not self._is_paged()
+        )
+
+    def _call(self, request: Request) -> int | None:
+        return self.subject.number(request.call) if self.subject.is_case else None
+
     def _name(self, request: Request) -> str:
         return f"Call {self.subject.number(request.call)}" if self.subject.is_case else "The reply"
+
+
+def _not_greedy(request: Request) -> dict[str, Any]:
+    settings, empty = request.settings, defaults("GenerationConfig")
+    return request.choosing | {key: settings[key] for key in _SHAPING if settings[key] != empty[key]}
+
+
+def _has_plain_beams(request: Request) -> bool:
+    """Whether a beam's score is no more than its tokens' log-probability."""
+    return {*_not_greedy(request)} == {"num_beams"} and not (request.settings["stop_strings"] or request.grammar)

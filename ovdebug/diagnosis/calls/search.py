@@ -127,6 +127,13 @@ def _finding(symptom: Symptom, needed: list[Difference], cure: Difference | None
     )
     if symptom.sign == Sign.CRASH:
         return replace(finding, cause="crash", rank=Rank.BLOCKING)
+    if symptom.sign == Sign.ERROR and all(one.setting != EARLIER_CALLS for one in needed):
+        # GenAI raises alike for its own faults and for a combination that it does not take.
+        advice = f"{cure.advice if cure else ''} If GenAI's message does not point at your arguments, report it."
+        finding = replace(finding, origin=None, advice=advice.strip())
+    elif [one.setting for one in needed] == ["num_beams"]:
+        # The plainest pipeline's beams are wrong too, by a fault of the IR, of the plugin or of GenAI.
+        finding = replace(finding, origin=None)
     if symptom.sign not in (Sign.SHORT, Sign.ERROR) or not any(one.is_room for one in needed):
         return finding
     return replace(
@@ -147,7 +154,7 @@ def _without_a_cause(symptom: Symptom, evidence: tuple[str, ...], repeats: bool,
         return Finding("crash", summary, evidence, f"Check the model's files and the free memory. {_REPORT}")
     if symptom.sign == Sign.ERROR and repeats:
         advice = "Check the generation settings and the properties."
-        return Finding("unknown", "GenAI's generate failed", evidence, advice, origin="application", rank=Rank.INPUT)
+        return Finding("unknown", "GenAI's generate failed", evidence, advice, rank=Rank.INPUT)
     if kind == "LLMPipeline" or not repeats:
         return Finding("unknown", summary, evidence, _REPORT, rank=Rank.SYMPTOM)
     advice = f"Try LLMPipeline. {_REPORT}"

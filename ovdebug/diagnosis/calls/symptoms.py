@@ -14,7 +14,7 @@ from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.runners.devices import HALF_CACHE_PRECISIONS
 from ovdebug.tensors.elements import element_type
 from ovdebug.text import counted, first_difference
-from ovdebug.tokens.logits import best_token, log_softmax, margin
+from ovdebug.tokens.logits import best_token, log_softmax
 from ovdebug.traces.event import Run
 
 # Two logits each carry the noise, and the largest of a reply's draws is a few times the typical one.
@@ -43,11 +43,10 @@ class Symptom:
 
 @dataclass(frozen=True)
 class Followed:
-    """By step: the plainest's best token, how far the taken one and the second are behind it, and what is a tie."""
+    """By step: the plainest's best token, how far the taken one is behind it, and what is a tie."""
 
     best: list[int]
     behind: np.ndarray
-    margins: np.ndarray
     limits: np.ndarray
     log_probability: float
 
@@ -66,13 +65,12 @@ class Judge:
         if answer.error:
             return Symptom(Sign.ERROR, f"GenAI raised: {answer.error}.")
         if answer.tokens is None:
-            same = answer.text == self.plainest.answer(request).text
-            return None if same else Symptom(Sign.UNJUDGED, "GenAI gives no tokens for beams in a chat")
+            return Symptom(Sign.UNJUDGED, "GenAI gave only text")
         found = self._of_tokens(request, answer, answer.tokens) if answer.tokens else None
         if found is None and request.is_cut_short(answer.tokens) and not request.ended_early:
-            whole = self.plainest.answer(request).tokens or []
+            whole = self.plainest.answer(request, max_new_tokens=len(answer.tokens) + 1).tokens or []
             if len(whole) > len(answer.tokens) and whole[: len(answer.tokens)] == answer.tokens:
-                evidence = f"It gave {counted(len(answer.tokens), 'token')}; the plainest pipeline gives {len(whole)}."
+                evidence = f"It gave {counted(len(answer.tokens), 'token')}, and the plainest pipeline goes on."
                 return Symptom(Sign.SHORT, evidence, len(answer.tokens))
         return found
 
@@ -85,14 +83,13 @@ class Judge:
                     (
                         best_token(row),
                         row.max() - row[token],
-                        margin(row),
                         tie * row[row != -np.inf].std(),
                         log_softmax(row)[token],
                     )
                     for row, token in zip(logits_of(trace, tokens), tokens, strict=True)
                 ]
-            best, behind, margins, limits, logs = (np.array(column) for column in zip(*steps, strict=True))
-            self._followed[key] = Followed(best.tolist(), behind, margins, limits, float(logs.sum()))
+            best, behind, limits, logs = (np.array(column) for column in zip(*steps, strict=True))
+            self._followed[key] = Followed(best.tolist(), behind, limits, float(logs.sum()))
             if len(tokens) > _KEPT_STEPS:
                 self.plainest.lab.forget(trace)
         return self._followed[key]
@@ -106,7 +103,7 @@ class Judge:
         rivals, behind = followed.best, followed.behind
         if request.grammar:
             # The grammar is known to allow only what one of the two took, and only up to where they part.
-            rivals = self.plainest.answer(request).tokens or []
+            rivals = self.plainest.answer(request, max_new_tokens=len(tokens)).tokens or []
             if (step := first_difference(tokens, rivals)) is None or step >= min(len(tokens), len(rivals)):
                 return None
             lead = behind[step] - self.follow(request, rivals).behind[step]

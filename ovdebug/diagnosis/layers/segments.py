@@ -28,6 +28,8 @@ class Segment:
     reads_cache: bool
     is_rotary: bool
     spans_blocks: bool
+    # Whether it holds a FakeQuantize, which cuts off what lies outside its calibrated range.
+    clips: bool
     ops: tuple[Op, ...]
 
 
@@ -82,9 +84,10 @@ def _segment(
         quantised,
         operand,
         bool(read),
-        "i8" if "FakeQuantize" in types else next((name for name in floats if name not in ("f32", "f64")), "f32"),
+        next((name for name in floats if name not in ("f32", "f64")), "f32"),
         "ReadValue" in types,
         bool(types & {"Sin", "Cos"}),
         len({block(weight.reader.module or "") for weight in read}) > 1,
+        "FakeQuantize" in types,
         () if has_modules else tuple(Op(node.name, node.type) for node in reversed(nodes) if node.type != "Parameter"),
     )

@@ -92,6 +92,7 @@ class Stage:
         types = [side.get(PRECISION) for side in sides]
         types += [cache] if (cache := reference.get(CACHE)) != "f16" else []
         types += [stored] if (stored := reference["weights"]) in ("f16", "bf16") else []
+        types += ["i8"] if self.survey.fake_quantised else []
         return agreement(types + ["i8" for side in sides if self.quantised and side.get(GROUP, "0") != "0"])
 
 

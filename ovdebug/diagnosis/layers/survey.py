@@ -1,6 +1,6 @@
 """The probe's jobs. A survey is a plain replay for accumulated error and range, and one for each layer's own error."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -47,6 +47,7 @@ class Traits:
     reads_cache: bool = False
     is_rotary: bool = False
     quantised: int = 0
+    clips: bool = False
     # Of an IR without modules: the ops between the values before and this one.
     ops: tuple[Op, ...] = ()
 
@@ -102,6 +103,8 @@ class Survey:
     non_finite: NonFinite | None = None
     properties: dict[str, str] = field(default_factory=dict)
     awq: bool = False
+    # Whether the graph rounds its activations. Such a model's biases are corrected too, so none of its ops is exact.
+    fake_quantised: bool = False
 
     @property
     def complete(self) -> bool:
@@ -126,6 +129,7 @@ def replay(
 def take_survey(bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording) -> Survey:
     probe, reference = open_probe(bench, setup), recording.open()
     survey = Survey(properties=probe.properties, awq=used_awq(probe.graph))
+    survey.fake_quantised = any(node.type == "FakeQuantize" for node in probe.graph.nodes)
     survey.modules = {key(point): point.layers[0].module for point in probe.points}
     survey.names = {layer.name for point in probe.points for layer in point.layers}
     paired: dict[Point, None] = {}
@@ -135,6 +139,8 @@ def take_survey(bench: Bench, setup: Setup, passes: list[ForwardPass], recording
             meter = _OwnError(find_segments(probe.graph, paired))
             survey.own_outputs = probe.run(passes, reference, {key(point) for point in paired}, meter)
             survey.readings = list(meter.readings.values())
+    for reading in survey.readings if survey.fake_quantised else ():
+        reading.traits, reading.explained = replace(reading.traits, constants="i8"), []
     return survey
 
 
@@ -212,7 +218,7 @@ def _traits(segment: Segment) -> Traits:
     coarsest = min((weight.type for weight in segment.quantised), key=lambda t: t.nbytes / t.size, default=None)
     storage, weight = (coarsest.storage, f"{coarsest.storage}, {coarsest.quantisation}") if coarsest else (None, "")
     ops = segment.has_weights, segment.constants, segment.reads_cache, segment.is_rotary
-    return Traits(storage, weight, *ops, len(segment.quantised), segment.ops)
+    return Traits(storage, weight, *ops, len(segment.quantised), segment.clips, segment.ops)
 
 
 def _rows(values: np.ndarray, point: Point, one: ForwardPass, by_vector: bool = False) -> np.ndarray:

@@ -109,6 +109,7 @@ def _against_prediction(reading: Reading, scale: float, floor: float, siblings: 
 def _ceiling(reading: Reading, settings: Sequence[Mapping[str, str]], with_weights: bool) -> float:
     traits = reading.traits
     types = [traits.constants, *([traits.storage] if traits.storage and with_weights else [])]
+    types += ["u4"] if traits.clips else []  # Calibration gives up rare values, which costs as much as 4 bits do.
     for side in settings:
         types.append(side.get("INFERENCE_PRECISION_HINT", "f32"))
         if side.get("weights") in ("f16", "bf16"):  # Export rounds the other constants to that type too.

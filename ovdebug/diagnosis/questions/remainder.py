@@ -18,7 +18,8 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
             measured,
             "No layer's own error stands out." if paired else "The reference has no layers to compare.",
         )
-        advice = "Record the reference with every layer (`ovdebug run --record DIR`), or try other inputs and --sweep."
+        advice = "Record the reference with every layer (`ovdebug run --record DIR`), or try other inputs"
+        advice += "." if inquiry.gap.kl is None else " and --sweep."
         summary = f"the {'outputs' if inquiry.gap.kl is None else 'logits'} differ, and no experiment says why"
         yield Finding("unknown", summary, evidence, advice, rank=Rank.UNEXPLAINED)
     elif isinstance(inquiry, TextInquiry) and not any(finding.rank < Rank.RISK for finding in inquiry.findings):

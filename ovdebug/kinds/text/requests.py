@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT, defaults
 from ovdebug.experiments.pipelines import SCORES
@@ -69,8 +70,19 @@ class Request:
         return bool(tokens) and tokens[-1] in self.settings["stop_token_ids"] and not self.settings["ignore_eos"]
 
     def is_cut_short(self, tokens: Sequence[int]) -> bool:
-        """Whether a reply has ended at neither a stop token nor the limit of new tokens."""
-        return len(tokens) < self.settings["max_new_tokens"] and not self.has_stopped(tokens)
+        """Whether a reply has ended at neither a stop token nor a limit. In a batch, `max_length` counts padding."""
+        limit, empty = self.settings["max_new_tokens"], defaults("GenerationConfig")
+        by_length = limit == empty["max_new_tokens"] and self.settings["max_length"] != empty["max_length"]
+        return len(tokens) < limit and not by_length and not self.has_stopped(tokens)
+
+    def is_valid(self) -> bool:
+        """Whether GenAI takes these settings at all."""
+        fields = {key: value for key, value in self.settings.items() if key != "adapters" and value is not None}
+        try:
+            Reviver()(Native("GenerationConfig", fields)).validate()
+        except (RuntimeError, OvdebugError):
+            return False
+        return True
 
     def alone(self, inputs: Any, **changes: Any) -> Workload:
         """Return the one plain call that asks the same."""
@@ -97,7 +109,7 @@ def answers(trace: Trace) -> list[list[Answer]]:
 
 def requests(setup: Setup, workload: Workload, own: Mapping[str, Any], got: Sequence[list[Answer]]) -> list[Request]:
     """`own` are the settings that the model comes with. `got` may end early; the requests after it have no answer."""
-    loaded, conversation = setup.properties.get("adapters"), Conversation()
+    loaded, conversation = setup.properties.get("adapters"), Conversation.of(setup.kind, setup.device, setup.properties)
     ended = {call.arguments["call"] for call in workload.calls if call.method in ("stop", "cancel")}
     found: list[Request] = []
     number = 0
@@ -129,7 +141,7 @@ def requests(setup: Setup, workload: Workload, own: Mapping[str, Any], got: Sequ
             early = bool(status) or number in ended
             found.append(Request(number, place, row, len(asked), prompt, settings, in_chat, early, answer))
         if in_chat and replies and not replies[0].error and status != "CANCEL":
-            conversation.answered(asked[0][0], replies[0].text)
+            conversation.answered(asked[0][0], replies[0].text, replies[0].tokens)
         number += 1
     return found
 

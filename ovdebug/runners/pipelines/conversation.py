@@ -1,10 +1,12 @@
 """What each sequence of a call asks, given the chat that its pipeline is in."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import openvino_genai as genai
 
+from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.tokens.chat import Chat, Prompt
 
@@ -16,9 +18,18 @@ class Conversation:
     messages: list[dict[str, Any]] | None = None
     # A template that was set on the pipeline's tokenizer.
     template: str = ""
+    # With SDPA, a chat that is given ids keeps those as its history. Paged attention takes each call alone.
+    keeps_ids: bool = False
+    ids: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, kind: str, device: str, properties: Mapping[str, Any]) -> "Conversation":
+        return cls(keeps_ids=asked_backend(kind, device, properties) == "SDPA")
 
     def note(self, method: str, text: str = "") -> None:
         """Follow a call that generates nothing. `text` is the system message or the template."""
+        if method in ("start_chat", "finish_chat"):
+            self.ids = []
         if method == "start_chat":
             self.messages = [{"role": "system", "content": text}] if text else []
         elif method == "finish_chat":
@@ -34,14 +45,16 @@ class Conversation:
             return [replace(Chat.of(inputs), template=self.template)]
         if isinstance(inputs, genai.TokenizedInputs):
             rows = zip(to_numpy(inputs.input_ids), to_numpy(inputs.attention_mask), strict=True)
-            return [ids[mask != 0].tolist() for ids, mask in rows]
+            return [self.ids + ids[mask != 0].tolist() for ids, mask in rows]
         if not isinstance(inputs, str):
-            return to_numpy(inputs).tolist()
+            return [self.ids + row for row in to_numpy(inputs).tolist()]
         if self.messages is None and not (self.template and chat_template):
             return [inputs]
         return [Chat([*(self.messages or ()), {"role": "user", "content": inputs}], template=self.template)]
 
-    def answered(self, prompt: Prompt, text: str) -> None:
+    def answered(self, prompt: Prompt, text: str, tokens: list[int] | None) -> None:
         """Add a turn that was not cancelled."""
         if self.messages is not None and isinstance(prompt, Chat):
             self.messages = [*prompt.messages, {"role": "assistant", "content": text}]
+        elif self.messages is not None and isinstance(prompt, list) and self.keeps_ids:
+            self.ids = prompt + (tokens or [])

@@ -44,7 +44,7 @@ class ReplaySession:
             )
         own = {key: value for key, value in properties.items() if key not in (*PIPELINE_PROPERTIES, "CACHE_DIR")}
         self._stepper = Stepper(self._export, device, taps=self._taps, hooks=self._forward, portable=True, **own)
-        self._properties = properties
+        self._properties, self.conversation = properties, Conversation.of(kind, device, properties)
         self.run.producer = kind
         self.run.backend = building.asked_backend(kind, device, properties) or "GenAI's choice"
         self.run.properties, self.run.weights = self._stepper.properties, self._stepper.run.weights
@@ -68,7 +68,7 @@ class ReplaySession:
         check_prompt_fits(self._device, self._properties, max(map(len, ids), default=0))
         replies = generate(pipeline, method, call, len(prompts))
         if not replies.cancelled:
-            self.conversation.answered(prompts[0], replies.texts[0])
+            self.conversation.answered(prompts[0], replies.texts[0], replies.tokens[0] if replies.tokens else None)
         tokens = replies.tokens
         if tokens is None and self.conversation.messages is None and not call.has_history:
             again = generate(pipeline, method, with_ids(pipeline, call, prompts), len(prompts))
