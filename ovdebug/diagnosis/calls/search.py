@@ -14,6 +14,8 @@ from ovdebug.text import joined
 
 # Each costs a build. Where none of the latest calls is enough alone, all the earlier ones are named.
 _SINGLE_CALLS_TRIED = 4
+# A try that ends in one of these, and not in the fault in question, has not shown that fault to be gone.
+_INCONCLUSIVE = (Sign.CRASH, Sign.ERROR, Sign.UNJUDGED)
 _REPORT = "Report it with `ovdebug env`."
 _SYMPTOMS = {
     Sign.CRASH: "the process crashes",
@@ -61,6 +63,8 @@ class Search:
                 seen = self.observe(attempt, doing, repeat)
             except OvdebugError:
                 return None  # It cannot be built, which says nothing of the fault.
+            if seen is not None and seen.sign not in faulty and seen.sign in _INCONCLUSIVE:
+                return None
             return seen is not None and seen.sign in faulty
 
         smallest = whole
@@ -91,7 +95,7 @@ class Search:
         if innocent:
             evidence.append(f"It stays without {joined([one.phrase for one in innocent], 'or')}.")
         if untried:
-            evidence.append(f"GenAI could not build it without {joined([one.phrase for one in untried], 'or')}.")
+            evidence.append(f"It could not be tried without {joined([one.phrase for one in untried], 'or')}.")
         cure = next((one for one in sorted(needed, key=lambda one: one.cost) if self._cures(one, whole, faulty)), None)
         if cure:
             evidence.append(f"With your calls as they are, but without {cure.phrase}, the reply is right.")
