@@ -1,7 +1,11 @@
-"""The one exception and the one warning that ovdebug raises."""
+"""The one exception that ovdebug raises, and its warnings."""
 
 import importlib.util
 import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class OvdebugError(Exception):
@@ -10,6 +14,28 @@ class OvdebugError(Exception):
 
 class OvdebugWarning(UserWarning):
     """Something was done differently than asked, or could not be known."""
+
+
+class TapWarning(OvdebugWarning):
+    """How a tapped run differs from the user's own. A diagnosis makes the user's calls untapped too."""
+
+
+@contextmanager
+def caveats() -> Iterator[list[str]]:
+    """Yield a list that gets ovdebug's warnings, in place of their being shown."""
+    said: list[str] = []
+    with warnings.catch_warnings():
+        show = warnings.showwarning
+
+        def keep(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+            said.append(str(message)) if issubclass(category, OvdebugWarning) else show(
+                message, category, *args, **kwargs
+            )
+
+        warnings.showwarning = keep
+        warnings.simplefilter("always", OvdebugWarning)
+        warnings.simplefilter("ignore", TapWarning)
+        yield said
 
 
 def require_hf(purpose: str, *modules: str) -> None:

@@ -1,6 +1,8 @@
-"""Writing files whole or not at all, under names that every operating system accepts."""
+"""Reading text, and writing files whole or not at all, under names that every operating system accepts."""
 
 import hashlib
+import io
+import json
 import os
 import re
 import shutil
@@ -32,6 +34,21 @@ def replacing(path: StrPath) -> Iterator[Path]:
         raise OvdebugError(
             f"Cannot write {target}: {error.strerror or error}. Free some space or choose another place."
         ) from error
+
+
+def as_text(stream: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:
+    """Decode a file or a pipe as UTF-8, or as the UTF-16 that PowerShell writes. All of users' text comes this way."""
+    return io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)[:4]), errors)
+
+
+def read_text(path: StrPath) -> str:
+    try:
+        with as_text(Path(path).open("rb")) as file:
+            return file.read()
+    except OSError as error:
+        raise OvdebugError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except UnicodeError as error:
+        raise OvdebugError(f"{path} is neither UTF-8 nor UTF-16. Save it as UTF-8.") from error
 
 
 def write_text(path: StrPath, text: str) -> None:

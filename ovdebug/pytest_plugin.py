@@ -5,6 +5,7 @@ pytest loads this module in every run, so the rest of ovdebug, and NumPy, are im
 
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -55,15 +56,15 @@ class References:
         self._used: set[Path] = set()
 
     def check(self, actual: Any, name: str = "tensor", *, rtol: float | None = None, atol: float | None = None) -> None:
-        """Fail unless a tensor matches its reference, as `ovdebug.compare` judges it."""
+        """Fail unless a tensor matches its reference, within the tolerance of the type that was recorded."""
         __tracebackhide__ = True
-        from ovdebug.checks.files import compare_stored
+        from ovdebug.checks.files import compare_recorded
         from ovdebug.formats.registry import read, save
         from ovdebug.tensors.convert import as_view
 
         view, path = as_view(actual), self._claim(name, ".npy")
         if not self._update:
-            if not (result := compare_stored(view, read(path), rtol=rtol, atol=atol)):
+            if not (result := compare_recorded(view, read(path).view, rtol=rtol, atol=atol)):
                 pytest.fail(f"{name} differs from {path}\n{result}\nIf that is intended, run pytest {_FLAG}.")
         elif not view.size or _has_nan(view):
             pytest.fail(f"{name} {'has NaN' if view.size else 'is empty'}, so it was not stored as a reference.")
@@ -79,8 +80,12 @@ class References:
         only: str | Iterable[str] | None = None,
         rtol: float | None = None,
         atol: float | None = None,
+        partial: bool = False,
     ) -> "Iterator[Hook]":
-        """Yield a hook. After the block, fail unless it saw the reference's tokens, steps and tensors."""
+        """Yield a hook. After the block, fail unless it saw the reference's tokens, steps and tensors.
+
+        `partial` accepts runs, steps and tensors that only one side has.
+        """
         __tracebackhide__ = True
         from ovdebug.traces.recorder import record
 
@@ -99,7 +104,7 @@ class References:
         elif self._update:
             _replace_folder(path, recorded)
             self._test.user_properties.append((_WROTE, str(path)))
-        elif difference := _difference(recorded, path, rtol, atol):
+        elif difference := _difference(recorded, path, rtol, atol, partial):
             pytest.fail(
                 f"{name} differs from {path}\n{difference}\n"
                 f"This run is in {recorded}, for `ovdebug compare`. If it is right, run pytest {_FLAG}."
@@ -124,22 +129,25 @@ def _has_nan(view: Any) -> bool:
     return view.element.kind == "float" and measure(view).nan > 0
 
 
-def _difference(actual: Path, expected: Path, rtol: float | None, atol: float | None) -> str | None:
+def _difference(actual: Path, expected: Path, rtol: float | None, atol: float | None, partial: bool) -> str | None:
     from ovdebug.report.traces import diff_text
+    from ovdebug.traces.coverage import shared_nans
     from ovdebug.traces.diff import diff
-    from ovdebug.traces.trace import Trace
 
-    if (runs := Trace(actual).runs) != (stored := Trace(expected).runs):
-        return f"The number of generations is {runs}, but the reference has {stored}."
-    for run in range(runs):
-        ours, theirs = Trace(actual, run), Trace(expected, run)
-        result, which = diff(ours, theirs, rtol=rtol, atol=atol), f"In generation {run}: " * (runs > 1)
-        if not result:
-            texts = f"\ntext:      {ours.run.text!r}\nreference: {theirs.run.text!r}"
-            return which + diff_text(result) + texts * (ours.run.text != theirs.run.text)
-        # A diff judges what both sides have. Here a reply that is cut short, or a lost layer, is a regression too.
-        if ours.steps != theirs.steps or result.only_actual or result.only_expected:
-            return which + "\n".join(result.remarks)
+    result = diff(actual, expected, rtol=rtol, atol=atol, partial=partial)
+    ours, theirs = result.actual, result.expected
+    if ours.runs != theirs.runs and not partial:
+        return f"The number of generations is {ours.runs}, but the reference has {theirs.runs}."
+    if not result:
+        which = f"In generation {ours.run.number}: " * (result.differs and ours.runs > 1)
+        texts = f"\ntext:      {ours.run.text!r}\nreference: {theirs.run.text!r}"
+        return which + diff_text(result) + texts * (ours.run.text != theirs.run.text)
+    # Two traces may tap other layers. Here a lost layer is a regression too.
+    lost = next((run for run in (result, *result.others) if run.only_actual or run.only_expected), None)
+    if lost is not None and not partial:
+        return "\n".join(lost.remarks)
+    if nans := shared_nans(pair.comparison for run in (result, *result.others) for pair in run.pairs):
+        warnings.warn(nans, stacklevel=4)
     return None
 
 

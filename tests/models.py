@@ -56,6 +56,22 @@ FAMILIES = {
 }
 
 
+def precision(bits):
+    """Return the keywords for a run in 32 bits, or in 16: real bf16 where the CPU has it, and else emulated."""
+    import openvino as ov
+
+    if bits == 32:
+        return F32
+    has_bf16 = "BF16" in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    return {"INFERENCE_PRECISION_HINT": "bf16"} if has_bf16 else {"emulate": "bf16"}
+
+
+def as_flags(keywords):
+    return [
+        f"--emulate={value}" if key == "emulate" else f"--property={key}={value}" for key, value in keywords.items()
+    ]
+
+
 def tiny_folder():
     return hub.cache_folder() / f"tiny-{RECIPE}"
 
@@ -99,14 +115,15 @@ def randomised(model):
     return model
 
 
-def export_source(source, target, task="text-generation-with-past"):
+def export_source(source, target, task="text-generation-with-past", dtype="fp32"):
     from optimum.exporters.openvino import main_export
     from optimum.exporters.openvino.model_configs import GemmaOpenVINOConfig
     from optimum.intel import OVConfig
 
     # optimum-intel vouches for Gemma only up to transformers 5.0. The tests compare this export with its source.
     GemmaOpenVINOConfig.MAX_TRANSFORMERS_VERSION = None
-    main_export(str(source), target, task=task, convert_tokenizer=True, ov_config=OVConfig(dtype="fp32"))
+    main_export(str(source), target, task=task, convert_tokenizer=True, ov_config=OVConfig(dtype=dtype))
+    return target
 
 
 def compress(export, target, **options):
@@ -116,6 +133,7 @@ def compress(export, target, **options):
     copy_of(export, target)
     model = nncf.compress_weights(ov.Core().read_model(export / "openvino_model.xml"), **options)
     ov.save_model(model, target / "openvino_model.xml", compress_to_fp16=False)
+    return target
 
 
 def build_language_model(folder, family, tokenizer):

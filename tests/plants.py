@@ -97,6 +97,46 @@ def scaled(export, folder, module, factor):
     return edit_graph(export, folder, scale_weight(module, factor))
 
 
+def edit_checkpoint(source, folder, edit):
+    """Return a copy of a source with `edit(weights)` applied."""
+    from safetensors.numpy import load_file, save_file
+
+    weights = load_file(twin(source, folder) / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def in_every_block(part, factor, blocks=4):
+    def edit(model):
+        for block in range(blocks):
+            scale_weight(f"model.layers.{block}.{part}", factor)(model)
+
+    return edit
+
+
+def biased_logit(token, amount):
+    def build(output):
+        bias = np.zeros(output.get_partial_shape()[-1].get_length(), np.float32)
+        bias[token] = amount
+        return ops.add(output, bias)
+
+    return behind_output("lm_head", build)
+
+
+def unguarded_softmax(model):
+    """Mask with -Inf and spell attention out, so that a row which is all masked gives NaN."""
+    own_ops(model, "model", "Select")[0].input(2).replace_source_output(ops.constant(np.float32(-np.inf)).output(0))
+    for attention in [op for op in model.get_ordered_ops() if op.get_type_name() == "ScaledDotProductAttention"]:
+        query, key, value, mask = attention.input_values()[:4]
+        size = query.get_partial_shape()[-1].get_length()
+        scores = ops.add(ops.multiply(ops.matmul(query, key, False, True), np.float32(size**-0.5)), mask)
+        shares = ops.exp(ops.subtract(scores, ops.reduce_max(scores, np.array([-1]), True)))
+        shares = ops.divide(shares, ops.reduce_sum(shares, np.array([-1]), True))
+        mixed = ops.matmul(shares, value, False, False, name=f"{attention.get_friendly_name()}_spelt")
+        after(attention, lambda _, mixed=mixed: mixed)
+
+
 def trade_scale(first, second, factor):
     """Multiply one projection and divide the next by a power of two, which changes nothing in f32."""
 

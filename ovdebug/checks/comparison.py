@@ -56,6 +56,12 @@ class Comparison(Displayed):
     lone_nans: int = 0
     shared_nans: int = 0
     hint: str | None = None
+    # Of a tensor of a whole run: the root mean square of its tokens' errors, and which test of logits it failed.
+    token_error: float | None = None
+    reason: str | None = None
+    # Of logits: their KL divergence, and whether the likeliest token is the same.
+    kl: float | None = None
+    same_top1: bool | None = None
 
     def __bool__(self) -> bool:
         return not self.mismatches and self.problem is None
@@ -80,7 +86,7 @@ class Comparison(Displayed):
             parts.append(f"!! {self.lone_nans} NaN on one side only")
         if self.shared_nans:
             parts.append(f"!! {self.shared_nans} NaN on both sides")
-        return ", ".join(parts)
+        return ", ".join(parts) + (f"; {self.reason}" if self.reason else "")
 
     def __str__(self) -> str:
         lines = [self.summary]

@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ovdebug.checks.comparison import Comparison, compare_views
-from ovdebug.checks.tolerance import choose_tolerance
+from ovdebug.checks.precision import unit
+from ovdebug.checks.tolerance import Tolerance, choose_tolerance
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.formats.registry import conformed, read, read_for, shaped_like, wanted_of
@@ -28,8 +31,37 @@ def compare_stored(
         # Text does not say how precise its source was, and models seldom compute in more than f32.
         is_float = "float" in (a.view.element.kind, expected.view.element.kind)
         typed = [ELEMENT_TYPES["f32"] if is_float else a.view.element]
+    if rtol is None and atol is None and _are_whole(a, expected):
+        return compare_views(a.view, expected.view, Tolerance(0.0, 0.0, "whole numbers in text"))
     texts = [side.rounding for side in (a, expected) if side.rounding]
     return compare_views(a.view, expected.view, choose_tolerance(typed[0], typed[-1], rtol, atol, texts))
+
+
+def compare_recorded(actual: View, recorded: View, *, rtol: float | None, atol: float | None) -> Comparison:
+    """Compare a tensor with an earlier one of its own. A fall to a coarser type is a difference, not a tolerance."""
+    element = recorded.element
+    # A .npy file holds bf16 as f32.
+    was_bf16 = (actual.element.name, element.name) == ("bf16", "f32") and all(
+        (values.astype(actual.element.dtype) == values).all() for values in recorded.chunks()
+    )
+    element = actual.element if was_bf16 else element
+    return compare_views(actual, recorded, choose_tolerance(element, element, rtol, atol))
+
+
+def _are_whole(*sides: Stored) -> bool:
+    """Whether a file without a type holds whole numbers, such as ids, to their last digit, and its partner does too."""
+    if all(side.has_type for side in sides) or all(side.view.element.kind != "float" for side in sides):
+        return False
+    for side in sides:
+        element = side.view.element
+        if element.kind == "string" or (element.kind == "float" and element.bits < 32):
+            return False
+        # Beyond this, a float or its text no longer tells neighbours apart.
+        largest = min(0.5 / side.rounding.rtol if side.rounding else np.inf, 0.5 / unit(element.name))
+        for values in side.view.chunks() if element.kind == "float" else ():
+            if not ((values == np.trunc(values)) & (np.abs(values) <= 2 * largest)).all():
+                return False
+    return True
 
 
 def open_pair(actual: Opener, expected: Opener) -> tuple[Stored, Stored]:

@@ -20,6 +20,7 @@ def compare(
     rtol: options.Rtol = None,
     atol: options.Atol = None,
     name_map: options.NameMap = None,
+    partial: options.Partial = False,
     everything: Annotated[bool, typer.Option("--all", help="Show every layer and step.")] = False,
     html: options.Html = None,
     as_json: options.Json = False,
@@ -30,12 +31,14 @@ def compare(
             raise OvdebugError(f"Cannot read {path}: No such file or directory. Check the path.")
     from ovdebug.formats.registry import holds_several
 
-    if actual.is_dir() or expected.is_dir() or (name is None and holds_several(actual) and holds_several(expected)):
-        options.refuse_file_options(dtype, shape, layout)
+    several = (holds_several(path, dtype is not None) for path in (actual, expected))
+    if actual.is_dir() or expected.is_dir() or (name is None and all(several)):
+        options.refuse_file_options(None if actual.is_dir() or expected.is_dir() else dtype, shape, layout)
         from ovdebug.report.traces import diff_text
         from ovdebug.traces.diff import diff
 
-        found = diff(actual, expected, only=name, names=options.parse_name_map(name_map), rtol=rtol, atol=atol)
+        names = options.parse_name_map(name_map)
+        found = diff(actual, expected, only=name, names=names, rtol=rtol, atol=atol, partial=partial, dtype=dtype)
         show_json(found) if as_json else show_text(diff_text(found, everything))
         if html:
             pages.write_diff(html, found)

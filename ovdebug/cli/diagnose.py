@@ -30,7 +30,12 @@ def diagnose(
         Path | None, typer.Option("--model", metavar="DIR", help="Of a case: where its model is now.")
     ] = None,
     reference: options.Reference = None,
-    max_new_tokens: options.MaxNewTokens = 32,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            "--max-new-tokens", "-n", min=1, help="How many tokens to compare. Default: 32, or a shorter trace's."
+        ),
+    ] = None,
     chat_template: options.ChatTemplate = True,
     device: Annotated[
         str | None,
@@ -50,6 +55,7 @@ def diagnose(
     ] = None,
     portable: options.Portable = False,
     emulate: options.Emulate = None,
+    partial: options.Partial = False,
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
@@ -81,6 +87,7 @@ def diagnose(
             portable=portable,
             emulate=emulate,
             weights=weights,
+            partial=partial,
             progress=doing,
             **options.parse_properties(properties, backend),
         )

@@ -18,12 +18,13 @@ def layers(
         list[str] | None, typer.Option(metavar="PATTERN", help="List what this pattern selects. Repeatable.")
     ] = None,
     weight: Annotated[
-        str | None, typer.Option(metavar="LAYER", help="Preview this layer's weight, dequantised.")
+        str | None, typer.Option(metavar="PATTERN", help="Preview this layer's weight, or compare all that match.")
     ] = None,
     reference: Annotated[
         str | None, typer.Option(metavar="REF", help="Compare --weight with that of an export or of its source.")
     ] = None,
     weights: options.Weights = None,
+    partial: options.Partial = False,
     as_json: options.Json = False,
 ) -> None:
     """List a model's layers with their shapes, weight types and quantisation."""
@@ -36,10 +37,12 @@ def layers(
 
     with progress() as doing:
         export = find_export(model, weights, doing)
+    if weight is not None and "*" in weight:
+        return _compare_weights(export, weight, reference, partial, as_json)
     if weight is not None:
         return _show_weight(export, weight, reference, as_json)
     if reference is not None:
-        raise OvdebugError("--reference compares one weight. Choose it with --weight LAYER.")
+        raise OvdebugError("--reference compares weights. Add --weight LAYER, or --weight '**' for all.")
     graphs = read_graphs(export)
     rows: list[dict[str, Any]] = []
     for label, chosen in choose_among(graphs, tap or ["**"]).items():
@@ -59,17 +62,53 @@ def layers(
 
 
 def _show_weight(export: "Export", name: str, reference: str | None, as_json: bool) -> None:
+    """The exit status says whether the values are equal, and the last line whether rounding explains it if not."""
     from ovdebug.checks.comparison import compare
-    from ovdebug.graph.weights import weight_matrix
+    from ovdebug.graph.ir import Graph
+    from ovdebug.graph.originals import Originals
+    from ovdebug.graph.weight_check import compare_weights
+    from ovdebug.graph.weights import find_vectors, find_weights
     from ovdebug.models.references import resolve_reference
-    from ovdebug.runners.references import reference_matrix
     from ovdebug.tensors.preview import preview
+    from ovdebug.text import nearest
 
-    described, values = weight_matrix(export, name)
-    shown = preview(values, name)
-    result = None if reference is None else compare(values, reference_matrix(resolve_reference(reference), name))
+    graph = Graph.read(export.xml)
+    if (weight := (found := find_weights(graph) | find_vectors(graph)).get(name)) is None:
+        raise OvdebugError(f"No layer {name!r} has a weight. Closest: {nearest(name, found)}.")
+    values = weight.dequantise().T if weight.is_transposed else weight.dequantise()
+    shown, result, verdict = preview(values, name), None, None
+    if reference is not None:
+        originals = Originals(resolve_reference(reference))
+        if (original := originals.of(weight)) is None:
+            raise OvdebugError(f"{reference} has no weight in {name!r}. Give the model that this one was made from.")
+        result = compare(values, (original.values.T if weight.is_transposed else original.values).astype("float32"))
+        [verdict] = compare_weights(graph, originals, lambda one: one == name)
     if as_json:
-        show_json({"stored": str(described), "preview": shown, "comparison": result})
+        show_json({"stored": str(weight.type), "preview": shown, "comparison": result, "verdict": verdict})
     else:
-        show_text(f"stored as {described}\n{shown}" + ("" if result is None else f"\n{result}"))
+        said = f"\n{result}\n{verdict.status}: {verdict.detail}" if verdict else ""
+        show_text(f"stored as {weight.type}\n{shown}{said}")
     raise typer.Exit(0 if result is None or result else 1)
+
+
+def _compare_weights(export: "Export", pattern: str, reference: str | None, partial: bool, as_json: bool) -> None:
+    from ovdebug.graph.ir import Graph
+    from ovdebug.graph.originals import Originals
+    from ovdebug.graph.weight_check import compare_weights
+    from ovdebug.graph.weights import find_vectors, find_weights
+    from ovdebug.models.references import resolve_reference
+    from ovdebug.report.weights import weights_document, weights_text
+    from ovdebug.traces.patterns import select
+
+    if (reference := reference or export.hub_id) is None:
+        raise OvdebugError("A pattern compares weights with their source. Add --reference REF, or name one layer.")
+    graph = Graph.read(export.xml)
+    chosen = {*select(pattern, [*find_weights(graph), *find_vectors(graph)])}
+    with progress() as doing:
+        doing(f"Comparing the weights with those of {reference}")
+        verdicts = compare_weights(graph, Originals(resolve_reference(reference)), chosen.__contains__)
+    if all(one.status == "unknown" for one in verdicts):
+        raise OvdebugError(f"Nothing was compared: {reference} has none of these weights. Give this model's source.")
+    document = weights_document(verdicts, partial)
+    show_json(document) if as_json else show_text(weights_text(document))
+    raise typer.Exit(0 if document["close"] else 1)

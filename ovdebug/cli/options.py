@@ -9,6 +9,7 @@ import typer
 
 from ovdebug.cli.pages import check_path
 from ovdebug.errors import OvdebugError
+from ovdebug.files import read_text
 
 if TYPE_CHECKING:
     from ovdebug.tokens.chat import Chat
@@ -50,6 +51,9 @@ Emulate = Annotated[str | None, typer.Option(metavar="f16|bf16", help="Round eac
 Html = Annotated[Path | None, typer.Option(metavar="FILE", callback=check_path, help="Also write an HTML report.")]
 Rtol = Annotated[float | None, typer.Option(help="Relative tolerance. The default follows the type.")]
 Atol = Annotated[float | None, typer.Option(help="Absolute tolerance. The default follows the type.")]
+Partial = Annotated[
+    bool, typer.Option("--partial", help="Pass although steps, runs, outputs or files were not compared.")
+]
 Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Element type of a file that has none: f32, bf16, u4.")]
 Shape = Annotated[str | None, typer.Option(metavar="DIMS", help="Shape of a file that has none: 1,5,576.")]
 Layout = Annotated[
@@ -82,9 +86,9 @@ def parse_name_map(items: list[str] | None) -> dict[str, str]:
     names = parse_pairs([item for item in items or [] if "=" in item], "--map")
     for path in (item for item in items or [] if "=" not in item):
         try:
-            names |= {str(ours): str(theirs) for ours, theirs in json.loads(Path(path).read_bytes()).items()}
-        except (OSError, ValueError, AttributeError) as error:
-            raise OvdebugError(f"--map takes OURS=THEIRS or a file with a JSON object, not {path}: {error}.") from error
+            names |= {str(ours): str(theirs) for ours, theirs in json.loads(read_text(path)).items()}
+        except (OvdebugError, ValueError, AttributeError) as error:
+            raise OvdebugError(f"--map takes OURS=THEIRS or a file with a JSON object, not {path}: {error}") from error
     return names
 
 
@@ -162,7 +166,7 @@ def parse_numbers(text: str, flag: str) -> list[int]:
 
 def read_prompts(path: Path) -> list[str]:
     """Read one prompt a line, skipping blank lines."""
-    if not (prompts := [line.strip() for line in _read_text(path).split("\n") if line.strip()]):
+    if not (prompts := [line.strip() for line in read_text(path).split("\n") if line.strip()]):
         raise OvdebugError(f"{path} holds no prompt. Write one a line.")
     return prompts
 
@@ -170,19 +174,10 @@ def read_prompts(path: Path) -> list[str]:
 def read_messages(path: Path) -> "Chat":
     from ovdebug.tokens.chat import Chat
 
-    text = _read_text(path)
+    text = read_text(path)
     try:
         return Chat.of(json.loads(text))
     except ValueError as error:
         raise OvdebugError(f'{path} is not JSON: {error}. Write [{{"role": "user", "content": "Hi"}}].') from error
     except OvdebugError as error:
         raise OvdebugError(f"{path} is not a conversation. {error}") from error
-
-
-def _read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise OvdebugError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise OvdebugError(f"{path} is not UTF-8 (PowerShell writes UTF-16). Save it as UTF-8.") from error

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ovdebug.checks.comparison import Comparison
     from ovdebug.diagnosis.findings import Diagnosis
     from ovdebug.report.html.content import Page
-    from ovdebug.traces.diff import Diff
+    from ovdebug.traces.results import Diff
 
 
 def check_path(path: Path | None) -> Path | None:

@@ -59,6 +59,7 @@ def run(
     rtol: options.Rtol = None,
     atol: options.Atol = None,
     name_map: options.NameMap = None,
+    partial: options.Partial = False,
     stop_on_nan: Annotated[bool, typer.Option("--stop-on-nan", help="Stop at the first NaN or Inf.")] = False,
     portable: options.Portable = False,
     emulate: options.Emulate = None,
@@ -66,13 +67,15 @@ def run(
 ) -> None:
     """Generate step by step, or run any IR once on input files."""
     from ovdebug.graph.ir import Graph
-    from ovdebug.report.printers import MismatchPrinter, StepPrinter
+    from ovdebug.report.printers import MismatchPrinter, SetupPrinter, StepPrinter
     from ovdebug.runners.generation import Generation, generate
     from ovdebug.runners.inputs import read_inputs
     from ovdebug.runners.prompts import check_prompt, encode_prompt
+    from ovdebug.runners.references import layers_held
     from ovdebug.runners.sizes import estimate_trace
     from ovdebug.traces import hooks as stock
     from ovdebug.traces.checking import CheckHook
+    from ovdebug.traces.coverage import PARTIAL
     from ovdebug.traces.patterns import EVERY_LAYER
     from ovdebug.traces.recorder import record as recording
 
@@ -83,7 +86,7 @@ def run(
             {"adapters", "draft_model"} & {*options.parse_pairs(properties, "--property")},
             "`run` takes no adapters and no draft model. Use `diagnose`, or `capture` with --tap.",
         ),
-        (assign and not check, "--assign needs a reference. Add --check REF."),
+        ((assign or partial) and not check, "--assign and --partial need a reference. Add --check REF."),
         ((steps or statistics_only) and not record, "--steps and --statistics-only apply to --record DIR. Add it."),
         (fit not in (None, "left", "right") or (fit and not inputs), "--fit takes left or right, with --input."),
         (inputs and (pipeline or transformers), "--input runs an IR alone, without a pipeline or transformers."),
@@ -119,12 +122,22 @@ def run(
                 reference = _reference(stack, check, taps or EVERY_LAYER, "generate", **asked)
             assigned = assign and (tap or (True if inputs else "logits"))
             names, report = options.parse_name_map(name_map), MismatchPrinter()
-            hooks.append(
-                checker := CheckHook(reference, assign=assigned, rtol=rtol, atol=atol, names=names, report=report)
+            checker = CheckHook(
+                reference,
+                assign=assigned,
+                rtol=rtol,
+                atol=atol,
+                names=names,
+                report=report,
+                partial=partial,
+                requested=tap or (),
             )
-            if checker.reference.whole_run and not taps:
-                held = checker.reference.entries(checker.reference.steps[0]).values()
-                taps = list(EVERY_LAYER) if any(entry.kind == "layer" for entry in held) else []
+            hooks += [SetupPrinter(reference), checker]
+            if not taps and isinstance(subject, str):
+                held = reference.entries(reference.steps[0]).values()
+                taps = [x.name for x in held if x.kind in ("layer", "state") and reference.recorded]
+            elif not taps and not isinstance(subject, str):
+                taps = layers_held(graph or Graph.read(subject.xml), reference, names)
         if save:
             hooks.append(stock.SaveHook(save, overwrite=overwrite))
         if record:
@@ -147,8 +160,8 @@ def run(
             fine, document["stopped"] = False, str(error)
             show_text(f"!! {error}")
         if checker is not None:
-            show_text(f"{'match' if checker else 'MISMATCH'}: {checker}")
-            document["check"] = {"close": bool(checker), "parted_at": checker.parted_at, "results": checker.results}
+            show_text(f"{checker.verdict}: {checker}" + f"\n  {PARTIAL}" * (checker.verdict == "INCOMPLETE"))
+            document["check"] = checker
     for folder in filter(None, (save, record)):
         say(f"wrote {folder}")
     if as_json:
@@ -173,6 +186,8 @@ def _reference(stack: ExitStack, name: str, taps: Sequence[str], method: str, **
         lab = stack.enter_context(open_lab(doing))
         trace = record_reference(lab, resolve_reference(name), Workload.of(method, **arguments), taps)
     lab.stop()
+    for note in dict.fromkeys(lab.warnings):
+        say(f"note: of the reference: {note}")
     return trace
 
 

@@ -27,7 +27,7 @@ def show(
     from ovdebug.formats.registry import holds_several, read_as
     from ovdebug.tensors.preview import flat_preview, preview
 
-    if file.is_dir() or ((name is None or "*" in name or step is not None) and holds_several(file)):
+    if file.is_dir() or ((name is None or "*" in name or step is not None) and holds_several(file, dtype is not None)):
         options.refuse_file_options(dtype, shape, layout)
         _show_folder(file, name, step, run, as_json)
         return

@@ -73,7 +73,7 @@ def _completes(wanted: str, step: Step, timeline: Timeline) -> bool:
 
 
 def _mismatch(names: list[str], timeline: Timeline, reference: Reference) -> str | None:
-    results = reference.compare(timeline.fed, timeline.tensors(names))
+    results = reference.compare(timeline.stepper.run, timeline.fed, timeline.tensors(names))
     if not (wrong := [name for name, result in results.items() if not result.comparison]):
         return None
     count = f"{len(wrong)} of {counted(len(results), 'tensor')}"
@@ -81,7 +81,7 @@ def _mismatch(names: list[str], timeline: Timeline, reference: Reference) -> str
 
 
 def _divergence(step: Step, timeline: Timeline, reference: Reference) -> str | None:
-    expected = reference.compare(timeline.fed, timeline.tensors(["logits"]))["logits"].expected
+    expected = reference.compare(timeline.stepper.run, timeline.fed, timeline.tensors(["logits"]))["logits"].expected
     ours, theirs = best_token(step.logits), best_token(expected.array().reshape(-1))
     label = step.vocabulary.label
     return None if ours == theirs else f"the model prefers {label(ours)}, the reference {label(theirs)}"

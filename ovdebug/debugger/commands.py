@@ -264,7 +264,7 @@ class Commands:
             return {name: self.reference.compare_file(target.file, name, view) for name, view in tensors.items()}
         if KV_NAME.fullmatch(target.name):
             raise OvdebugError("The KV cache is compared with a file only. Compare the projection that feeds it.")
-        results = self.reference.compare(self.timeline.fed, tensors)
+        results = self.reference.compare(self.timeline.stepper.run, self.timeline.fed, tensors)
         if missing := [name for name in tensors if name not in results]:
             say(f"note: the reference has no {listing(missing)}.")
         return results

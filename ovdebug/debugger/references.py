@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ovdebug.checks.comparison import Comparison
+from ovdebug.checks.judge import Judge, is_logits, last_token_alike
 from ovdebug.errors import OvdebugError
 from ovdebug.formats import registry
 from ovdebug.formats.stored import Stored, Wanted
@@ -15,9 +16,10 @@ from ovdebug.runners.references import open_reference
 from ovdebug.runners.stepper import Stepper
 from ovdebug.tensors.view import View
 from ovdebug.text import listing
-from ovdebug.traces.event import Event
-from ovdebug.traces.judging import is_logits, judge, last_token_alike
+from ovdebug.traces.event import Event, Run
 from ovdebug.traces.patterns import EVERY_LAYER
+from ovdebug.traces.recorder import versions
+from ovdebug.traces.runs import judge_of
 from ovdebug.traces.trace import Trace
 
 # The ids that each step so far was given.
@@ -48,7 +50,7 @@ class Reference:
             is_source = isinstance(self._reference, references.Source)
             self.name, self.kind = self._reference.name, "transformers in f32" if is_source else "CPU at full precision"
 
-    def compare(self, fed: Fed, actual: Mapping[str, View]) -> dict[str, Compared]:
+    def compare(self, run: Run, fed: Fed, actual: Mapping[str, View]) -> dict[str, Compared]:
         """Compare those tensors of the last step that the reference has too, which must be at least one."""
         stored = self._recorded(self._trace, fed, actual) if self._trace else self._computed(fed, actual)
         if not stored:
@@ -56,18 +58,16 @@ class Reference:
                 f"Nothing was compared: {self.name} has no {listing(list(actual), 3)} at step {len(fed) - 1}. "
                 "Choose another tensor, or give a file."
             )
-        whole_run = self._trace is None or self._trace.whole_run
-        return {name: self._judge(name, actual[name], stored[name], whole_run) for name in actual if name in stored}
+        side = self._trace or self._stepper
+        assert side is not None
+        known, whole_run = (self._trace.versions, self._trace.whole_run) if self._trace else (versions(), True)
+        judge = judge_of(run, side.run, (versions(), known), whole_run, self._rtol, self._atol)
+        return {name: _compared(judge, name, actual[name], stored[name]) for name in actual if name in stored}
 
     def compare_file(self, path: str, name: str, actual: View) -> Compared:
         """Compare a tensor with a file instead."""
         stored = registry.shaped_like(registry.read(path, Wanted(like=actual)), actual)
-        return self._judge(name, actual, stored, whole_run=False)
-
-    def _judge(self, name: str, actual: View, stored: Stored, whole_run: bool) -> Compared:
-        if is_logits(name):
-            stored = replace(stored, view=last_token_alike(actual, stored.view)[1])
-        return Compared(stored.view, judge(actual, stored, whole_run=whole_run, rtol=self._rtol, atol=self._atol))
+        return _compared(Judge(False, self._rtol, self._atol), name, actual, stored)
 
     def _computed(self, fed: Fed, actual: Mapping[str, View]) -> dict[str, Stored]:
         if self._stepper is None:
@@ -102,6 +102,12 @@ class Reference:
                 say(f"note: {self.name} does not say which tokens it was fed. They may not be this run's.")
         entries = {name: trace.find(len(fed) - 1, name) for name in actual}
         return {name: entry.open(actual[name]) for name, entry in entries.items() if entry}
+
+
+def _compared(judge: Judge, name: str, actual: View, stored: Stored) -> Compared:
+    if is_logits(name):
+        stored = replace(stored, view=last_token_alike(actual, stored.view)[1])
+    return Compared(stored.view, judge(name, actual, stored))
 
 
 def _fed_at(trace: Trace, step: int) -> list[int]:

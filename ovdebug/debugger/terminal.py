@@ -1,6 +1,5 @@
 """Where commands come from: a terminal with history and completion, or a pipe."""
 
-import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from ovdebug.debugger.breakpoints import KINDS
 from ovdebug.debugger.commands import ALIASES, Commands
 from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.files import as_text
 from ovdebug.report.console import say, show_text
 from ovdebug.text import counted, visible
 
@@ -95,12 +95,10 @@ def _history() -> History:
 
 
 def _pipe() -> Callable[[], str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        # PowerShell and Notepad start UTF-8 with a byte order mark.
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="replace")
+    script = as_text(open(sys.stdin.fileno(), "rb", closefd=False), errors="replace")  # noqa: SIM115
 
     def read() -> str:
-        if not (line := sys.stdin.readline()):
+        if not (line := script.readline()):
             raise EOFError
         if line.strip():
             show_text(PROMPT + line.strip())

@@ -57,10 +57,10 @@ def reference_reply(inquiry: TextInquiry) -> Reply:
 
 
 def step_details(inquiry: TextInquiry) -> tuple[StepDetail, ...]:
-    assert inquiry.gap.kls is not None
+    assert inquiry.gap.steps is not None
     return tuple(
-        StepDetail(float(kl), *(tuple(candidates(row, inquiry.plainest.vocabulary, _ALTERNATIVES)) for row in rows))
-        for kl, *rows in zip(inquiry.gap.kls, inquiry.outputs, inquiry.example.logits, strict=True)
+        StepDetail(step.kl, *(tuple(candidates(row, inquiry.plainest.vocabulary, _ALTERNATIVES)) for row in rows))
+        for step, *rows in zip(inquiry.gap.steps, inquiry.outputs, inquiry.example.logits, strict=True)
     )
 
 

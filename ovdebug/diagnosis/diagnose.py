@@ -1,13 +1,12 @@
 """`diagnose`."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ovdebug.cases.folder import is_case
 from ovdebug.diagnosis.findings import Diagnosis
-from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.errors import OvdebugError, caveats
 from ovdebug.experiments.lab import WorkerDied, open_lab
 from ovdebug.files import StrPath
 from ovdebug.models.exports import Export
@@ -21,7 +20,7 @@ def diagnose(
     reference: Trace | Export | StrPath | None = None,
     *,
     device: str | None = None,
-    max_new_tokens: int = 32,
+    max_new_tokens: int | None = None,
     chat_template: bool = True,
     generation: Mapping[str, Any] | None = None,
     system: str | None = None,
@@ -35,6 +34,7 @@ def diagnose(
     portable: bool = False,
     emulate: str | None = None,
     weights: str | None = None,
+    partial: bool = False,
     progress: Progress | None = None,
     **properties: Any,
 ) -> Diagnosis:
@@ -47,12 +47,13 @@ def diagnose(
 
     `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's source where the
     model is an id, else the same IR on the CPU at full precision. `device` is the CPU, or the case's. `reproducer` is
-    a folder for a faulty layer's bug report. Other keywords are the pipeline's properties.
+    a folder for a faulty layer's bug report. `max_new_tokens` is 32, or the steps of a shorter trace. `partial` accepts
+    a reference that lacks steps, outputs or all layers. Other keywords are the pipeline's properties.
     """
     of_case = not isinstance(model, Export) and is_case(Path(model))
     prompt = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str) else prompt
     asks = any((prompt, batch, sweep, generation, system is not None, messages is not None, not chat_template))
-    if max_new_tokens < 1 or any(length < 1 for length in sweep):
+    if (max_new_tokens is not None and max_new_tokens < 1) or any(length < 1 for length in sweep):
         raise OvdebugError("max_new_tokens and the lengths of a sweep must be 1 or more.")
     if of_case and (asks or inputs or weights):
         raise OvdebugError(f"{model} is a case, which brings its own calls. Leave the prompts and their options out.")
@@ -60,8 +61,7 @@ def diagnose(
         raise OvdebugError(f"--call and --model apply to a case, and {model} is none. Make one with `ovdebug capture`.")
     if inputs and asks:
         raise OvdebugError("--input runs an IR alone. Leave the prompts and their options out.")
-    with open_lab(progress, confined=of_case) as lab, warnings.catch_warnings():
-        warnings.simplefilter("ignore", OvdebugWarning)  # What matters of them is in the notes.
+    with open_lab(progress, confined=of_case) as lab, caveats() as warned:
         lab.start()
         # This process loads OpenVINO only now, while the worker does the same.
         from ovdebug.diagnosis.job import Job
@@ -77,4 +77,4 @@ def diagnose(
                 job.of_prompts(job.setup(device, properties, emulate, weights), prompts, batch, settings, sweep)
         except WorkerDied as death:
             job.note_crash(death)
-        return job.result()
+        return job.result(partial, warned)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ovdebug.diagnosis.proof import Proof
 from ovdebug.display import Displayed
 from ovdebug.text import counted, visible
 from ovdebug.tokens.logits import Candidate
@@ -66,7 +67,7 @@ class Op:
 
 @dataclass(frozen=True, slots=True)
 class Finding:
-    """One cause. `confirmed` means that an experiment removed it and the symptom went with it.
+    """One cause. It is `confirmed` if its `proof` holds.
 
     `call` is the number of a case's call, and `fix` the change that was tested. What does not apply is None.
     """
@@ -76,7 +77,7 @@ class Finding:
     evidence: tuple[str, ...]
     advice: str
     _: KW_ONLY
-    confirmed: bool = False
+    proof: Proof | None = None
     layer: str | None = None
     setting: str | None = None
     origin: Origin | None = None
@@ -85,10 +86,20 @@ class Finding:
     call: int | None = None
     fix: dict[str, Any] | None = field(default=None, hash=False)
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
+    confirmed: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "confirmed", self.proof is not None and self.proof.holds)
+
+    @property
+    def grounds(self) -> tuple[str, ...]:
+        """The evidence, and why the experiment did not confirm it."""
+        shortfall = self.proof.shortfall if self.proof else None
+        return (*self.evidence, shortfall) if shortfall else self.evidence
 
     def __str__(self) -> str:
         head = f"{self.cause} ({'confirmed' if self.confirmed else 'not confirmed'}): {self.summary}"
-        return "\n".join(map(visible, [head, *(f"  - {line}" for line in self.evidence), f"  advice: {self.advice}"]))
+        return "\n".join(map(visible, [head, *(f"  - {line}" for line in self.grounds), f"  advice: {self.advice}"]))
 
 
 @dataclass(frozen=True, slots=True)
@@ -177,9 +188,13 @@ class Diagnosis(Displayed):
     # Of a case: the call that is shown, and how many were checked.
     call: int | None = None
     calls_checked: int | None = None
-    # The relative L2 error of the outputs, or of the centred logits.
+    # The error of the outputs, or of the centred logits, on the scale of the limits.
     distance: float | None = None
     self_reference: bool = False
+    # How many weights were compared with the reference's own.
+    weights_checked: int = 0
+    # Why the comparison is not whole. Unless `partial` accepted that, it is a finding where there is no other.
+    gaps: tuple[str, ...] = ()
     # What the verdict does not cover, beyond that. Each is among the notes too.
     unchecked: tuple[str, ...] = ()
     steps: tuple[StepDetail, ...] = field(default=(), repr=False)
@@ -193,19 +208,30 @@ class Diagnosis(Displayed):
     def extent(self) -> str:
         """How much was compared."""
         calls = "" if self.calls_checked is None else f"{counted(self.calls_checked, 'call')}; "
+        weights = f", {counted(self.weights_checked, 'weight')}" * bool(self.weights_checked)
         if self.mean_kl is None:
-            return f"{counted(len(self.layers), 'layer')}, outputs within {self.distance or 0:.1g}"
+            return f"{counted(len(self.layers), 'layer')}{weights}, outputs within {self.distance or 0:.1g}"
         layers = f"{counted(len(self.layers), 'layer')} over {counted(len(self.steps), 'step')}"
-        return f"{calls}{layers}, mean KL {self.mean_kl:.2g}"
+        return f"{calls}{layers}{weights}, mean KL {self.mean_kl:.2g}"
+
+    @property
+    def beyond(self) -> str:
+        """What no diagnosis of these inputs can speak for."""
+        inputs = "other inputs" if self.mean_kl is None else "other prompts, later steps"
+        return f"{inputs}, and devices or settings other than these"
 
     @property
     def clean_bill(self) -> str:
         """What can be said where nothing was found."""
-        if self.self_reference:
+        if self.self_reference and self.layers:
             return "Healthy as far as checked: no fault of the device or the settings."
+        if not self.layers:
+            return "No fault found, but no layer was checked."
         return f"Healthy{' as far as checked' if self.unchecked else ''}: no fault found."
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.findings)) or self.clean_bill
+        bill = [self.clean_bill, f"checked: {self.extent}", f"not checked: {self.beyond}"]
+        notes = [visible(f"note: {note}") for note in self.notes]
+        return "\n".join([*(map(str, self.findings) if self.findings else bill), *notes])
 
     __repr__ = __str__

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from ovdebug.cases.folder import read_case
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Trial
+from ovdebug.diagnosis.calls.padding import ask_of_batching
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.layers.reproducer import check_folder
 from ovdebug.diagnosis.merging import merged
@@ -28,9 +29,11 @@ from ovdebug.runners.devices import check_device
 from ovdebug.runners.prompts import check_generation
 from ovdebug.runners.request import check_emulation
 from ovdebug.tokens.chat import Chat
+from ovdebug.traces.coverage import PARTIAL
 from ovdebug.traces.recorder import versions
 from ovdebug.traces.trace import Trace
 
+_STEPS = 32
 _KEPT = "It all ran in this process, which a crash would end: a worker takes paths, but not GenAI's loaded objects."
 
 
@@ -42,14 +45,17 @@ class Job:
         lab: Lab,
         model: Export | StrPath,
         reference: Trace | Export | StrPath | None,
-        steps: int,
+        steps: int | None,
         portable: bool,
         reproducer: StrPath | None,
     ) -> None:
         if reproducer is not None:
             check_folder(Path(reproducer))
-        self._lab, self._model, self._steps, self._portable = lab, model, steps, portable
+        self._lab, self._model, self._portable = lab, model, portable
         self._reference = None if reference is None else resolve_reference(reference)
+        # Unless told how far to go, go as far as a trace does.
+        recorded = self._reference.steps[-1] + 1 if isinstance(self._reference, Trace) else _STEPS
+        self._steps = min(recorded, _STEPS) if steps is None else steps
         self._ladder = Ladder(None if reproducer is None else Path(reproducer))
         self._describe = Describer(lab.kept)
         name = model.name if isinstance(model, Export) else str(model)
@@ -122,6 +128,8 @@ class Job:
         if fitting := [prompt for prompt, refusal in zip(prompts, refusals, strict=True) if refusal is None]:
             diagnoser.diagnose(TextSubject(setup, prompt_workload(setup, [fitting] if batch else fitting, settings)))
         self._results += filter(None, refusals)
+        if not (batch or any(refusals)) and (finding := ask_of_batching(plainest, lone)):
+            self._results.append(replace(self._blank, findings=(finding,)))
 
     def of_inputs(self, setup: Setup, inputs: Mapping[str, Any]) -> None:
         if is_gguf(Path(setup.model)):
@@ -140,10 +148,23 @@ class Job:
         self._results.append(replace(self._blank, findings=(finding,)))
         self._unchecked.append("Nothing after the crash was checked.")
 
-    def result(self) -> Diagnosis:
+    def result(self, partial: bool, warned: Sequence[str]) -> Diagnosis:
         result = merged(self._results)
+        if result.gaps and not partial and all(one.rank >= Rank.TIE for one in result.findings):
+            advice = f"Give a whole reference, such as the model's source. {PARTIAL}"
+            finding = Finding("unknown", "not all was compared", result.gaps, advice, rank=Rank.UNEXPLAINED)
+            result = replace(result, findings=(finding, *result.findings))
         unchecked = tuple(dict.fromkeys([*result.unchecked, *self._unchecked]))
-        notes = dict.fromkeys([*result.notes, *unchecked, *self._ladder.notes, *([_KEPT] if self._lab.kept else [])])
+        notes = dict.fromkeys(
+            [
+                *result.notes,
+                *unchecked,
+                *self._ladder.notes,
+                *warned,
+                *self._lab.warnings,
+                *([_KEPT] if self._lab.kept else []),
+            ]
+        )
         trials = tuple(self._trials) or result.trials
         return replace(
             result, notes=tuple(notes), unchecked=unchecked, trials=trials, calls_checked=self._calls_checked

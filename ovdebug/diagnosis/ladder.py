@@ -47,13 +47,17 @@ class Ladder:
         shown = next((one for one in inquiry.stages if blamed and one.origin == blamed.origin), inquiry.stages[0])
         if self.reproducer and blamed and blamed.layer and not self._outcome:
             self._outcome = write_reproducer(shown, blamed.layer, self.reproducer)
+        gaps = inquiry.gaps + ["No layer was judged."] * (not shown.verdicts)
         properties = {key: value for key, value in inquiry.run.properties.items() if key != "enable_prefix_caching"}
         return replace(
             blank,
             findings=tuple(findings),
             properties=properties | ({"emulate": inquiry.subject.emulate} if inquiry.subject.emulate else {}),
             notes=(*([SELF_REFERENCE] if inquiry.is_self else []), *inquiry.notes),
+            unchecked=(*inquiry.unchecked, *gaps),
+            gaps=tuple(gaps),
             self_reference=inquiry.is_self,
+            weights_checked=sum(one.status != "unknown" for one in inquiry.stages[0].weights),
             mean_kl=inquiry.gap.kl,
             top1_agreement=inquiry.gap.top1,
             distance=inquiry.gap.distance,

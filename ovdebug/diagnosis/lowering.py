@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 
 from ovdebug.diagnosis.calls.rung import GREEDY, CallsRung
 from ovdebug.diagnosis.inquiry import TextInquiry
@@ -12,10 +13,9 @@ from ovdebug.experiments.documents import digest
 from ovdebug.kinds.text.example import TextExample, piece_length, record_replies, rendered_by_genai_alone
 from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
 from ovdebug.kinds.text.requests import SPECULATION, Answer, Request
-from ovdebug.models.exports import Export
 from ovdebug.models.references import Reference
 from ovdebug.runners.devices import is_npu, npu_limits
-from ovdebug.runners.prompts import is_templated, non_greedy
+from ovdebug.runners.prompts import NEUTRAL, is_templated, non_greedy, settings_text
 from ovdebug.runners.sizes import estimate_trace
 from ovdebug.tokens.chat import Chat, prompt_text
 from ovdebug.traces.patterns import EVERY_LAYER
@@ -78,18 +78,18 @@ def open_inquiry(
 ) -> TextInquiry:
     """Measure the plainest pipeline, and ask the questions that need no layers."""
     plainest, subject = rung.plainest, rung.subject
-    if subject.is_case and request.choosing == non_greedy(SimpleNamespace(**example.generation)):
-        request = replace(request, settings=request.settings | GREEDY)  # The model's authors have chosen these.
+    given = {*subject.workload.calls[request.place].arguments}
+    meant = _meant(request, example, given)
+    request = replace(request, settings=request.settings | meant)
     outputs, run = example.measure(plainest.lab, plainest.follower, FOLLOWING)
     fed = plainest.ids(request)
     if plainest.tapped and isinstance(request.prompt, str):
         fed = plainest.generate(request, **GREEDY, max_new_tokens=1).prompt_ids or fed
-    given = {*subject.workload.calls[request.place].arguments}
     inquiry = TextInquiry(
         lab=plainest.lab,
         subject=plainest.follower,
         example=example,
-        is_self=isinstance(reference, Export) and reference.folder.samefile(plainest.export.folder),
+        reference=reference,
         outputs=outputs,
         run=run,
         plainest=plainest,
@@ -99,6 +99,13 @@ def open_inquiry(
         # A script's reply is as long as the script wants it. A lone prompt's limit is ovdebug's.
         given=frozenset(given | {"max_length"} if subject.is_case else given - {"max_new_tokens"}),
     )
+    if (choosing := rung.asked[index].choosing) and not {*choosing} <= {*request.choosing}:
+        what = "Sampling is on" if "do_sample" in choosing else "Tokens are not chosen greedily"
+        inquiry.notes.append(
+            f"{what} ({settings_text(choosing)}), so texts differ by design. Greedy ones were compared."
+        )
+    if isinstance(reference, Trace):
+        _note_what_it_lacks(inquiry, reference)
     if isinstance(request.prompt, Chat) and (why := rendered_by_genai_alone(plainest, request.prompt)):
         rung.unchecked.append(f"The reference was given the model's ids, since {why}.")
     if rung.asked[index].adapters:
@@ -110,6 +117,31 @@ def open_inquiry(
     for ask in (capacity.ask, detokenizer.ask, generation.ask, inputs.ask, repetition.ask):
         inquiry.findings += ask(inquiry)
     return inquiry
+
+
+def _meant(request: Request, example: TextExample, given: set[str]) -> dict[str, Any]:
+    """Return greedy values for the settings that someone has chosen: the model's authors, or the user who samples."""
+    ours, theirs = request.choosing, non_greedy(SimpleNamespace(**example.generation))
+    sampling = {key: value for key, value in ours.items() if key == "do_sample" or key not in NEUTRAL}
+    # GenAI and transformers fill in top_k and the like with other defaults, so only what both have can differ.
+    shared = "do_sample" in theirs and all(theirs.get(key, value) == value for key, value in sampling.items())
+    meant = [key for key in ours if key in NEUTRAL and key != "do_sample" and ours[key] == theirs.get(key)]
+    meant += ["do_sample"] if sampling and (shared or given & {*sampling}) else []
+    return GREEDY if meant and {*meant} == {*ours} & {*NEUTRAL} else {key: NEUTRAL[key] for key in meant}
+
+
+def _note_what_it_lacks(inquiry: TextInquiry, trace: Trace) -> None:
+    example = inquiry.example
+    if not trace.complete:
+        inquiry.gaps.append("The recording of the reference did not finish.")
+    if len(example.tokens) < inquiry.steps and not example.stopped:
+        inquiry.gaps.append(
+            f"The reference has {len(example.tokens)} of the {inquiry.steps} steps that were asked for."
+        )
+    elif len(example.tokens) <= trace.steps[-1]:
+        inquiry.unchecked.append(f"The reference's steps from {len(example.tokens)} on were not compared.")
+    if trace.runs > 1 and not trace.chosen:
+        inquiry.gaps.append(f"The reference holds {trace.runs} runs, and only the first was compared.")
 
 
 def _own_answer(rung: CallsRung, index: int, request: Request) -> Answer | None:

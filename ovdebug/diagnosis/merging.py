@@ -1,6 +1,7 @@
 """Several prompts or calls as one diagnosis."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
@@ -36,8 +37,22 @@ def merged(results: Sequence[Diagnosis]) -> Diagnosis:
         ordered[0],
         findings=tuple(ranked),
         trials=tuple(trials),
+        notes=_gathered(ordered, lambda one: one.notes),
+        unchecked=_gathered(ordered, lambda one: one.unchecked),
+        gaps=_gathered(ordered, lambda one: one.gaps),
         self_reference=any(one.self_reference for one in results),
     )
+
+
+def _gathered(results: Sequence[Diagnosis], lines: Callable[[Diagnosis], Sequence[str]]) -> tuple[str, ...]:
+    """Return the first result's lines, and those of the others that say more than the same with other figures."""
+    found: dict[str, str] = {}
+    for result in results:
+        source = f"In call {result.call}" if result.call is not None else f"With the prompt {result.prompt[:40]!r}"
+        for line in lines(result):
+            is_known = result is results[0] or not result.prompt
+            found.setdefault(re.sub(r" [\d.,e+-]*\d\b", "", line), line if is_known else f"{source}: {line}")
+    return tuple(found.values())
 
 
 def _importance(result: Diagnosis) -> tuple[int, int, bool]:

@@ -16,7 +16,6 @@ from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.ir import Graph
 from ovdebug.kinds.plain import PlainExample, plain_example
-from ovdebug.models.exports import Export
 from ovdebug.models.references import Reference
 from ovdebug.runners.inputs import read_inputs
 from ovdebug.runners.plain import checked_inputs
@@ -42,8 +41,7 @@ def diagnose_plain(
     trace = lab.run(_RUNNING, setup, Workload.of("infer", inputs=inputs))
     example = plain_example(lab, reference, inputs, {name: trace[0, name] for name in graph.outputs})
     outputs, run = example.measure(lab, setup, _RUNNING)
-    is_self = isinstance(reference, Export) and reference.xml.samefile(setup.model)
-    inquiry = Inquiry(lab=lab, subject=setup, example=example, is_self=is_self, outputs=outputs, run=run)
+    inquiry = Inquiry(lab=lab, subject=setup, example=example, reference=reference, outputs=outputs, run=run)
     spoilt = [name for name, values in inputs.items() if values.dtype.kind == "f" and np.isnan(values).any()]
     if spoilt and not inquiry.gap.finite:
         evidence, advice = (f"{listing(spoilt)} holds NaN before any op has run.",), "Look at what made that input."
@@ -57,11 +55,10 @@ def diagnose_plain(
             "Give it a seed, or make its values an input."
         )
     inquiry.findings += _ask_of_outputs(inquiry, example)
-    result = ladder.climb(inquiry, blank)
-    lone = [name for name, partner in zip(example.names, example.expected, strict=True) if partner is None]
-    unchecked = [f"The reference has no partner for these outputs: {listing(lone)}."] * bool(lone)
-    unchecked += ["No layer was judged."] * (not result.layers)
-    return replace(result, unchecked=tuple(unchecked))
+    if lone := [name for name, partner in zip(example.names, example.expected, strict=True) if partner is None]:
+        inquiry.gaps.append(f"The reference has no partner for these outputs: {listing(lone)}.")
+    inquiry.gaps += ["The recording of the reference did not finish."] * (not example.reference.complete)
+    return ladder.climb(inquiry, blank)
 
 
 def _ask_of_outputs(inquiry: Inquiry, example: PlainExample) -> Iterator[Finding]:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.findings import Trial
 from ovdebug.diagnosis.questions import capacity
 from ovdebug.errors import OvdebugError
-from ovdebug.kinds.gap import AGREEMENT
 from ovdebug.kinds.text.example import TextExample, record_replies
 from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
 from ovdebug.kinds.text.requests import Request

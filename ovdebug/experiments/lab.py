@@ -51,6 +51,8 @@ class Lab:
     def __init__(self, scratch: Path, progress: Progress, confined: bool) -> None:
         self.scratch, self.progress, self._confined = scratch, progress, confined
         self.kept: list[Any] = []
+        # What jobs in the worker have warned of.
+        self.warnings: list[str] = []
         self._results: dict[str, Any] = {}
         self._traces: dict[Path, str] = {}
         self._process: subprocess.Popen[str] | None = None
@@ -142,6 +144,7 @@ class Lab:
         reached = {"call": None, "step": None}
         for message in map(json.loads, process.stdout):
             if "done" in message:
+                self.warnings += message["warned"]
                 return read_document(path.with_name("result.json"), ours)
             if "refused" in message:
                 raise OvdebugError(message["refused"])

@@ -8,12 +8,11 @@ import signal
 import sys
 import threading
 import traceback
-import warnings
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
-from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
+from ovdebug.errors import OvdebugError, caveats, native_reason
 
 _PR_SET_PDEATHSIG = 1
 
@@ -32,7 +31,6 @@ def serve(scratch: str) -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what Ctrl-C does.
-    warnings.simplefilter("ignore", OvdebugWarning)  # What matters of them is in each run's notes.
     jobs = _until_the_parent_goes(requests)
     lock = threading.Lock()
 
@@ -50,13 +48,14 @@ def serve(scratch: str) -> None:
         path = Path(jobs.get())
         try:
             job, *arguments = read_document(path, ours)
-            write_document(path.with_name("result.json"), ours(job)(bench, *arguments))
+            with caveats() as warned:
+                write_document(path.with_name("result.json"), ours(job)(bench, *arguments))
         except OvdebugError as error:
             say(refused=str(error))
         except Exception as error:
             say(failed=f"{type(error).__name__}: {native_reason(error)}", where=traceback.format_exc())
         else:
-            say(done=True)
+            say(done=True, warned=warned)
 
 
 def _until_the_parent_goes(requests: TextIO) -> "queue.SimpleQueue[str]":

@@ -40,7 +40,7 @@ def convert_file(
     if source.exists() and target.exists() and source.samefile(target):
         raise OvdebugError(f"{target} is the file to be converted. Write to another name.")
     wanted = registry.wanted_of(name, dtype, shape, layout)
-    if name is None and (members := registry.members(source)):
+    if name is None and (members := registry.members(source, dtype is not None)):
         views = {member.key: registry.conformed(source, member.open(wanted), wanted).view for member in members}
     else:
         views = {name or "data": registry.read_as(source, name, dtype, shape, layout).view}

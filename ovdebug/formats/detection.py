@@ -5,6 +5,8 @@ import stat
 from pathlib import Path
 
 from ovdebug.errors import OvdebugError
+from ovdebug.files import as_text
+from ovdebug.tensors.elements import ELEMENT_TYPES
 
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".bin", ".raw", ".ieb", ".json", ".txt", ".csv", ".tsv")
 
@@ -15,11 +17,16 @@ _BY_SUFFIX = {
     ".pt": "pytorch.members",
     ".pth": "pytorch.members",
 }
+_RAW_SUFFIXES = (".bin", ".raw", *(f".{name}" for name in ELEMENT_TYPES))
+_CONTROL = re.compile("[\0-\x08\x0e-\x1f\ufffd]")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 
 
-def reader_name(path: Path, may_be_empty: bool = False) -> str:
-    """Return `module.function`, which is imported only then. A `members` function lists several tensors."""
+def reader_name(path: Path, may_be_empty: bool = False, typed: bool = False) -> str:
+    """Return `module.function`, which is imported only then. A `members` function lists several tensors.
+
+    `typed` says that the user has given a type, which makes raw values of bytes that are in no format.
+    """
     mode = path.stat().st_mode
     if not stat.S_ISREG(mode):
         raise OvdebugError(f"it is a {'folder' if stat.S_ISDIR(mode) else 'pipe or a device'}. Give a tensor file.")
@@ -33,7 +40,7 @@ def reader_name(path: Path, may_be_empty: bool = False) -> str:
         return name
     if not start and (not may_be_empty or suffix in _BY_SUFFIX):
         raise OvdebugError("it is empty. Copy or write it again.")
-    if suffix in (".bin", ".raw"):
+    if suffix in _RAW_SUFFIXES or (typed and not start.startswith(b"IEB0") and is_raw(path)):
         return "npz.members" if start.startswith(b"PK\3\4") and _is_zip(path) else "raw.read"
     if start.startswith(b"PK\3\4") and suffix in (".xlsx", ".ods"):
         raise OvdebugError("it is a spreadsheet. Save it as CSV.")
@@ -46,6 +53,17 @@ def reader_name(path: Path, may_be_empty: bool = False) -> str:
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
     return "ieb.read_binary" if start.startswith(b"IEB0") else _text_reader(path, suffix)
+
+
+def is_raw(path: Path) -> bool:
+    """Whether a file is named as raw values, or has no known suffix and is not text."""
+    suffix = path.suffix.lower()
+    if suffix in _RAW_SUFFIXES or suffix in (*SUFFIXES, ".pkl", ".pickle", ".xlsx", ".ods"):
+        return suffix in _RAW_SUFFIXES
+    with as_text(path.open("rb"), errors="replace") as file:
+        start = file.read(256)
+    # Bytes that happen to look like UTF-16 decode to signs from all over the world.
+    return bool(_CONTROL.search(start)) or 2 * sum(map(str.isascii, start)) < len(start)
 
 
 def refuse_pointer(start: bytes) -> None:

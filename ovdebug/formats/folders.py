@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ovdebug.files import file_stem
+from ovdebug.files import as_text, file_stem
 from ovdebug.formats import debug_tree, gpu, ieb, llamacpp, nodes, npuw, registry
 from ovdebug.formats.detection import SUFFIXES
 
 _STEP_FOLDER = re.compile(r"(?:step[ _-]?)?(\d+)", re.IGNORECASE)
 _STEP_SUFFIX = re.compile(r"(.+)[._-]step[_-]?(\d+)", re.IGNORECASE)
 _ARCHIVES = (".npz", ".safetensors", ".pt", ".pth", ".json")
+_RUN_FOLDER = re.compile(r"run(0|[1-9]\d{0,4})")
+_DOCUMENTS = (".md", ".rst", ".log", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".py", ".sh", ".bat", ".xml", ".html")
 _INPUT_NODES = ("Input", "parameter")
 
 
@@ -38,18 +40,43 @@ def step_file(folder: Path, run: int, step: int, name: str, suffix: str) -> Path
 
 def run_folder(folder: Path, run: int) -> Path:
     """Return the folder of one run. The first run needs none of its own."""
-    return folder / f"run{run}" if run else folder
+    return folder / f"run{run}" if run or (folder / "run0").is_dir() else folder
 
 
-def scan(folder: Path) -> list[Dump]:
-    """List a tool's dumps, and the tensors in `step3/NAME.npy`, `3/NAME.npy`, `NAME_step3.npy` and `NAME.npy`."""
-    with registry.reading(folder):
-        subfolders = [path for path in _listed(folder) if path.is_dir()]
-    dumps = _scan_files(folder)
-    for path in subfolders:
-        if match := _STEP_FOLDER.fullmatch(path.name):
-            dumps += _scan_files(path, int(match[1]))
-    return dumps
+def scan(folder: Path, run: int, raw: bool) -> tuple[list[Dump], list[Path]]:
+    """List one run's tensors, and the files that may hold values but that no reader takes. `raw` takes those as bytes.
+
+    Besides a tool's dumps, tensors are `step3/NAME.npy`, `3/NAME.npy`, `NAME_step3.npy` and `NAME.npy`. Any other
+    subfolder becomes part of the name.
+    """
+    dumps: list[Dump] = []
+    unread: list[Path] = []
+    seen: set[Path] = set()
+
+    def walk(place: Path, step: int | None, prefix: str) -> None:
+        seen.add(place.resolve())
+        with registry.reading(place):
+            paths = _listed(place)
+            files = [path for path in paths if path.is_file() and not _is_document(path)]
+            known = [path for path in files if _has_reader(path, raw)]
+        unread.extend(sorted({*files} - {*known}))
+        dumps.extend(replace(dump, name=prefix + dump.name) for dump in _scan_files(known, step))
+        for path in paths:
+            if not path.is_dir() or path.resolve() in seen or (place == folder and _RUN_FOLDER.fullmatch(path.name)):
+                continue
+            if step is None and (match := _STEP_FOLDER.fullmatch(path.name)):
+                walk(path, int(match[1]), prefix)
+            elif path.name != "__pycache__":
+                walk(path, step, f"{prefix}{path.name}/")
+
+    walk(run_folder(folder, run), None, "")
+    return dumps, unread
+
+
+def count_runs(folder: Path) -> int:
+    """The folder itself is run 0, unless there is a `run0` in it."""
+    numbers = (_RUN_FOLDER.fullmatch(path.name) for path in folder.glob("run*") if path.is_dir())
+    return 1 + max((int(match[1]) for match in numbers if match), default=0)
 
 
 def scan_archive(path: Path, step: int = 0) -> list[Dump]:
@@ -61,9 +88,21 @@ def scan_archive(path: Path, step: int = 0) -> list[Dump]:
     ]
 
 
-def _scan_files(folder: Path, step: int | None = None) -> list[Dump]:
-    with registry.reading(folder):
-        files = [path for path in _listed(folder) if path.suffix.lower() in SUFFIXES and path.is_file()]
+def _is_document(path: Path) -> bool:
+    """Tell what lies beside tensors in many a folder. A configuration has no list of fractions."""
+    if path.suffix.lower() != ".json" or path.name.endswith(debug_tree.SUFFIX) or _is_polygraphy(path):
+        return path.suffix.lower() in _DOCUMENTS
+    with as_text(path.open("rb"), errors="replace") as file:
+        return not re.search(r"^\s*\[[\s\[]*-?\d|\[\s*-?\d+\.\d", file.read(1 << 16))
+
+
+def _has_reader(path: Path, raw: bool) -> bool:
+    if path.suffix.lower() == ".json":
+        return path.name.endswith(debug_tree.SUFFIX) or _is_polygraphy(path)
+    return path.suffix.lower() in SUFFIXES or raw
+
+
+def _scan_files(files: list[Path], step: int | None) -> list[Dump]:
     if trees := [path for path in files if path.name.endswith(debug_tree.SUFFIX)]:
         return [dump for tree in trees for dump in scan_archive(tree, step or 0)]
     ports: dict[int, list[nodes.Port]] = defaultdict(list)
@@ -87,11 +126,10 @@ def _file_dumps(path: Path, step: int | None) -> Iterator[Dump]:
     if step is None and (match := _STEP_SUFFIX.fullmatch(path.stem)):
         dump = Dump(int(match[2]), match[1], path)
     if suffix in _ARCHIVES:
-        if suffix != ".json" or _is_polygraphy(path):
-            whole_step = _STEP_FOLDER.fullmatch(path.stem) if step is None else None
-            found = scan_archive(path, int(whole_step[1]) if whole_step else dump.step)
-            # One tensor in a file is known by the file's name, like a .npy file's.
-            yield from found if len(found) > 1 or whole_step or suffix == ".json" else [dump]
+        whole_step = _STEP_FOLDER.fullmatch(path.stem) if step is None else None
+        found = scan_archive(path, int(whole_step[1]) if whole_step else dump.step)
+        # One tensor in a file is known by the file's name, like a .npy file's.
+        yield from found if len(found) > 1 or whole_step or suffix == ".json" else [dump]
     elif path.name.startswith(llamacpp.PREFIX):
         if known := llamacpp.place(path):
             yield replace(dump, name=known[0], shape=known[1], tool="llama.cpp")
@@ -104,7 +142,6 @@ def _file_dumps(path: Path, step: int | None) -> Iterator[Dump]:
 
 
 def _is_polygraphy(path: Path) -> bool:
-    """Tell results from the configurations that lie in many a folder."""
     with registry.reading(path), path.open("rb") as file:
         return re.match(rb'[^{]*\{\s*"lst"', file.read(64)) is not None
 

@@ -61,10 +61,10 @@ def reading(path: StrPath) -> Iterator[None]:
         raise type(error)(f"Cannot read {path}: {error}") from error
 
 
-def members(path: StrPath) -> list[Member] | None:
+def members(path: StrPath, typed: bool = False) -> list[Member] | None:
     """List the tensors of a file whose format names them. Return None for a format of one tensor."""
     with reading(path):
-        reader = reader_name(Path(path), may_be_empty=True)
+        reader = reader_name(Path(path), may_be_empty=True, typed=typed)
         if not reader.endswith(".members"):
             return None
         found: list[Member] = _call(reader, Path(path))
@@ -75,16 +75,16 @@ def members(path: StrPath) -> list[Member] | None:
     return [replace(member, open=partial(_open_member, path, member)) for member in found]
 
 
-def holds_several(path: StrPath) -> bool:
+def holds_several(path: StrPath, typed: bool = False) -> bool:
     """Whether this is a folder, or a file of more than one tensor."""
-    return Path(path).is_dir() or len(members(path) or ()) > 1
+    return Path(path).is_dir() or len(members(path, typed) or ()) > 1
 
 
 def read(path: StrPath, wanted: Wanted | None = None) -> Stored:
     """Open a file's tensor as it is stored, without reading more of it than needed."""
     wanted = wanted or Wanted()
     with reading(path):
-        reader = reader_name(Path(path), may_be_empty=0 in (wanted.likely_shape or ()))
+        reader = reader_name(Path(path), 0 in (wanted.likely_shape or ()), typed=wanted.element is not None)
         if not reader.endswith(".members"):
             stored: Stored = _call(reader, Path(path), wanted)
             return stored

@@ -1,23 +1,27 @@
 """Numbers as text, as programs print them and as people and spreadsheets save them."""
 
-import json
+import csv
 import math
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import count as counting
+from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 import numpy as np
 
 from ovdebug.errors import OvdebugError, OvdebugWarning
-from ovdebug.formats import numerals, printed
+from ovdebug.files import as_text
+from ovdebug.formats import numerals, printed, tables
 from ovdebug.formats.buffers import require_parsable
 from ovdebug.formats.separators import Separators
 from ovdebug.formats.stored import Stored, Wanted
 from ovdebug.tensors.view import View
 
 _BLOCK = 1 << 16
+_TABLE_LINES = 256
 _MAX_TITLES = 5
 # Not the # of MSVC's 1.#INF, nor that of a spreadsheet's error, which stands where a value is missing.
 # Markdown's fences come along with what is pasted from a chat or a ticket.
@@ -30,7 +34,9 @@ def read(path: Path, wanted: Wanted) -> Stored:
     """Read a flat list of numbers, or a print whose brackets give its shape."""
     start = head(path)
     if "\0" in start:
-        raise OvdebugError("it is binary, in no format that ovdebug knows. If it is raw values, name it .bin.")
+        raise OvdebugError("it is binary, in no format that ovdebug knows. If it is raw values, give --dtype.")
+    if (table := _read_table(path, wanted)) is not None:
+        return table
     titles, rest = _split_titles(start)
     skip, label = len(titles), printed.LABEL.match(rest)
     if printed.START.match(rest, label.end() if label else 0):
@@ -82,10 +88,30 @@ def write_csv(path: Path, view: View) -> None:
     write(path, view, ",")
 
 
-def _read_flat(path: Path, titles: list[str], wanted: Wanted, indexed: bool) -> Stored:
+def _count(wanted: Wanted) -> int | None:
     shape = wanted.likely_shape
-    count = None if shape is None or -1 in shape else math.prod(shape)
-    skip = len(titles)
+    return None if shape is None or -1 in shape else math.prod(shape)
+
+
+def _read_table(path: Path, wanted: Wanted) -> Stored | None:
+    """Where it is in doubt whether a file is a table, the number of values that is wanted of it decides."""
+    try:
+        with _opened(path) as file:
+            if (table := tables.as_table(path, file)) is None:
+                return None
+        with _opened(path) as file:
+            lines = table.lines(file)
+            blocks = iter(lambda: "".join(islice(lines, _TABLE_LINES)), "")
+            values, sample = _parsed((block, 1 + _TABLE_LINES * number) for number, block in enumerate(blocks))
+    except csv.Error as error:
+        raise OvdebugError(f"it is no table ({error}). Check its quotes.") from error
+    if table.doubt is not None and _count(wanted) is None:
+        tables.refuse_or_warn(path, table)
+    return _stored(values, sample) if table.doubt is None or values.size == _count(wanted) else None
+
+
+def _read_flat(path: Path, titles: list[str], wanted: Wanted, indexed: bool) -> Stored:
+    count, skip = _count(wanted), len(titles)
     # Column names that commas part show what the commas below them do.
     separators = Separators(False if titles and re.fullmatch(r"[^\s,;]+,[^\s,;]+\s*", titles[-1]) else None)
     values, sample = _values(path, skip, separators, indexed)
@@ -98,43 +124,49 @@ def _read_flat(path: Path, titles: list[str], wanted: Wanted, indexed: bool) -> 
             raise OvdebugError(separators.doubt)
     if not values.size and count != 0:
         raise OvdebugError("it holds no numbers. Write the reference again.")
+    return _stored(values, sample)
+
+
+def _stored(values: np.ndarray, sample: list[str]) -> Stored:
     rounding = numerals.rounding_of(sample) if values.dtype.kind == "f" else None
     return Stored(View.of_array(values), has_shape=False, has_type=False, rounding=rounding)
 
 
 def _values(path: Path, skip: int, separators: Separators, indexed: bool) -> tuple[np.ndarray, list[str]]:
-    """Return all the numbers, and some of their words."""
+    indices = counting()
+    return _parsed(
+        (_without_indices(block, line, indices) if indexed else separators.spaced(block, line), line)
+        for block, line in _blocks(path, skip)
+    )
+
+
+def _parsed(blocks: Iterable[tuple[str, int]]) -> tuple[np.ndarray, list[str]]:
+    """Return all the numbers of blocks that come with their first lines, and some of their words."""
     parts: list[np.ndarray] = [np.empty(0, np.int64)]
     sample: list[str] = []
-    count = 0
-    for block, line in _blocks(path, skip):
-        block = _without_indices(block, line, count) if indexed else separators.spaced(block, line)
+    for block, line in blocks:
         values, words = numerals.parse(block, line)
-        sample += words[:: len(words) // (4 if count else 256) + 1]
+        sample += words[:: len(words) // (4 if sample else 256) + 1]
         parts.append(values)
-        count += values.size
     return numerals.joined(parts), sample
 
 
-def _without_indices(block: str, first_line: int, count: int) -> str:
+def _without_indices(block: str, first_line: int, indices: Iterator[int]) -> str:
     """Drop the `index:` before each value, as llama.cpp's text has it."""
     rows = block.split("\n")
     for at, row in enumerate(rows):
         if row.strip():
             index, _, rows[at] = row.partition(":")
-            if index.strip() != str(count) or len(rows[at].split()) != 1:
+            if index.strip() != str(count := next(indices)) or len(rows[at].split()) != 1:
                 raise OvdebugError(
                     f"line {first_line + at} should read '{count}: <value>'. Write every value, in order."
                 )
-            count += 1
     return "\n".join(rows)
 
 
 def _opened(path: Path) -> TextIO:
     require_parsable(path.stat().st_size, "text")
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
-    return path.open(encoding=encoding, errors="replace")
+    return as_text(path.open("rb"), errors="replace")
 
 
 def _blocks(path: Path, skip: int) -> Iterator[tuple[str, int]]:

@@ -5,6 +5,7 @@ then serves any choice of replacements.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import openvino as ov
@@ -22,14 +23,21 @@ class Cut:
     value: int
 
 
-def insert_cuts(model: Any, sources: list[Any], flag_shapes: list[list[int]]) -> list[Cut]:
-    """Cut a model at each of these outputs. A flag is a scalar, or a mask that broadcasts over the value."""
+def insert_cuts(model: Any, sources: list[Any], flag_shapes: list[list[int]], shifting: bool = False) -> list[Cut]:
+    """Cut a model at each of these outputs. A flag is a scalar, or a mask that broadcasts over the value.
+
+    In a `shifting` cut, the Parameter is added to the value when the flag is not set.
+    """
+
+    def joined(flag: Any, value: Any, own: Any) -> Any:
+        return ops.select(flag, value, ops.add(own, value) if shifting else own).output(0)
+
     first_output, first_input = len(model.outputs), len(model.inputs)
     results, parameters = [], []
     for number, (source, flag_shape) in enumerate(zip(sources, flag_shapes, strict=True)):
         flag = ops.parameter(flag_shape, ov.Type.boolean, name=f"ovdebug.flag.{number}")
         value = ops.parameter(source.get_partial_shape(), source.get_element_type(), name=f"ovdebug.value.{number}")
-        splice(source, lambda own, flag=flag, value=value: ops.select(flag, value, own).output(0))  # type: ignore[misc]
+        splice(source, partial(joined, flag, value))
         results.append(ops.result(source, name=f"ovdebug.own.{number}"))
         parameters += [flag, value]
     model.add_results(results)

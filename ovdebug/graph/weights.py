@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ovdebug.checks.weights import Rounded
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph, Node, Port, upstream
@@ -14,8 +15,8 @@ from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.description import Quantisation, TensorType
 from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.view import View
-from ovdebug.text import nearest
 
+_VECTOR_NAMES = {"Multiply": "weight", "Add": "bias"}
 _WEIGHT_INPUT = {"MatMul": 1, "Gather": 0, "Convolution": 1, "GroupConvolution": 1}
 
 
@@ -44,6 +45,18 @@ class Weight:
     def is_transposed(self) -> bool:
         """Whether it is stored as [inputs, outputs], unlike a torch Linear's."""
         return self.reader.type == "MatMul" and not self.reader.op.get_attributes()["transpose_b"]
+
+    @property
+    def is_vector(self) -> bool:
+        return self.reader.type not in _WEIGHT_INPUT
+
+    def rounded(self) -> Rounded:
+        """Return the stored codes, not yet decoded, with their scales and zero points."""
+        codes = _view(self.stored)
+        parts = (_floats(node) if node else None for node in (self.scale, self.zero_point))
+        return Rounded(
+            codes, *(x if x is None else x.reshape((1,) * (len(codes.shape) - x.ndim) + x.shape) for x in parts)
+        )
 
     def dequantise(self) -> np.ndarray:
         """Return the values that the model computes with, as f32."""
@@ -94,6 +107,21 @@ def find_weights(graph: Graph) -> dict[str, Weight]:
     return found
 
 
+def find_vectors(graph: Graph) -> dict[str, Weight]:
+    """Return the constants that multiply each channel or add to it, as PATH.weight and PATH.bias."""
+    found: dict[str, Weight] = {}
+    for node in graph.nodes:
+        if node.role != "data" or node.type not in _VECTOR_NAMES or len(node.data_inputs) != 1:
+            continue
+        port = next(port for port in node.inputs if port.node.role != "data")
+        stored, dims = _before(port.node, "Convert", "Reshape", "Unsqueeze"), port.dims or ()
+        if stored.type == "Constant" and port.is_float and sum(size != 1 for size in dims) == 1 and None not in dims:
+            base = f"{(node.module if graph.has_modules else None) or node.name}.{_VECTOR_NAMES[node.type]}"
+            name = next(name for i in range(len(found) + 1) if (name := f"{base}:{i}" if i else base) not in found)
+            found[name] = Weight(name, node, port, stored, None, None)
+    return found
+
+
 def weights(model: Export | StrPath, weights: str | None = None) -> dict[str, Weight]:
     """Return a model's matrices and embeddings by module path. Each has a `type`, and `dequantise()`."""
     graph = Graph.read(find_export(model, weights).xml)
@@ -102,17 +130,9 @@ def weights(model: Export | StrPath, weights: str | None = None) -> dict[str, We
     return found
 
 
-def weight_matrix(model: Export | StrPath, name: str) -> tuple[TensorType, np.ndarray]:
-    """Return how a weight is stored, and its values as [outputs, inputs]."""
-    if name not in (found := weights(model)):
-        raise OvdebugError(f"No layer {name!r} has a weight. Closest: {nearest(name, found)}.")
-    values = found[name].dequantise()
-    return found[name].type, values.T if found[name].is_transposed else values
-
-
-def used_awq(graph: Graph) -> bool:
-    """Whether NNCF says that it moved scales between this model's weights."""
-    path = ["nncf", "weight_compression", "awq"]
+def compressed_with(graph: Graph, method: str) -> bool:
+    """Whether NNCF says that it used a method, such as "gptq"."""
+    path = ["nncf", "weight_compression", method]
     return graph.model.has_rt_info(path) and str(graph.model.get_rt_info(path).value) == "True"
 
 

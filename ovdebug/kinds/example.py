@@ -24,6 +24,10 @@ class Example(Protocol):
         """The recorded inputs, as the probe replays them."""
 
     @property
+    def outputs(self) -> list[np.ndarray]:
+        """The reference's."""
+
+    @property
     def probe_kind(self) -> str: ...
 
     @property

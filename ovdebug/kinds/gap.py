@@ -6,39 +6,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovdebug.tokens.logits import best_token, kl_divergence, top_ids
+from ovdebug.checks.logits import LogitError, logit_error
+from ovdebug.checks.precision import output_limit, token_limit
+from ovdebug.checks.rows import row_errors
 
-# Outputs within this distance agree. Healthy f32 runs with an f16 cache stay under a third of it.
-AGREEMENT = 2e-3
-# A loss below this is the usual price of a default that trades accuracy for speed.
+# What a default may cost without a finding. At this KL, a token that is taken half the time is taken 40% or 60%.
 TOLERABLE_LOSS = 0.02
-# How much further healthy outputs stray under each type that rounds.
-_SLACK = {"f16": 5, "bf16": 40, "u8": 60, "i8": 60, "u4": 200, "i4": 200}
-
-
-def agreement(types: Iterable[object]) -> float:
-    """Return the distance up to which outputs agree, where values pass through these types."""
-    return AGREEMENT * max((_SLACK.get(str(name), 1) for name in types), default=1)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Gap:
-    """The relative L2 error of each output. Logits are one output a step, and have KL and top-1 agreement too.
-
-    Logits are centred first. Unlike KL, that distance does not vanish where a model is sure.
-    """
+    """The error of each output, on the scale of `output_limit`. Logits are one output a step."""
 
     distances: np.ndarray
-    kls: np.ndarray | None = None
-    same_top1: np.ndarray | None = None
-    # The typical error of one of the likeliest tokens' logits against the others.
-    noise: float = 0.0
+    steps: tuple[LogitError, ...] | None = None
 
     @classmethod
     def of_logits(cls, actual: Iterable[np.ndarray], expected: Iterable[np.ndarray]) -> "Gap":
-        steps = [_step(a, e) for a, e in zip(actual, expected, strict=True)]
-        distances, kls, same, noises = (np.array(column) for column in zip(*steps, strict=True))
-        return cls(distances, kls, same, float(np.sqrt(np.mean(noises**2))))
+        steps = tuple(logit_error(a, e) for a, e in zip(actual, expected, strict=True))
+        return cls(np.array([step.size for step in steps]), steps)
 
     @classmethod
     def of_outputs(cls, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray | None]) -> "Gap":
@@ -47,16 +33,21 @@ class Gap:
 
     @property
     def kl(self) -> float | None:
-        return None if self.kls is None else float(self.kls.mean())
+        return None if self.steps is None else float(np.mean([step.kl for step in self.steps]))
 
     @property
     def top1(self) -> float | None:
-        return None if self.same_top1 is None else float(self.same_top1.mean())
+        return None if self.steps is None else float(np.mean([step.same_top1 for step in self.steps]))
+
+    @property
+    def worst(self) -> float:
+        """What a limit applies to."""
+        return float(self.distances.max())
 
     @property
     def distance(self) -> float:
-        """The mean over a generation's steps, or the worst of a model's outputs."""
-        return float(self.distances.max() if self.kls is None else self.distances.mean())
+        """What two gaps are compared by: the mean over a generation's steps, or the worst of a model's outputs."""
+        return self.worst if self.steps is None else float(self.distances.mean())
 
     @property
     def loss(self) -> float:
@@ -65,28 +56,18 @@ class Gap:
 
     @property
     def finite(self) -> bool:
-        return math.isfinite(self.distance)
+        return math.isfinite(self.worst)
+
+    @property
+    def at_its_worst(self) -> str:
+        if self.steps is None:
+            return str(self)
+        return f"at step {(step := int(self.distances.argmax()))}, {self.steps[step]}"
 
     def __str__(self) -> str:
         if self.kl is None:
             return f"outputs off by {self.distance:.2g} (relative L2)" if self.finite else "NaN or Inf in the outputs"
         return f"mean KL {self.kl:.2g}, top-1 agreement {self.top1:.0%}" if self.finite else "NaN or Inf in the logits"
-
-
-def _finite_parts(actual: np.ndarray, expected: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    # A model may rule values out with -Inf, on both sides.
-    a, e = actual.astype(np.float64), expected.astype(np.float64)
-    kept = ~((a == -np.inf) & (e == -np.inf))
-    return (a[kept], e[kept]) if np.isfinite(a[kept]).all() and np.isfinite(e[kept]).all() else None
-
-
-def _step(actual: np.ndarray, expected: np.ndarray) -> tuple[float, float, bool, float]:
-    if (parts := _finite_parts(actual, expected)) is None or not parts[0].size:
-        return math.inf, math.inf, False, math.inf
-    a, e = parts
-    error = a - e
-    distance = float(error.std() / e.std()) if e.std() else math.inf if error.std() else 0.0
-    return distance, float(kl_divergence(a, e)), best_token(a) == best_token(e), float(error[top_ids(e, 10)].std())
 
 
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
@@ -95,8 +76,13 @@ def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     if actual.dtype.kind in "iub":
         # Ids and classes are right or wrong. This is the relative L2 error of their one-hot form, nearly.
         return float(np.sqrt(np.mean(actual != expected)))
-    alike = np.isinf(expected) & (actual == expected)
-    if (parts := _finite_parts(actual[~alike], expected[~alike])) is None:
+    # A model may rule values out with an infinity, on both sides.
+    kept = ~(np.isinf(expected) & (actual == expected))
+    a, e = actual[kept].astype(np.float64), expected[kept].astype(np.float64)
+    if not (np.isfinite(a).all() and np.isfinite(e).all()):
         return math.inf
-    error, size = float(np.linalg.norm(parts[0] - parts[1])), float(np.linalg.norm(parts[1]))
-    return error / size if size else float(error > 0)
+    error, size = float(np.linalg.norm(a - e)), float(np.linalg.norm(e))
+    if not size:
+        return float(error > 0)
+    # Beside a few huge values, the others are held to the limit of a layer's worst token.
+    return max(error / size, float(row_errors(a, e)) * output_limit(1) / token_limit(1))

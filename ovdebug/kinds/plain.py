@@ -36,6 +36,10 @@ class PlainExample:
     def passes(self) -> list[ForwardPass]:
         return [ForwardPass(0, self.inputs)]
 
+    @property
+    def outputs(self) -> list[np.ndarray]:
+        return [np.empty(0) if one is None else one for one in self.expected]
+
     def inputs_at(self, step: int) -> dict[str, np.ndarray]:
         return self.inputs
 

@@ -24,7 +24,7 @@ def diagnosis_text(result: Diagnosis) -> str:
     setup = " ".join(filter(None, [result.device, result.backend, *(f"{k}={v}" for k, v in _settings(result).items())]))
     footer = [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
     if not findings:
-        footer.insert(0, f"checked: {result.extent}")
+        footer[:0] = [f"checked: {result.extent}", f"not checked: {result.beyond}"]
     sections.append("\n".join(_wrap(line, "", "  ") for line in [*footer, *(f"note: {note}" for note in result.notes)]))
     return "\n\n".join(filter(None, sections))
 
@@ -34,7 +34,7 @@ def _headline(finding: Finding) -> str:
 
 
 def _body(finding: Finding) -> str:
-    lines = [_wrap(line, "  - ", "    ") for line in finding.evidence]
+    lines = [_wrap(line, "  - ", "    ") for line in finding.grounds]
     where = "" if finding.call is None else f", in call {finding.call}"
     lines += [f"  Origin: {finding.origin or 'not known'}{where}"] if finding.origin or where else []
     return "\n".join([*lines, _wrap(finding.advice, "  Do: ", "      ")])

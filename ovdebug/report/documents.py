@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from ovdebug.checks.comparison import Comparison
-from ovdebug.traces.diff import Diff
+from ovdebug.diagnosis.findings import Diagnosis
+from ovdebug.traces.checking import CheckHook
+from ovdebug.traces.results import Diff
 from ovdebug.traces.trace import Trace
 
 
@@ -35,6 +37,12 @@ def plain(value: Any) -> Any:
             return {"close": bool(value), "worst_index": plain(value.worst_index), **_fields(value)}
         case Diff():
             return plain(_diff(value))
+        case CheckHook():
+            return plain(
+                {"close": bool(value), "parted_at": value.parted_at, "results": value.results} | _verdict(value)
+            )
+        case Diagnosis():
+            return {"healthy": value.healthy, **_fields(value)}
         case Trace():
             return plain(_trace(value))
         case PurePath():
@@ -44,6 +52,10 @@ def plain(value: Any) -> Any:
 
 def _fields(value: Any) -> dict[str, Any]:
     return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
+
+
+def _verdict(result: Diff | CheckHook) -> dict[str, Any]:
+    return {key: getattr(result, key) for key in ("verdict", "differences", "jump", "other_results", "gaps")}
 
 
 def _diff(result: Diff) -> dict[str, Any]:
@@ -58,6 +70,7 @@ def _diff(result: Diff) -> dict[str, Any]:
             "mismatches": pair.comparison.mismatches,
             "problem": pair.comparison.problem,
             "hint": pair.comparison.hint,
+            "shared_nans": pair.comparison.shared_nans,
             "kl": pair.kl,
             "same_top1": pair.same_top1,
         }
@@ -65,6 +78,9 @@ def _diff(result: Diff) -> dict[str, Any]:
     ]
     return {
         "close": bool(result),
+        **_verdict(result),
+        "run": result.actual.run.number,
+        "other_runs": [{"run": other.actual.run.number, "differs": other.differs} for other in result.others],
         "parted_at": result.parted_at,
         "mean_kl": result.mean_kl,
         "top1_agreement": result.top1_agreement,

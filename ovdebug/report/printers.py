@@ -10,7 +10,11 @@ from ovdebug.runners.pipelines.opening import TapCheck
 from ovdebug.runners.step import Step
 from ovdebug.text import counted
 from ovdebug.traces.checking import Checked
-from ovdebug.traces.event import Run
+from ovdebug.traces.event import Event, Run
+from ovdebug.traces.recorder import versions
+from ovdebug.traces.results import differences_text
+from ovdebug.traces.runs import setup_differences
+from ovdebug.traces.trace import Trace
 
 _LISTED_MISMATCHES = 40
 
@@ -50,6 +54,19 @@ class StepPrinter:
     def show(self, text: object) -> None:
         if not self._quiet:
             show_text(text)
+
+
+class SetupPrinter:
+    """A hook that prints how the first run was set up otherwise than the reference."""
+
+    def __init__(self, reference: Trace) -> None:
+        self._reference: Trace | None = reference
+
+    def __call__(self, event: Event) -> None:
+        if reference := self._reference:
+            self._reference = None
+            for line in differences_text(setup_differences(event.run, reference.run, (versions(), reference.versions))):
+                show_text(line)
 
 
 class MismatchPrinter:

@@ -6,7 +6,8 @@ from ovdebug.report.tables import table
 from ovdebug.tensors.preview import preview
 from ovdebug.tensors.view import describe
 from ovdebug.text import counted, listing, visible
-from ovdebug.traces.diff import Diff, Pair
+from ovdebug.traces.coverage import PARTIAL
+from ovdebug.traces.results import Diff, Pair
 from ovdebug.traces.trace import Entry, Trace
 
 _MAX_ROWS = 24
@@ -47,7 +48,7 @@ def entry_text(step: int, entry: Entry, values: bool) -> str:
 
 def diff_text(result: Diff, everything: bool = False) -> str:
     """Return the verdict, then the error by layer and step, then the logits and the KV cache."""
-    sections = [str(result)]
+    sections = [str(result) + f"\n  {PARTIAL}" * (result.verdict == "INCOMPLETE")]
     if pairs := [pair for pair in result.pairs if pair.head_errors is None]:
         sections.append(_error_table(pairs, everything))
     if errors := result.kv_errors():

@@ -25,12 +25,13 @@ class Decoder:
         *,
         portable: bool = False,
         emulate: str | None = None,
+        shifting: bool = False,
     ) -> None:
         path = head_path(graph)
         if path and not is_npu(device) and not any(point.port.node in path for point in points):
             slice_head(path[-1])
         self._prepare(graph, device, properties)
-        self._request = Request(graph, points, device, portable=portable, emulate=emulate)
+        self._request = Request(graph, points, device, portable=portable, emulate=emulate, shifting=shifting)
         self._request.compile(plugin_properties(device, properties, npu_llm=True))
         self.properties = settings_in_force(graph.model, self._request.compiled, device, properties)
         variables = [node.op.get_variable_id() for node in graph.nodes if node.type == "ReadValue"]
@@ -43,6 +44,9 @@ class Decoder:
         self.capacity = npu_limits(properties)[1] if is_npu(device) else None
         self._logits = list(graph.outputs).index("logits")
         self.vocabulary_size = (graph.outputs["logits"].inputs[0].dims or (None,))[-1]
+
+    def shift(self, shifts: Mapping[Point, np.ndarray]) -> None:
+        self._request.shifts = shifts
 
     def feed(self, ids: Sequence[int]) -> dict[str, np.ndarray]:
         """Return the inputs that append these tokens."""

@@ -1,13 +1,16 @@
 """Devices, their properties, and compiling for them."""
 
+import hashlib
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 import openvino as ov
 import openvino.opset13 as ops
 
+from ovdebug.checks.precision import HALF_CACHE_PRECISIONS
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import core
 
@@ -25,8 +28,6 @@ FULL_PRECISION: dict[str, Any] = {
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
     "INFERENCE_PRECISION_HINT": "f32",
 }
-# These two override KV_CACHE_PRECISION.
-HALF_CACHE_PRECISIONS = ("KEY_CACHE_PRECISION", "VALUE_CACHE_PRECISION")
 _VIRTUAL = ("AUTO", "HETERO", "MULTI", "BATCH")
 _NPU_RENAMED = (*NPU_LIMITS, "PREFILL_HINT", "GENERATE_HINT", "PREFILL_CONFIG", "GENERATE_CONFIG")
 
@@ -154,6 +155,16 @@ def predicted_properties(model: Any, device: str, given: Properties) -> dict[str
     known = core().get_property(device, "SUPPORTED_PROPERTIES")
     settings = {key: value for key, value in given.items() if key in known and key != "CACHE_DIR"}
     return effective_properties(compile_model(stand_in, device, settings, "the model"), given)
+
+
+def describe_build(device: str, layers: Iterable[str], cut: bool) -> dict[str, str]:
+    """Return what decides a run's rounding beside its properties. A tap undoes fusions, and threads split sums."""
+    names, processor = sorted(layers), device
+    with suppress(RuntimeError):  # An NPU that the CPU stands in for has no name.
+        processor = " ".join(core().get_property(executing_devices(device)[0], "FULL_DEVICE_NAME").split())
+    mark = hashlib.sha256("\n".join(names).encode(errors="replace")).hexdigest()[:8]
+    taps = f"{len(names)} {'cuts' if cut else 'in line'} ({mark})" if names else "none"
+    return {"processor": f"{processor}, {os.cpu_count()} threads", "taps": taps}
 
 
 def property_text(value: Any) -> str:

@@ -21,6 +21,7 @@ class Emitter:
         self.step = 0
         self.refusal: str | None = None
         self.assigned = False
+        self.nan_in_padding = 0
         self._fired: set[str] = set()
         self._empty: set[str] = set()
         self._warned: set[str] = set()
@@ -32,6 +33,7 @@ class Emitter:
         if not self.hooks:
             return None
         event = Event(kind, name, self.step, array, self.run, rows, self.model, ends_step, refusal=self.refusal)
+        event.nan_in_padding = self.nan_in_padding
         if not emit(self.hooks, event):
             return None
         self.assigned = True
@@ -54,10 +56,10 @@ class Emitter:
         if unfired := [name for name in silent if name not in self._empty]:
             self.warn(f"These taps never fired, so nothing is known of them: {listing(unfired)}.")
 
-    def warn(self, note: str) -> None:
+    def warn(self, note: str, category: type[Warning] = OvdebugWarning) -> None:
         """Record a note with the run, and warn of it the first time."""
         if note not in self.run.notes:
             self.run.notes.append(note)
         if note not in self._warned:
             self._warned.add(note)
-            warnings.warn(note, OvdebugWarning, stacklevel=4)
+            warnings.warn(note, category, stacklevel=4)

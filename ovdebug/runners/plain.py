@@ -11,7 +11,7 @@ from ovdebug.graph.ir import Graph, dims_of
 from ovdebug.graph.layers import choose, find_layers, group
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
-from ovdebug.runners.devices import check_device, plugin_properties, settings_in_force
+from ovdebug.runners.devices import check_device, describe_build, plugin_properties, settings_in_force
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.request import Request
 from ovdebug.tensors.casting import cast
@@ -46,6 +46,7 @@ def infer(
     request.compile(plugin_properties(device, properties))
     run = Run("infer", 0, export.name, device, weights=narrowest_weights(graph), emulate=emulate)
     run.properties = settings_in_force(graph.model, request.compiled, device, properties)
+    run.build = describe_build(device, (layer.name for point in points for layer in point.layers), request.portable)
     emitter = Emitter(all_hooks, run)
     for name, values in feed.items():
         if (changed := emitter.send("input", name, values)) is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.layers import Layer, Point, find_layers, group
 from ovdebug.runners.decoder import Decoder
-from ovdebug.runners.devices import Properties, is_npu, plugin_properties, settings_in_force
+from ovdebug.runners.devices import FULL_PRECISION, Properties, is_npu, plugin_properties, settings_in_force
 from ovdebug.runners.request import Request, Visit
 from ovdebug.runners.static import StaticDecoder
 from ovdebug.traces.trace import Trace
@@ -39,18 +39,24 @@ Observer = Callable[[ForwardPass, Expected, Point, np.ndarray], None]
 
 
 class Probe:
-    """Points are known by `key`, which outlives a probe. `stepwise` is for a model that keeps a cache."""
+    """Points are known by `key`, which outlives a probe. `stepwise` is for a model that keeps a cache.
+
+    On the CPU in f32, where a small correction is not rounded away, it can also add to a layer's values.
+    """
 
     def __init__(self, graph: Graph, device: str, properties: Properties, emulate: str | None, stepwise: bool) -> None:
         self.graph = graph
         self.points = [point for point in float_points(graph) if point.token_axis is not None or not stepwise]
         self._model: Decoder | _WholeModel
+        shifting = device == "CPU" and properties == FULL_PRECISION and not emulate
         if not stepwise:
-            self._model = _WholeModel(graph, self.points, device, properties, emulate)
+            self._model = _WholeModel(graph, self.points, device, properties, emulate, shifting)
         elif is_npu(device):
             self._model = StaticDecoder(graph, self.points, device, properties)
         else:
-            self._model = Decoder(graph, self.points, device, properties, portable=True, emulate=emulate)
+            self._model = Decoder(
+                graph, self.points, device, properties, portable=True, emulate=emulate, shifting=shifting
+            )
         self.properties = self._model.properties
 
     def run(
@@ -59,30 +65,47 @@ class Probe:
         reference: Trace | None = None,
         assigned: Collection[str] = (),
         observe: Observer | None = None,
+        shifts: Callable[[int], Mapping[str, np.ndarray]] = lambda _: {},
+        after: Callable[[int], None] = lambda _: None,
     ) -> list[np.ndarray]:
-        """Return the outputs of each step in turn, with the reference's values at the points of these keys."""
+        """Return the outputs of each step in turn, with the reference's values at the points of these keys.
+
+        `shifts` and `after` get the number of each pass: for what to add to the points, and when it is done.
+        """
         points = self.points if observe else [point for point in self.points if key(point) in assigned]
         outputs: dict[int, list[np.ndarray]] = {}
         self._model.truncate(0)
-        for one in passes:
+        for number, one in enumerate(passes):
+            added = shifts(number)
+            self._model.shift({point: added[key(point)] for point in self.points if key(point) in added})
             expected = _expected(reference, one, points) if reference else {}
             preset = {point: outermost(values) for point, values in expected.items() if key(point) in assigned}
             visit = (lambda *seen, one=one, expected=expected: observe(one, expected, *seen)) if observe else None
             result = self._model.forward(one.inputs, visit, preset)
             outputs[one.step] = result if isinstance(result, list) else [result[0, 0]]
+            after(number)
         return [values for step in outputs.values() for values in step]
 
 
 class _WholeModel:
-    """Any IR, behind the two methods of a `Decoder` that the probe needs."""
+    """Any IR, behind the methods of a `Decoder` that the probe needs."""
 
     def __init__(
-        self, graph: Graph, points: list[Point], device: str, properties: Properties, emulate: str | None
+        self,
+        graph: Graph,
+        points: list[Point],
+        device: str,
+        properties: Properties,
+        emulate: str | None,
+        shifting: bool,
     ) -> None:
         self._outputs = len(graph.outputs)
-        self._request = Request(graph, points, device, portable=True, emulate=emulate)
+        self._request = Request(graph, points, device, portable=True, emulate=emulate, shifting=shifting)
         self._request.compile(plugin_properties(device, properties))
         self.properties = settings_in_force(graph.model, self._request.compiled, device, properties)
+
+    def shift(self, shifts: Mapping[Point, np.ndarray]) -> None:
+        self._request.shifts = shifts
 
     def truncate(self, length: int) -> None:
         self._request.native.reset_state()

@@ -4,10 +4,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError
-from ovdebug.graph.weights import weight_matrix
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.layers import find_layers
 from ovdebug.models.exports import Export
-from ovdebug.models.references import Reference, Source
+from ovdebug.models.references import Source
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.plain import infer
 from ovdebug.runners.prompts import non_greedy
@@ -15,8 +15,10 @@ from ovdebug.runners.pytorch.language import Transformers
 from ovdebug.runners.pytorch.plain import infer_source
 from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.stepper import Stepper
+from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Hook
 from ovdebug.traces.patterns import Patterns
+from ovdebug.traces.trace import Trace
 
 
 def open_reference(reference: Export | Source, taps: Patterns, hook: Hook) -> Stepper | SourceStepper:
@@ -43,10 +45,15 @@ def infer_reference(
         infer(reference, inputs, taps=taps, hooks=hooks, **FULL_PRECISION)
 
 
-def reference_matrix(reference: Reference, name: str) -> np.ndarray:
-    """Return a module's weight as [outputs, inputs]."""
-    if isinstance(reference, Source):
-        return Transformers(reference.name).matrix(name)
-    if isinstance(reference, Export):
-        return weight_matrix(reference, name)[1]
-    raise OvdebugError(f"{reference.folder} is not a model, so it has no weights. Give an export or its source.")
+def layers_held(graph: Graph, reference: Trace, names: Mapping[str, str]) -> list[str]:
+    """Return the layers that a reference has values for. Any other tap would only change how a run rounds."""
+    # torch names one value once for each module that reads it.
+    layers = [
+        layer for layer in find_layers(graph) if not layer.shared or reference.run.build or not reference.recorded
+    ]
+    step = reference.steps[0]
+    found = ((layer, reference.find(step, rename(layer.name, names))) for layer in layers)
+    ends = {*graph.inputs, *graph.outputs}
+    return [
+        layer.name for layer, entry in found if entry and entry.kind in ("layer", "state") and layer.name not in ends
+    ]

@@ -33,6 +33,7 @@ class Request:
         portable: bool = False,
         emulate: str | None = None,
         masked: bool = False,
+        shifting: bool = False,
     ) -> None:
         self.graph, self.points, self.device = graph, list(points), device
         self.portable = portable or not runs_python_ops(device)
@@ -46,9 +47,13 @@ class Request:
         sources = {point.port: insert_tap(point.port, self._board.key(i)) for i, point in enumerate(self._taps)}
         cut = self.points if self.portable else []
         flags = [_mask_shape(point) if masked else [] for point in cut]
-        ends = insert_cuts(graph.model, [sources.get(point.port) or point.port.output for point in cut], flags)
+        ends = insert_cuts(
+            graph.model, [sources.get(point.port) or point.port.output for point in cut], flags, shifting
+        )
         self.cuts = dict(zip(cut, ends, strict=True))
         self._bound: dict[Point, Replacement | None] = {}
+        # What `shifting` cuts add to their values, in every pass until it is changed.
+        self.shifts: Mapping[Point, np.ndarray] = {}
 
     def compile(self, properties: Properties, model: Any = None) -> None:
         """Compile the edited model, or a reshaped copy of it."""
@@ -72,7 +77,8 @@ class Request:
 
         With cuts, a replacement that `visit` returns costs another pass, after `undo` has put the state back.
         """
-        replaced = {point: (np.array(True), values) for point, values in (preset or {}).items()}
+        replaced = {point: (np.array(False), values) for point, values in self.shifts.items()}
+        replaced |= {point: (np.array(True), values) for point, values in (preset or {}).items()}
         self.infer(feed, replaced, None if self.portable else visit)
         for point in self.cuts if visit else ():
             if visit and (values := visit(point, self.own(point))) is not None:

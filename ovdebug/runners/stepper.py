@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.errors import OvdebugError, OvdebugWarning, TapWarning
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model
@@ -17,7 +17,7 @@ from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
 from ovdebug.runners import static
 from ovdebug.runners.decoder import Decoder
-from ovdebug.runners.devices import check_device, check_prompt_fits, is_npu
+from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, is_npu, runs_python_ops
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.prompts import check_prompt, encode_prompt, non_greedy, settings_text
 from ovdebug.runners.step import Step, added_text
@@ -86,6 +86,7 @@ class Stepper:
         self.properties = self._decoder.properties
         self._emitter = Emitter(self.hooks, Run("stepper", -1, self.export.name, self.device, "SDPA"))
         self.run.properties, self.run.weights, self.run.emulate = self.properties, narrowest_weights(graph), emulate
+        self.run.build = describe_build(self.device, self.layers, portable or not runs_python_ops(self.device))
         self.run.generation = {"stop_token_ids": sorted(self.stop_token_ids)}
         if is_static:
             self._emitter.warn(static.NOTE)
@@ -93,7 +94,8 @@ class Stepper:
         if settings := non_greedy(self.config) | stop_strings:
             self._emitter.warn(
                 f"The stepper is greedy, but generation_config.json sets {settings_text(settings)}, "
-                "so GenAI may choose other tokens."
+                "so GenAI may choose other tokens.",
+                TapWarning,
             )
         self.steps: list[Step] = []
         self._fed: list[dict[str, np.ndarray]] = []

@@ -13,6 +13,7 @@ import openvino as ov
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.graph.ir import port_name
 from ovdebug.runners import interception
+from ovdebug.runners.devices import effective_properties
 from ovdebug.tensors.convert import as_view, assign, to_tensor
 from ovdebug.traces.event import Event, Hook, Kind, Run, as_hooks, emit, finish
 
@@ -74,7 +75,10 @@ class _Watcher:
         if hash(port) not in self.models:
             label = f"model{len(self.models)}" if self.models else None
             first = next(iter(self.models.values()), None)
-            self.models[hash(port)] = _Model(port, label, first.run if first else Run("watch"))
+            run = (
+                first.run if first else Run("watch", properties=effective_properties(request.get_compiled_model(), {}))
+            )
+            self.models[hash(port)] = _Model(port, label, run)
         return self.models[hash(port)]
 
     def _emit(self, moment: Any, kind: Kind, name: str, tensor: Any, ends_step: bool) -> Event | None:

@@ -1,18 +1,23 @@
 """The hook that checks a live run against a reference, and assigns the reference on request."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from ovdebug.checks.comparison import Comparison
+from ovdebug.checks.judge import Judge, is_logits, last_token_alike
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
+from ovdebug.formats.stored import UndecodableError
 from ovdebug.tensors.view import describe
 from ovdebug.text import counted, listing, visible
+from ovdebug.traces.coverage import Coverage, only_fed, shared_nans
 from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Event, Run
 from ovdebug.traces.hooks import Selection
-from ovdebug.traces.judging import is_logits, judge, last_token_alike, only_fed
-from ovdebug.traces.patterns import Patterns
+from ovdebug.traces.patterns import Patterns, as_patterns, matches
+from ovdebug.traces.recorder import versions
+from ovdebug.traces.results import Jump, Pair, find_jump
+from ovdebug.traces.runs import judge_of, result_differences, setup_differences
 from ovdebug.traces.trace import Entry, Trace, as_trace
 
 
@@ -31,11 +36,23 @@ class Checked:
         return "\n".join([f"step {self.step} {visible(self.name)}: {head}{note}", *rest])
 
 
+@dataclass(eq=False)
+class _Progress:
+    """One live run against its run of the reference. `parted` has the step for each sequence that was fed otherwise."""
+
+    run: Run
+    judge: Judge
+    coverage: Coverage
+    parted: dict[str, int] = field(default_factory=dict)
+    pairs: list[Pair] = field(default_factory=list)
+
+
 class CheckHook:
     """Compare each tensor with the one of the same step and name in a trace or a folder of reference files.
 
     `assign` is True, or patterns of the tensors that get the reference's values after the comparison. `report` gets
-    each mismatch. The hook is true when something was compared and everything matched.
+    each mismatch. The hook is true when something was compared, everything matched, and `gaps` is empty or `partial`
+    accepts them. Every layer needs a partner, unless `requested` has patterns of those that do.
     """
 
     def __init__(
@@ -48,8 +65,10 @@ class CheckHook:
         atol: float | None = None,
         names: Mapping[str, str] | None = None,
         report: Callable[[Checked], object] | None = print,
+        partial: bool = False,
+        requested: Patterns | None = None,
     ) -> None:
-        self.reference = as_trace(reference)
+        self.reference = self._given = as_trace(reference)
         if self.reference.statistics_only:
             raise OvdebugError(
                 f"{self.reference.folder} holds statistics and no values. Record this run too, and compare the traces."
@@ -58,27 +77,61 @@ class CheckHook:
         # Tensors that the reference lacks, and the step from which the runs were fed different tokens.
         self.unchecked: dict[str, int] = {}
         self.parted_at: int | None = None
-        self._selection = Selection(only)
+        # What the first run and its reference record otherwise.
+        self.differences: dict[str, tuple[str, str]] = {}
+        self._only = None if only is None else as_patterns(only)
+        self._selection = Selection(self._only)
+        self._requested = Selection(requested)
         self._assigned = Selection(None if assign is True else assign or ())
-        self._rtol, self._atol, self._names, self._report = rtol, atol, names or {}, report
+        self._rtol, self._atol, self._names, self._report, self._partial = rtol, atol, names or {}, report, partial
         # A file of one tensor stands for the tensor of its name or, failing that, for the model's last output.
         held = self.reference.names() if self.reference.folder.is_file() else []
         self._lone = held[0] if len(held) == 1 else None
-        self._run: Run | None = None
-        self._parted: dict[str, int] = {}
+        # By the identity of each live run. None stands for one that the reference has no run for.
+        self._runs: dict[int, tuple[Run, _Progress | None]] = {}
 
     @property
     def mismatches(self) -> list[Checked]:
         return [result for result in self.results if not result.comparison]
 
+    @property
+    def other_results(self) -> list[str]:
+        """Where a run took another token, or returned another text, than the reference's."""
+        return list(self._of_each(lambda one: result_differences(one.run, one.coverage.expected.run)))
+
+    @property
+    def gaps(self) -> list[str]:
+        """What was not compared."""
+        found = list(self._of_each(lambda one: one.coverage.gaps(bool(one.parted))))
+        paired = {one.coverage.expected.run.number for one in self._progress}
+        if extra := len(self._runs) - len(self._progress):
+            found.append(f"The reference has no partner for the last {counted(extra, 'run')}.")
+        if missed := [] if self._given.chosen else sorted({*range(self._given.runs)} - paired):
+            found.append(f"Runs of the reference that were not reached: {listing(missed)}")
+        return [*found, *([f"Files that were skipped: {listing(skipped)}"] if (skipped := self._given.skipped) else [])]
+
+    @property
+    def jump(self) -> Jump | None:
+        """Where the error grows most, among the mismatches."""
+        return next(filter(None, (find_jump(one.pairs) for one in self._progress)), None)
+
+    @property
+    def verdict(self) -> str:
+        if self.mismatches or self.parted_at is not None or self.other_results:
+            return "MISMATCH"
+        return "match" if self.results and (self._partial or not self.gaps) else "INCOMPLETE"
+
     def __bool__(self) -> bool:
-        return bool(self.results) and not self.mismatches and self.parted_at is None
+        return self.verdict == "match"
 
     def __str__(self) -> str:
-        assigned = sum(result.assigned for result in self.results)
+        assigned, steps = sum(result.assigned for result in self.results), {result.step for result in self.results}
+        extent = counted(len(steps), "step") + f" of {len(self._progress)} runs" * (len(self._progress) > 1)
         parts = [f"{len(self.mismatches)} of {counted(len(self.results), 'tensor')} differ from the reference"]
-        if assigned:
-            parts.append(f"{assigned} assigned")
+        parts[0] += f", over {extent}"
+        parts += filter(
+            None, [f"{assigned} assigned" * bool(assigned), shared_nans(x.comparison for x in self.results)]
+        )
         if self.parted_at is not None:
             parts.append(f"nothing compared from step {self.parted_at} on, where the runs were fed different tokens")
         if self.unchecked:
@@ -86,33 +139,42 @@ class CheckHook:
             parts.append(f"no reference for {count} ({listing(list(self.unchecked), 3)})")
         if self.mismatches and not self.reference.recorded:
             parts += self.reference.run.notes
-        return "; ".join(parts)
+        lines = ["; ".join(parts), *map(str, filter(None, [self.jump])), *self.other_results]
+        return "\n  ".join([*lines, *(f"!! {gap}" for gap in self.gaps)])
 
     def __call__(self, event: Event) -> None:
-        if event.run is not self._run:
-            self._start(event.run)
-        suffix = event.rows.suffix
-        if suffix in self._parted:
+        if id(event.run) not in self._runs:
+            self._runs[id(event.run)] = event.run, self._start(event.run)
+        progress = self._runs[id(event.run)][1]
+        if progress is None or event.rows.suffix in progress.parted:
             return
+        coverage, self.reference = progress.coverage, progress.coverage.expected
+        coverage.reach(event.step)
         entry = self.reference.find(event.step, rename(event.key, self._names))
         if entry is None and self._lone and event.ends_step:
             entry = self.reference.find(event.step, self._lone)
+        if entry is not None:
+            coverage.pair(event.step, entry.name)
         if event.name != "input_ids" and self._fed_otherwise(event):
-            self._part(event)
+            self._part(event, progress)
         elif self._selection.wants(event) and event.array.size:
-            if entry is None:
-                self.unchecked[event.key] = self.unchecked.get(event.key, 0) + 1
+            if entry is not None:
+                self._check(event, entry, progress)
             else:
-                self._check(event, entry)
+                self.unchecked[event.key] = self.unchecked.get(event.key, 0) + 1
+                if self._needs_partner(event):
+                    coverage.lone[event.key] = None
         if event.name == "input_ids" and entry is not None:
             expected = entry.open(event.view).view
             if expected.shape != event.array.shape or (expected.array() != event.array).any():
-                self._part(event)
+                self._part(event, progress)
 
     def finish(self) -> None:
         """Refuse to have passed on nothing."""
         self._selection.require_match()
         trivial = only_fed(result.name for result in self.results) and not self.mismatches
+        if trivial and (refused := [why for one in self._progress for why in one.coverage.refused.values()]):
+            raise OvdebugError(refused[0])
         if trivial and self.parted_at is None and (not self.results or not only_fed(self.unchecked)):
             held = listing(self.reference.names(self.reference.steps[0]))
             raise OvdebugError(
@@ -123,10 +185,31 @@ class CheckHook:
         if self.parted_at is None:
             self._assigned.require_match()
 
-    def _start(self, run: Run) -> None:
-        self._run, self._parted = run, {}
-        if self.reference.runs > 1 and run.number < self.reference.runs:
-            self.reference = Trace(self.reference.folder, run.number)
+    @property
+    def _progress(self) -> list[_Progress]:
+        return [progress for _, progress in self._runs.values() if progress]
+
+    def _of_each(self, ask: Callable[[_Progress], Iterator[str]]) -> Iterator[str]:
+        for number, progress in enumerate(self._progress):
+            yield from (f"In run {number}: " * (len(self._runs) > 1) + line for line in ask(progress))
+
+    def _start(self, run: Run) -> _Progress | None:
+        """A reference of one run serves every run. A recording counts its runs as they came."""
+        reference = self._given
+        if reference.runs > 1 and not reference.chosen:
+            if (number := len(self._runs) if reference.recorded else max(run.number, 0)) >= reference.runs:
+                return None
+            reference = reference.at(number)
+        known = versions(), reference.versions
+        if not self._runs:
+            self.differences = setup_differences(run, reference.run, known)
+        judge = judge_of(run, reference.run, known, reference.whole_run, self._rtol, self._atol)
+        return _Progress(run, judge, Coverage(reference, lambda name: self._only is None or matches(name, self._only)))
+
+    def _needs_partner(self, event: Event) -> bool:
+        """A step that the reference lacks is a gap of its own."""
+        asked_for = event.kind == "output" or (event.kind != "input" and self._requested.wants(event))
+        return asked_for and event.step in self.reference.steps
 
     def _fed_otherwise(self, event: Event) -> bool:
         sequences = self.reference.run.sequences
@@ -138,12 +221,16 @@ class CheckHook:
         expected = known.tokens[event.step - 1 : event.step] if event.step else known.prompt_ids
         return bool(expected) and list(event.token_ids) != expected[-len(event.token_ids) :]
 
-    def _part(self, event: Event) -> None:
-        self._parted[event.rows.suffix] = event.step
+    def _part(self, event: Event, progress: _Progress) -> None:
+        progress.parted[event.rows.suffix] = event.step
         self.parted_at = min(event.step, event.step if self.parted_at is None else self.parted_at)
 
-    def _check(self, event: Event, entry: Entry) -> None:
-        actual, stored = event.view, entry.open(event.view)
+    def _check(self, event: Event, entry: Entry, progress: _Progress) -> None:
+        try:
+            actual, stored = event.view, entry.open(event.view)
+        except UndecodableError as error:
+            progress.coverage.refused.setdefault(event.key, str(error))
+            return
         if is_logits(event.name):
             actual, expected = last_token_alike(actual, stored.view)
             stored = replace(stored, view=expected)
@@ -153,7 +240,9 @@ class CheckHook:
                 f"the tensor {describe(actual.element, actual.shape)} has {actual.size}. Save the reference again."
             )
         self._lone = None
-        result = judge(actual, stored, whole_run=self.reference.whole_run, rtol=self._rtol, atol=self._atol)
+        result = progress.judge(event.name, actual, stored)
+        progress.coverage.note(event.key, result, (actual.shape or (1,))[-1])
+        progress.pairs.append(Pair(event.step, event.key, event.kind, result))
         assign = self._assigned.wants(event) and actual.shape == stored.view.shape
         self.results.append(Checked(event.step, event.key, result, assign))
         if not result and self._report:

@@ -1,142 +1,37 @@
 """Aligning two traces by step and name."""
 
-import math
+import filecmp
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
-
-from ovdebug.checks.comparison import Comparison
 from ovdebug.checks.files import open_pair
+from ovdebug.checks.judge import Judge, is_logits, last_token_alike, plain_name
 from ovdebug.checks.rows import row_errors
-from ovdebug.display import Displayed
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath, file_stem
 from ovdebug.formats.nodes import node_key
 from ovdebug.formats.registry import shaped_like
-from ovdebug.formats.stored import Stored, UndecodableError
+from ovdebug.formats.stored import Stored, UndecodableError, UntypedError
 from ovdebug.tensors.statistics import Statistics, measure
-from ovdebug.text import counted, listing, visible
-from ovdebug.tokens.logits import best_token, kl_divergence
-from ovdebug.traces.judging import is_logits, judge, judge_statistics, last_token_alike, only_fed, plain_name
+from ovdebug.text import listing
+from ovdebug.traces.coverage import Coverage, needs_partner, only_fed
 from ovdebug.traces.patterns import Patterns, as_patterns, matches
+from ovdebug.traces.results import Diff, Pair
+from ovdebug.traces.runs import judge_of, result_differences, setup_differences
 from ovdebug.traces.trace import Entry, Trace, as_trace
 
 
-@dataclass(frozen=True, slots=True)
-class Pair:
-    """One tensor at one step. Logits add KL and top-1 agreement; the KV cache adds its error by head and position."""
+@dataclass(frozen=True)
+class _Asked:
+    patterns: tuple[str, ...] | None
+    names: Mapping[str, str]
+    rtol: float | None
+    atol: float | None
 
-    step: int
-    name: str
-    kind: str
-    comparison: Comparison
-    kl: float | None = None
-    same_top1: bool | None = None
-    head_errors: np.ndarray | None = None
-    position: int = 0
-    # What the expected side calls it.
-    partner: str = ""
-
-    @property
-    def error(self) -> float:
-        """The relative L2 error; infinite where the shapes differ, or one side alone is not finite."""
-        result = self.comparison
-        if not result and not (math.isfinite(result.max_abs) and result.problem is None):
-            return math.inf
-        return 0.0 if math.isnan(result.rel_l2) else result.rel_l2
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class Diff(Displayed):
-    """How two traces differ. True when every pair matches and both runs took the same tokens."""
-
-    actual: Trace
-    expected: Trace
-    pairs: tuple[Pair, ...]
-    # The first step that was not compared because the runs were fed different tokens.
-    parted_at: int | None
-    only_actual: tuple[str, ...]
-    only_expected: tuple[str, ...]
-    notes: tuple[str, ...]
-
-    def __bool__(self) -> bool:
-        return bool(self.pairs) and not self.mismatches and self.parted_at is None
-
-    @property
-    def mismatches(self) -> list[Pair]:
-        return [pair for pair in self.pairs if not pair.comparison]
-
-    @property
-    def names(self) -> list[str]:
-        """The paired names, in the order of the run."""
-        return list(dict.fromkeys(pair.name for pair in self.pairs))
-
-    @property
-    def steps(self) -> list[int]:
-        return sorted({pair.step for pair in self.pairs})
-
-    @property
-    def mean_kl(self) -> float | None:
-        values = [pair.kl for pair in self.pairs if pair.kl is not None]
-        return float(np.mean(values)) if values else None
-
-    @property
-    def top1_agreement(self) -> float | None:
-        values = [pair.same_top1 for pair in self.pairs if pair.same_top1 is not None]
-        return float(np.mean(values)) if values else None
-
-    def errors(self, name: str) -> dict[int, float]:
-        """Return one tensor's relative L2 error by step."""
-        return {pair.step: pair.error for pair in self.pairs if pair.name == name}
-
-    def kv_errors(self) -> dict[str, tuple[list[int], np.ndarray]]:
-        """Return, for each cached key and value tensor, its positions and the error by [head, position]."""
-        found: dict[str, list[tuple[int, np.ndarray]]] = {}
-        for pair in self.pairs:
-            if pair.head_errors is not None:
-                found.setdefault(pair.name, []).append((pair.position, pair.head_errors))
-        return {
-            name: (
-                [start + i for start, errors in parts for i in range(errors.shape[1])],
-                np.concatenate([errors for _, errors in parts], axis=1),
-            )
-            for name, parts in found.items()
-        }
-
-    @property
-    def remarks(self) -> list[str]:
-        """What was not compared, and why."""
-        lines = list(self.notes)
-        if self.parted_at == 0:
-            lines.insert(0, "The prompts' ids differ, so those runs cannot be compared. Feed both the same ids.")
-        elif self.parted_at is not None:
-            lines.insert(0, f"The runs took different tokens at step {self.parted_at - 1}; comparing stops there.")
-        for side, names in (("actual", self.only_actual), ("expected", self.only_expected)):
-            if names:
-                lines.append(f"Unpaired, only in {side}: {listing(names)}")
-        return lines
-
-    @property
-    def summary(self) -> str:
-        counts = f"{counted(len(self.names), 'name')} over {counted(len(self.steps), 'step')}"
-        if self:
-            return f"match: {counted(len(self.pairs), 'tensor')} ({counts})"
-        if not self.mismatches:
-            agreed = f", after {counted(len(self.pairs), 'tensor')} matched ({counts})" if self.pairs else ""
-            return f"MISMATCH: the runs were fed different tokens{agreed}"
-        return f"MISMATCH: {len(self.mismatches)} of {counted(len(self.pairs), 'tensor')} differ ({counts})"
-
-    def __str__(self) -> str:
-        lines = [self.summary]
-        if first := next(iter(self.mismatches), None):
-            lines.append(f"first: step {first.step} {visible(first.name)}: {first.comparison.summary}")
-        if self.mean_kl is not None:
-            lines.append(f"logits: mean KL {self.mean_kl:.3g}, top-1 agreement {self.top1_agreement:.0%}")
-        return "\n  ".join(lines + self.remarks)
-
-    __repr__ = __str__
+    def wants(self, name: str) -> bool:
+        return self.patterns is None or matches(name, self.patterns)
 
 
 def diff(
@@ -147,51 +42,92 @@ def diff(
     names: Mapping[str, str] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    partial: bool = False,
+    dtype: Any = None,
 ) -> Diff:
-    """Compare two traces or folders. `names` maps names, or their leading parts, from `actual` to `expected`."""
-    a, e = as_trace(actual), as_trace(expected)
-    patterns = None if only is None else as_patterns(only)
-    parted = _parted_sequences(a, e)
-    steps = sorted({*a.steps} & {*e.steps})
-    pairs: list[Pair] = []
-    lone: tuple[dict[str, None], dict[str, None]] = {}, {}
-    undecodable: dict[str, str] = {}
+    """Compare two traces or folders, in every run unless a `Trace` was opened at one.
 
-    def compared(step: int, ours: Entry, theirs: Entry, rtol: float | None, atol: float | None) -> Pair | None:
+    `names` maps names, or their leading parts, from `actual` to `expected`. `partial` lets it pass although not all
+    was compared. `dtype` is the type of the raw files in a folder.
+    """
+    a, e = as_trace(actual, dtype), as_trace(expected, dtype)
+    asked = _Asked(None if only is None else as_patterns(only), names or {}, rtol, atol)
+    count = 1 if a.chosen or e.chosen else min(a.runs, e.runs)
+    later = [_diff_run(a.at(number), e.at(number), asked) for number in range(1, count)]
+    runs = [_diff_run(a, e, asked), *later]
+    gaps = [f"In run {number}: " * (count > 1) + gap for number, run in enumerate(runs) for gap in run.gaps]
+    for side, ours, theirs in (("actual", a, e), ("expected", e, a)):
+        if ours.runs > count and not (a.chosen or e.chosen):
+            gaps.append(f"Runs only in {side}: {listing(range(count, ours.runs))}")
+        if skipped := [name for name in ours.skipped if asked.wants(name) and not _same_file(ours, theirs, name)]:
+            gaps.append(f"Files of {side} that were skipped: {listing(skipped)}. Raw values need --dtype.")
+    shown = next((run for run in runs if run.differs), runs[0])
+    return replace(shown, gaps=tuple(gaps), partial=partial, others=tuple(run for run in runs if run is not shown))
+
+
+def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
+    parted, versions = _parted_sequences(a, e), (a.versions, e.versions)
+    judge = judge_of(a.run, e.run, versions, a.whole_run and e.whole_run, asked.rtol, asked.atol)
+    coverage = Coverage(e, lambda name: asked.wants(name) or asked.wants(rename(name, _reversed(asked.names))))
+    pairs: list[Pair] = []
+    lone: dict[str, None] = {}
+
+    def compared(step: int, ours: Entry, theirs: Entry, judge: Judge) -> Pair | None:
         try:
-            return _compare(a, e, step, ours, theirs, rtol, atol)
-        except UndecodableError as error:
-            undecodable.setdefault(ours.name, str(error))
+            return _compare(a, e, step, ours, theirs, judge, coverage.note)
+        except (UndecodableError, UntypedError) as error:
+            coverage.refused.setdefault(ours.name, str(error))
             return None
 
-    for step in steps:
-        partners, unpaired = _partners(a, e, step, names or {})
-        for side, found in zip(lone, unpaired, strict=True):
-            side.update((name, None) for name in found if patterns is None or matches(name, patterns))
+    for step in a.steps:
+        coverage.reach(step)
+        partners, unpaired = _partners(a, e, step, asked.names) if step in e.steps else ([], [])
+        for entry in filter(lambda one: asked.wants(one.name), unpaired):
+            lone[entry.name] = None
+            if asked.patterns is not None or needs_partner(entry.name, entry.kind, a):
+                coverage.lone[entry.name] = None
         for ours, theirs in partners:
-            ids = compared(step, ours, theirs, 0, 0) if plain_name(ours.name) == "input_ids" else None
+            coverage.pair(step, theirs.name)
+            ids = compared(step, ours, theirs, Judge(False, 0, 0)) if plain_name(ours.name) == "input_ids" else None
             if ids and not ids.comparison:
                 parted[_sequence(ours.name)] = min(step, parted.get(_sequence(ours.name), step))
         for ours, theirs in partners:
-            wanted = patterns is None or matches(ours.name, patterns)
-            if wanted and step < parted.get(_sequence(ours.name), step + 1):
-                pair = compared(step, ours, theirs, rtol, atol)
+            if asked.wants(ours.name) and step < parted.get(_sequence(ours.name), step + 1):
+                pair = compared(step, ours, theirs, judge)
                 pairs += [pair] if pair and pair.comparison.size else []
-    reason = next(iter(undecodable.values()), None)
-    if not pairs and not parted and reason:
-        raise OvdebugError(reason)
+    if not pairs and not parted and coverage.refused:
+        raise OvdebugError(next(iter(coverage.refused.values())))
     trivial = only_fed(pair.name for pair in pairs) and all(pair.comparison for pair in pairs)
-    if trivial and not parted and (not pairs or not only_fed([*lone[0], *lone[1]])):
+    if trivial and not parted and (not pairs or not only_fed([*lone, *coverage.only_expected])):
         raise OvdebugError(
             f"Nothing pairs up{' but the ids fed' if pairs else ''}. "
             f"{a.folder} has {listing(a.names(a.steps[0]), 3)} at steps {listing(a.steps, 3)}; "
             f"{e.folder} has {listing(e.names(e.steps[0]), 3)} at steps {listing(e.steps, 3)}. "
             "Record the same layers and steps, or give a name map."
         )
-    parted_at = min(parted.values(), default=None)
-    notes = [f"!! Not compared: {listing(list(undecodable), 3)}. {reason}"] if reason else []
-    notes += _notes(a, e, parted_at, differs=not all(pair.comparison for pair in pairs))
-    return Diff(a, e, tuple(pairs), parted_at, tuple(lone[0]), tuple(lone[1]), tuple(notes))
+    gaps = ["The recording of actual did not finish."] * (not a.complete) + list(coverage.gaps(bool(parted)))
+    if asked.patterns is not None and (missed := coverage.only_expected) and not (parted or gaps):
+        gaps.append(f"No partner, only in expected: {listing(missed)}")
+    return Diff(
+        a,
+        e,
+        tuple(pairs),
+        min(parted.values(), default=None),
+        tuple(lone),
+        tuple(coverage.only_expected),
+        tuple(_notes(a, e, differs=not all(pair.comparison for pair in pairs))),
+        setup_differences(a.run, e.run, versions),
+        tuple(result_differences(a.run, e.run)),
+        tuple(gaps),
+    )
+
+
+def _reversed(names: Mapping[str, str]) -> dict[str, str]:
+    return {theirs: ours for ours, theirs in names.items()}
+
+
+def _same_file(ours: Trace, theirs: Trace, name: str) -> bool:
+    return name in theirs.skipped and filecmp.cmp(ours.folder / name, theirs.folder / name, shallow=False)
 
 
 def rename(name: str, names: Mapping[str, str]) -> str:
@@ -210,42 +146,37 @@ def open_partners(actual: Trace, ours: Entry, theirs: Entry) -> tuple[Stored, St
     return replace(first, view=views[0]), replace(second, view=views[1])
 
 
-def _partners(
-    a: Trace, e: Trace, step: int, names: Mapping[str, str]
-) -> tuple[list[tuple[Entry, Entry]], tuple[list[str], list[str]]]:
+def _partners(a: Trace, e: Trace, step: int, names: Mapping[str, str]) -> tuple[list[tuple[Entry, Entry]], list[Entry]]:
+    """Return the pairs of a step, and the actual side's tensors that have none."""
     theirs = e.entries(step)
     stems = {} if a.recorded else {key(name): entry for name, entry in theirs.items() for key in (node_key, file_stem)}
     partners, lone = [], []
     for name, entry in a.entries(step).items():
         other = e.find(step, rename(name, names)) or stems.get(name)
         if other is None:
-            lone.append(name)
+            lone.append(entry)
         else:
             partners.append((entry, other))
     if e.ordered and not a.ordered:
         places = {name: place for place, name in enumerate(theirs)}
         partners.sort(key=lambda pair: places[pair[1].name])
-    taken = {other.name for _, other in partners}
-    return partners, (lone, [name for name in theirs if name not in taken])
+    return partners, lone
 
 
-def _compare(a: Trace, e: Trace, step: int, ours: Entry, theirs: Entry, rtol: float | None, atol: float | None) -> Pair:
+def _compare(
+    a: Trace, e: Trace, step: int, ours: Entry, theirs: Entry, judge: Judge, note: Callable[..., None]
+) -> Pair:
     if a.statistics_only or e.statistics_only:
-        result = judge_statistics(_statistics(ours), _statistics(theirs), rtol, atol)
+        result = judge.statistics(_statistics(ours), _statistics(theirs))
+        note(ours.name, result, (ours.shape or theirs.shape or (1,))[-1])
         return Pair(step, ours.name, ours.kind, result, partner=theirs.name)
     first, stored = open_partners(a, ours, theirs)
-    result = judge(first, stored, whole_run=a.whole_run and e.whole_run, rtol=rtol, atol=atol)
-    actual, pair = first.view, Pair(step, ours.name, ours.kind, result, partner=theirs.name)
-    if result.problem or actual.element.kind != "float" or not actual.shape:
-        return pair
-    if is_logits(ours.name):
-        rows = [view.array().reshape(-1, view.shape[-1]).astype(np.float32) for view in (actual, stored.view)]
-        kl = float(np.mean([kl_divergence(x, y) for x, y in zip(*rows, strict=True)]))
-        return replace(pair, kl=kl, same_top1=best_token(rows[0][-1]) == best_token(rows[1][-1]))
-    if ours.kind == "state" and len(actual.shape) == 4:
-        return replace(
-            pair, head_errors=row_errors(actual.array(), stored.view.array())[0], position=ours.position or 0
-        )
+    actual, result = first.view, judge(ours.name, first, stored)
+    note(ours.name, result, (actual.shape or (1,))[-1])
+    pair = Pair(step, ours.name, ours.kind, result, partner=theirs.name)
+    if ours.kind == "state" and len(actual.shape) == 4 and actual.element.kind == "float" and not result.problem:
+        errors = row_errors(actual.array(), stored.view.array())[0]
+        return replace(pair, head_errors=errors, position=ours.position or 0)
     return pair
 
 
@@ -271,17 +202,13 @@ def _sequence(name: str) -> int | None:
     return 0 if match is None else None if match[1] == "?" else int(match[1])
 
 
-def _notes(a: Trace, e: Trace, parted_at: int | None, differs: bool) -> list[str]:
+def _notes(a: Trace, e: Trace, differs: bool) -> list[str]:
     notes = []
-    for side, ours, theirs in (("actual", a, e), ("expected", e, a)):
-        if parted_at is None and (extra := sorted({*ours.steps} - {*theirs.steps})):
-            notes.append(f"Steps only in {side}: {listing(extra)}")
-        if not ours.complete:
-            notes.append(f"The recording of {side} did not finish.")
+    for side, ours in (("Actual", a), ("Expected", e)):
         if differs and not ours.recorded:
             notes += ours.run.notes
-        if ours.runs > 1:
-            notes.append(f"{side.capitalize()} holds {ours.runs} runs; this is run {ours.run.number}.")
+        if ours.runs > 1 and (a.chosen or e.chosen):
+            notes.append(f"{side} holds {ours.runs} runs; this is run {ours.run.number}.")
     if differs and (a.whole_run or e.whole_run) and not (a.ordered or e.ordered):
         notes.append("Neither side records the order of its tensors, so the first mismatch is the first by name.")
     if a.statistics_only or e.statistics_only:

@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from ovdebug.formats import registry
+from ovdebug.formats.detection import is_raw
 from ovdebug.formats.folders import Dump
 from ovdebug.formats.stored import Member, Stored, Wanted
+from ovdebug.tensors.elements import ElementType
 from ovdebug.tensors.view import View
 
 _FUSION = (
@@ -23,11 +25,14 @@ _NOTES = {
 class DumpOpener:
     """Opens dumps, and keeps the list of the last archive's tensors so that it is parsed once and not for each."""
 
-    def __init__(self) -> None:
+    def __init__(self, raw_type: ElementType | None) -> None:
+        self._raw_type = raw_type
         self._archive: tuple[Path, dict[str, Member]] | None = None
 
     def __call__(self, dump: Dump, like: View | None) -> Stored:
         wanted = Wanted(dump.member, like=like if dump.shape is None else None)
+        if self._raw_type and is_raw(dump.path):
+            wanted = replace(wanted, element=self._raw_type)
         member = self._members(dump.path).get(dump.member) if dump.member is not None else None
         stored = member.open(wanted) if member else registry.read(dump.path, wanted)
         stored = registry.conformed(dump.path, stored, replace(wanted, shape=dump.shape))

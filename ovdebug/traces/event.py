@@ -43,6 +43,8 @@ class Run:
     sequences: list[Tokens] = field(default_factory=list)
     # Why the call failed, where it did.
     error: str | None = None
+    # What else decides how values are rounded: the processor, and where the taps are.
+    build: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +84,8 @@ class Event:
     # Why `assign` cannot work, if it cannot.
     refusal: str | None = None
     assigned: bool = False
+    # How many values are NaN in the padding of the batch, which `array` leaves out.
+    nan_in_padding: int = 0
 
     def __post_init__(self) -> None:
         self.array.flags.writeable = False

@@ -107,6 +107,9 @@ class StopOnNan:
             counts = " and ".join(measure(event.view).alarms)
             message = f"step {event.step} {event.kind} {visible(event.key)} has {counts}, the first at {where}"
             raise NonFiniteError(message, event)
+        if event.nan_in_padding:
+            tensor = f"step {event.step} {event.kind} {visible(event.key)}"
+            raise NonFiniteError(f"{tensor} has {event.nan_in_padding} NaN in the padding of its batch", event)
 
     def finish(self) -> None:
         self._selection.require_match()

@@ -41,10 +41,16 @@ class Entry:
 
 
 class Trace:
-    """The tensors of one run, by step and name: `trace[0, "logits"]`. Files are read when asked for."""
+    """The tensors of one run, by step and name: `trace[0, "logits"]`. Files are read when asked for.
 
-    def __init__(self, folder: StrPath, run: int = 0) -> None:
-        self.folder = Path(folder)
+    Without `run` it shows the first, and a comparison takes them all. `dtype` is the type of a folder's raw files.
+    """
+
+    def __init__(self, folder: StrPath, run: int | None = None, *, dtype: Any = None) -> None:
+        self.folder, self.chosen, self._dtype = Path(folder), run is not None, dtype
+        run = run or 0
+        # The files of a folder that may hold values, and that no reader takes.
+        self.skipped: list[str] = []
         if not self.folder.exists():
             raise OvdebugError(f"{folder} does not exist. Give a recorded trace, a folder of tensor files or a file.")
         archived = []
@@ -58,20 +64,30 @@ class Trace:
             self.runs = len(self._manifest.runs)
             self._files = {step: files for (number, step), files in self._manifest.files.items() if number == run}
         else:
-            self.runs = 1 + sum(path.is_dir() for path in self.folder.glob("run[0-9]*"))
+            self.runs = folders.count_runs(self.folder)
         if not 0 <= run < self.runs:
             raise OvdebugError(f"{folder} holds {counted(self.runs, 'run')}, so there is no run {run}.")
         if not self._manifest:
-            for dump in archived or folders.scan(folders.run_folder(self.folder, run)):
+            dumps, unread = (archived, []) if archived else folders.scan(self.folder, run, raw=dtype is not None)
+            self.skipped = [path.relative_to(self.folder).as_posix() for path in unread]
+            for dump in dumps:
                 self._dumps.setdefault(dump.step, []).append(dump)
-        self._open_dump = DumpOpener()
+        self._open_dump = DumpOpener(None if dtype is None else element_type(dtype))
         self._tools = {dump.tool for dumps in self._dumps.values() for dump in dumps if dump.tool}
         self.run = self._manifest.runs[run] if self._manifest else Run("files", run, notes=notes_on(self._tools))
         self.steps = sorted(self._files or self._dumps)
+        if not self.steps and self.skipped:
+            raise OvdebugError(f"{folder} has only files of no known format: {listing(self.skipped)}. Give --dtype.")
         if not self.steps:
             raise OvdebugError(
                 f"{folder} holds no tensors. Expected a trace, or files such as step0/logits.npy. Check the path."
             )
+
+    def at(self, run: int) -> "Trace":
+        """Return another run of the same folder, as one of them all."""
+        other = Trace(self.folder, run, dtype=self._dtype)
+        other.chosen = self.chosen
+        return other
 
     @property
     def recorded(self) -> bool:
@@ -186,8 +202,8 @@ class Trace:
             raise _damaged(path, error) from error
 
 
-def as_trace(trace: "Trace | StrPath") -> Trace:
-    return trace if isinstance(trace, Trace) else Trace(trace)
+def as_trace(trace: "Trace | StrPath", dtype: Any = None) -> Trace:
+    return trace if isinstance(trace, Trace) else Trace(trace, dtype=dtype)
 
 
 def _damaged(path: Path, error: Exception) -> OvdebugError:

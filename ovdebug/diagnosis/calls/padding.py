@@ -1,24 +1,57 @@
 """A fault that needs a batch: is it in how the IR treats a padded row?"""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.calls.differences import Attempt
-from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.layers import survey
+from ovdebug.diagnosis.proof import Proof
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import STEPPER, Setup
 from ovdebug.graph.language import language_inputs
 from ovdebug.graph.layers import Point
-from ovdebug.kinds.gap import AGREEMENT, Gap
+from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.kinds.text.requests import Request, requests
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.probe import ForwardPass
 
 _STEPS = 2
+# A padded token sees nothing but padding, however much of it there is and whatever follows.
+_SHORT_ROW = 8
 _DOING = "Running the IR on a padded row"
+_ADVICE = "Generate one prompt a call, and export the model again: the fault is in the IR."
+
+
+def ask_of_batching(plainest: Plainest, prompts: Sequence[Request]) -> Finding | None:
+    """These prompts were asked one by one. Would the shortest still give numbers in a batch with the others?"""
+    rows = sorted(map(plainest.ids, prompts), key=len)
+    if not (count := min(len(rows[-1]) - len(rows[0]), _SHORT_ROW)):
+        return None
+    probe, passes, logits = _try_padding(plainest, rows[0][:_SHORT_ROW], [], count)
+    alone, padded, other = (not np.isfinite(one).all() for one in logits)
+    if alone or not padded:
+        return None
+    module = plainest.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
+    evidence = (
+        "The prompts differ in length, so a batch pads the shorter. They were asked one by one.",
+        f"Without GenAI, on the CPU in f32, {count} masked tokens before a row make its logits NaN or Inf.",
+    )
+    return Finding(
+        "overflow",
+        "a batch's padding makes values that are not finite" + f", first in {module}" * bool(module),
+        evidence,
+        _ADVICE,
+        proof=Proof.of_signs("leaving the padding out", "padding with other tokens", padded, alone, other),
+        layer=module,
+        setting="batch",
+        origin="export",
+        rank=Rank.RISK,
+    )
 
 
 def refine(plainest: Plainest, attempt: Attempt, request: Request, finding: Finding) -> Finding:
@@ -29,16 +62,13 @@ def refine(plainest: Plainest, attempt: Attempt, request: Request, finding: Find
     ids, tokens = plainest.ids(request), ((request.answer and request.answer.tokens) or [])[: _STEPS - 1]
     if not (count := max(len(plainest.ids(one)) for one in rows) - len(ids)):
         return finding
-    probe, lab = Setup(STEPPER, plainest.pipeline.model, "CPU", FULL_PRECISION), plainest.lab
-    pad = max(plainest.tokenizer.get_pad_token_id(), 0)
-    alone, padded, other = (_passes(ids, tokens, padding) for padding in ([], [pad] * count, [pad + 1] * count))
-    logits = [lab.compute(_DOING, survey.replay, probe, passes, None, set()) for passes in (alone, padded, other)]
+    probe, passes, logits = _try_padding(plainest, ids, tokens, count)
     gap = Gap.of_logits(logits[1], logits[0])
     if gap.distance <= AGREEMENT:
         return replace(
             finding, evidence=(*finding.evidence, "The IR itself treats a padded row rightly, on the CPU in f32.")
         )
-    module = lab.compute(_DOING, first_to_differ, probe, alone, padded)
+    module = plainest.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
     evidence = [f"Without GenAI, on the CPU in f32, {count} masked tokens before this row give {gap}."]
     if not gap.finite:
         summary = "a batch's padding makes values that are not finite"
@@ -53,7 +83,7 @@ def refine(plainest: Plainest, attempt: Attempt, request: Request, finding: Find
         cause="overflow" if not gap.finite else "layer" if module else "state",
         summary=f"{summary}, first in {module}" if module else summary,
         evidence=(*finding.evidence, *evidence),
-        advice="Generate one prompt a call, and export the model again: the fault is in the IR.",
+        advice=_ADVICE,
         layer=module,
         origin="export",
     )
@@ -76,6 +106,16 @@ def first_to_differ(bench: Bench, setup: Setup, alone: list[ForwardPass], padded
     probe.run(alone, observe=keep)
     probe.run(padded, observe=compare)
     return found[0] if found else None
+
+
+def _try_padding(
+    plainest: Plainest, ids: list[int], tokens: list[int], count: int
+) -> tuple[Setup, list[list[ForwardPass]], list[list[np.ndarray]]]:
+    """Run a row alone, after `count` padding tokens, and after as many other tokens that are masked too."""
+    probe = Setup(STEPPER, plainest.pipeline.model, "CPU", FULL_PRECISION)
+    pad = max(plainest.tokenizer.get_pad_token_id(), 0)
+    passes = [_passes(ids, tokens, padding) for padding in ([], [pad] * count, [pad - 1 if pad else 1] * count)]
+    return probe, passes, [plainest.lab.compute(_DOING, survey.replay, probe, one, None, set()) for one in passes]
 
 
 def _passes(ids: list[int], tokens: list[int], padding: list[int]) -> list[ForwardPass]:

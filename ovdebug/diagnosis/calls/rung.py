@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.calls import captured
 from ovdebug.diagnosis.calls.differences import Attempt, scheduler_of
 from ovdebug.diagnosis.calls.search import Search, crash_symptom
 from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.layers.stage import PRECISION
 from ovdebug.diagnosis.subjects import TextSubject
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Setup, Workload

@@ -7,6 +7,7 @@ from ovdebug.diagnosis.calls import padding
 from ovdebug.diagnosis.calls.differences import EARLIER_CALLS, Attempt, Difference, differences, keeping, other_calls
 from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.proof import Proof
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.lab import WorkerDied
 from ovdebug.kinds.text.requests import Request, answers, requests
@@ -101,7 +102,10 @@ class Search:
             evidence.append(f"With your calls as they are, but without {cure.phrase}, the reply is right.")
         if not needed:
             return _without_a_cause(symptom, tuple(evidence), stays, whole.setup.kind)
-        finding = _finding(symptom, needed, cure, tuple(evidence))
+        tried = cure or min(needed, key=lambda one: one.cost)
+        control = f"doing without {innocent[0].phrase}" if innocent else "running the calls again"
+        proof = Proof.of_signs(f"doing without {tried.phrase}", control, symptom.sign in faulty, cure is None, stays)
+        finding = replace(_finding(symptom, needed, cure, tuple(evidence)), proof=proof)
         if [one.setting for one in needed] == ["batch"] and symptom.sign == Sign.WRONG:
             return padding.refine(self.judge.plainest, whole, request, finding)
         return finding
@@ -123,7 +127,6 @@ def _finding(symptom: Symptom, needed: list[Difference], cure: Difference | None
         summary,
         evidence,
         f"{cure.advice} {_REPORT}" if cure else _REPORT,
-        confirmed=cure is not None,
         setting=lead.setting,
         origin=lead.origin,
         fix=cure.fix if cure else None,

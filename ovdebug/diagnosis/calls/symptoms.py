@@ -6,19 +6,16 @@ from enum import Enum, auto
 
 import numpy as np
 
-from ovdebug.diagnosis.layers.stage import CACHE, GROUP, PRECISION, precisions
+from ovdebug.checks.logits import tie_limit
+from ovdebug.checks.precision import CACHE, bits, noise, output_limit
 from ovdebug.experiments.documents import digest
-from ovdebug.kinds.gap import agreement
 from ovdebug.kinds.text.plainest import Plainest, logits_of
 from ovdebug.kinds.text.requests import Answer, Request
-from ovdebug.runners.devices import HALF_CACHE_PRECISIONS
-from ovdebug.tensors.elements import element_type
 from ovdebug.text import counted, first_difference
 from ovdebug.tokens.logits import best_token, log_softmax
 from ovdebug.traces.event import Run
+from ovdebug.traces.runs import roundings
 
-# Two logits each carry the noise, and the largest of a reply's draws is a few times the typical one.
-_CLEAR = 4
 # A trace of more steps than this is too large to keep in case it is wanted again.
 _KEPT_STEPS = 64
 
@@ -77,13 +74,13 @@ class Judge:
     def follow(self, request: Request, tokens: list[int]) -> Followed:
         if (key := digest((self.plainest.ids(request), request.adapters, tokens))) not in self._followed:
             trace = self.plainest.follow(request, tokens)
-            tie = _CLEAR * agreement([*self._rounding(trace.run), *self.also])
+            limit = output_limit(self._noise(trace.run))
             with np.errstate(all="ignore"):
                 steps = [
                     (
                         best_token(row),
                         row.max() - row[token],
-                        tie * row[row != -np.inf].std(),
+                        tie_limit(row, limit),
                         log_softmax(row)[token],
                     )
                     for row, token in zip(logits_of(trace, tokens), tokens, strict=True)
@@ -118,19 +115,13 @@ class Judge:
         )
         return Symptom(Sign.WRONG if clear.any() else Sign.TIE, evidence, step)
 
-    def _rounding(self, run: Run) -> list[str | None]:
-        """Return the types that round between the subject's logits and the plainest's."""
-        settings = precisions(run.device or "", run.properties, run.emulate)
-        types = [
-            settings.get(PRECISION),
-            *(settings.get(key) for key in (CACHE, *HALF_CACHE_PRECISIONS) if settings.get(key) != "f16"),
-        ]
-        bits = element_type(run.weights or "f32").bits
-        types += ["i8"] if bits <= 8 and settings.get(GROUP, "0") != "0" else []
+    def _noise(self, run: Run) -> float:
+        """Return that of the types that round between the subject's logits and the plainest's."""
+        types, caches = roundings(run)
         if not self.plainest.tapped and CACHE not in self.plainest.pipeline.properties:
             # A stepper follows, with SDPA. Paged attention on a GPU defaults to a cache as narrow as the weights.
-            types.append("u4" if bits < 8 else "i8")
-        return types
+            caches.append("u4" if bits(run.weights) < 8 else "i8")
+        return noise([*types, *self.also], caches)
 
 
 def _of_beams(request: Request, answer: Answer, tokens: list[int], followed: Followed) -> Symptom | None:

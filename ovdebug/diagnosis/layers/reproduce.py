@@ -44,9 +44,6 @@ def main() -> int:
     elif case["test"] == "channel":
         channel, limit = case["channel"]
         label, error = f"error of channel {channel}", np.sqrt(np.mean(difference[:, channel] ** 2))
-    elif case["test"] == "overall":
-        error = np.sqrt(np.mean(errors**2))
-        label, limit = "relative L2 error", error / np.sqrt(np.mean((errors / limits) ** 2))
     else:
         worst = np.argmax(errors / limits)
         label, error, limit = "relative L2 error of the worst token", errors[worst], limits[worst]

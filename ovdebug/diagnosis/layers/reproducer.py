@@ -24,7 +24,8 @@ def check_folder(folder: Path) -> None:
 
 def write_reproducer(stage: Stage, module: str, folder: Path) -> str:
     """Write the ops behind a faulty module's worst value, with the reference's values around them. Return a note."""
-    inside = [verdict for verdict in stage.suspects if within(verdict.reading.module, module)] or stage.suspects
+    shown = [verdict for verdict in stage.suspects if verdict.excess > 1]
+    inside = [verdict for verdict in shown if within(verdict.reading.module, module)] or shown
     if not inside:
         return f"No reproducer was written: no value of {module} is wrong on the reference's inputs."
     verdict = max(inside, key=lambda one: one.excess)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ovdebug.diagnosis.findings import Op
 from ovdebug.graph.ir import Graph, Node, Port, common_module, upstream
 from ovdebug.graph.layers import Point
-from ovdebug.graph.weights import Weight, find_weights, narrowest_float
+from ovdebug.graph.scaling import scaling_ports
+from ovdebug.graph.weights import Weight, find_vectors, find_weights, narrowest_float
 
 # These only move values, and export moves them between modules.
 _LAYOUT = ("Reshape", "Transpose", "Unsqueeze", "Squeeze", "Convert")
@@ -31,17 +32,23 @@ class Segment:
     # Whether it holds a FakeQuantize, which cuts off what lies outside its calibrated range.
     clips: bool
     ops: tuple[Op, ...]
+    # The points that it starts from, and those of them whose factor per channel reaches its matrix or its end.
+    sources: tuple[Point, ...]
+    scaled_by: tuple[Point, ...]
+    # The names of its matrices, norms and biases.
+    weights: tuple[str, ...]
 
 
 def find_segments(graph: Graph, points: Collection[Point]) -> dict[Point, Segment]:
     """Return the segment of each point, given that all of these points are replaced."""
     by_port = {point.port: point for point in points}
     weights = {weight.reader: weight for weight in find_weights(graph).values()}
+    vectors = {weight.reader: weight.name for weight in find_vectors(graph).values()}
     fed: set[Node] = set()
     for node in graph.nodes:
         if node.role == "data" and any(port in by_port or port.node in fed for port in node.inputs):
             fed.add(node)
-    return {point: _segment(point, by_port, weights, fed, graph.has_modules) for point in points}
+    return {point: _segment(point, by_port, weights, vectors, fed, graph.has_modules) for point in points}
 
 
 def role(name: str) -> str:
@@ -56,7 +63,12 @@ def block(name: str) -> str:
 
 
 def _segment(
-    point: Point, cut: Mapping[Port, Point], weights: Mapping[Node, Weight], fed: set[Node], has_modules: bool
+    point: Point,
+    cut: Mapping[Port, Point],
+    weights: Mapping[Node, Weight],
+    vectors: Mapping[Node, str],
+    fed: set[Node],
+    has_modules: bool,
 ) -> Segment:
     nodes = list(upstream(point.port.node, lambda port: port.node.role == "data" and port not in cut))
     # The mask is computed from the inputs alone, far from the attention that it serves: it does not widen the blame.
@@ -79,6 +91,8 @@ def _segment(
         narrowest_float(n) for n in nodes if not (n in weights and weights[n].type.quantisation) and n.type != "Select"
     ]
     types = {node.type for node in nodes}
+    start = read[0].reader.inputs[0] if len(read) == 1 and read[0].reader.type == "MatMul" else point.port
+    reached = scaling_ports(start, lambda port: port in cut and port != point.port)
     return Segment(
         common_module([point.layers[0].module, *modules]) if has_modules else point.layers[0].module,
         quantised,
@@ -90,4 +104,7 @@ def _segment(
         len({block(weight.reader.module or "") for weight in read}) > 1,
         "FakeQuantize" in types,
         () if has_modules else tuple(Op(node.name, node.type) for node in reversed(nodes) if node.type != "Parameter"),
+        tuple({cut[port]: None for node in nodes for port in node.inputs if port in cut}),
+        tuple(cut[port] for port in reached if port in cut and port != point.port),
+        (*(weight.name for weight in read), *(vectors[node] for node in nodes if node in vectors)),
     )

@@ -1,65 +1,92 @@
 """One rung's look at the layers: the probe on a device, against a reference."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ovdebug.checks import precision
+from ovdebug.checks.precision import F32_AGREEMENT, GROUP, PRECISION, bits
 from ovdebug.diagnosis.findings import Origin
 from ovdebug.diagnosis.layers import survey as jobs
 from ovdebug.diagnosis.layers.suspects import SAME_WEIGHTS, Verdict, compression_ratio, judge
+from ovdebug.diagnosis.layers.trades import find_trades, holding
+from ovdebug.diagnosis.layers.undoing import replay_undoing
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.lab import Lab
+from ovdebug.graph.weight_check import WeightVerdict
 from ovdebug.kinds.example import Example
-from ovdebug.kinds.gap import Gap, agreement
+from ovdebug.kinds.gap import Gap
 from ovdebug.runners.devices import is_npu
 from ovdebug.runners.probe import ForwardPass
-from ovdebug.tensors.elements import element_type
-
-PRECISION, CACHE, GROUP = "INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE"
-# The most that f32 arithmetic alone leaves in one matrix product.
-_F32_ERROR = 2e-5
 
 
 @dataclass(eq=False)
 class Stage:
-    """A fault that shows here has this `origin`. The probe quantises neither its cache nor its activations."""
+    """A fault that shows here has this `origin`. The probe quantises neither its cache nor its activations.
+
+    `weights` are the verdicts on the weights themselves, where the reference has any.
+    """
 
     lab: Lab
     probe: Setup
     example: Example
     origin: Origin
-    survey: jobs.Survey
+    weights: list[WeightVerdict]
     notes: list[str]
+    unchecked: list[str]
+    survey: jobs.Survey = field(init=False)
     gap: Gap = field(init=False)
     # The precisions of the probe, and of the reference as far as its trace says.
     settings: dict[str, str] = field(init=False)
     reference_settings: dict[str, str] = field(init=False)
     verdicts: list[Verdict] = field(init=False)
+    # The modules whose scales were shown to cancel.
+    traded: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         run = self.example.reference.run
-        self.gap = self.example.gap(self.survey.outputs)
-        self.settings = precisions(self.probe.device, self.survey.properties, self.probe.emulate)
         self.reference_settings = precisions("", run.properties, run.emulate) | {"weights": run.weights or "f32"}
-        if element_type(self.reference_settings["weights"]).bits >= 16:
+        if bits(run.weights) >= 16:
             self.reference_settings.pop(GROUP, None)  # It applies to quantised weights only.
-        self.verdicts = judge(self.survey.readings, [self.settings, self.reference_settings])
-
-    @classmethod
-    def measure(cls, lab: Lab, probe: Setup, example: Example, origin: Origin, notes: list[str]) -> "Stage":
-        doing = f"Measuring each layer's own error on {probe.device}"
-        survey = lab.compute(doing, jobs.take_survey, probe, example.passes, jobs.Recording.of(example.reference))
-        return cls(lab, probe, example, origin, survey, notes)
+        self._measure(set())
+        self.gap, alone = self.example.gap(self.survey.outputs), self.verdicts
+        trades = [] if self.survey.non_finite or self.origin != "export" else find_trades(alone, self.weights)
+        trades = [trade for trade in trades if self._is_wanted(trade.passed | trade.ends)]
+        while trades or self.verdicts is not alone:
+            self._measure({key for trade in trades for key in trade.passed})
+            if (held := holding(trades, self.verdicts)) == trades:
+                break
+            trades = held
+        members = {key for trade in trades for key in trade.passed | trade.ends}
+        self.traded = list(dict.fromkeys(one.reading.module for one in alone if one.reading.key in members))
+        self.verdicts = [self._with_its_weight(verdict) for verdict in self.verdicts]
 
     def replay(self, passes: Sequence[ForwardPass], assigned: Collection[str] = ()) -> list[np.ndarray]:
-        recording = jobs.Recording.of(self.example.reference) if assigned else None
-        doing = f"Measuring each layer's own error on {self.probe.device}"
-        return self.lab.compute(doing, jobs.replay, self.probe, list(passes), recording, set(assigned))
+        recording = self._recording if assigned else None
+        return self.lab.compute(self._doing, jobs.replay, self.probe, list(passes), recording, set(assigned))
 
     def gap_assigning(self, keys: Collection[str]) -> Gap:
         """Run the probe with the reference's values at these points."""
         return self.example.gap(self.replay(self.example.passes, keys))
+
+    def gap_undoing(self, keys: Collection[str], kept: Mapping[str, float] | None = None) -> Gap:
+        """Run the probe without the own errors of these points, but for a share that is `kept` of some.
+
+        In 16 bits a small correction would be rounded away, so on a device they get the reference's values.
+        """
+        if not keys:
+            return self.gap
+        if self.origin != "export":
+            return self.gap_assigning(keys)
+        cut, shares = (
+            {reading.key for reading in self.survey.readings},
+            dict.fromkeys(sorted(keys), 0.0) | {**(kept or {})},
+        )
+        passes, doing = self.example.passes, "Trying without some layers' own errors"
+        return self.example.gap(
+            self.lab.compute(doing, replay_undoing, self.probe, passes, self._recording, cut, shares)
+        )
 
     @property
     def suspects(self) -> list[Verdict]:
@@ -73,27 +100,78 @@ class Stage:
     def coarser_reference(self) -> str | None:
         """The reference's weight type, where it is quantised to fewer bits than the model's."""
         theirs = self.reference_settings["weights"]
-        ours = min((element_type(r.traits.storage).bits for r in self.survey.readings if r.traits.storage), default=16)
-        return theirs if element_type(theirs).bits < ours else None
+        ours = min((bits(r.traits.storage) for r in self.survey.readings if r.traits.storage), default=16)
+        return theirs if bits(theirs) < ours else None
+
+    @property
+    def rounded(self) -> list[Verdict]:
+        """The verdicts on the layers whose weights are rounded where the reference's are not."""
+        ratio = compression_ratio(self.survey.readings)
+        if self.origin != "export" or (ratio is not None and ratio <= SAME_WEIGHTS):
+            return []
+        narrow = [one for one in self.verdicts if one.reading.traits.is_rounded]
+        return narrow if any(max(one.reading.own) > precision.unit("f16") / precision.SIGMAS for one in narrow) else []
 
     @property
     def compressed(self) -> bool:
-        """Whether the model's weights are rounded where the reference's are not."""
-        readings = self.survey.readings
-        if (ratio := compression_ratio(readings)) is not None:
-            return ratio > SAME_WEIGHTS and self.origin == "export"
-        rounded = (r for r in readings if r.traits.has_weights and (r.traits.storage or r.traits.constants != "f32"))
-        return self.origin == "export" and any(max(reading.own, default=0) > _F32_ERROR for reading in rounded)
+        return bool(self.rounded)
+
+    @property
+    def noise(self) -> float:
+        """That of the probe's precision and the reference's own settings."""
+        reference, sides = self.reference_settings, (self.settings, self.reference_settings)
+        types = [side.get(PRECISION) for side in sides]
+        types += [stored] if bits(stored := reference["weights"]) == 16 and self.origin == "export" else []
+        is_quantising = self.quantised and any(side.get(GROUP, "0") != "0" for side in sides)
+        types += ["i8"] if is_quantising or self.survey.fake_quantised else []
+        return precision.noise(types, precision.cache_types(reference))
 
     @property
     def agreement(self) -> float:
-        """The distance up to which outputs agree, given the probe's precision and the reference's own settings."""
-        reference, sides = self.reference_settings, (self.settings, self.reference_settings)
-        types = [side.get(PRECISION) for side in sides]
-        types += [cache] if (cache := reference.get(CACHE)) != "f16" else []
-        types += [stored] if (stored := reference["weights"]) in ("f16", "bf16") else []
-        types += ["i8"] if self.survey.fake_quantised else []
-        return agreement(types + ["i8" for side in sides if self.quantised and side.get(GROUP, "0") != "0"])
+        """The distance up to which the probe's outputs agree with the reference's."""
+        return precision.output_limit(self.noise)
+
+    @property
+    def healthy_level(self) -> float:
+        """The same, for an experiment: tighter where neither side has any 16-bit type, not even in its cache."""
+        sides = self.settings, self.reference_settings
+        narrow = self.noise > precision.LEAST_NOISE or any(
+            bits(x) < 32 for y in sides for x in precision.cache_types(y)
+        )
+        return self.agreement if narrow else F32_AGREEMENT
+
+    @property
+    def _doing(self) -> str:
+        return f"Measuring each layer's own error on {self.probe.device}"
+
+    @property
+    def _recording(self) -> jobs.Recording:
+        return jobs.Recording.of(self.example.reference)
+
+    def _measure(self, passed: set[str]) -> None:
+        arguments = self.probe, self.example.passes, self._recording, passed
+        self.survey = self.lab.compute(self._doing, jobs.take_survey, *arguments)
+        self.settings = precisions(self.probe.device, self.survey.properties, self.probe.emulate)
+        sides = [self.settings, self.reference_settings]
+        self.verdicts = judge(self.survey.readings, sides, same_weights=self.origin != "export")
+
+    def _is_wanted(self, keys: Collection[str]) -> bool:
+        """A lone suspect has nobody to trade with, unless the weights say that it does."""
+        members = [one for one in self.verdicts if one.reading.key in keys]
+        rescaled = {one.module for one in self.weights if one.status == "rescaled"}
+        return self.survey.awq or sum(one.excess > 1 or one.reading.module in rescaled for one in members) > 1
+
+    def _with_its_weight(self, verdict: Verdict) -> Verdict:
+        """A weight that differs throughout, while its module's output is right, is one that export has rearranged."""
+        reading = verdict.reading
+        if reading.name != reading.key or reading.module in self.traded:
+            return verdict
+        wrong = (one for one in self.weights if one.status == "wrong" and one.name in reading.traits.weights)
+        for weight in wrong:
+            would_show = weight.wrong_share > 0.5 and (weight.error or 0) > precision.SIGMAS * verdict.limits.max()
+            if verdict.excess > 1 or not would_show:
+                return replace(verdict, weight=weight)
+        return verdict
 
 
 def precisions(device: str, properties: dict[str, str], emulate: str | None) -> dict[str, str]:

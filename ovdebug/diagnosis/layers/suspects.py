@@ -1,5 +1,6 @@
 """Which own errors are more than a layer's precision and its siblings explain."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,26 +8,32 @@ from statistics import median
 
 import numpy as np
 
+from ovdebug.checks.precision import (
+    F32_AGREEMENT,
+    GROUP,
+    PRECISION,
+    SIGMAS,
+    bits,
+    cache_types,
+    output_limit,
+    token_limit,
+    unit,
+)
+from ovdebug.diagnosis.layers.readings import Reading
 from ovdebug.diagnosis.layers.segments import role
-from ovdebug.diagnosis.layers.survey import Reading
-from ovdebug.tensors.elements import element_type
+from ovdebug.graph.weight_check import WeightVerdict
 
-# Own errors of healthy f32 ops are near 1e-6. Nothing below this is a fault.
-EXACT = 1e-4
-# At this share of the predicted error or less, the reference has the same weights, and rounding explains nothing.
-SAME_WEIGHTS = 0.2
-# The most that a type's rounding explains in one token. Siblings tighten it: see _SIBLING_FACTOR.
-_CEILINGS = {"f32": 5e-4, "f16": 0.03, "bf16": 0.2}
-_CEILINGS_BY_BITS = {8: 0.1, 6: 0.3, 4: 0.6}
-_SIBLING_FACTOR = 8
-_QUANTISED_SIBLING_FACTOR = 3
-# How far a quantised layer may exceed the prediction: in all, in one token, in its gain, and in one channel.
-_ALLOWED = {"overall": 1.6, "token": 3.0, "gain": 7.0, "channel": 9.0}
+# A rounding error is at most half a step, which is this many times its standard deviation.
+HALF_STEP = math.sqrt(3)
+# Below this share of the predicted error, the weights are nearer to being the reference's own than to being rounded.
+SAME_WEIGHTS = 0.5
+# An error of half the signal's energy is no rounding, whatever the type.
+_MOST = math.sqrt(0.5)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Verdict:
-    """`excess` is how many times a reading is over its limit, by the test named; above 1 it is a suspect."""
+    """`excess` is how many times a reading is over its limit, by the test named. `weight` is one that is wrong."""
 
     reading: Reading
     excess: float
@@ -35,34 +42,36 @@ class Verdict:
     # For each token: the own error that is expected at most, and whether this test finds it wrong.
     limits: np.ndarray
     over: np.ndarray
+    weight: WeightVerdict | None = None
 
     @property
     def suspect(self) -> bool:
-        return self.excess > 1
+        return self.excess > 1 or self.weight is not None
 
 
-def judge(readings: Sequence[Reading], settings: Sequence[Mapping[str, str]]) -> list[Verdict]:
+def judge(readings: Sequence[Reading], settings: Sequence[Mapping[str, str]], same_weights: bool) -> list[Verdict]:
     """Judge each reading. `settings` are the effective properties of both sides."""
     readings = [reading for reading in readings if reading.own]
     families: dict[tuple[str, str], list[Reading]] = defaultdict(list)
     for reading in readings:
         families[role(reading.name), reading.traits.weight].append(reading)
     worst = {reading: max(reading.own) for reading in readings}
-    calibration = compression_ratio(readings)
-    scale = 1.0 if calibration is None else min(max(calibration, 1.0), 1.5) if calibration > SAME_WEIGHTS else 0.0
+    ratio = compression_ratio(readings)
+    rounded = not same_weights and (ratio is None or ratio > SAME_WEIGHTS)
     verdicts = []
     for reading in readings:
         others = [worst[other] for other in families[role(reading.name), reading.traits.weight] if other is not reading]
         siblings = median(others) if len(others) >= 2 else None
-        if reading.explained and scale:
-            verdicts.append(_against_prediction(reading, scale, _ceiling(reading, settings, False) / 3, siblings))
+        if reading.explained and rounded:
+            # The other side's arithmetic adds to the error, with a deviation of its limit over SIGMAS.
+            floor = _ceiling(reading, settings, False, same_weights) / SIGMAS
+            verdicts.append(_against_prediction(reading, min(max(ratio or 1, 1), HALF_STEP), floor, siblings))
             continue
-        limit = _ceiling(reading, settings, bool(scale))
-        if scale and reading.traits.quantised > 1:
+        limit = _ceiling(reading, settings, rounded, same_weights)
+        if rounded and reading.traits.quantised > 1:
             limit *= reading.traits.quantised  # Whole blocks differ too much for their siblings to say anything.
         elif siblings is not None:
-            factor = _QUANTISED_SIBLING_FACTOR if reading.traits.storage and scale else _SIBLING_FACTOR
-            limit = min(limit, max(factor * siblings, EXACT))
+            limit = min(limit, max(SIGMAS * siblings, F32_AGREEMENT))
         own = np.array(reading.own)
         verdicts.append(
             Verdict(reading, worst[reading] / limit, "token", siblings, np.full(own.shape, limit), own > limit)
@@ -81,49 +90,57 @@ def rms(values: Sequence[float] | np.ndarray) -> float:
 
 
 def _against_prediction(reading: Reading, scale: float, floor: float, siblings: float | None) -> Verdict:
-    own, steps = np.array(reading.own), np.array(reading.steps)
-    explained = np.hypot(scale * np.array(reading.explained), floor)
-    gain, gain_explained = np.array(reading.gain), np.hypot(scale * np.array(reading.gain_explained), floor / 4)
+    """Each output's error is a sum of many roundings, so it is normal, with a variance that the scales give.
+
+    The norm of such errors exceeds its mean by SIGMAS deviations of the largest as rarely as one does its own.
+    """
+    own, steps, gain = np.array(reading.own), np.array(reading.steps), np.array(reading.gain)
+    explained, largest, along = (
+        np.hypot(scale * np.array(figures), floor)
+        for figures in (reading.explained, reading.largest_explained, reading.gain_explained)
+    )
+    limits = np.maximum(HALF_STEP * explained, explained + SIGMAS * largest)
+    # Weights that round to zero shrink the output, by no more than the share of its energy that rounding moves.
+    gain_limits = SIGMAS * along + explained**2
     phases = [phase for phase in (steps == 0, steps > 0) if phase.any()]
     assert reading.channels is not None
     errors, variances = reading.channels
     with np.errstate(all="ignore"):
         variances = np.maximum(variances, np.median(variances)) * (rms(explained) / (rms(reading.explained) or 1)) ** 2
-        figures = {
-            "overall": max(rms(own[phase] / explained[phase]) for phase in phases),
-            "token": float((own / explained).max()),
-            "gain": max(abs(float(np.median(gain[phase] / gain_explained[phase]))) for phase in phases),
-            "channel": float(np.sqrt(errors / variances).max()),
+        excesses = {
+            "token": float((own / limits).max()),
+            "gain": max(abs(float(np.median(gain[phase] / gain_limits[phase]))) for phase in phases),
+            "channel": float(np.sqrt(errors / variances).max()) / SIGMAS,
         }
-    excesses = {
-        test: np.nan_to_num(figure, nan=0.0, posinf=np.inf) / _ALLOWED[test] for test, figure in figures.items()
-    }
+    excesses = {test: np.nan_to_num(figure, nan=0.0, posinf=np.inf) for test, figure in excesses.items()}
     if not np.isfinite(own).all():
         excesses["token"] = np.inf
     test = max(excesses, key=excesses.__getitem__)
-    limits = _ALLOWED["token" if test == "token" else "overall"] * explained
-    over = {"gain": np.abs(gain) > _ALLOWED["gain"] / 2 * gain_explained, "channel": own >= 0}.get(test, own > limits)
+    over = {"gain": np.abs(gain) > gain_limits, "channel": own >= 0}.get(test, own > limits)
     return Verdict(reading, float(excesses[test]), test, siblings, limits, over)
 
 
-def _ceiling(reading: Reading, settings: Sequence[Mapping[str, str]], with_weights: bool) -> float:
+def _ceiling(reading: Reading, settings: Sequence[Mapping[str, str]], rounded: bool, same_weights: bool) -> float:
+    """Return the most that the types of both sides leave in one token, whatever the siblings do."""
     traits = reading.traits
-    types = [traits.constants, *([traits.storage] if traits.storage and with_weights else [])]
+    arithmetic: list[object] = [side.get(PRECISION, "f32") for side in settings]
+    # A reference's export has rounded its other constants to the type of its weights too.
+    arithmetic += [side["weights"] for side in settings if bits(side.get("weights")) == 16 and not same_weights]
+    types = [*arithmetic, *([traits.storage] if traits.storage and rounded else [])]
     types += ["u4"] if traits.clips else []  # Calibration gives up rare values, which costs as much as 4 bits do.
     for side in settings:
-        types.append(side.get("INFERENCE_PRECISION_HINT", "f32"))
-        if side.get("weights") in ("f16", "bf16"):  # Export rounds the other constants to that type too.
-            types.append(side["weights"])
-        if traits.reads_cache:
-            types.append(side.get("KV_CACHE_PRECISION", "f32"))
-        if traits.storage and side.get("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0") != "0":
-            types.append("i8")
-    ceiling = max(map(_type_ceiling, types))
-    # An angle is a position times a frequency, so its rounding grows with the position.
-    return ceiling * max(1.0, max(reading.positions) / 512) if traits.is_rotary else ceiling
+        types += cache_types(side) if traits.reads_cache else []
+        types += ["i8"] if traits.storage and side.get(GROUP, "0") != "0" else []
+    limits = [F32_AGREEMENT, *map(_type_ceiling, types)]
+    if not same_weights or bits(traits.constants) < 16:
+        # Only a sum can amplify a constant's rounding. Where anything else does, that is the fault.
+        summed = traits.has_weights or bits(traits.constants) < 16
+        limits.append(_type_ceiling(traits.constants) if summed else SIGMAS * unit(traits.constants))
+    if traits.is_rotary:  # An angle is a position times a frequency, so its rounding grows with the position.
+        limits.append(SIGMAS * max(reading.positions) * max(map(unit, arithmetic)))
+    return min(max(limits), _MOST)
 
 
-def _type_ceiling(name: str) -> float:
-    if name in _CEILINGS or name in ("dynamic", "undefined", "f64"):
-        return _CEILINGS.get(name, _CEILINGS["f32"])
-    return _CEILINGS_BY_BITS.get(element_type(name).bits, 1.0)
+def _type_ceiling(name: object) -> float:
+    """An integer's step is set by the largest value near it, so its noise has paid for cancellation already."""
+    return token_limit(unit(name)) if bits(name) >= 16 else output_limit(unit(name))

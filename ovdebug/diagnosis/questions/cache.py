@@ -6,6 +6,7 @@ import numpy as np
 
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.layers.stage import Stage
+from ovdebug.diagnosis.proof import Proof
 from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.example import TextExample
@@ -19,19 +20,27 @@ def ask(stage: Stage) -> Iterator[Finding]:
         return
     step = int(stage.gap.distances[1:].argmax()) + 1 if len(example.tokens) > 1 else 0
     ids = [*example.prompt_ids, *example.tokens[:step]]
+    if not step and len(example.tokens) == 1 and example.stopped:
+        return
     if not step or len(ids) > example.piece:
-        stage.notes.append(
+        stage.unchecked.append(
             "Cached decoding was not compared with a recompute: the reply is too short or the prompt too long."
         )
         return
     whole, cached = stage.replay([ForwardPass(0, language_inputs(ids, 0))]), stage.survey.outputs[step : step + 1]
-    if Gap.of_logits(cached, whole).distance <= stage.agreement:
+    if Gap.of_logits(cached, whole).worst <= stage.agreement:
         return
     in_decode = [v.reading for v in stage.suspects if not v.over[np.array(v.reading.steps) == 0].any()]
     readers = [reading.module for reading in in_decode if reading.traits.reads_cache]
     if stage.suspects and not readers:
         return  # A module that never touches the cache is wrong for one token or for many, and is named as a layer.
     with_cache, without = (Gap.of_logits(logits, [example.logits[step]]) for logits in (cached, whole))
+    # The control reads all but the last token again, so only that one comes from the cache.
+    halves = [ForwardPass(0, language_inputs(part, at)) for part, at in ((ids[:-1], 0), (ids[-1:], len(ids) - 1))]
+    control = Gap.of_logits(stage.replay(halves), [example.logits[step]])
+    # The prompt pass has no cache to read, and all the rounding of the weights.
+    healthy = stage.agreement + (2 * float(stage.gap.distances[0]) if stage.compressed else 0)
+    proof = Proof.of_gaps("recomputing it", "recomputing all but the last token", with_cache, without, control, healthy)
     evidence = [
         f"At step {step}, KL to the reference is {with_cache.kl:.2g} from the cache and {without.kl:.2g} recomputed."
     ]
@@ -43,8 +52,8 @@ def ask(stage: Stage) -> Iterator[Finding]:
         tuple(evidence),
         "Look at how the cache, the mask and the positions are carried between steps. "
         "`run --tap 'kv.**'` shows the cache.",
-        confirmed=without.distance < with_cache.distance,
+        proof=proof,
         layer=readers[0] if readers else None,
-        origin=stage.origin if stage.gap.distance > stage.agreement else "export",
+        origin=stage.origin if stage.gap.worst > stage.agreement else "export",
         rank=Rank.STATE,
     )

@@ -3,54 +3,64 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from ovdebug.checks.precision import bits
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
+from ovdebug.diagnosis.layers.blame import keys
+from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import compression_ratio, rms
+from ovdebug.diagnosis.proof import Proof
 from ovdebug.kinds.gap import TOLERABLE_LOSS
-
-_MORE_BITS = "Export with int8 weights, or let `ovdebug recipe` find the weights that are worth more bits."
 
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
     stage = inquiry.stages[0]
     if not stage.compressed or inquiry.found("layer", "unknown") or stage.survey.non_finite:
         return
-    if stage.gap.distance <= stage.agreement:
+    if stage.gap.worst <= stage.agreement:
         return
-    cleared = [verdict.reading for verdict in stage.verdicts if not verdict.suspect]
-    rounded = [r for r in cleared if r.traits.has_weights and (r.traits.storage or r.traits.constants != "f32")]
+    rounded = [verdict.reading for verdict in stage.rounded if verdict.reading.traits.has_weights]
     if not rounded:
         return
     kinds = Counter(reading.traits.storage or reading.traits.constants for reading in rounded)
-    errors = [rms(reading.own) for reading in rounded]
+    errors, ratio = [rms(reading.own) for reading in rounded], compression_ratio(rounded)
     weights = " and ".join(f"{count} {kind}" for kind, count in kinds.most_common())
     evidence = [
         f"{inquiry.example.same_input}: {inquiry.gap}.",
         f"The {weights} weights have own errors of {min(errors):.2g} to {max(errors):.2g}"
-        + (
-            f", typically {ratio:.2f} times what their scales predict."
-            if (ratio := compression_ratio(rounded))
-            else "."
-        ),
+        + (f", typically {ratio:.2f} times what their scales predict." if ratio else "."),
     ]
-    exact = [verdict for verdict in stage.verdicts if verdict.reading not in rounded and not verdict.suspect]
-    if exact:
+    if judged := [one for one in stage.weights if one.status in ("rounded", "rescaled")]:
         evidence.append(
-            f"Every other op is within {max(max(verdict.reading.own) for verdict in exact):.1g} of the reference."
+            f"{len(judged)} rounded weights were compared with the reference's: all are within half a step."
         )
-    advice = "No single layer is at fault. "
-    if inquiry.gap.loss > TOLERABLE_LOSS:
-        advice += "Export with wider weights." if inquiry.gap.kl is None else _MORE_BITS
-    else:
-        advice += "This much is usual for these weights; a wider format removes it."
-    # Every rounded weight was measured alone, against a prediction that did not use the logits.
-    confirmed = stage.survey.complete and not any(verdict.suspect for verdict in stage.verdicts)
+    proof = _test(stage, evidence) if stage.survey.complete else None
+    if proof and proof.after > proof.healthy and proof.after_control >= stage.gap.worst / 2 <= proof.after:
+        return  # Most of the gap is something else's.
     yield Finding(
         "weight-compression",
         "the weights' rounding explains the difference",
         tuple(evidence),
-        advice,
-        confirmed=confirmed,
+        f"No single layer is at fault. {_advice(stage, min(map(bits, kinds)))}",
+        proof=proof,
         origin="compression",
         rank=Rank.COMPRESSION,
     )
+
+
+def _test(stage: Stage, evidence: list[str]) -> Proof:
+    # What is left of the suspects here is constants that export has rounded along with the weights.
+    rounded = keys(stage.rounded) | keys(stage.suspects)
+    after, control = stage.gap_undoing(rounded), stage.gap_undoing(keys(stage.verdicts) - rounded)
+    evidence.append(f"With their own errors taken out: {after}. With those of every other op instead: {control}.")
+    undoing, others = "taking the rounded weights' own errors out", "the same for every other op"
+    return Proof.of_gaps(undoing, others, stage.gap, after, control, stage.agreement)
+
+
+def _advice(stage: Stage, narrowest: int) -> str:
+    """Go by what the weights cost alone, in f32, and name only a wider format than the one in use."""
+    wider = "int8" if narrowest < 8 else "fp16" if narrowest < 16 else "fp32"
+    if stage.gap.loss <= TOLERABLE_LOSS:
+        return "This much is usual for these weights; a wider format removes it."
+    recipe = ", or let `ovdebug recipe` find the weights that are worth more bits"
+    return f"Export with {wider} weights{recipe if narrowest < 8 and stage.gap.kl is not None else ''}."

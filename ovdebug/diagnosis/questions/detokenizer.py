@@ -4,19 +4,23 @@ from collections.abc import Iterator
 
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import TextInquiry
+from ovdebug.diagnosis.proof import Proof
 from ovdebug.text import first_difference
 
 
 def ask(inquiry: TextInquiry) -> Iterator[Finding]:
     tokens, expected = inquiry.example.tokens, inquiry.example.text
     if expected is None:
-        inquiry.notes.append("The detokenizer was not checked: the reference has no text for its tokens.")
+        inquiry.unchecked.append("The detokenizer was not checked: the reference has no text for its tokens.")
         return
     actual = inquiry.plainest.tokenizer.decode(tokens)
     # Decoders differ in how many replacement characters they give for bytes that are not UTF-8.
     ours, theirs = (text.replace("\ufffd", "") if "\ufffd" in expected else text for text in (actual, expected))
     if (at := first_difference(ours, theirs)) is None:
         return
+    # Without the detokenizer, the replies are their ids. Without the model, they are the reference's ids, decoded.
+    signs = inquiry.answer.text != expected, inquiry.tokens != tokens, ours != theirs
+    proof = Proof.of_signs("comparing ids instead of text", "decoding the reference's ids instead", *signs)
     around = slice(max(at - 15, 0), at + 25)
     yield Finding(
         "detokenizer",
@@ -28,7 +32,7 @@ def ask(inquiry: TextInquiry) -> Iterator[Finding]:
         ),
         "Convert the detokenizer again from the source (`convert_tokenizer SOURCE --with-detokenizer`), "
         "with the source's skip_special_tokens and clean_up_tokenization_spaces.",
-        confirmed=True,
+        proof=proof,
         origin="export",
         rank=Rank.DETOKENIZER,
     )

@@ -1,12 +1,15 @@
 """Do the generation settings choose or stop otherwise than the reference's?"""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
+from typing import Any
 
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.inquiry import TextInquiry
+from ovdebug.diagnosis.proof import Proof
 from ovdebug.runners.prompts import NEUTRAL, non_greedy, settings_text
 from ovdebug.text import first_difference
+from ovdebug.tokens.logits import best_token
 
 _WHERE = "in generation_config.json or in the call to generate"
 
@@ -27,8 +30,6 @@ def _ask_of_choosing(inquiry: TextInquiry) -> Iterator[Finding]:
     neutral = {key: NEUTRAL[key] for key in ours if key in NEUTRAL}
     greedy = inquiry.tokens_with(**neutral)
     step = first_difference(tokens, greedy)
-    if step is None and ours == theirs:
-        return
     evidence = [f"The model has {settings_text(ours)}; the reference has {settings_text(theirs) or 'none of these'}."]
     if step is None:
         evidence.append("It changed no token of this reply, but will change others.")
@@ -40,16 +41,14 @@ def _ask_of_choosing(inquiry: TextInquiry) -> Iterator[Finding]:
         evidence.append(
             "Without it, the reply is the reference's." if same else "Without it, every token is the likeliest."
         )
-    # Settings that both sides share are no fault, but explain the text: the reference is always run greedily.
-    why = ", to compare texts." if ours == theirs else ", or give both sides the same."
-    rank = Rank.RISK if step is None else Rank.SETTING if ours == theirs else Rank.GENERATION
+    rank = Rank.RISK if step is None else Rank.GENERATION
     setting = next((key for key in ours if ours[key] != theirs.get(key)), next(iter(ours)))
     yield Finding(
         "generation-config",
         f"{' and '.join(neutral)} can pass over the likeliest token",
         tuple(evidence),
-        f"Set {settings_text(neutral)} {_WHERE}{why}",
-        confirmed=step is not None,
+        f"Set {settings_text(neutral)} {_WHERE}, or give both sides the same.",
+        proof=None if step is None else _proof(inquiry, neutral, lambda reply: _passes_over(inquiry, reply, greedy)),
         setting=setting,
         origin=_origin(inquiry, setting),
         fix=None if step is None else {"generation": neutral},
@@ -71,14 +70,12 @@ def _ask_of_stopping(inquiry: TextInquiry) -> Iterator[Finding]:
             evidence.append(f"At step {overrun} it generated {label(tokens[overrun])} and went on.")
         elif early:
             evidence.append(f"It stopped at step {len(tokens) - 1}, on {label(tokens[-1])}.")
-        confirmed = False
+        proof = None
         if overrun is not None:
-            confirmed = (
-                len(inquiry.tokens_with(stop_token_ids=ends | {settings["eos_token_id"]} - {-1}, ignore_eos=False))
-                == overrun + 1
-            )
+            stops = {"stop_token_ids": ends | {settings["eos_token_id"]} - {-1}, "ignore_eos": False}
+            proof = _proof(inquiry, stops, lambda reply: len(reply) != overrun + 1)
         elif early:
-            confirmed = len(inquiry.tokens_with(ignore_eos=True)) > len(tokens)
+            proof = _proof(inquiry, {"ignore_eos": True, **_longer(inquiry)}, lambda reply: len(reply) <= len(tokens))
         setting = "ignore_eos" if settings["ignore_eos"] else "eos_token_id"
         advice = "Unset ignore_eos" if settings["ignore_eos"] else f"Set eos_token_id to {sorted(ends)}"
         rank = Rank.GENERATION if overrun is not None or early else Rank.RISK
@@ -87,24 +84,24 @@ def _ask_of_stopping(inquiry: TextInquiry) -> Iterator[Finding]:
             "the stop tokens differ",
             tuple(evidence),
             f"{advice} {_WHERE}.",
-            confirmed=confirmed,
+            proof=proof,
             setting=setting,
             origin=_origin(inquiry, setting, "stop_token_ids"),
             rank=rank,
         )
     elif (strings := sorted(settings["stop_strings"])) and inquiry.request.is_cut_short(tokens):
         evidence = [f"The reply ended after {len(tokens)} tokens, at one of the stop strings {strings}."]
-        confirmed = len(inquiry.tokens_with(stop_strings=set())) > len(tokens)
+        proof = _proof(inquiry, {"stop_strings": set()}, lambda reply: len(reply) <= len(tokens))
         advice = f"Remove stop_strings {_WHERE}."
         yield Finding(
             "generation-config",
             "a stop string cuts the reply",
             tuple(evidence),
             advice,
-            confirmed=confirmed,
+            proof=proof,
             setting="stop_strings",
             origin=_origin(inquiry, "stop_strings"),
-            fix={"generation": {"stop_strings": []}} if confirmed else None,
+            fix={"generation": {"stop_strings": []}} if proof.holds else None,
             rank=Rank.GENERATION,
         )
 
@@ -127,6 +124,24 @@ def _ask_of_length(inquiry: TextInquiry) -> Iterator[Finding]:
                 rank=Rank.SETTING,
             )
             break
+
+
+def _proof(inquiry: TextInquiry, change: dict[str, Any], shows: Callable[[list[int]], bool]) -> Proof:
+    replies = inquiry.tokens, inquiry.tokens_with(**change), inquiry.tokens_with(**_longer(inquiry))
+    before, after, control = map(shows, replies)
+    return Proof.of_signs(f"setting {settings_text(change)}", "allowing one more token", before, after, control)
+
+
+def _longer(inquiry: TextInquiry) -> dict[str, Any]:
+    return {"max_new_tokens": inquiry.steps + 1}
+
+
+def _passes_over(inquiry: TextInquiry, reply: list[int], greedy: list[int]) -> bool:
+    """The logits are known as far as a reply has the reference's tokens. Past that, the greedy one stands in."""
+    shared = first_difference(reply, inquiry.example.tokens)
+    known = inquiry.outputs if shared is None else inquiry.outputs[: shared + 1]
+    likeliest = [*map(best_token, known), *greedy[len(known) :]]
+    return any(ours != best for ours, best in zip(reply, likeliest, strict=False))
 
 
 def _origin(inquiry: TextInquiry, *settings: str) -> Origin:

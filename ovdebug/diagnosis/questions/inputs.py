@@ -1,14 +1,17 @@
 """Is the model fed the ids that the reference is fed?"""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from difflib import SequenceMatcher
 from typing import Any
 
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.inquiry import TextInquiry
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.errors import OvdebugError
 from ovdebug.kinds.gap import Gap
-from ovdebug.kinds.text.plainest import logits_of
+from ovdebug.kinds.text.plainest import FOLLOWING, follow_ids, logits_of
 from ovdebug.runners.prompts import is_templated, render_prompt
 from ovdebug.text import first_difference
 from ovdebug.tokens.chat import Chat, prompt_text
@@ -28,11 +31,6 @@ def ask(inquiry: TextInquiry) -> Iterator[Finding]:
         return
     summary, advice, origin = (lost.summary, lost.advice, lost.origin) if lost else _pattern(inquiry, ours, theirs)
     label, gap = inquiry.plainest.vocabulary.label, inquiry.gap
-    # Compression keeps the tokens apart whatever the ids, so the first step's logits decide there.
-    first = inquiry.plainest.follow(replace(inquiry.request, prompt=ours), [0])
-    own, given = (
-        Gap.of_logits(rows, inquiry.example.logits[:1]) for rows in (logits_of(first, [0]), inquiry.outputs[:1])
-    )
     shown = [" ".join(map(label, ids[at : at + 5])) or "nothing more" for ids in (ours, theirs)]
     yield Finding(
         "input",
@@ -45,9 +43,24 @@ def ask(inquiry: TextInquiry) -> Iterator[Finding]:
             *(lost.evidence if lost else ()),
         ),
         advice,
-        confirmed=gap.top1 == 1 or given.distance < own.distance / 2,
+        proof=_proof(inquiry),
         origin=origin,
         rank=Rank.INPUT,
+    )
+
+
+def _proof(inquiry: TextInquiry) -> Proof:
+    """Compression keeps the tokens apart whatever the ids, so the first step's logits decide, beside the later ones."""
+    expected, later = inquiry.example.logits[:1], inquiry.gap.distances[1:]
+
+    def fed_its_own(attempt: int) -> Gap:
+        trace = follow_ids(inquiry.lab, FOLLOWING, inquiry.subject, inquiry.fed_ids, [0], attempt)
+        return Gap.of_logits(logits_of(trace, [0]), expected)
+
+    healthy = max(inquiry.allowance, 2 * float(later.mean()) if later.size else 0.0)
+    after = Gap.of_logits(inquiry.outputs[:1], expected)
+    return Proof.of_gaps(
+        "feeding the reference's ids", "feeding its own again", fed_its_own(0), after, fed_its_own(1), healthy
     )
 
 
@@ -56,12 +69,18 @@ def _lost_turn(inquiry: TextInquiry) -> Finding | None:
     chat, tokenizer = inquiry.request.prompt, inquiry.plainest.tokenizer
     if not isinstance(chat, Chat):
         return None
-    shown = {}
-    for place, message in enumerate(chat.messages):
-        # A template may show a message's tool calls instead of its text.
-        if isinstance(message.get("content"), str) and message["content"] and not message.get("tool_calls"):
-            marked = [*chat.messages[:place], message | {"content": _MARKER}, *chat.messages[place + 1 :]]
-            shown[place] = _MARKER in (render_prompt(tokenizer, replace(chat, messages=marked), True) or "")
+
+    def shows(place: int, **changes: Any) -> bool:
+        marked = chat.messages[place] | {"content": _MARKER} | changes
+        messages = [*chat.messages[:place], marked, *chat.messages[place + 1 :]]
+        return marked["content"] in (render_prompt(tokenizer, replace(chat, messages=messages), True) or "")
+
+    # A template may show a message's tool calls instead of its text.
+    shown = {
+        place: shows(place)
+        for place, message in enumerate(chat.messages)
+        if isinstance(message.get("content"), str) and message["content"] and not message.get("tool_calls")
+    }
     if not (lost := [place for place, kept in shown.items() if not kept]):
         return None
     role = chat.messages[lost[0]]["role"]
@@ -71,7 +90,11 @@ def _lost_turn(inquiry: TextInquiry) -> Finding | None:
     advice = "Mend the template that the script sets." if chat.template else _TEMPLATE
     origin: Origin = "application" if chat.template else "export"
     summary = f"the chat template loses {what}"
-    return Finding("input", summary, (evidence,), advice, confirmed=any(shown.values()), origin=origin, rank=Rank.INPUT)
+    proof = None
+    with suppress(OvdebugError):  # A template may insist on its order of roles.
+        signs = not shown[lost[0]], not shows(lost[0], role="user"), not shows(lost[0], content=_MARKER.upper())
+        proof = Proof.of_signs("giving the message the user's role", "giving it other words", *signs)
+    return Finding("input", summary, (evidence,), advice, proof=proof, origin=origin, rank=Rank.INPUT)
 
 
 def _ask_alone(inquiry: TextInquiry) -> Iterator[Finding]:
@@ -137,6 +160,11 @@ def _tokenizer_pattern(inquiry: TextInquiry, ours: list[int], theirs: list[int],
         return "the start token (BOS) is missing", f"Check the template. {_CONVERT}"
     if their_text == our_text:
         return "the same text is split into other tokens", _CONVERT
+    if "".join(our_text.split()) == "".join(their_text.split()):
+        more = len(our_text) > len(their_text)
+        if not templated or our_text.strip() == their_text.strip():
+            return f"the tokenizer {'adds' if more else 'drops'} white space", _CONVERT
+        return "white space differs around the prompt, by the tokenizer or the template", f"{_CONVERT} {_TEMPLATE}"
     if not templated and prompt.strip() in their_text and our_text.strip() == prompt.strip():
         return "the chat template is not applied", _TEMPLATE
     if their_text.strip() == prompt.strip() and prompt.strip() in our_text and templated:

@@ -1,16 +1,19 @@
-"""Which module is broken? One whose own error nothing explains, and where the reference mends the outputs."""
+"""Which module is broken? One whose own error nothing explains, and without which the outputs are right."""
 
 from collections.abc import Iterator
 from statistics import median
 
 import numpy as np
 
+from ovdebug.checks.precision import SIGMAS
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.layers.blame import does_harm, grouped, keys, missing_modules, without_rescaled
+from ovdebug.diagnosis.layers.blame import grouped, keys, missing_modules
 from ovdebug.diagnosis.layers.segments import block
 from ovdebug.diagnosis.layers.stage import Stage
-from ovdebug.diagnosis.layers.suspects import Verdict, rms
+from ovdebug.diagnosis.layers.suspects import HALF_STEP, Verdict, rms
+from ovdebug.diagnosis.proof import Proof
 from ovdebug.graph.ir import common_module
+from ovdebug.graph.weight_check import other_checkpoint
 from ovdebug.kinds.gap import Gap
 from ovdebug.text import listing
 
@@ -22,47 +25,98 @@ _ADVICE = {
     "plugin": "This is against the same IR on the CPU in f32. Write a reproducer with --reproducer DIR "
     "and report it to OpenVINO.",
 }
+_TABLE = "Export with --weight-format fp32, or with int8 weights, which leaves this table in f32."
+_CHECKPOINT = "The reference may be another checkpoint, such as the base of a fine-tuned model."
 
 
 def ask(stage: Stage) -> Iterator[Finding]:
     if not stage.survey.readings:
-        stage.notes.append("Layers were not judged: the reference has none under this model's names and shapes.")
-        return
-    if stage.survey.non_finite:
+        stage.unchecked.append("Layers were not judged: the reference has none under this model's names and shapes.")
+    if not stage.survey.readings or stage.survey.non_finite:
+        yield from () if stage.survey.non_finite else _ask_of_weights(stage)
         return
     if not stage.survey.complete:
-        stage.notes.append("The reference has only some of the layers, so a fault may be missed or named loosely.")
-    if coarser := stage.coarser_reference:
-        evidence = (f"Its weights are {coarser}, so its own rounding would be blamed on the model.",)
-        advice = "Give a reference that is at least as precise as the model."
-        yield Finding("unknown", "the reference is coarser than the model", evidence, advice, rank=Rank.LAYER)
+        stage.unchecked.append("The reference has only some of the layers, so a fault may be missed or named loosely.")
+    if refusal := _ask_of_the_reference(stage):
+        yield refusal
         return
-    weighted = [verdict for verdict in stage.verdicts if verdict.reading.traits.has_weights]
-    if len(off := [verdict for verdict in weighted if verdict.suspect]) > 0.75 * len(weighted) > 3:
-        evidence = (
-            f"{len(off)} of {len(weighted)} modules with weights have more own error than their types explain.",
-        )
-        advice = "Check that the reference is the checkpoint that was exported."
-        yield Finding(
-            "unknown", "the weights differ nearly everywhere", evidence, advice, origin=stage.origin, rank=Rank.LAYER
-        )
-        return
-    groups = grouped(stage, without_rescaled(stage, stage.suspects))
-    mended = stage.gap_assigning(keys(verdict for group in groups for verdict in group)) if groups else stage.gap
+    if stage.traded:
+        how = "AWQ moved scales between these modules" if stage.survey.awq else "These modules trade a scale"
+        stage.notes.append(f"{how}. Judged in pairs, the scales cancel: {listing(stage.traded, 3)}.")
+    groups = grouped(stage, stage.suspects)
+    # Rounding is no fault, so in a compressed model it is taken out of every experiment, where it would hide the rest.
+    innocent = keys(stage.verdicts) - keys(stage.suspects)
+    rounding = keys(stage.rounded) & innocent
     for group in groups[:_MOST_FINDINGS]:
-        alone = mended if len(groups) == 1 else stage.gap_assigning(keys(group))
-        if does_harm(stage, alone) and does_harm(stage, mended):
-            stage.notes.append(
-                f"{group[0].reading.name} holds something else than in the reference, and was set aside."
-            )
+        alone = stage.gap_undoing(keys(group) | rounding)
+        mended = stage.gap_undoing(keys(stage.suspects) | rounding)
+        control = stage.gap_undoing(innocent if stage.origin == "export" else _innocent_before(stage))
+        name = group[0].reading.name
+        if min(alone.distance, mended.distance) > 2 * max(stage.gap.distance, control.distance) + stage.agreement:
+            stage.unchecked.append(f"{name} holds something else than in the reference, and was set aside.")
+        elif _is_rounded_table(group) and len(groups) == 1 and control.worst <= stage.agreement * 2:
+            stage.notes.append(f"The export rounds the constants of {name}, which costs little here: {control}.")
         else:
-            yield _finding(stage, group, alone, mended)
+            yield _finding(stage, group, alone, mended, control, _healthy_level(stage, group, innocent))
     if others := [group[0].reading.module for group in groups[_MOST_FINDINGS:]]:
         stage.notes.append(f"More modules have unexplained own error: {listing(others)}.")
     yield from _ask_of_tail(stage)
 
 
-def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap) -> Finding:
+def _ask_of_the_reference(stage: Stage) -> Finding | None:
+    if coarser := stage.coarser_reference:
+        evidence = (f"Its weights are {coarser}, so its own rounding would be blamed on the model.",)
+        advice = "Give a reference that is at least as precise as the model."
+        return Finding("unknown", "the reference is coarser than the model", evidence, advice, rank=Rank.LAYER)
+    weighted = [verdict for verdict in stage.verdicts if verdict.reading.traits.has_weights]
+    if (off := sum(verdict.suspect for verdict in weighted)) <= max(len(weighted) / 2, 3):
+        return None
+    said = other_checkpoint(stage.weights) or f"{off} of {len(weighted)} modules with weights are off"
+    if stage.origin != "export":
+        summary, advice = f"nearly every layer is off on {stage.probe.device}", "Report it with `ovdebug env`."
+        return Finding("unknown", summary, (f"{said}.",), advice, origin=stage.origin, rank=Rank.LAYER)
+    advice = f"{_CHECKPOINT} Give the one that was exported."
+    return Finding("unknown", "the weights differ nearly everywhere", (f"{said}.",), advice, rank=Rank.LAYER)
+
+
+def _ask_of_weights(stage: Stage) -> Iterator[Finding]:
+    """Where no layer pairs, the weights are all that there is to go by."""
+    if said := other_checkpoint(stage.weights):
+        yield Finding("unknown", "the weights differ nearly everywhere", (f"{said}.",), _CHECKPOINT, rank=Rank.LAYER)
+    elif wrong := [one for one in stage.weights if one.status == "wrong"]:
+        yield Finding(
+            "layer",
+            f"the weight of {wrong[0].module} is not the reference's",
+            tuple(f"{one.name}: {one.detail}." for one in wrong[:_MOST_FINDINGS]),
+            "Export again to rule out a damaged file.",
+            layer=wrong[0].module,
+            origin=stage.origin,
+            rank=Rank.LAYER,
+        )
+
+
+def _innocent_before(stage: Stage) -> set[str]:
+    """The reference's values after a fault would hide it, so a device's control stops short of the first suspect."""
+    order = [verdict.reading.key for verdict in stage.verdicts]
+    return {*order[: order.index(stage.suspects[0].reading.key)]}
+
+
+def _is_rounded_table(group: list[Verdict]) -> bool:
+    return all(
+        not (one.weight or one.reading.traits.has_weights) and one.reading.traits.constants != "f32" for one in group
+    )
+
+
+def _healthy_level(stage: Stage, group: list[Verdict], innocent: set[str]) -> float:
+    """Of rounded weights, measure what an error does there that is as large as their rounding may be."""
+    readings = [one.reading for one in group if one.reading.explained and stage.compressed]
+    shares = {one.key: min(HALF_STEP * rms(one.explained) / (rms(one.own) or 1), 1.0) for one in readings}
+    if not shares:
+        return stage.healthy_level
+    return max(stage.healthy_level, stage.gap_undoing(innocent | keys(stage.suspects), shares).worst)
+
+
+def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, control: Gap, healthy: float) -> Finding:
     modules = list(dict.fromkeys(verdict.reading.module for verdict in group))
     missing = missing_modules(stage).get(block(group[0].reading.name))
     widespread = len({block(module) for module in modules}) > 1
@@ -70,27 +124,33 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap) -> Fin
     module = missing or (modules[0] if widespread else common_module(modules)) or verdict.reading.name
     evidence = [f"The reference runs {missing}, but the IR has none of its ops."] if missing else []
     evidence += _describe(verdict, with_siblings=not widespread)
+    advice = _ADVICE[stage.origin]
     if widespread:
         numbers = listing([block(one).rpartition(".")[2] for one in modules], 8)
         evidence.append(f"The same place is off in {len(modules)} blocks ({numbers}), so look at what they share.")
+        if verdict.weight and verdict.weight.status == "wrong" and "times" not in verdict.weight.detail:
+            advice = f"{_CHECKPOINT} If not: {advice[0].lower()}{advice[1:]}"
     elif len(modules) > 1:
         evidence.append(f"Several of its parts are off: {listing(modules)}.")
-    before = stage.gap
-    evidence.append(f"Assigning the reference there: {before} becomes {alone}.")
-    if alone is not mended:
-        evidence.append(f"With every suspect assigned: {mended}.")
-    if stage.compressed:
-        # What is left when no suspect is, is the error of compression: this model's healthy level.
-        confirmed = alone.distance < 0.97 * before.distance and alone.distance <= 1.05 * mended.distance
-    else:
-        confirmed = alone.distance <= min(stage.agreement, before.distance / 2)
+    if _is_rounded_table(group) and verdict.reading.traits.is_rotary and stage.origin == "export":
+        evidence.append(
+            f"Its frequencies are stored as {verdict.reading.traits.constants}, and positions multiply that."
+        )
+        advice = _TABLE if not stage.quantised else "Export with --weight-format fp32, and compress that."
+    undoing = "taking its own error out" if stage.origin == "export" else "assigning the reference there"
+    undoing += ", and the other weights' rounding" * stage.compressed
+    evidence.append(f"After {undoing}: {stage.gap} becomes {alone}.")
+    if len(keys(group)) < len(keys(stage.suspects)):
+        evidence.append(f"With every suspect treated so: {mended}.")
+    others = f"the same for {'all sound layers' if stage.origin == 'export' else 'the layers before it'} instead"
+    evidence.append(f"With {others}: {control}.")
     where = f"{module} and the same module of {len(modules) - 1} more blocks" if widespread else module
     return Finding(
         "layer",
         f"{where} {'compute' if widespread else 'computes'} wrong values",
         tuple(evidence),
-        _ADVICE[stage.origin],
-        confirmed=confirmed,
+        advice,
+        proof=Proof.of_gaps(undoing, others, stage.gap, alone, control, healthy),
         layer=module,
         origin=stage.origin,
         op=verdict.reading.traits.ops or None,
@@ -99,24 +159,26 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap) -> Fin
 
 
 def _describe(verdict: Verdict, with_siblings: bool) -> list[str]:
-    reading = verdict.reading
+    reading, over = verdict.reading, verdict.over
+    direct = [f"Its weight against the reference's: {verdict.weight.detail}."] if verdict.weight else []
+    if verdict.excess <= 1:
+        return [*direct, f"On this input, its own error of {rms(reading.own):.2g} does not show that."]
     own, gain, steps = np.array(reading.own), np.array(reading.gain), np.array(reading.steps)
-    over = verdict.over
     what = reading.name if reading.name != reading.module else "its output"
     explains = (
         f"its weights ({reading.traits.weight}) explain {rms(reading.explained):.2g}" if reading.explained else ""
     )
     siblings = f"other blocks have {verdict.siblings:.1g}" if verdict.siblings is not None and with_siblings else ""
     reason = explains or siblings or f"its precision explains under {verdict.limits.max():.1g}"
-    lines = [f"On the reference's inputs, {what} is off by {rms(own[over]):.2g} (relative L2); {reason}."]
+    lines = [f"On the reference's inputs, {what} is off by {rms(own[over]):.2g} (relative L2); {reason}.", *direct]
     factor = median(gain[over].tolist())
     if verdict.test == "gain" or abs(factor) > 0.9 * median(own[over].tolist()):
-        lines.append(f"The output is the reference's times {1 + factor:.4g}.")
+        lines += [f"The output is the reference's times {1 + factor:.4g}."] * (not direct)
     elif verdict.test == "channel" and reading.channels is not None:
         lines.append(f"The error is largest in output channel {int(reading.channels[0].argmax())}.")
     if verdict.test == "channel" or (reading.explained and verdict.excess < 2):
         return lines  # So near the rounding error, single tokens pass or fail by chance.
-    if over[steps == 0].mean() < 0.1 and steps.any() and over[steps > 0].all():
+    if over[steps == 0].mean() < 0.1 and steps.any() and over[steps > 0].all() and not reading.traits.is_rotary:
         lines.append("The prompt pass is right, and every decode step is wrong.")
     elif over[steps == 0].any() and steps.any() and not over[steps > 0].any():
         lines.append("Only the prompt pass is wrong.")
@@ -134,14 +196,14 @@ def _ask_of_tail(stage: Stage) -> Iterator[Finding]:
     if survey.own_outputs is None or not survey.readings or survey.readings[-1].key != last:
         return
     gap = stage.example.gap(survey.own_outputs)
-    if gap.distance > stage.agreement / 4:
+    if gap.worst > SIGMAS * stage.noise:
         module = survey.modules[last]
         evidence = (f"With the reference's values at {last} and at every layer before it: {gap}.",)
         yield Finding(
             "layer",
             f"the ops between {module} and the {'output' if gap.kl is None else 'logits'} are wrong",
             evidence,
-            _ADVICE[stage.origin],
+            "Export again to rule out a damaged file." if stage.origin == "export" else "Report it to OpenVINO.",
             layer=module,
             origin=stage.origin,
             rank=Rank.LAYER,

@@ -3,19 +3,17 @@
 from collections.abc import Iterator
 from math import inf
 
+from ovdebug.checks.precision import GROUP, PRECISION, noise, output_limit
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
-from ovdebug.diagnosis.layers.stage import PRECISION, Stage
-from ovdebug.runners.devices import runs_python_ops
+from ovdebug.diagnosis.layers.stage import Stage
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.runners.devices import is_npu, runs_python_ops
 
 F16_MAX = 65504.0
-_ADVICE = (
-    "Run with INFERENCE_PRECISION_HINT=f32, or set ACTIVATIONS_SCALE_FACTOR on a GPU, "
-    "or rescale this module's weights so that its output fits."
-)
-_IN_F32 = (
-    "This is in f32: look for NaN, Inf or huge values in this module's weights, and for a mask that hides a whole row."
-)
+_SCALE = "ACTIVATIONS_SCALE_FACTOR"
+_RESCALE = "rescale this module's weights so that its output fits."
+_IN_F32 = "It happens in f32: look for NaN, Inf or huge values in its weights, and for a mask that hides a whole row."
 
 
 def ask(inquiry: Inquiry, stage: Stage) -> Iterator[Finding]:
@@ -24,25 +22,34 @@ def ask(inquiry: Inquiry, stage: Stage) -> Iterator[Finding]:
     counts = " and ".join(f"{count} {kind}" for count, kind in ((first.inf, "Inf"), (first.nan, "NaN")) if count)
     evidence = [f"At step {first.step}, {first.name} has {counts} of {first.size} values. All before it are finite."]
     precision, peak = stage.settings.get(PRECISION, "f32"), stage.survey.reference_peaks.get(first.name)
-    confirmed, fix = False, None
+    proof, fix = None, None
     # Against itself, a model that is not finite in f32 either does not show whose fault that is.
     origin: Origin | None = None if stage.origin == "plugin" else stage.origin
     if peak is not None and peak < inf:
+        names = list(stage.survey.modules)
         after, origin = stage.gap_assigning({first.name}), stage.origin
+        control = stage.gap_assigning(names[: names.index(first.name)])
         limit = f"; f16 ends at {F16_MAX:,.0f}" if precision == "f16" else ""
         evidence += [f"The reference reaches {peak:,.0f} there{limit}.", f"With the reference's values there: {after}."]
-        confirmed = after.finite
-    if precision != "f32" and (wide := inquiry.gap_in_f32()) is not None:
-        evidence.append(f"In f32: {wide}.")
-        confirmed, fix = confirmed or wide.finite, {"properties": {PRECISION: "f32"}} if wide.finite else None
+        # The user's own run must have the symptom: the probe's cuts can make a NaN too.
+        signs = not (inquiry.gap.finite or stage.gap.finite), not after.finite, not control.finite
+        proof = Proof.of_signs("assigning the reference there", "assigning it to every layer before", *signs)
+    wide = None if precision == "f32" else inquiry.in_f32()
+    if wide is not None:
+        evidence.append(f"In f32: {wide.gap}.")
+        fix = {"properties": {PRECISION: "f32"}} if wide.gap.finite else None
+        if not (proof and proof.holds) and wide.gap.finite:
+            signs = not inquiry.gap.finite, not wide.gap.finite, not wide.control.finite
+            proof = Proof.of_signs(wide.said, "running it again in 16 bits", *signs)
+    in_f32_too = precision == "f32" or (wide is not None and not wide.gap.finite)
     yield Finding(
         "overflow",
         f"{first.module or first.name} is the first module whose output is not finite",
         tuple(evidence),
-        _IN_F32 if precision == "f32" else _ADVICE,
-        confirmed=confirmed,
+        _IN_F32 if in_f32_too else _advice(inquiry, offer_f32=wide is not None),
+        proof=proof,
         layer=first.module or first.name,
-        setting=None if precision == "f32" else PRECISION,
+        setting=None if in_f32_too else PRECISION,
         origin=origin,
         fix=fix,
     )
@@ -62,25 +69,38 @@ def ask_of_headroom(inquiry: Inquiry) -> Iterator[Finding]:
             )
         return
     evidence = [f"In f32, {over[0]} reaches {peaks[over[0]]:,.0f}; f16 ends at {F16_MAX:,.0f}."]
-    confirmed = False
+    proof = None
     if runs_python_ops(subject.device) and not subject.emulate:
-        emulated = inquiry.gap_with(emulate="f16")
-        confirmed = not emulated.finite or emulated.distance > 10 * max(inquiry.gap.distance, inquiry.agreement)
-        if not confirmed and emulated.kl is None:
+        narrow = inquiry.changing(emulate="f16").gap
+        # bf16 has fewer digits than f16, and the range of f32.
+        healthy = 2 * inquiry.gap.worst + max(output_limit(noise(["bf16"])), inquiry.allowance)
+        if narrow.worst <= healthy and narrow.kl is None:
             return  # Among single ops, such a value is usually a mask.
-        evidence.append(f"With f16 emulated (--emulate f16): {emulated}.")
+        wide, control = inquiry.changing(emulate="bf16").gap, inquiry.changing(emulate="f16", **{GROUP: "0"}).gap
+        evidence.append(f"With f16 emulated (--emulate f16): {narrow}. With bf16, which has the range: {wide}.")
+        proof = Proof.of_gaps(
+            "emulating bf16 instead", "f16 with unquantised activations", narrow, wide, control, healthy
+        )
     module = stage.survey.modules[over[0]]
     summary = f"{module} will overflow in f16, as on a GPU or an NPU"
     yield Finding(
         "overflow",
         summary,
         tuple(evidence),
-        _ADVICE,
-        confirmed=confirmed,
+        f"There, run with {PRECISION}=f32, or set {_SCALE} on a GPU, or {_RESCALE}",
+        proof=proof,
         layer=module,
         origin="plugin",
         rank=Rank.RISK,
     )
+
+
+def _advice(inquiry: Inquiry, offer_f32: bool) -> str:
+    ways = [f"run with {PRECISION}=f32"] * offer_f32
+    if inquiry.precision == "f16" and not is_npu(inquiry.subject.device):
+        ways.append(f"{'raise' if _SCALE in inquiry.subject.properties else 'set'} {_SCALE} on a GPU")
+    text = ", or ".join([*ways, _RESCALE])
+    return text[0].upper() + text[1:]
 
 
 def f32_peaks(stage: Stage) -> dict[str, float]:

@@ -1,27 +1,37 @@
 """When no fault was found: is the difference a near tie, or unexplained?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+import numpy as np
+
+from ovdebug.checks.logits import logit_error, tie_limit
+from ovdebug.checks.precision import AGREEMENT, PRECISION
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.kinds.gap import TOLERABLE_LOSS
+from ovdebug.tokens.logits import best_token
 
-# Two logits each carry the noise, and the largest of many draws is a few times the typical one.
-_WITHIN_NOISE = 5
+_ADVICE = "The flip itself is not a bug. Compare logits with forced tokens, not texts."
 
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
-    numeric = inquiry.found("layer", "overflow", "state", "runtime-setting", "weight-compression", "unknown")
-    measured = f"{inquiry.example.same_input}: {inquiry.gap}."
-    if not numeric and min(inquiry.gap.distance, inquiry.floor.distance) > inquiry.agreement:
-        paired = inquiry.stages[0].survey.readings
-        evidence = (
-            measured,
-            "No layer's own error stands out." if paired else "The reference has no layers to compare.",
+    causes = ("layer", "overflow", "state", "runtime-setting", "weight-compression", "unknown")
+    numeric = any(one.cause in causes and one.rank not in (Rank.RISK, Rank.MINOR) for one in inquiry.findings)
+    gap, measured = inquiry.gap, f"{inquiry.example.same_input}: {inquiry.gap}."
+    is_off = min(gap.worst, inquiry.floor.worst) > inquiry.agreement or gap.worst > inquiry.allowance
+    if not numeric and (is_off or (gap.kl or 0) >= TOLERABLE_LOSS):
+        stage = inquiry.stages[0]
+        evidence = [measured, *([f"At its worst, {gap.at_its_worst}."] if gap.kl is not None and gap.finite else [])]
+        evidence.append(
+            "No layer's own error stands out." if stage.verdicts else "The reference has no layers to compare."
         )
-        advice = "Record the reference with every layer (`ovdebug run --record DIR`), or try other inputs"
-        advice += "." if inquiry.gap.kl is None else " and --sweep."
-        summary = f"the {'outputs' if inquiry.gap.kl is None else 'logits'} differ, and no experiment says why"
-        yield Finding("unknown", summary, evidence, advice, rank=Rank.UNEXPLAINED)
+        advice = "Try other inputs, and report it with `ovdebug env`."
+        if not stage.survey.complete:
+            advice = "Give the source as the reference, or a trace with every layer (`ovdebug run --record DIR`)."
+        summary = f"the {'outputs' if gap.kl is None else 'logits'} differ, and no experiment says why"
+        yield Finding("unknown", summary, tuple(evidence), advice, rank=Rank.UNEXPLAINED)
     elif isinstance(inquiry, TextInquiry) and not any(finding.rank < Rank.RISK for finding in inquiry.findings):
         if inquiry.answer.error:
             advice, raised = "Check the generation settings and the properties.", (f"{inquiry.answer.error}.",)
@@ -37,21 +47,53 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
 
 
 def _near_tie(inquiry: TextInquiry, step: int) -> Finding | None:
-    example, noise, label = inquiry.example, inquiry.gap.noise, inquiry.plainest.vocabulary.label
+    """A lead is measured against what healthy runs do, never against the error of the model in question."""
+    example, label = inquiry.example, inquiry.plainest.vocabulary.label
     if step >= min(len(inquiry.tokens), len(example.tokens)):
         return None
     ours, theirs = inquiry.tokens[step], example.tokens[step]
-    margin = float(example.logits[step][theirs] - example.logits[step][ours])
-    if not 0 <= margin <= _WITHIN_NOISE * noise:
+    if (lead := float(example.logits[step][theirs] - example.logits[step][ours])) < 0:
         return None
-    evidence = f"In the reference, {label(theirs)} leads {label(ours)} by {margin:.2g}; "
-    evidence += f"the measured noise is {noise:.2g} a logit."
-    return Finding(
-        "near-tie",
-        f"step {step} is a toss-up between two tokens",
-        (evidence,),
-        "The flip itself is not a bug. Compare logits with forced tokens, not texts.",
-        confirmed=True,
-        origin="compression" if inquiry.stages[0].compressed else "plugin",
-        rank=Rank.TIE,
+    said = f"In the reference, {label(theirs)} leads {label(ours)} by {lead:.2g}"
+    tie = Finding("near-tie", f"step {step} is a toss-up between two tokens", (said,), _ADVICE, rank=Rank.TIE)
+    ask = _gone_in_f32 if best_token(inquiry.outputs_in_f32[step]) == theirs else _within_the_noise
+    return ask(inquiry, step, lead, tie)
+
+
+def _gone_in_f32(inquiry: TextInquiry, step: int, lead: float, tie: Finding) -> Finding | None:
+    """The same IR in f32 takes the reference's token, so the device's rounding has turned it, if that is healthy."""
+    theirs, in_f32 = inquiry.example.tokens[step], inquiry.outputs_in_f32[step]
+    limit = tie_limit(inquiry.example.logits[step], inquiry.allowance)
+    if lead > limit or logit_error(inquiry.outputs[step], in_f32).size > inquiry.allowance:
+        return None
+    before, after, control = (
+        token != theirs for token in (inquiry.tokens[step], *map(best_token, (in_f32, inquiry.repeated[step])))
+    )
+    return replace(
+        tie,
+        evidence=(
+            f"{tie.evidence[0]}; rounding in this run explains up to {limit:.1g}.",
+            "The same IR in f32 does not flip.",
+        ),
+        proof=Proof.of_signs("running it in f32, with nothing quantised", "running it again", before, after, control),
+        setting=None if inquiry.precision == "f32" else PRECISION,
+        origin="plugin",
+    )
+
+
+def _within_the_noise(inquiry: TextInquiry, step: int, lead: float, tie: Finding) -> Finding | None:
+    example, stage = inquiry.example, inquiry.stages[0]
+    level = stage.healthy_level if stage.origin == "export" else AGREEMENT
+    limits = np.array([tie_limit(row, level) for row in example.logits])
+    if lead > limits[step]:
+        return None
+    steps = zip(example.logits, inquiry.outputs_in_f32, example.tokens, strict=True)
+    leads = np.array([row[token] - row[best_token(own)] for row, own, token in steps])
+    flips, close = leads > 0, leads <= limits
+    signs = bool(flips.any()), bool((flips & ~close).any()), bool((flips & close).any())
+    return replace(
+        tie,
+        evidence=(f"{tie.evidence[0]}; two healthy runs in f32 differ by up to {limits[step]:.1g}.",),
+        proof=Proof.of_signs("leaving out the steps whose lead is within the noise", "leaving out the others", *signs),
+        origin="compression" if stage.compressed else None,
     )

@@ -2,22 +2,32 @@
 
 from collections.abc import Iterator
 
+from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
-from ovdebug.kinds.gap import AGREEMENT
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.kinds.gap import Gap
 
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
-    if not inquiry.gap.finite:
+    example = inquiry.example
+    if not inquiry.gap.finite or (again := example.gap(inquiry.repeated, inquiry.outputs)).worst <= AGREEMENT:
         return
-    outputs, _ = inquiry.example.measure(inquiry.lab, inquiry.subject, "Repeating that", attempt=1)
-    if (again := inquiry.example.gap(outputs, inquiry.outputs)).distance > AGREEMENT:
-        yield Finding(
-            "state",
-            f"the same request gives other {'outputs' if again.kl is None else 'logits'} when it is repeated",
-            (f"Between two runs on the same input: {again}.",),
-            "State leaks from one request to the next, or a kernel is not deterministic. Report it with `ovdebug env`.",
-            confirmed=True,
-            origin="plugin",
-            rank=Rank.STATE,
-        )
+
+    def once_more(attempt: int) -> Gap:
+        return example.gap(example.measure(inquiry.lab, inquiry.subject, "Repeating that", attempt)[0], inquiry.outputs)
+
+    control = once_more(2)
+    inquiry.lab.stop()
+    fresh = once_more(3)
+    proof = Proof.of_gaps("building it anew", "asking the same build again", again, fresh, control, AGREEMENT)
+    cause = "State leaks from one request to the next" if proof.holds else "A kernel may not be deterministic"
+    yield Finding(
+        "state",
+        f"the same request gives other {'outputs' if again.kl is None else 'logits'} when it is repeated",
+        (f"Between two runs on the same input: {again}.", f"Between the first and one in a new process: {fresh}."),
+        f"{cause}. Report it with `ovdebug env`.",
+        proof=proof,
+        origin="plugin",
+        rank=Rank.STATE,
+    )

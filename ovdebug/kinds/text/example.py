@@ -58,6 +58,10 @@ class TextExample:
         return cls(trace, trace.prompt_ids, tokens, text, logits, piece)
 
     @property
+    def outputs(self) -> list[np.ndarray]:
+        return self.logits
+
+    @property
     def generation(self) -> dict[str, Any]:
         return self.reference.run.generation
 

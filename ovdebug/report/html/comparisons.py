@@ -20,8 +20,9 @@ from ovdebug.tensors.thumbnail import thumbnail
 from ovdebug.tensors.view import View, describe
 from ovdebug.tokens.logits import candidates
 from ovdebug.tokens.vocabulary import Vocabulary
-from ovdebug.traces.diff import Diff, Pair, open_partners
+from ovdebug.traces.diff import open_partners
 from ovdebug.traces.recorder import versions
+from ovdebug.traces.results import Diff, Pair
 from ovdebug.traces.trace import Entry, Trace
 
 _SIDES = "actual", "expected"

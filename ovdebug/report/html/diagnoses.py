@@ -40,11 +40,11 @@ def _statement(finding: Finding) -> Statement:
     badges += [f"origin: {finding.origin}"] * bool(finding.origin) + [f"call {finding.call}"] * (
         finding.call is not None
     )
-    return Statement(finding.summary, badges, finding.evidence, finding.advice)
+    return Statement(finding.summary, badges, finding.grounds, finding.advice)
 
 
 def _healthy(result: Diagnosis) -> Statement:
-    return Statement(result.clean_bill, ["healthy"], [f"Checked {result.extent}."])
+    return Statement(result.clean_bill, ["healthy"], [f"Checked {result.extent}.", f"Not checked: {result.beyond}."])
 
 
 def _texts(result: Diagnosis) -> list[Text]:

@@ -9,7 +9,7 @@ from ovdebug.report.html.picture import picture
 from ovdebug.report.html.rendering import templates
 from ovdebug.runners.step import Step
 from ovdebug.tensors.preview import Preview
-from ovdebug.traces.diff import Diff, Pair
+from ovdebug.traces.results import Diff, Pair
 
 _LISTED = 8
 

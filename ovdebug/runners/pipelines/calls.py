@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import openvino_genai as genai
 
 from ovdebug.runners.prompts import NEUTRAL, non_greedy
@@ -85,6 +86,13 @@ def outcome(result: Any) -> list[Any]:
     if isinstance(result, list):
         return [reply for one in result for reply in getattr(one, "m_generation_ids", [one])]
     return next((list(getattr(result, name)) for name in ("tokens", "texts") if hasattr(result, name)), [result])
+
+
+def numbers(result: Any) -> np.ndarray | None:
+    """Return a result that is neither text nor tokens, such as embeddings or scores, as an array."""
+    if isinstance(result, list) and result and isinstance(result[0], int | float | list | tuple):
+        return np.array(result, np.float32)
+    return None
 
 
 def is_streamer(arg: Any) -> bool:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from ovdebug.checks.comparison import compare
-from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.errors import OvdebugError, OvdebugWarning, TapWarning
 from ovdebug.files import StrPath
 from ovdebug.models.exports import Export, find_export
 from ovdebug.runners.devices import check_device, runs_python_ops
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall, outcome
 from ovdebug.runners.pipelines.replay import ReplaySession
-from ovdebug.runners.pipelines.session import TappedSession
+from ovdebug.runners.pipelines.session import NO_PAGED_ATTENTION, TappedSession
 from ovdebug.runners.request import check_emulation
 from ovdebug.traces.event import Hook, Run, as_hooks, finish
 from ovdebug.traces.patterns import Patterns, as_patterns
@@ -129,7 +129,7 @@ def open_pipeline(
     # Speculative decoding runs untapped already, and GenAI uses a draft model up in one build.
     pipeline._untapped = untapped if verify and not building.speculates(properties) else None
     for note in session.run.notes:
-        warnings.warn(note, OvdebugWarning, stacklevel=3)
+        warnings.warn(note, OvdebugWarning if note == NO_PAGED_ATTENTION else TapWarning, stacklevel=3)
     try:
         yield pipeline
     finally:

@@ -48,6 +48,7 @@ class ReplaySession:
         self.run.producer = kind
         self.run.backend = building.asked_backend(kind, device, properties) or "GenAI's choice"
         self.run.properties, self.run.weights = self._stepper.properties, self._stepper.run.weights
+        self.run.build = self._stepper.run.build
         how = "with speculative decoding" if building.speculates(properties) else f"on {device}"
         self.run.notes += [
             f"The pipeline runs untapped {how}. Events come from a replay of its tokens, with built-in ops.",

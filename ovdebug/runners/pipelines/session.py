@@ -12,12 +12,13 @@ from ovdebug.graph.ir import read_graphs
 from ovdebug.graph.layers import choose_among
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export
-from ovdebug.runners.devices import predicted_properties
+from ovdebug.runners.devices import describe_build, predicted_properties
 from ovdebug.runners.pipelines import building, shadow
-from ovdebug.runners.pipelines.calls import LiveCall, is_greedy, outcome
+from ovdebug.runners.pipelines.calls import LiveCall, is_greedy, numbers, outcome
 from ovdebug.runners.pipelines.tapped import TappedModel
 from ovdebug.traces.event import Hook, Run
 
+NO_PAGED_ATTENTION = "This model cannot use paged attention, so GenAI runs it with SDPA."
 _PREFIX_CACHE_EDIT_ERROR = (
     "With prefix caching on, the edit would stay in the cache and change later runs. Turn prefix caching off."
 )
@@ -42,6 +43,7 @@ class TappedSession:
         self._busy = threading.Lock()
         self._open = False
         self.run = Run("pipeline", -1, export.name, device, emulate=emulate)
+        self.run.build = describe_build(device, (x.name for layers in chosen.values() for x in layers), False)
         if any(layer.kind == "state" for layers in chosen.values() for layer in layers):
             self.run.notes.append("KV events show keys and values as they enter the cache, before it rounds them.")
 
@@ -145,11 +147,15 @@ class TappedSession:
         """Note the reply. Its last token is never fed, so the taps have not seen it."""
         for model in self._models:
             model.emitter.report_silent(model.points)
+        if (values := numbers(result)) is not None:
+            emitter = self._models[-1].emitter
+            emitter.refusal = "The pipeline has made its result already."
+            emitter.send("output", "result", values, ends_step=True)
         replies = outcome(result)
+        if replies and all(isinstance(reply, str) for reply in replies):
+            self.run.text = replies[0] if len(replies) == 1 else list(replies)
         if not self.run.generation or not replies:
             return
-        if all(isinstance(reply, str) for reply in replies):
-            self.run.text = replies[0] if len(replies) == 1 else list(replies)
         best = max((model.best for model in self._models), key=len)
         for index, sequence in enumerate(self.run.sequences):
             reply = replies[index] if len(replies) == len(self.run.sequences) else None
@@ -169,7 +175,7 @@ class TappedSession:
             building.construct(getattr(building.genai, kind), kind, self._device, self._export.folder, plain)
         except RuntimeError as own:
             if asked is None and backend == "PA":
-                self.run.notes.append("This model cannot use paged attention, so GenAI runs it with SDPA.")
+                self.run.notes.append(NO_PAGED_ATTENTION)
                 return
             raise OvdebugError(f"GenAI cannot build a {kind} from {self._export.name}: {native_reason(own)}.") from own
         other = ', or pass ATTENTION_BACKEND="SDPA"' if backend == "PA" else ""

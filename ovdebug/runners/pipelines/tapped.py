@@ -126,10 +126,12 @@ class TappedModel:
         rounds = self._emulate is not None and array.dtype.kind == "f"
         whole = round_through(array, self._emulate) if self._emulate and rounds else declared(array, point.element)
         changed = rounds
+        self.emitter.nan_in_padding = self._nan_in_padding(whole, point.token_axis) if point.layers else 0
         for slot in self._each_slot() if point.layers else ():
             part = self._cut(slot, whole, point.token_axis)
             if (values := self.emitter.send_point(point, part.copy(), slot.rows)) is not None:
                 part[...], changed = values, True
+        self.emitter.nan_in_padding = 0
         return whole if changed else None
 
     def _on_output(self, index: int, array: np.ndarray) -> np.ndarray | None:
@@ -151,6 +153,12 @@ class TappedModel:
             if name == "logits" and rows.sequence is not None:
                 self.best[rows.sequence] = best_token(part.reshape(-1, part.shape[-1])[-1])
         return whole if changed else None
+
+    def _nan_in_padding(self, array: np.ndarray, token_axis: int | None) -> int:
+        if self._paged or array.dtype.kind != "f" or all(x.stop - x.start == self._width for x in self._slots):
+            return 0
+        shown = sum(np.isnan(self._cut(slot, array, token_axis)).sum() for slot in self._slots)
+        return max(int(np.isnan(array).sum() - shown), 0)
 
     def _each_slot(self) -> Iterator[Slot]:
         for slot in self._slots:

@@ -1,0 +1,94 @@
+"""Tables as pandas writes them: a row of column names, a column of row numbers, and an empty cell for NaN."""
+
+import csv
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.formats import numerals
+
+_SAMPLED_LINES, _LONGEST_LINE, _LONGEST_CELL = 20, 1 << 23, 200
+_SETTLE = "Give --shape, or save it as .npy."
+_FRACTION = re.compile(r"|[-+]?(\d*\.\d+|\d+\.|\d+(?=e))(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Table:
+    """One way to read a file. `doubt` says what it takes for granted that the file does not show."""
+
+    delimiter: str
+    header: bool
+    index: bool
+    doubt: str | None = None
+
+    def lines(self, file: Iterable[str]) -> Iterator[str]:
+        """Yield each line's values with spaces between them. A line without any stays, so that numbers hold."""
+        rows, width = csv.reader(file, delimiter=self.delimiter), None
+        for row in rows:
+            is_first, width = width is None, width or len(row) or None
+            if row and len(row) != width:
+                raise OvdebugError(f"line {rows.line_num} has {len(row)} cells, and the first has {width}. Mend it.")
+            cells = [] if is_first and self.header else [cell.strip() or "nan" for cell in row[self.index :]]
+            if self.delimiter == ";":
+                cells = [cell.replace(",", ".") for cell in cells]
+            if odd := next((cell for cell in cells if " " in cell), None):
+                raise OvdebugError(f"line {rows.line_num} has {odd[:40]!r}, which is not a number. Mend it.")
+            yield " ".join(cells) + "\n"
+
+
+def as_table(path: Path, file: TextIO) -> Table | None:
+    """Return how to read a file as a table, or None if it is plain values in rows."""
+    lines = [line.rstrip("\n") for line in islice(iter(lambda: file.readline(_LONGEST_LINE), ""), _SAMPLED_LINES)]
+    lines = [line for line in lines if line.strip()]
+    if len(lines) < 2 or any(len(line) == _LONGEST_LINE or re.search("[#[{`]", line) for line in lines):
+        return None
+    delimiter = next((one for one in ";\t," if one in lines[0]), ",")
+    if any(len(cell) > _LONGEST_CELL for line in lines for cell in line.split(delimiter)):
+        return None
+    first, *body = ([cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter))
+    if not body or any(len(row) != len(first) for row in body):
+        return None
+    is_csv, width = path.suffix.lower() in (".csv", ".tsv"), len(first)
+    if width > 1 and not first[0] and (_counts(first[1:]) or not any(map(numerals.is_number, first[1:]))):
+        return Table(delimiter, True, True)
+    if _counts(first) and width > 1 and _are_fractions(body) and (is_csv or delimiter != "\t"):
+        return Table(delimiter, True, False)
+    if _counts(first) and is_csv:
+        said = f"its first line, {lines[0][:30]!r}, may be values or pandas' column names"
+        return Table(delimiter, True, False, said if width > 1 or _are_fractions(body) else "")
+    named = not any(map(numerals.is_number, " ".join(first).replace(",", " ").split())) or (
+        width > 1 and not any(numerals.is_number(cell.replace(",", ".")) for cell in first)
+    )
+    rows = body if named else [first, *body]
+    if is_csv and width > 1 < len(rows) and _counts([x[0] for x in rows]) and _are_fractions(x[1:] for x in rows):
+        return Table(delimiter, named, True, "its first column may be values or pandas' row numbers")
+    if not any(row[-1] for row in [first, *body]) or (width == 1 and not is_csv):
+        return None  # Where every row ends in a separator, that is a habit.
+    gap = re.compile(rf'(^|{delimiter}) *("")? *{delimiter}|{delimiter} *$|^""$' if named else f"{delimiter} *$")
+    if not (any(map(gap.search, lines)) or any(map(gap.search, file))):
+        return None
+    if named and is_csv:
+        return Table(delimiter, True, False)
+    return Table(delimiter, named, False, "some rows end in an empty cell, which may be NaN or no value")
+
+
+def refuse_or_warn(path: Path, table: Table) -> None:
+    """Of a reading that nothing settles. A column of whole numbers may well begin with 0, so that is only noted."""
+    if table.doubt:
+        raise OvdebugError(f"{table.doubt}. {_SETTLE}")
+    note = f"{path}: the 0 on its first line was read as a value. If it is pandas' column name, give --shape."
+    warnings.warn(note, OvdebugWarning, stacklevel=2)
+
+
+def _counts(cells: list[str]) -> bool:
+    return cells == [str(number) for number in range(len(cells))]
+
+
+def _are_fractions(rows: Iterable[list[str]]) -> bool:
+    """Whether every cell is spelt as Python spells a float, which a column's or a row's number never is."""
+    return all(_FRACTION.fullmatch(cell.replace(",", ".")) for row in rows for cell in row)

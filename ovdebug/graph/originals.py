@@ -1,0 +1,60 @@
+"""The values that an IR's weights were made from: those of its source, or of another export."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.weights import Weight, find_vectors, find_weights
+from ovdebug.models.checkpoint import Checkpoint
+from ovdebug.models.exports import Export
+from ovdebug.models.references import Reference, Source
+
+
+@dataclass(frozen=True, eq=False)
+class Original:
+    """`values` have the shape of the weight in the IR. `slack` is how far the reference has itself rounded them."""
+
+    values: np.ndarray
+    slack: np.ndarray | float = 0.0
+
+
+class Originals:
+    def __init__(self, reference: Reference) -> None:
+        self._checkpoint = Checkpoint(reference.name) if isinstance(reference, Source) else None
+        self._weights: dict[str, Weight] = {}
+        if isinstance(reference, Export):
+            graph = Graph.read(reference.xml)
+            self._weights = find_weights(graph) | find_vectors(graph)
+        elif not isinstance(reference, Source):
+            raise OvdebugError(
+                f"{reference.folder} is not a model, so it has no weights. Give an export or its source."
+            )
+
+    @property
+    def has_batch_norms(self) -> bool:
+        return self._checkpoint is not None and self._checkpoint.has_batch_norms
+
+    def of(self, weight: Weight) -> Original | None:
+        """Return the partner of a weight, in whatever shape it has, with its axes in the weight's order."""
+        if self._checkpoint is None:
+            if (other := self._weights.get(weight.name)) is None:
+                return None
+            stored = other.rounded()
+            slack = np.broadcast_to(stored.steps() / 2, stored.codes.shape).reshape(other.type.shape)
+            values, turned = other.dequantise(), other.is_transposed != weight.is_transposed
+            exact = stored.codes.element.bits >= 32
+            return Original(values.T if turned else values, 0.0 if exact else slack.T if turned else slack)
+        module, _, part = weight.name.rpartition(".") if weight.is_vector else (weight.name, "", "weight")
+        if self._checkpoint.get(f"{module}.running_var") or not (view := self._checkpoint.get(f"{module}.{part}")):
+            return None
+        if view.element.kind != "float" or view.element.bits < 16:
+            return None  # It is quantised, with scales of its own.
+        if weight.is_vector:
+            return Original(view.array().reshape(weight.type.shape)) if view.size == weight.type.size else None
+        # A Linear holds [outputs, inputs], and GPT-2's Conv1D the reverse.
+        is_conv1d = weight.reader.type == "MatMul" and any(op in weight.reader.name for op in ("::addmm", "::conv1d"))
+        values = view.array().T if is_conv1d != weight.is_transposed else view.array()
+        grouped = weight.reader.type == "GroupConvolution" and values.size == weight.type.size
+        return Original(values.reshape(weight.type.shape) if grouped else values)

@@ -1,0 +1,198 @@
+"""Every weight of an IR against its original, without a forward pass."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from ovdebug.checks.weights import Misfit, misfit, row_factors
+from ovdebug.graph.ir import Graph, Node
+from ovdebug.graph.originals import Original, Originals
+from ovdebug.graph.scaling import scaling_ports
+from ovdebug.graph.weights import Weight, compressed_with, find_vectors, find_weights
+
+Status = Literal["same", "rounded", "rescaled", "wrong", "unknown"]
+_NEAREST = "within half a step of the reference"
+
+
+@dataclass(frozen=True, slots=True)
+class WeightVerdict:
+    """`error` is the relative L2 error. `partners` are the weights whose scales were tried against this one's."""
+
+    name: str
+    module: str
+    stored: str
+    status: Status
+    detail: str
+    error: float | None = None
+    wrong_share: float = 0.0
+    is_matrix: bool = True
+    partners: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class _Factors:
+    """A weight multiplies each output channel by `values`, to within the share `doubt`. Some readers may undo that."""
+
+    name: str
+    values: np.ndarray
+    doubt: np.ndarray
+
+
+def compare_weights(graph: Graph, originals: Originals, wanted: Callable[[str], bool]) -> list[WeightVerdict]:
+    """Return a verdict on each wanted matrix, and on each such norm or bias that the reference has."""
+    return _Check(graph, originals).run(wanted)
+
+
+def other_checkpoint(verdicts: list[WeightVerdict]) -> str | None:
+    """Say so if the matrices that differ are too many to be a fault."""
+    judged = [one for one in verdicts if one.is_matrix and one.status != "unknown"]
+    wrong = sum(one.status == "wrong" for one in judged)
+    return f"{wrong} of {len(judged)} matrices are not the reference's" if wrong > max(len(judged) / 2, 3) else None
+
+
+class _Check:
+    def __init__(self, graph: Graph, originals: Originals) -> None:
+        self._originals, self._tuned = originals, compressed_with(graph, "gptq")
+        weights = [*find_weights(graph).values(), *find_vectors(graph).values()]
+        self._weights = sorted(weights, key=lambda weight: weight.reader.index)
+        self._by_reader = {weight.reader: weight for weight in weights}
+        self._factors: dict[Node, _Factors] = {}
+        self._verdicts: dict[str, WeightVerdict] = {}
+        # For each weight with factors: the matrices that read them, and whether each takes them back.
+        self._readers: dict[str, dict[str, bool]] = {}
+
+    def run(self, wanted: Callable[[str], bool]) -> list[WeightVerdict]:
+        # Scales are traded within a block, so a few weights need their neighbours, and no more.
+        near = {_block(weight.name) for weight in self._weights if wanted(weight.name)}
+        for weight in self._weights:
+            if _block(weight.name) in near and (verdict := self._judge(weight)):
+                self._verdicts[weight.name] = verdict
+        settled = (self._settled(name) for name in self._verdicts)
+        return [verdict for verdict in settled if wanted(verdict.name)]
+
+    def _judge(self, weight: Weight) -> WeightVerdict | None:
+        """A weight whose rows are scaled is `wrong` until `_settled` finds the scale taken back."""
+        module, original = weight.reader.module or weight.name, self._originals.of(weight)
+        blank = WeightVerdict(weight.name, module, str(weight.type), "unknown", "", is_matrix=not weight.is_vector)
+        if original is None:
+            if weight.is_vector and weight.reader.type == "Multiply":  # Compression has put it there.
+                values = weight.dequantise().reshape(-1)
+                self._factors[weight.reader] = _Factors("", values, np.full(values.shape, 0.0))
+            return None if weight.is_vector else replace(blank, detail="the reference has no such weight")
+        if original.values.shape != weight.type.shape:
+            return replace(blank, detail=f"the reference's is {list(original.values.shape)}")
+        feeders, fit = self._feeders(weight), _misfit(weight, original)
+        if fit.count and weight.is_vector and weight.reader.type == "Multiply":
+            # Gemma's norms multiply by one more than their weight.
+            shifted = replace(original, values=1 + original.values.astype(np.float32))
+            if (other := _misfit(weight, shifted)).error < fit.error and not other.count:
+                return replace(blank, status="same", detail="1 + the reference's", error=other.error)
+        blank = replace(blank, error=fit.error, wrong_share=fit.count / fit.size)
+        if not fit.count:
+            self._note_readers(weight, feeders, False)
+            return replace(blank, status="rounded" if fit.error else "same", detail=_NEAREST if fit.error else "equal")
+        return self._of_scales(weight, original, feeders, blank, fit)
+
+    def _of_scales(
+        self, weight: Weight, original: Original, feeders: list[_Factors], blank: WeightVerdict, fit: Misfit
+    ) -> WeightVerdict:
+        ours, source = _by_output(weight, weight.dequantise()), _by_output(weight, original.values).astype(np.float32)
+        steps = _by_output(weight, np.broadcast_to(weight.rounded().steps(), weight.rounded().codes.shape))
+        slack = 0.0 if isinstance(original.slack, float) else _by_output(weight, original.slack)
+        with np.errstate(all="ignore"):
+            taken = np.prod([one.values for one in feeders], axis=0) if feeders else np.ones(1)
+            source, slack, doubt = source / taken, slack / np.abs(taken), sum(one.doubt for one in feeders)
+        names = tuple(one.name for one in feeders if one.name)
+
+        def fits(values: np.ndarray, share: np.ndarray | float) -> bool:
+            shaped = (_as_stored(weight, x) for x in (values, np.abs(values) * share + slack))
+            return not _misfit(weight, Original(*shaped)).count
+
+        factors, spread = row_factors(ours, source, steps + 2 * slack)
+        gain = float(np.median(factors))
+        # Values that round to zero shrink a row, by no more than the share of its energy that rounding moves.
+        shrinking = float(np.mean(np.square(steps)) / 12 / np.mean(np.square(ours))) if ours.any() else 0.0
+        unsure = float(np.median(spread)) / np.sqrt(len(factors)) + float(np.median(doubt)) / np.sqrt(len(taken))
+        has_gain = abs(gain - 1) > unsure + 2 * shrinking
+        if feeders and not has_gain and fits(source, doubt):
+            self._note_readers(weight, feeders, True)
+            return replace(blank, status="rescaled", detail=f"{_NEAREST}, with scales that cancel", partners=names)
+        with np.errstate(all="ignore"):
+            share = np.nan_to_num(spread / np.abs(factors))
+        beyond = f"{fit.count:,} of {fit.size:,} values are more than half a step off"
+        if not factors.all() or not fits(source * factors[:, None], doubt + share[:, None]):
+            self._note_readers(weight, feeders, False)
+            if self._tuned and weight.rounded().is_quantised and not has_gain:
+                return replace(blank, detail="GPTQ moves weights further by design")
+            return replace(blank, status="wrong", detail=beyond, partners=names)
+        if "Convolution" in weight.reader.type and self._originals.has_batch_norms:
+            return replace(blank, detail="each filter is the reference's times a factor: a batch norm may be folded in")
+        self._note_readers(weight, feeders, True)
+        if weight.reader.type in ("MatMul", "Multiply"):
+            self._factors[weight.reader] = _Factors(weight.name, factors, share)
+        if weight.reader.type == "Add" and self._follows_its_matrix(weight, factors):
+            return replace(blank, status="rescaled", detail="scaled with its matrix")
+        if (np.abs(factors - gain) <= spread + unsure + 2 * shrinking).all():
+            return replace(blank, status="wrong", detail=f"it is the reference's times {gain:.4g}", partners=names)
+        ends = f"{factors.min():.3g} to {factors.max():.3g}"
+        detail = beyond if weight.is_vector else f"its rows are the reference's times {ends}"
+        return replace(blank, status="wrong", detail=detail, partners=names)
+
+    def _feeders(self, weight: Weight) -> list[_Factors]:
+        if weight.reader.type != "MatMul" or weight.type.rank != 2:
+            return []
+        width = weight.type.shape[not weight.is_transposed]
+        found = (self._factors.get(port.node) for port in scaling_ports(weight.reader.inputs[0]))
+        return [one for one in found if one and one.values.size == width]
+
+    def _follows_its_matrix(self, bias: Weight, factors: np.ndarray) -> bool:
+        matrix = self._factors.get(bias.reader.data_inputs[0].node)
+        if matrix is None or matrix.values.shape != factors.shape:
+            return False
+        # A bias of zero shows no factor.
+        near = (
+            np.abs(factors / matrix.values - 1) <= matrix.doubt + bias.rounded().steps().max() / np.abs(factors).max()
+        )
+        return bool((near | (bias.dequantise().reshape(-1) == 0)).all())
+
+    def _note_readers(self, weight: Weight, feeders: list[_Factors], takes_back: bool) -> None:
+        for feeder in feeders:
+            self._readers.setdefault(feeder.name, {})[weight.name] = takes_back
+
+    def _settled(self, name: str) -> WeightVerdict:
+        """A scale cancels if every matrix that reads it takes it back, and is itself sound."""
+        verdict, readers = self._verdicts[name], self._readers.get(name, {})
+        if verdict.status != "wrong" or not readers:
+            return verdict
+        partners = (*verdict.partners, *readers)
+        if all(back and self._settled(reader).status != "wrong" for reader, back in readers.items()):
+            return replace(verdict, status="rescaled", detail=f"{_NEAREST}, with scales that cancel", partners=partners)
+        return replace(
+            verdict, detail=f"{verdict.detail}, which {next(iter(readers))} does not undo", partners=partners
+        )
+
+
+def _misfit(weight: Weight, original: Original) -> Misfit:
+    stored = weight.rounded()
+    slack = original.slack if isinstance(original.slack, float) else original.slack.reshape(stored.codes.shape)
+    return misfit(stored, original.values.reshape(stored.codes.shape), slack)
+
+
+def _by_output(weight: Weight, values: np.ndarray) -> np.ndarray:
+    """Return values in the weight's layout as one row for each output channel."""
+    values = values.reshape(weight.type.shape)
+    if weight.is_vector:
+        return values.reshape(-1, 1)
+    return values.T if weight.is_transposed and values.ndim == 2 else values.reshape(len(values), -1)
+
+
+def _as_stored(weight: Weight, rows: np.ndarray) -> np.ndarray:
+    turned = weight.is_transposed and weight.type.rank == 2
+    return (rows.T if turned else rows).reshape(weight.type.shape).astype(np.float32)
+
+
+def _block(name: str) -> str:
+    parts = name.split(".")
+    return ".".join(parts[: next((at + 1 for at, part in enumerate(parts) if part.isdigit()), 0)])

@@ -1,0 +1,63 @@
+"""A source's tensors, mapped from its safetensors files. Nothing is run, so this needs no torch."""
+
+from pathlib import Path
+
+from ovdebug.errors import OvdebugError, require_hf
+from ovdebug.formats.registry import reading
+from ovdebug.formats.safetensors import Archive
+from ovdebug.models.exports import read_json
+from ovdebug.models.hub import is_hub_id
+from ovdebug.tensors.view import View
+
+_WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Checkpoint:
+    """Tensors by the name that the loaded model gives them, such as `model.norm.weight`."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._archives = name, dict[str, Archive]()
+        for path in self._files():
+            with reading(path):
+                archive = Archive(path)
+            self._archives |= dict.fromkeys(archive.names, archive)
+
+    def get(self, name: str) -> View | None:
+        """A file may lack the model's first part of a name, or have one more, or hold a tied head only once."""
+        keys = self._archives.keys()
+        found = [name] if name in keys else [key for key in keys if name.partition(".")[2] == key]
+        found = found or [key for key in keys if key.partition(".")[2] == name]
+        if not found and name.endswith("lm_head.weight"):
+            found = [
+                key for key in keys if key.endswith(("embed_tokens.weight", "wte.weight", "word_embeddings.weight"))
+            ]
+        return self._archives[found[0]].view(found[0]) if len(found) == 1 else None
+
+    @property
+    def has_batch_norms(self) -> bool:
+        return any(key.endswith(".running_var") for key in self._archives)
+
+    def _files(self) -> list[Path]:
+        if whole := self._file(_WHOLE):
+            return [whole]
+        if not (index := self._file(_INDEX)):
+            raise OvdebugError(f"{self._name} has no {_WHOLE}. Save it with `save_pretrained`, or check the name.")
+        names = sorted({Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()})
+        files = {name: self._file(name) for name in names}
+        if missing := [name for name, path in files.items() if path is None]:
+            raise OvdebugError(f"{self._name} lacks {missing[0]}, which its index names. Download it again.")
+        return list(filter(None, files.values()))
+
+    def _file(self, name: str) -> Path | None:
+        if not is_hub_id(self._name):
+            return path if (path := Path(self._name, name)).is_file() else None
+        require_hf(f"Reading {self._name} from Hugging Face", "huggingface_hub")
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self._name, name))
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:  # The hub raises its own errors and its HTTP client's.
+            cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+            raise OvdebugError(f"Hugging Face did not give {self._name}: {cause}. Check the name.") from error

@@ -1,0 +1,81 @@
+"""What a comparison of two runs left out. Any of it keeps the comparison from passing."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ovdebug.checks.comparison import Comparison
+from ovdebug.checks.judge import is_logits, plain_name
+from ovdebug.text import counted, listing
+from ovdebug.traces.trace import Trace
+
+PARTIAL = "--partial, or partial=True, accepts what was not compared."
+
+
+def only_fed(names: Iterable[str]) -> bool:
+    """Whether these are no more than the ids and their bookkeeping, which two runs share whatever they compute."""
+    return all(plain_name(name) in ("input_ids", "attention_mask", "position_ids", "beam_idx") for name in names)
+
+
+def needs_partner(name: str, kind: str, trace: Trace) -> bool:
+    """Outputs do, and so does every file that someone has put in a folder. Two runs may well tap other layers."""
+    return kind == "output" or not (trace.whole_run or only_fed([name]))
+
+
+@dataclass(eq=False)
+class Coverage:
+    """Of one run. Names are kept in dictionaries for their order."""
+
+    expected: Trace
+    wanted: Callable[[str], bool]
+    # Of the actual side: what needs a partner and has none.
+    lone: dict[str, None] = field(default_factory=dict)
+    refused: dict[str, str] = field(default_factory=dict)
+    # For each step of the actual side, the reference's tensors that have not been paired, with their kinds.
+    _waiting: dict[int, dict[str, str]] = field(default_factory=dict)
+    _void: dict[str, None] = field(default_factory=dict)
+
+    def reach(self, step: int) -> None:
+        if step not in self._waiting:
+            entries = self.expected.entries(step)
+            self._waiting[step] = {name: entry.kind for name, entry in entries.items() if self.wanted(name)}
+
+    def pair(self, step: int, partner: str) -> None:
+        self._waiting[step].pop(partner, None)
+
+    def note(self, name: str, result: Comparison, width: int) -> None:
+        """Take note of a comparison whose rows have `width` values."""
+        if result.shared_nans and (is_logits(name) or result.shared_nans >= width):
+            self._void[name] = None
+
+    @property
+    def only_expected(self) -> list[str]:
+        return list(dict.fromkeys(name for names in self._waiting.values() for name in names))
+
+    def gaps(self, parted: bool) -> Iterator[str]:
+        """Once the runs have `parted`, which is a difference already, their steps cannot be expected to pair."""
+        if not self.expected.complete:
+            yield "The recording of expected did not finish."
+        ours, theirs = {*self._waiting}, {*self.expected.steps}
+        for side, extra in (("actual", ours - theirs), ("expected", theirs - ours)):
+            if extra and not parted:
+                yield f"Steps only in {side}: {listing(sorted(extra))}"
+        missed = {
+            name: None
+            for names in self._waiting.values()
+            for name, kind in names.items()
+            if needs_partner(name, kind, self.expected)
+        }
+        for side, names in (("actual", self.lone), ("expected", missed)):
+            if names and not parted:
+                yield f"No partner, only in {side}: {listing(list(names))}"
+        if self.refused:
+            yield f"Not compared: {listing(list(self.refused), 3)}. {next(iter(self.refused.values()))}"
+        if self._void:
+            first = listing(list(self._void), 1)
+            yield f"Both sides have NaN in place of values, which compares nothing: {first}."
+
+
+def shared_nans(results: Iterable[Comparison]) -> str | None:
+    """Count aloud the NaN that both sides have, which no comparison holds against them."""
+    counts = [result.shared_nans for result in results if result.shared_nans]
+    return f"!! {sum(counts):,} NaN on both sides, in {counted(len(counts), 'tensor')}" if counts else None

@@ -1,0 +1,92 @@
+"""Every weight against its source, without a forward pass."""
+
+import nncf
+import numpy as np
+import pytest
+
+import ovdebug as od
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.originals import Originals
+from ovdebug.graph.weight_check import compare_weights
+from ovdebug.models.references import resolve_reference
+from tests import models, plants
+from tests.commands import assert_refused, ovdebug, strict_json
+
+UP, DOWN = "model.layers.2.mlp.up_proj", "model.layers.2.mlp.down_proj"
+MODE = nncf.CompressWeightsMode
+
+
+def statuses(export, reference=None):
+    originals = Originals(resolve_reference(reference or models.tiny(variant="source")))
+    verdicts = compare_weights(Graph.read(export / "openvino_model.xml"), originals, lambda _: True)
+    return {one.name: one.status for one in verdicts}
+
+
+def wrong(export, reference=None):
+    return [name for name, status in statuses(export, reference).items() if status in ("wrong", "unknown")]
+
+
+@pytest.mark.parametrize("family", models.FAMILIES)
+@pytest.mark.parametrize("weights", ["fp32", "int8", "int4"])
+def test_a_healthy_export_is_its_source_rounded(family, weights):
+    found = statuses(models.tiny(family, weights), models.tiny(family, "source"))
+    assert {*found.values()} == {"same"} | (set() if weights == "fp32" else {"rounded"})
+    assert len(found) > 20
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": MODE.INT4_SYM, "group_size": 32},
+        {"mode": MODE.NF4, "group_size": 32},
+        {"mode": MODE.INT8_SYM},
+        {"mode": MODE.INT4_ASYM, "group_size": 32, "awq": True},
+    ],
+    ids=["int4 symmetric", "nf4", "int8 symmetric", "awq"],
+)
+def test_other_schemes_are_rounding_too_and_hide_no_gain(options, tiny, tmp_path):
+    healthy = models.compress(tiny, tmp_path / "a", **options)
+    assert wrong(healthy) == wrong(healthy, tiny) == []
+    assert ("rescaled" in statuses(healthy).values()) == ("awq" in options)
+    assert DOWN in wrong(plants.scaled(healthy, tmp_path / "b", DOWN, 1.05))
+
+
+@pytest.mark.parametrize(("model", "weights"), [(models.SMOLLM, "int4"), (models.DISTILGPT2, "fp32")])
+def test_a_real_export_is_its_source_rounded(model, weights):
+    assert wrong(od.export(model, weights), model) == []
+
+
+def test_one_value_that_no_prompt_may_reach_is_found(tiny, tiny_reference, tmp_path):
+    def spoil(values):
+        values[300, 5] += 0.5
+        return values
+
+    def edit(model):
+        plants.rewrite(plants.constants(plants.own_ops(model, "model.embed_tokens", "Gather")[0], 0)[0], spoil)
+
+    broken, source = plants.edit_graph(tiny, tmp_path / "m", edit), models.tiny(variant="source")
+    assert 300 not in (*tiny_reference.prompt_ids, *tiny_reference.tokens)
+    result = ovdebug("layers", broken, "--weight", "**", "--reference", source)
+    assert (result.returncode, result.stdout.split(":")[0]) == (1, "MISMATCH")
+    assert "1 of 22,528 values are more than half a step off" in result.stdout
+    [finding] = od.diagnose(broken, models.PROMPT, tiny, max_new_tokens=2, **models.F32).findings
+    assert (finding.cause, finding.layer, finding.confirmed) == ("layer", "model.embed_tokens", False)
+
+
+def test_scales_must_cancel_exactly(tiny, tmp_path):
+    fair = plants.edit_graph(tiny, tmp_path / "a", plants.trade_scale(UP, DOWN, 4))
+    assert wrong(fair) == []
+    assert wrong(plants.scaled(fair, tmp_path / "b", DOWN, 1.01)) == [UP, DOWN]
+
+
+def test_a_fine_tuned_reference_is_called_another_checkpoint(tiny, tmp_path):
+    def tune(weights):
+        for name, values in weights.items():
+            weights[name] = values + np.random.default_rng(0).normal(0, 0.01, values.shape).astype(np.float32)
+
+    other = plants.edit_checkpoint(models.tiny(variant="source"), tmp_path / "source", tune)
+    document = strict_json(ovdebug("layers", tiny, "--weight", "**", "--reference", other, "--json"))
+    assert (document["close"], document["other_checkpoint"]) == (False, True)
+    [finding] = od.diagnose(tiny, models.PROMPT, other, max_new_tokens=2, **models.F32).findings
+    assert (finding.cause, "another checkpoint" in finding.advice) == ("unknown", True)
+    assert_refused(ovdebug("layers", tiny, "--weight", "**"), "--reference")
