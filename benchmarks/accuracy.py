@@ -1,6 +1,6 @@
-"""How often `diagnose` is right: on planted faults, beside "first layer over a tolerance", and on healthy models.
+"""How often `diagnose` is right: on planted faults, beside "first layer over a tolerance"; on healthy models; on real ones.
 
-python -m benchmarks.accuracy [--seed N]
+python -m benchmarks.accuracy [--seed N ...]
 """
 
 import argparse
@@ -9,7 +9,6 @@ import json
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -18,13 +17,20 @@ import openvino as ov
 import openvino_genai as genai
 
 import ovdebug as od
+from benchmarks import real_faults
 from benchmarks.faults import KINDS, Site
 from ovdebug.graph.language import language_inputs
 from ovdebug.models import hub
 from tests import models
 
 STEPS = 6
-PROMPTS = ["Why is the sky blue?", "Tell me a story about the sea and the ship.", "Count from one to ten, in French."]
+# Work on the limits with other seeds, so that these stay a test of them.
+SEEDS = [101, 102, 103]
+TWO = ("two_weights", "weight_and_norm")
+PROMPTS = [
+    *("Why is the sky blue?", "Tell me a story about the sea and the ship.", "Count from one to ten, in French."),
+    *("Name three colours.", "What is the capital of France, and which river runs through it?"),
+]
 TOLERANCES = [10 ** (exponent / 4) for exponent in range(-24, 1)]
 
 
@@ -33,31 +39,33 @@ class Model:
     name: str
     source: object
     export: Path
+    fp32: Path
     faults: int
     healthy_runs: int
 
 
 def all_models():
     formats = ("fp32", "int8", "int4")
-    real = [Model(f"SmolLM2 {w}", models.SMOLLM, hub.export(models.SMOLLM, w), 5, 3) for w in formats]
-    real.append(Model("distilgpt2 fp32", models.DISTILGPT2, hub.export(models.DISTILGPT2), 8, 3))
+    smollm, gpt2 = hub.export(models.SMOLLM), hub.export(models.DISTILGPT2)
+    real = [Model(f"SmolLM2 {w}", models.SMOLLM, hub.export(models.SMOLLM, w), smollm, 3, 2) for w in formats]
+    real.append(Model("distilgpt2 fp32", models.DISTILGPT2, gpt2, gpt2, 4, 2))
     return real + [
-        Model(f"tiny {family} {weights}", models.tiny(family, "source"), models.tiny(family, weights), 5, 2)
+        Model(f"tiny {family} {weights}", *(models.tiny(family, one) for one in ("source", weights, "fp32")), 5, 2)
         for family in ("qwen3", "gemma3_text", "phi3")
         for weights in formats
     ]
 
 
-def record_references(source, folder):
-    for index, prompt in enumerate(PROMPTS):
+def record_references(source, prompts, folder):
+    for index, prompt in enumerate(prompts):
         with od.record(folder / str(index)) as hook:
             od.run_transformers(source, prompt, STEPS, hooks=hook)
-    return [od.Trace(folder / str(index)) for index in range(len(PROMPTS))]
+    return [od.Trace(folder / str(index)) for index in range(len(prompts))]
 
 
 def behaviour(export, trace, options):
     """Return the text of GenAI's own pipeline, and two steps' logits from OpenVINO's own request."""
-    properties = {key: value for key, value in options.items() if key != "emulate"}
+    properties = {key: value for key, value in options.items() if key != "emulate"} | models.F32
     text = genai.LLMPipeline(export, "CPU", **properties).generate(trace.run.prompt, max_new_tokens=STEPS)
     compiled = ov.Core().compile_model(export / "openvino_model.xml", "CPU", properties)
     request, names = compiled.create_infer_request(), {port.any_name for port in compiled.inputs}
@@ -79,16 +87,44 @@ def first_over(result):
     return [next((module for module, error in errors if error > tolerance), None) for tolerance in TOLERANCES]
 
 
+def is_planted(finding, fault):
+    where = (fault.layer is None or finding.layer in {fault.layer, fault.second} - {None}) and fault.setting in (
+        None,
+        finding.setting,
+    )
+    return finding.cause == fault.cause and where
+
+
 def is_right(result, fault):
-    first = next(iter(result.findings), None)
-    where = first and fault.layer in (None, first.layer) and fault.setting in (None, first.setting)
-    return bool(where) and first.cause == fault.cause
+    named = {finding.layer for finding in result.findings}
+    both = fault.second is None or {fault.layer, fault.second} <= named
+    return bool(result.findings) and is_planted(result.findings[0], fault) and both
+
+
+def is_inherent(finding, model, bits):
+    """Whether a model without any plant has this by its weights or its precision."""
+    settings = {"INFERENCE_PRECISION_HINT"} if bits == 16 else set()
+    if "fp32" not in model.name:
+        settings |= {"KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE"}
+    causes = {"near-tie"} if "fp32" in model.name else {"near-tie", "weight-compression"}
+    return finding.cause in causes or (finding.cause == "runtime-setting" and finding.setting in settings)
+
+
+def diagnose(model, folder, trace, bits, random, **options):
+    """Half of the references are transformers' trace, which has no weights, and half are the fp32 export."""
+    reference = trace if random.random() < 0.5 else model.fp32
+    keywords = models.precision(bits) | {"portable": bool(random.random() < 0.25), "max_new_tokens": STEPS} | options
+    return od.diagnose(folder, trace.run.prompt, reference, **keywords)
+
+
+def described(result):
+    return [[one.cause, one.layer or one.setting, one.confirmed] for one in result.findings]
 
 
 def planted_runs(model, trace, kinds, random):
     healthy, done = behaviour(model.export, trace, {}), 0
     while done < model.faults:
-        kind = next(kinds)
+        kind, bits = next(kinds), int(random.choice([16, 32]))
         with tempfile.TemporaryDirectory(dir=hub.cache_folder()) as scratch:
             try:
                 fault = kind(Site(model.export, Path(scratch, "broken"), random, trace.tokens))
@@ -98,71 +134,87 @@ def planted_runs(model, trace, kinds, random):
             if not takes_effect(fault, trace, healthy):
                 yield row | {"effect": False}
                 continue
-            result, portable = (
-                od.diagnose(fault.folder, None, trace, max_new_tokens=STEPS, portable=choice, **fault.options)
-                for choice in (False, True)
-            )
+            result = diagnose(model, fault.folder, trace, bits, random, **fault.options)
         done += 1
+        # What is inherent is false too where it stands in for the plant.
+        is_named = any(is_planted(one, fault) for one in result.findings)
+        others = [one for one in result.findings if one.confirmed and not is_planted(one, fault)]
         yield row | {
             "effect": True,
+            "bits": bits,
             "right": is_right(result, fault),
-            "portable": is_right(portable, fault),
-            "said": [[one.cause, one.layer or one.setting] for one in result.findings],
+            "said": described(result),
             "confirmed": any(one.confirmed for one in result.findings[:1]),
+            "false_confirmation": any(not (is_named and is_inherent(one, model, bits)) for one in others),
+            "false_healthy": all(one.cause == "near-tie" for one in result.findings),
             "usual": [module == fault.layer for module in first_over(result)] if fault.layer else None,
         }
 
 
-def healthy_runs(model, traces):
-    for trace in traces[: model.healthy_runs]:
-        result = od.diagnose(model.export, None, trace, max_new_tokens=STEPS)
-        causes = [finding.cause for finding in result.findings]
-        yield {"model": model.name, "healthy": causes, "usual": [module is not None for module in first_over(result)]}
+def healthy_runs(model, traces, random):
+    for trace, bits in zip(traces[: model.healthy_runs], itertools.cycle([32, 16]), strict=False):
+        result = diagnose(model, model.export, trace, bits, random)
+        blame = [one for one in result.findings if not is_inherent(one, model, bits)]
+        yield {
+            "model": model.name,
+            "bits": bits,
+            "blamed": bool(blame),
+            "said": described(result),
+            "false_confirmation": any(one.confirmed for one in blame),
+            "usual": [module is not None for module in first_over(result)],
+        }
 
 
 def run_model(seed, index):
     """Plant one model's share of a shuffled round of all kinds."""
-    chosen, rows = all_models(), []
-    order = np.random.default_rng(seed).permutation(KINDS)
-    kinds = itertools.islice(itertools.cycle(order), sum(model.faults for model in chosen[:index]), None)
+    chosen, rows, random = all_models(), [], np.random.default_rng([seed, index])
+    model, order = chosen[index], np.random.default_rng(seed).permutation(KINDS)
+    kinds = itertools.islice(itertools.cycle(order), sum(one.faults for one in chosen[:index]), None)
     with tempfile.TemporaryDirectory() as scratch:
-        traces = record_references(chosen[index].source, Path(scratch))
-        planted = planted_runs(chosen[index], traces[0], kinds, np.random.default_rng([seed, index]))
-        for row in itertools.chain(planted, healthy_runs(chosen[index], traces)):
-            print(json.dumps({key: value for key, value in row.items() if key != "usual"}), flush=True)
+        traces = record_references(model.source, random.permutation(PROMPTS)[:2].tolist(), Path(scratch))
+        for row in itertools.chain(planted_runs(model, traces[0], kinds, random), healthy_runs(model, traces, random)):
+            print(json.dumps({"seed": seed} | {key: row[key] for key in row if key != "usual"}), flush=True)
             rows.append(row)
     return rows
 
 
 def summarise(rows):
     planted = [row for row in rows if row.get("effect")]
-    in_layers = [row for row in planted if row["usual"]]
-    healthy = [row for row in rows if "healthy" in row]
+    in_layers = [row for row in planted if row["usual"] and row["kind"] not in TWO]
+    healthy = [row for row in rows if "blamed" in row]
     scores = np.sum([row["usual"] for row in in_layers], axis=0)
-    best, real = int(scores.argmax()), [row for row in planted if "tiny" not in row["model"]]
-    noisy = [row for row in healthy if "fp32" in row["model"] and set(row["healthy"]) - {"near-tie"}]
+    best = int(scores.argmax())
     print(f"\n{len({row['kind'] for row in planted})} kinds of fault", end="; ")
     print(f"{sum(row.get('effect') is False for row in rows)} plants took no effect and were left out")
-    for label, count, among in (
-        ("right cause and module first", sum(row["right"] for row in planted), planted),
-        ("  and confirmed", sum(row["right"] and row["confirmed"] for row in planted), planted),
-        ("  on the real models", sum(row["right"] for row in real), real),
-        ("  with built-in ops only", sum(row["portable"] for row in planted), planted),
-        ("faults in a module: diagnose", sum(row["right"] for row in in_layers), in_layers),
-        (f"  first layer over {TOLERANCES[best]:.2g}, its best tolerance", scores[best], in_layers),
-        ("healthy runs blamed on a layer", sum("layer" in row["healthy"] for row in healthy), healthy),
-        ("  by the usual method", sum(row["usual"][best] for row in healthy), healthy),
-        ("healthy fp32 runs with more than a near-tie", len(noisy), [r for r in healthy if "fp32" in r["model"]]),
+    for label, key, among in (
+        ("right cause and module first", "right", planted),
+        ("  in 16 bits", "right", [row for row in planted if row["bits"] == 16]),
+        ("  on the real models", "right", [row for row in planted if "tiny" not in row["model"]]),
+        ("  in every block", "right", [row for row in planted if row["kind"].startswith("every")]),
+        ("  two at once, both named", "right", [row for row in planted if row["kind"] in TWO]),
+        ("confirmed, of those that are right", "confirmed", [row for row in planted if row["right"]]),
+        ("false confirmations", "false_confirmation", planted + healthy),
+        ('false "Healthy"', "false_healthy", planted),
+        ("healthy runs blamed", "blamed", healthy),
+        ("one fault in a module: diagnose", "right", in_layers),
     ):
-        print(f"{label}: {count} of {len(among)}")
+        print(f"{label}: {sum(row[key] for row in among)} of {len(among)}")
+    print(f"first layer over {TOLERANCES[best]:.2g}, its best tolerance: {scores[best]} of {len(in_layers)}", end="; ")
+    print(f"it blames {sum(row['usual'][best] for row in healthy)} of {len(healthy)} healthy runs")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=0)
-    work = partial(run_model, parser.parse_args().seed)
+    parser.add_argument("--seed", type=int, nargs="*", default=SEEDS, help="none leaves only the real faults")
+    jobs = list(itertools.product(parser.parse_args().seed, range(len(all_models()))))
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        summarise([row for rows in pool.map(work, range(len(all_models()))) for row in rows])
+        runs = [pool.submit(run_model, *job) for job in jobs]
+        real = list(pool.map(real_faults.run, real_faults.FAULTS))
+        if rows := [row for run in runs for row in run.result()]:
+            summarise(rows)
+    print(f"\nreal faults, nothing planted: {sum(row['right'] for row in real)} of {len(real)} named")
+    for row in real:
+        print(json.dumps(row))
 
 
 if __name__ == "__main__":

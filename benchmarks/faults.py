@@ -1,7 +1,8 @@
 """The kinds of fault that the accuracy benchmark plants, each at a random block and strength."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import openvino as ov
@@ -20,6 +21,8 @@ class Fault:
     setting: str | None = None
     detail: str = ""
     options: dict = field(default_factory=dict)
+    # Of two faults: the other module, which must be named too.
+    second: str | None = None
 
 
 class Site:
@@ -32,8 +35,8 @@ class Site:
         for op in self.model.get_ordered_ops():
             if match := re.match(r"__module\.([^/]+)", op.get_friendly_name()):
                 self.kinds.setdefault(match[1], set()).add(op.get_type_name())
-        blocks = sorted(path for path in self.kinds if re.search(r"\.\d+$", path))
-        self.block = self.pick(blocks)
+        self.blocks = sorted(path for path in self.kinds if re.search(r"\.\d+$", path))
+        self.block = self.pick(self.blocks)
         self.index = int(self.block.rpartition(".")[2])
 
     def pick(self, choices):
@@ -233,9 +236,61 @@ def damaged_detokenizer(site):
     return Fault(plants.with_damaged_detokenizer(site.export, site.folder), "detokenizer")
 
 
+def _in_every_block(site, module, edit, detail):
+    """The first block's module stands for them all."""
+    part = module.removeprefix(site.block)
+
+    def edit_all(model):
+        for block in site.blocks:
+            edit(block + part)(model)
+
+    return site.layer_fault(site.blocks[0] + part, edit_all, f"{detail} in every block")
+
+
+def every_weight(site):
+    factor = site.factor(0.1, 0.5)
+    return _in_every_block(site, site.module("MatMul"), lambda one: plants.scale_weight(one, factor), f"x{factor}")
+
+
+def every_norm(site):
+    module, factor = site.module("MVN", "ReduceMean"), site.factor(0.02, 0.3)
+    return _in_every_block(site, module, lambda one: plants.behind_output(one, plants.times(factor)), f"x{factor}")
+
+
+def every_bias(site):
+    module, bias = site.module("MatMul"), np.float32(round(site.random.uniform(0.2, 0.6), 2))
+    add = partial(plants.behind_output, build=lambda x: ops.add(x, bias))
+    return _in_every_block(site, module, add, f"+{bias:.2f}")
+
+
+def _two(site, kinds, edit):
+    """A scaled weight in this block, and another fault in another."""
+    other = site.pick([block for block in site.blocks if block != site.block])
+    first, second, factors = (
+        site.module("MatMul"),
+        site.module(*kinds, inside=f"{other}."),
+        [site.factor() for _ in "ab"],
+    )
+
+    def edit_both(model):
+        plants.scale_weight(first, factors[0])(model)
+        edit(second, factors[1])(model)
+
+    return replace(site.layer_fault(first, edit_both, f"x{factors[0]}, and {second} x{factors[1]}"), second=second)
+
+
+def two_weights(site):
+    return _two(site, ["MatMul"], plants.scale_weight)
+
+
+def weight_and_norm(site):
+    return _two(site, ["MVN", "ReduceMean"], lambda module, factor: plants.behind_output(module, plants.times(factor)))
+
+
 KINDS = [
     *(scaled_weight, noisy_weight, coarse_weight, dead_channels, added_bias, clamped, scaled_norm, wrong_epsilon),
     *(wrong_activation, scaled_residual, attention_scale, rolled_heads, rotary_frequency, scaled_embedding),
     *(scaled_head, decode_only, infinite_output, f16_overflow, corrupt_cache, coarse_cache, repetition_penalty),
     *(wrong_stop_token, other_system_turn, damaged_detokenizer),
+    *(every_weight, every_norm, every_bias, two_weights, weight_and_norm),
 ]

@@ -164,6 +164,20 @@ def build_llava(folder, tokenizer):
     export_source(folder / "source", folder / "fp32", "image-text-to-text")
 
 
+def with_sharp_attention(folder):
+    """Return a source whose attention feels a position, and whose weights fit f16; and its stock fp16 export."""
+    import numpy as np
+
+    from tests import plants
+
+    def sharpen(weights):
+        for name, values in weights.items():
+            weights[name] = (values * (8 if "q_proj" in name else 1)).astype(np.float16).astype(np.float32)
+
+    source = plants.edit_checkpoint(tiny(variant="source"), folder / "source", sharpen)
+    return source, export_source(source, folder / "fp16", dtype="fp16")
+
+
 def lora(path, source, size=0.3, seed=0):
     """Write a random adapter of rank 4 for every k_proj and v_proj of a Llama."""
     import numpy as np

@@ -103,15 +103,7 @@ def test_a_row_that_is_all_masked(precision, tiny, tmp_path):
 
 @pytest.fixture(scope="module")
 def sharp(tmp_path_factory):
-    """A source whose attention feels a position, and whose weights fit f16; and its stock fp16 export."""
-
-    def sharpen(weights):
-        for name, values in weights.items():
-            weights[name] = (values * (8 if "q_proj" in name else 1)).astype(np.float16).astype(np.float32)
-
-    folder = tmp_path_factory.mktemp("sharp")
-    source = plants.edit_checkpoint(models.tiny(variant="source"), folder / "source", sharpen)
-    return source, models.export_source(source, folder / "fp16", dtype="fp16")
+    return models.with_sharp_attention(tmp_path_factory.mktemp("sharp"))
 
 
 def test_the_stock_fp16_export_rounds_the_rotary_frequencies(precision, sharp, record_source):
