@@ -1,4 +1,4 @@
-"""How often `diagnose` is right: on planted faults, beside "first layer over a tolerance"; on healthy models; on real ones.
+"""How often `diagnose` is right: on planted faults, beside "first layer over a tolerance"; on no fault; on real ones.
 
 python -m benchmarks.accuracy [--seed N ...]
 """

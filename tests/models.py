@@ -175,6 +175,7 @@ def with_sharp_attention(folder):
             weights[name] = (values * (8 if "q_proj" in name else 1)).astype(np.float16).astype(np.float32)
 
     source = plants.edit_checkpoint(tiny(variant="source"), folder / "source", sharpen)
+    source = plants.edit_json(source, folder / "long", "config.json", max_position_embeddings=4096)
     return source, export_source(source, folder / "fp16", dtype="fp16")
 
 

@@ -57,7 +57,7 @@ def _are_whole(*sides: Stored) -> bool:
         if element.kind == "string" or (element.kind == "float" and element.bits < 32):
             return False
         # Beyond this, a float or its text no longer tells neighbours apart.
-        largest = min(0.5 / side.rounding.rtol if side.rounding else np.inf, 0.5 / unit(element.name))
+        largest = 0.5 / max(side.rounding.rtol if side.rounding else 0.0, unit(element.name))
         for values in side.view.chunks() if element.kind == "float" else ():
             if not ((values == np.trunc(values)) & (np.abs(values) <= 2 * largest)).all():
                 return False

@@ -34,16 +34,27 @@ class Judge:
     basis: str = "f32"
     exact: bool = False
 
+    @property
+    def limits(self) -> str | None:
+        """What a pass may hide, in words. Value by value, each comparison states its own tolerance."""
+        if self._by_value:
+            return None
+        logits, token = output_limit(self.noise), token_limit(self.noise)
+        return f"logits within {logits:.1%} and each token of a layer within {token:.1%}, for {self.basis}"
+
+    @property
+    def _by_value(self) -> bool:
+        return not self.whole_run or self.rtol is not None or self.atol is not None
+
     def __call__(self, name: str, actual: View | Stored, expected: Stored) -> Comparison:
         ours = actual if isinstance(actual, Stored) else Stored(actual)
         a, e = ours.view, expected.view
         if not (a.size and a.shape == e.shape and a.element.kind == e.element.kind == "float"):
             return compare_stored(ours, expected, rtol=self.rtol, atol=self.atol)
-        by_value = not self.whole_run or self.rtol is not None or self.atol is not None
-        if by_value or ours.rounding or expected.rounding or not (ours.has_type or expected.has_type):
+        if self._by_value or ours.rounding or expected.rounding or not (ours.has_type or expected.has_type):
             # Text can lose more than the limit of a row of small values. It also prints ids as floats.
             result = compare_stored(ours, expected, rtol=self.rtol, atol=self.atol)
-            if by_value or result or not (result.tolerance.rtol or result.tolerance.atol):
+            if self._by_value or result or not (result.tolerance.rtol or result.tolerance.atol):
                 return _with_logits(result, a, e) if is_logits(name) else result
         judge = self._widened(a, e)
         return judge._of_logits(a, e) if is_logits(name) and a.shape else judge._of_rows(a, e, _is_head(name))

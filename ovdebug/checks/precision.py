@@ -23,6 +23,8 @@ CANCELLATION = math.sqrt(4096)
 _CACHE_SHARE = math.sqrt(2 / 14)
 # Of a million sums of rounding errors, one is this many standard deviations off in a thousandth of the runs at most.
 SIGMAS = math.sqrt(2 * math.log(2 * 1e6 / 1e-3))
+# Errors from two sources add as squares, so a second one as large as three quarters of the first adds this much.
+CLEARLY_MORE = 1.25
 
 
 def unit(name: object) -> float:

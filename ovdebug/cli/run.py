@@ -123,14 +123,7 @@ def run(
             assigned = assign and (tap or (True if inputs else "logits"))
             names, report = options.parse_name_map(name_map), MismatchPrinter()
             checker = CheckHook(
-                reference,
-                assign=assigned,
-                rtol=rtol,
-                atol=atol,
-                names=names,
-                report=report,
-                partial=partial,
-                requested=tap or (),
+                reference, assign=assigned, rtol=rtol, atol=atol, names=names, report=report, partial=partial
             )
             hooks += [SetupPrinter(reference), checker]
             if not taps and isinstance(subject, str):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ovdebug.checks.precision import PRECISION, bits, noise, output_limit
+from ovdebug.checks.precision import CLEARLY_MORE, PRECISION, bits, noise, output_limit
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.layers.stage import Stage, precisions
 from ovdebug.diagnosis.layers.survey import check_weights
@@ -28,8 +28,6 @@ from ovdebug.traces.runs import roundings
 from ovdebug.traces.trace import Trace
 
 BACKEND = "ATTENTION_BACKEND"
-# Errors from two sources add as squares, so a second one as large as three quarters of the first adds this much.
-_CLEARLY_MORE = 1.25
 
 
 @dataclass(frozen=True)
@@ -105,9 +103,9 @@ class Inquiry:
         healthy = healthy or self.example.gap(self.outputs_in_f32)
         if not (gap.finite and healthy.finite):
             return 0.0 if not healthy.finite else math.inf
-        excesses = [gap.worst / (_CLEARLY_MORE * healthy.worst + self.agreement)]
-        excesses.append(gap.distance / (_CLEARLY_MORE * healthy.distance + self.agreement))
-        return max(*excesses, (gap.kl or 0) / (_CLEARLY_MORE**2 * (healthy.kl or 0) + TOLERABLE_LOSS))
+        excesses = [gap.worst / (CLEARLY_MORE * healthy.worst + self.agreement)]
+        excesses.append(gap.distance / (CLEARLY_MORE * healthy.distance + self.agreement))
+        return max(*excesses, (gap.kl or 0) / (CLEARLY_MORE**2 * (healthy.kl or 0) + TOLERABLE_LOSS))
 
     def changing(self, **changes: Any) -> Change:
         """Run the subject with other properties, or with another `emulate`, and read back what GenAI built."""

@@ -61,8 +61,10 @@ def is_raw(path: Path) -> bool:
     if suffix in _RAW_SUFFIXES or suffix in (*SUFFIXES, ".pkl", ".pickle", ".xlsx", ".ods"):
         return suffix in _RAW_SUFFIXES
     with as_text(path.open("rb"), errors="replace") as file:
+        # Small whole numbers in 16 bits look like UTF-16 that lacks its BOM.
+        if file.encoding.endswith(("-le", "-be")):
+            return True
         start = file.read(256)
-    # Bytes that happen to look like UTF-16 decode to signs from all over the world.
     return bool(_CONTROL.search(start)) or 2 * sum(map(str.isascii, start)) < len(start)
 
 

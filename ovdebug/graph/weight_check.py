@@ -55,6 +55,7 @@ def other_checkpoint(verdicts: list[WeightVerdict]) -> str | None:
 class _Check:
     def __init__(self, graph: Graph, originals: Originals) -> None:
         self._originals, self._tuned = originals, compressed_with(graph, "gptq")
+        self._calibrated = any(node.type == "FakeQuantize" for node in graph.nodes)
         weights = [*find_weights(graph).values(), *find_vectors(graph).values()]
         self._weights = sorted(weights, key=lambda weight: weight.reader.index)
         self._by_reader = {weight.reader: weight for weight in weights}
@@ -93,6 +94,8 @@ class _Check:
         if not fit.count:
             self._note_readers(weight, feeders, False)
             return replace(blank, status="rounded" if fit.error else "same", detail=_NEAREST if fit.error else "equal")
+        if self._calibrated and weight.reader.type == "Add":
+            return replace(blank, detail="quantising activations corrects biases by design")
         return self._of_scales(weight, original, feeders, blank, fit)
 
     def _of_scales(

@@ -97,7 +97,9 @@ def find_weights(graph: Graph) -> dict[str, Weight]:
     """Return the weights by module path. A module's further weights are PATH:1, PATH:2."""
     found: dict[str, Weight] = {}
     for node in graph.nodes:
-        if node.role != "data" or node.type not in _WEIGHT_INPUT:
+        # An encoder's table of positions is read by the input's length alone.
+        is_table = node.role == "shape" and node.type == "Gather"
+        if not is_table and (node.role != "data" or node.type not in _WEIGHT_INPUT):
             continue
         port = node.inputs[_WEIGHT_INPUT[node.type]]
         if port.node.role == "constant" and port.is_float and (parts := _decompression(port.node)):

@@ -55,7 +55,7 @@ def _fields(value: Any) -> dict[str, Any]:
 
 
 def _verdict(result: Diff | CheckHook) -> dict[str, Any]:
-    return {key: getattr(result, key) for key in ("verdict", "differences", "jump", "other_results", "gaps")}
+    return {key: getattr(result, key) for key in ("verdict", "limits", "differences", "jump", "other_results", "gaps")}
 
 
 def _diff(result: Diff) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from ovdebug.tensors.elements import ElementType, element_type
 from ovdebug.tensors.view import describe
 from ovdebug.text import listing
 from ovdebug.traces.event import Hook, Run, as_hooks, finish
-from ovdebug.traces.patterns import Patterns
+from ovdebug.traces.patterns import Patterns, as_patterns
 
 Dims = tuple[int | None, ...] | None
 
@@ -46,6 +46,7 @@ def infer(
     request.compile(plugin_properties(device, properties))
     run = Run("infer", 0, export.name, device, weights=narrowest_weights(graph), emulate=emulate)
     run.properties = settings_in_force(graph.model, request.compiled, device, properties)
+    run.taps = list(as_patterns(taps))
     run.build = describe_build(device, (layer.name for point in points for layer in point.layers), request.portable)
     emitter = Emitter(all_hooks, run)
     for name, values in feed.items():

@@ -25,7 +25,7 @@ from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
-from ovdebug.traces.patterns import Patterns, kv_name
+from ovdebug.traces.patterns import Patterns, as_patterns, kv_name
 
 # A quantised cache is rounded again when it is cut short. Up to this many steps are replayed instead, which is exact.
 _REPLAY_LIMIT = 128
@@ -71,6 +71,7 @@ class Stepper:
         self.vocabulary = Vocabulary.of(self.tokenizer)
         self.config = self.export.generation_config()
         self.stop_token_ids = frozenset(self.config.stop_token_ids)
+        taps = as_patterns(taps)
         known = find_layers(graph) if taps else []
         chosen = choose(known, taps)
         self.layers = [layer.name for layer in chosen]
@@ -86,6 +87,7 @@ class Stepper:
         self.properties = self._decoder.properties
         self._emitter = Emitter(self.hooks, Run("stepper", -1, self.export.name, self.device, "SDPA"))
         self.run.properties, self.run.weights, self.run.emulate = self.properties, narrowest_weights(graph), emulate
+        self.run.taps = list(taps)
         self.run.build = describe_build(self.device, self.layers, portable or not runs_python_ops(self.device))
         self.run.generation = {"stop_token_ids": sorted(self.stop_token_ids)}
         if is_static:

@@ -10,7 +10,7 @@ from ovdebug.files import StrPath
 from ovdebug.formats.stored import UndecodableError
 from ovdebug.tensors.view import describe
 from ovdebug.text import counted, listing, visible
-from ovdebug.traces.coverage import Coverage, only_fed, shared_nans
+from ovdebug.traces.coverage import Coverage, only_fed, shared_nans, was_requested
 from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Event, Run
 from ovdebug.traces.hooks import Selection
@@ -52,7 +52,7 @@ class CheckHook:
 
     `assign` is True, or patterns of the tensors that get the reference's values after the comparison. `report` gets
     each mismatch. The hook is true when something was compared, everything matched, and `gaps` is empty or `partial`
-    accepts them. Every layer needs a partner, unless `requested` has patterns of those that do.
+    accepts them.
     """
 
     def __init__(
@@ -66,7 +66,6 @@ class CheckHook:
         names: Mapping[str, str] | None = None,
         report: Callable[[Checked], object] | None = print,
         partial: bool = False,
-        requested: Patterns | None = None,
     ) -> None:
         self.reference = self._given = as_trace(reference)
         if self.reference.statistics_only:
@@ -81,7 +80,6 @@ class CheckHook:
         self.differences: dict[str, tuple[str, str]] = {}
         self._only = None if only is None else as_patterns(only)
         self._selection = Selection(self._only)
-        self._requested = Selection(requested)
         self._assigned = Selection(None if assign is True else assign or ())
         self._rtol, self._atol, self._names, self._report, self._partial = rtol, atol, names or {}, report, partial
         # A file of one tensor stands for the tensor of its name or, failing that, for the model's last output.
@@ -116,6 +114,10 @@ class CheckHook:
         return next(filter(None, (find_jump(one.pairs) for one in self._progress)), None)
 
     @property
+    def limits(self) -> str | None:
+        return next((one.judge.limits for one in self._progress), None)
+
+    @property
     def verdict(self) -> str:
         if self.mismatches or self.parted_at is not None or self.other_results:
             return "MISMATCH"
@@ -140,6 +142,7 @@ class CheckHook:
         if self.mismatches and not self.reference.recorded:
             parts += self.reference.run.notes
         lines = ["; ".join(parts), *map(str, filter(None, [self.jump])), *self.other_results]
+        lines += [f"limits: {self.limits}"] if self.limits and not self.mismatches else []
         return "\n  ".join([*lines, *(f"!! {gap}" for gap in self.gaps)])
 
     def __call__(self, event: Event) -> None:
@@ -208,7 +211,7 @@ class CheckHook:
 
     def _needs_partner(self, event: Event) -> bool:
         """A step that the reference lacks is a gap of its own."""
-        asked_for = event.kind == "output" or (event.kind != "input" and self._requested.wants(event))
+        asked_for = event.kind == "output" or (event.kind != "input" and was_requested(event.key, event.run))
         return asked_for and event.step in self.reference.steps
 
     def _fed_otherwise(self, event: Event) -> bool:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from ovdebug.checks.comparison import Comparison
 from ovdebug.checks.judge import is_logits, plain_name
 from ovdebug.text import counted, listing
+from ovdebug.traces.event import Run
+from ovdebug.traces.patterns import EVERY_LAYER, matches
 from ovdebug.traces.trace import Trace
 
 PARTIAL = "--partial, or partial=True, accepts what was not compared."
@@ -16,8 +18,14 @@ def only_fed(names: Iterable[str]) -> bool:
     return all(plain_name(name) in ("input_ids", "attention_mask", "position_ids", "beam_idx") for name in names)
 
 
+def was_requested(name: str, run: Run) -> bool:
+    """Whether a tap asked for this layer. The default, every layer there is, asks for none in particular."""
+    patterns = {*run.taps} - ({*EVERY_LAYER} if {*EVERY_LAYER} <= {*run.taps} else set())
+    return matches(plain_name(name), patterns) or matches(name.partition("#")[0], patterns)
+
+
 def needs_partner(name: str, kind: str, trace: Trace) -> bool:
-    """Outputs do, and so does every file that someone has put in a folder. Two runs may well tap other layers."""
+    """Outputs do, and so does every file that someone has put in a folder."""
     return kind == "output" or not (trace.whole_run or only_fed([name]))
 
 

@@ -16,7 +16,7 @@ from ovdebug.formats.registry import shaped_like
 from ovdebug.formats.stored import Stored, UndecodableError, UntypedError
 from ovdebug.tensors.statistics import Statistics, measure
 from ovdebug.text import listing
-from ovdebug.traces.coverage import Coverage, needs_partner, only_fed
+from ovdebug.traces.coverage import Coverage, needs_partner, only_fed, was_requested
 from ovdebug.traces.patterns import Patterns, as_patterns, matches
 from ovdebug.traces.results import Diff, Pair
 from ovdebug.traces.runs import judge_of, result_differences, setup_differences
@@ -84,7 +84,8 @@ def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
         partners, unpaired = _partners(a, e, step, asked.names) if step in e.steps else ([], [])
         for entry in filter(lambda one: asked.wants(one.name), unpaired):
             lone[entry.name] = None
-            if asked.patterns is not None or needs_partner(entry.name, entry.kind, a):
+            requested = asked.patterns is not None or (entry.kind != "input" and was_requested(entry.name, a.run))
+            if requested or needs_partner(entry.name, entry.kind, a):
                 coverage.lone[entry.name] = None
         for ours, theirs in partners:
             coverage.pair(step, theirs.name)
@@ -119,6 +120,7 @@ def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
         setup_differences(a.run, e.run, versions),
         tuple(result_differences(a.run, e.run)),
         tuple(gaps),
+        judge.limits,
     )
 
 

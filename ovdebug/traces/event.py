@@ -45,6 +45,8 @@ class Run:
     error: str | None = None
     # What else decides how values are rounded: the processor, and where the taps are.
     build: dict[str, str] = field(default_factory=dict)
+    # The patterns of the layers that were asked for.
+    taps: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True)

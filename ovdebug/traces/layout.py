@@ -68,7 +68,7 @@ def _run(entry: dict[str, Any]) -> Run:
     sequences = [Tokens([*map(int, one["prompt_ids"])], [*map(int, one["tokens"])]) for one in entry["sequences"]]
     known = {key: entry[key] for key in Run.__slots__ if key in entry}
     known.update(properties=dict(entry["properties"]), generation=dict(entry["generation"]))
-    known.update(build=dict(entry.get("build", {})))
+    known.update(build=dict(entry.get("build", {})), taps=[*map(str, entry.get("taps", []))])
     known.update(notes=[*map(str, entry["notes"])], sequences=sequences)
     return Run(**known)
 

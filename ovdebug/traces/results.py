@@ -76,6 +76,8 @@ class Diff(Displayed):
     # Where they took another token or returned another text.
     other_results: tuple[str, ...] = ()
     gaps: tuple[str, ...] = ()
+    # What the precisions of the two runs allow, in words.
+    limits: str | None = None
     partial: bool = False
     others: tuple["Diff", ...] = ()
 
@@ -179,6 +181,8 @@ class Diff(Displayed):
         lines = [self.summary, *differences_text(self.differences)]
         if first := next(iter(self.mismatches), None):
             lines.append(f"first: step {first.step} {visible(first.name)}: {first.comparison.summary}")
+        elif self.limits and self.pairs:
+            lines.append(f"limits: {self.limits}")
         if jump := self.jump:
             lines.append(str(jump))
         if self.mean_kl is not None:

@@ -34,6 +34,9 @@ def judge_of(
     choices = [(precision.LEAST_NOISE, "f32")]
     for run in (actual, expected):
         types, caches = roundings(run)
+        if actual.weights != expected.weights:
+            # Such models differ anyway, and so wide a limit would pass a real fault along with that.
+            types = [name for name in types if name != "i8"]
         types += [run.weights] if precision.bits(run.weights) == 16 else []
         choices += [(precision.noise([name]), "i8 activations" if name == "i8" else str(name)) for name in types]
         choices += [(precision.noise((), [name]), f"a {name} cache") for name in caches if precision.bits(name) >= 8]

@@ -81,7 +81,7 @@ def test_taps_look_inside_without_an_edit(write_app, tiny_reference, tmp_path):
 
     assert alone.stdout == recorded.stdout == shown.stdout == wrong.stdout
     assert od.diff(tmp_path / "trace", tiny_reference).steps == [0, 1, 2, 3, 4, 5]
-    assert od.diff(tmp_path / "trace", tiny_reference)
+    assert od.diff(od.Trace(tmp_path / "trace", run=0), tiny_reference)
     assert od.Trace(tmp_path / "trace").runs == 2
     assert "step 3 layer model.layers.2: f32[1,1,64]" in shown.stderr
     assert "is not tapped. No layer matches" in wrong.stderr

@@ -154,6 +154,8 @@ def test_installed_from_git_and_from_a_wheel_without_the_extra_it_runs_and_diagn
 def test_a_check_runs_a_model_that_is_given_as_its_reference(tiny, tiny_reference, tmp_path):
     name = "model.layers.1.mlp.down_proj"
     run = ["run", plants.scaled(tiny, tmp_path / "m", name, -3), "-p", PROMPT, "-n", 6, F32_FLAG, "--check"]
-    assert ovdebug(*run, tiny).stdout.startswith(f"step 0 {name}: MISMATCH")
+    lines = ovdebug(*run, tiny).stdout.splitlines()
+    assert lines[0].startswith("setup: model is")
+    assert next(line for line in lines if not line.startswith("setup:")).startswith(f"step 0 {name}: MISMATCH")
     mended = ovdebug(*run, models.tiny(variant="source"), "--assign", "--tap", name, "--json")
     assert strict_json(mended)["tokens"] == tiny_reference.tokens

@@ -41,7 +41,7 @@ def test_what_is_lossy_or_random_by_design_is_said_and_not_blamed(tiny, tmp_path
         scripts.eviction(tiny, tmp_path)
         llm(tiny, **F32).generate(PROMPT, max_new_tokens=4, do_sample=True, rng_seed=1)
     result = od.diagnose(tmp_path / "case", reference=models.tiny(variant="source"), max_new_tokens=2, **F32)
-    assert str(result) == "Healthy as far as checked: no fault found."
+    assert str(result).startswith("Healthy as far as checked: no fault found.")
     assert "eviction drops tokens by design, and changes call 0" in result.unchecked[0]
     assert "do_sample=True" in result.unchecked[1]
 

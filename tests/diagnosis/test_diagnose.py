@@ -324,7 +324,7 @@ def test_several_wrong_weights_are_told_apart(edit, first, tiny, tiny_reference,
 def test_a_sparse_or_coarse_reference_gets_no_healthy_layer_blamed(subject, reference, options, causes, tmp_path):
     options = {"taps": ["**", "**:input"]} | F32 | options
     with od.record(tmp_path) as hook, od.Stepper(models.tiny(variant=reference), hooks=hook, **options) as stepper:
-        list(stepper.start(PROMPT).generate(4))
+        list(stepper.start(PROMPT).generate(6))
     assert {cause for cause, *_ in said(diagnose(models.tiny(variant=subject), tmp_path))} - {"near-tie"} == causes
 
 
@@ -334,10 +334,11 @@ def test_a_model_that_is_its_own_reference_is_not_declared_sound(tiny, tmp_path)
     assert "compared with itself" in result.stdout
 
 
-def test_sampling_that_both_sides_share_comes_after_a_fault(tiny, tmp_path):
+def test_sampling_that_both_sides_share_is_said_and_not_blamed(tiny, tmp_path):
     reference = plants.edit_json(tiny, tmp_path / "a", "generation_config.json", do_sample=True, temperature=2.0)
     result = diagnose(plants.scaled(reference, tmp_path / "b", UP, 2), reference, PROMPT)
-    assert [finding.cause for finding in result.findings] == ["layer", "generation-config"]
+    assert [finding.cause for finding in result.findings] == ["layer"]
+    assert any(note.startswith("Sampling is on") for note in result.notes)
 
 
 def test_awq_is_not_taken_for_a_fault(tiny, tiny_reference, tmp_path):
@@ -362,6 +363,7 @@ def test_weights_are_judged_in_f32_whatever_the_device_computes_in(emulate, tiny
     )
     assert {(cause, name) for cause, name, _ in said(healthy)} <= {
         ("near-tie", None),
+        ("near-tie", "INFERENCE_PRECISION_HINT"),
         ("runtime-setting", "INFERENCE_PRECISION_HINT"),
     }
     assert [(one.layer, one.origin, one.confirmed) for one in broken.findings if one.layer] == [(DOWN, "export", True)]

@@ -133,8 +133,12 @@ def test_a_huge_channel_swamps_its_group_of_activations(precision, outlier):
     result = od.diagnose(
         outlier[1], PROMPT, outlier[0], max_new_tokens=6, DYNAMIC_QUANTIZATION_GROUP_SIZE=128, **precision
     )
-    # In real bf16 the CPU quantises no activations, and the model is as good as its weights.
-    is_quantised = precision.get("INFERENCE_PRECISION_HINT") != "bf16"
+    # Only some CPUs quantise activations, and none in bf16. Elsewhere the model is as good as its weights.
+    grouped, plain = (
+        od.Stepper(outlier[1], DYNAMIC_QUANTIZATION_GROUP_SIZE=size, **precision).start(PROMPT).step().logits
+        for size in (128, 0)
+    )
+    is_quantised = (grouped != plain).any()
     cause = ("runtime-setting", "DYNAMIC_QUANTIZATION_GROUP_SIZE") if is_quantised else ("weight-compression", None)
     assert cause in [said(one)[:2] for one in result.findings[: 1 if is_quantised else None]]
     assert not [one for one in result.findings if "int8" in one.advice or one.cause == "layer"]

@@ -135,5 +135,5 @@ def test_text_past_the_limit_is_refused_unread(tmp_path, monkeypatch):
 
 def test_unknown_binary_is_not_read_as_text(tmp_path):
     (tmp_path / "x.dat").write_bytes(np.arange(9, dtype=np.float32).tobytes())
-    with pytest.raises(od.OvdebugError, match=r"binary.*name it \.bin"):
+    with pytest.raises(od.OvdebugError, match=r"binary.*give --dtype"):
         od.load(tmp_path / "x.dat")

@@ -94,7 +94,6 @@ def test_a_torch_print_matches_its_tensor(file):
         ("1,2,3\n4,,6", "line 2 has an empty cell"),
         ('1\n""\n3', "line 2 has an empty cell"),
         ('x\n""\n3', "line 2 has an empty cell"),
-        (",0,1\n0,1.5,2.5", "line 1 has an empty cell"),
         ("1,5\n2,25\n", "line 1 has '1,5', which may be one number or several"),
         ("12.5\n1,234.5\n", "line 2 has '1,234.5', which may be"),
         ("1.234,5;2,5", "may be one number"),

@@ -5,7 +5,7 @@ import openvino_genai as genai
 import pytest
 
 import ovdebug as od
-from ovdebug.kinds.gap import agreement
+from ovdebug.checks.precision import noise, output_limit
 from tests import models
 from tests.models import F32, PROMPT
 from tests.scripts import LONG, PROMPTS, scheduler
@@ -138,4 +138,4 @@ def test_the_default_precision_is_stated_and_the_logits_are_as_near_as_it_allows
     with od.open_pipeline(genai.LLMPipeline, tiny, device, hooks=events.append, ATTENTION_BACKEND=backend) as pipe:
         pipe.generate(PROMPT, max_new_tokens=1)
     assert pipe.last_run.properties["INFERENCE_PRECISION_HINT"] == precision
-    assert od.compare(events[-1].array, tiny_reference[0, "logits"]).rel_l2 < agreement([precision])
+    assert od.compare(events[-1].array, tiny_reference[0, "logits"]).rel_l2 < output_limit(noise([precision]))

@@ -87,7 +87,7 @@ def test_a_range_of_steps_and_statistics_only(tiny, tmp_path, tiny_reference):
     )
     with pytest.raises(od.OvdebugError, match="no values"):
         trace[0, "logits"]
-    assert od.diff(trace, tiny_reference)
+    assert od.diff(trace, tiny_reference, partial=True)
     broken = plants.scaled(tiny, tmp_path / "m", "model.layers.2.mlp.up_proj", 1.5)
     assert od.diff(run_recorded(broken, tmp_path / "b"), trace).mismatches[0].name == "model.layers.2.mlp.up_proj"
     with od.record(tmp_path / "c", steps=range(2, 4)) as hook:
@@ -153,7 +153,7 @@ def test_a_killed_run_leaves_every_finished_step(tiny, tmp_path, tiny_reference)
         child.kill()
     trace = od.Trace(tmp_path)
     assert (trace.steps, trace.complete) == ([0, 1, 2], False)
-    assert od.diff(trace, tiny_reference)
+    assert od.diff(trace, tiny_reference, partial=True)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="limits the size of files")

@@ -171,6 +171,10 @@ def test_a_requested_tap_needs_a_partner(precision, tiny, tmp_path):
     result = ovdebug("run", tiny, "-p", PROMPT, "-n", 1, "--check", reference, *taps, *as_flags(precision))
     assert result.returncode == 1
     assert "No partner, only in actual: model.layers.2" in result.stdout
+    both = recorded(tiny, tmp_path / "both", taps=taps[1::2], steps=1, **precision)
+    assert od.diff(both, reference).gaps == ("No partner, only in actual: model.layers.2",)
+    assert "limits: logits within" in str(od.diff(reference, both))
+    assert od.diff(reference, both)
 
 
 def test_an_output_needs_a_partner_and_a_layer_does_not(tmp_path):

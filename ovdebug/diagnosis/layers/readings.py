@@ -74,7 +74,11 @@ class OwnError:
 
     def __init__(self, segments: dict[Point, Segment], passed: Collection[str]) -> None:
         self._segments, self._passed = segments, passed
-        self._rounding = {point: Rounding(s.quantised[0]) for point, s in segments.items() if len(s.quantised) == 1}
+        self._rounding = {
+            point: Rounding(segment.quantised[0])
+            for point, segment in segments.items()
+            if len(segment.quantised) == 1 and segment.quantised[0].reader.role == "data"
+        }
         # Of each passed point in this pass: its values, and each row's variance over its mean square.
         self._carried: dict[Point, tuple[np.ndarray, np.ndarray | None]] = {}
         self.readings: dict[Layer, Reading] = {}

@@ -62,6 +62,10 @@ def block(name: str) -> str:
     return match[0] if match else ""
 
 
+def _is_of_shapes(port: Port) -> bool:
+    return port.node.role == "shape" and port.is_float
+
+
 def _segment(
     point: Point,
     cut: Mapping[Port, Point],
@@ -75,7 +79,8 @@ def _segment(
     modules = [node.module for node in nodes if node in fed and node.type not in _LAYOUT and node.module is not None]
     # A folded op belongs to a sibling of the module that it was given to.
     modules += [(node.module or "").rpartition(".")[0] for node in nodes if node.folded]
-    read = [weights[node] for node in nodes if node in weights]
+    tables = (table for node in nodes for table in upstream(node, _is_of_shapes) if table is not node)
+    read = [weights[node] for node in dict.fromkeys([*nodes, *tables]) if node in weights]
     quantised = tuple(weight for weight in read if weight.type.quantisation)
     operand = None
     if (

@@ -169,7 +169,9 @@ class Stage:
         wrong = (one for one in self.weights if one.status == "wrong" and one.name in reading.traits.weights)
         for weight in wrong:
             would_show = weight.wrong_share > 0.5 and (weight.error or 0) > precision.SIGMAS * verdict.limits.max()
-            if verdict.excess > 1 or not would_show:
+            # A norm or a bias takes part in every token, so none of its error is left for another input to show.
+            negligible = not weight.is_matrix and max(reading.own) <= F32_AGREEMENT
+            if verdict.excess > 1 or not (would_show or negligible):
                 return replace(verdict, weight=weight)
         return verdict
 

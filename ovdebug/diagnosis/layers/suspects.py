@@ -24,7 +24,7 @@ from ovdebug.diagnosis.layers.segments import role
 from ovdebug.graph.weight_check import WeightVerdict
 
 # A rounding error is at most half a step, which is this many times its standard deviation.
-HALF_STEP = math.sqrt(3)
+_HALF_STEP = math.sqrt(3)
 # Below this share of the predicted error, the weights are nearer to being the reference's own than to being rounded.
 SAME_WEIGHTS = 0.5
 # An error of half the signal's energy is no rounding, whatever the type.
@@ -65,7 +65,7 @@ def judge(readings: Sequence[Reading], settings: Sequence[Mapping[str, str]], sa
         if reading.explained and rounded:
             # The other side's arithmetic adds to the error, with a deviation of its limit over SIGMAS.
             floor = _ceiling(reading, settings, False, same_weights) / SIGMAS
-            verdicts.append(_against_prediction(reading, min(max(ratio or 1, 1), HALF_STEP), floor, siblings))
+            verdicts.append(_against_prediction(reading, min(max(ratio or 1, 1), _HALF_STEP), floor, siblings))
             continue
         limit = _ceiling(reading, settings, rounded, same_weights)
         if rounded and reading.traits.quantised > 1:
@@ -99,7 +99,7 @@ def _against_prediction(reading: Reading, scale: float, floor: float, siblings: 
         np.hypot(scale * np.array(figures), floor)
         for figures in (reading.explained, reading.largest_explained, reading.gain_explained)
     )
-    limits = np.maximum(HALF_STEP * explained, explained + SIGMAS * largest)
+    limits = np.maximum(_HALF_STEP * explained, explained + SIGMAS * largest)
     # Weights that round to zero shrink the output, by no more than the share of its energy that rounding moves.
     gain_limits = SIGMAS * along + explained**2
     phases = [phase for phase in (steps == 0, steps > 0) if phase.any()]

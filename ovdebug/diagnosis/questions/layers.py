@@ -5,12 +5,12 @@ from statistics import median
 
 import numpy as np
 
-from ovdebug.checks.precision import SIGMAS
+from ovdebug.checks.precision import CLEARLY_MORE, SIGMAS
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.layers.blame import grouped, keys, missing_modules
 from ovdebug.diagnosis.layers.segments import block
 from ovdebug.diagnosis.layers.stage import Stage
-from ovdebug.diagnosis.layers.suspects import HALF_STEP, Verdict, rms
+from ovdebug.diagnosis.layers.suspects import Verdict, rms
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.graph.ir import common_module
 from ovdebug.graph.weight_check import other_checkpoint
@@ -108,9 +108,9 @@ def _is_rounded_table(group: list[Verdict]) -> bool:
 
 
 def _healthy_level(stage: Stage, group: list[Verdict], innocent: set[str]) -> float:
-    """Of rounded weights, measure what an error does there that is as large as their rounding may be."""
+    """Of rounded weights, measure what an error does there that is clearly more than their rounding."""
     readings = [one.reading for one in group if one.reading.explained and stage.compressed]
-    shares = {one.key: min(HALF_STEP * rms(one.explained) / (rms(one.own) or 1), 1.0) for one in readings}
+    shares = {one.key: min(CLEARLY_MORE * rms(one.explained) / (rms(one.own) or 1), 1.0) for one in readings}
     if not shares:
         return stage.healthy_level
     return max(stage.healthy_level, stage.gap_undoing(innocent | keys(stage.suspects), shares).worst)

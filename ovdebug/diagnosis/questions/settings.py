@@ -34,7 +34,11 @@ def _ask_of_precision(inquiry: Inquiry) -> Iterator[Finding]:
     if inquiry.precision == "f32" or inquiry.excess(inquiry.gap) <= 1:
         return
     if (wide := inquiry.in_f32()) is not None and wide.gap.distance < inquiry.gap.distance / 2:
-        yield _finding(inquiry, PRECISION, inquiry.precision, "f32", wide, Rank.PRECISION)
+        # It may explain a layer that is off on the device, but not one that is off in f32.
+        is_broken = any(one.cause == "layer" and one.origin == "export" for one in inquiry.findings)
+        yield _finding(
+            inquiry, PRECISION, inquiry.precision, "f32", wide, Rank.SETTING if is_broken else Rank.PRECISION
+        )
 
 
 def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:

@@ -28,7 +28,7 @@ class ReplaySession:
         self._export, self._device, self._taps, self._hooks = export, device, taps, hooks
         self._sequence = 0
         self.conversation = Conversation()
-        self.run = Run("LLMPipeline", -1, export.name, device)
+        self.run = Run("LLMPipeline", -1, export.name, device, taps=list(taps))
 
     def build(self, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         device = self._device

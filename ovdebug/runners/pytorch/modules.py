@@ -21,7 +21,8 @@ class ModuleTaps:
         self.run, self.step, self.rows = run, 0, Rows()
         self._hooks = tuple(hooks)
         self._modules = {name: module for name, module in root.named_modules() if name}
-        self._patterns = [pattern for pattern in as_patterns(taps) if not pattern.startswith(KV_PREFIX)]
+        run.taps = list(as_patterns(taps))
+        self._patterns = [pattern for pattern in run.taps if not pattern.startswith(KV_PREFIX)]
         names = [name + suffix for name in self._modules for suffix in ("", ":1", INPUT_SUFFIX)]
         select(self._patterns, names, optional=EVERY_LAYER)
         self._specific = [pattern for pattern in self._patterns if pattern not in EVERY_LAYER]
