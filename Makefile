@@ -12,7 +12,9 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 demo: $(READY)
 	$(BIN)/ovdebug diagnose HuggingFaceTB/SmolLM2-135M-Instruct --weights int4 -p "Why is the sky blue?" || test $$? -eq 1
 
+# The tests start hundreds of processes, which would each compile the source where Python may not keep bytecode.
 test: $(READY)
+	$(BIN)/python -m compileall -q ovdebug
 	$(BIN)/python -m tests.models
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 

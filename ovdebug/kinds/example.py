@@ -43,5 +43,9 @@ class Example(Protocol):
     def gap(self, outputs: Sequence[np.ndarray], against: Sequence[np.ndarray] | None = None) -> Gap:
         """Compare outputs with the reference's, or with other outputs of the same model."""
 
+    def shortened(self, steps: int) -> "Example":
+        """Return it without the steps after these."""
+        ...
+
     def against_itself(self, lab: Lab, model: str) -> "Example":
         """Return the same input, with this model on the CPU at full precision as the reference."""

@@ -50,6 +50,9 @@ class PlainExample:
     def gap(self, outputs: Sequence[np.ndarray], against: Sequence[np.ndarray] | None = None) -> Gap:
         return Gap.of_outputs(outputs, self.expected if against is None else against)
 
+    def shortened(self, steps: int) -> "PlainExample":
+        return self
+
     def against_itself(self, lab: Lab, model: str) -> "PlainExample":
         workload = Workload.of("infer", inputs=self.inputs, outputs=self.names)
         trace = record_reference(lab, find_export(Path(model)), workload, EVERY_LAYER)

@@ -73,9 +73,8 @@ def test_a_text_encoder_pairs_with_its_source_also_as_int8(tmp_path):
     inputs = {"input_ids": ids, "attention_mask": (ids > 0).astype(int), "token_type_ids": ids * 0}
     models.compress(od.export(models.MINILM), tmp_path / "int8", mode=nncf.CompressWeightsMode.INT8_ASYM)
     broken = plants.scaled(tmp_path / "int8", tmp_path / "m", name := "encoder.layer.3.intermediate.dense", 1.1)
-    healthy, faulty = (
-        od.diagnose(one, inputs=inputs, reference=models.MINILM, **F32) for one in (tmp_path / "int8", broken)
-    )
+    healthy = od.diagnose(tmp_path / "int8", inputs=inputs, reference=models.MINILM, **F32)
+    faulty = od.diagnose(broken, inputs=inputs, reference=od.export(models.MINILM), **F32)
     assert said(healthy) == [("weight-compression", None, "compression", True)]
     assert said(faulty)[0] == ("layer", name, "export", True)
 

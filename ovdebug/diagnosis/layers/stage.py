@@ -1,6 +1,7 @@
 """One rung's look at the layers: the probe on a device, against a reference."""
 
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -87,6 +88,13 @@ class Stage:
         return self.example.gap(
             self.lab.compute(doing, replay_undoing, self.probe, passes, self._recording, cut, shares)
         )
+
+    def shortened(self, steps: int) -> "Stage":
+        """Return it with experiments of fewer steps, if those show the symptom."""
+        brief = copy(self)
+        brief.example = self.example.shortened(steps)
+        brief.gap = brief.example.gap(self.survey.outputs[: len(brief.example.outputs)])
+        return brief if brief.gap.worst > self.agreement else self
 
     @property
     def suspects(self) -> list[Verdict]:

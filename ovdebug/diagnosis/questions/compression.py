@@ -12,6 +12,9 @@ from ovdebug.diagnosis.layers.suspects import compression_ratio, rms
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.kinds.gap import TOLERABLE_LOSS
 
+# Every step's own errors have been judged. The experiment costs three more replays, so it takes only the first few.
+_STEPS = 8
+
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
     stage = inquiry.stages[0]
@@ -34,8 +37,8 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         evidence.append(
             f"{len(judged)} rounded weights were compared with the reference's: all are within half a step."
         )
-    proof = _test(stage, evidence) if stage.survey.complete else None
-    if proof and proof.after > proof.healthy and proof.after_control >= stage.gap.worst / 2 <= proof.after:
+    proof = _test(stage.shortened(_STEPS), evidence) if stage.survey.complete else None
+    if proof and proof.after > proof.healthy and proof.after_control >= proof.before / 2 <= proof.after:
         return  # Most of the gap is something else's.
     yield Finding(
         "weight-compression",
@@ -52,7 +55,8 @@ def _test(stage: Stage, evidence: list[str]) -> Proof:
     # What is left of the suspects here is constants that export has rounded along with the weights.
     rounded = keys(stage.rounded) | keys(stage.suspects)
     after, control = stage.gap_undoing(rounded), stage.gap_undoing(keys(stage.verdicts) - rounded)
-    evidence.append(f"With their own errors taken out: {after}. With those of every other op instead: {control}.")
+    extent = f" in the first {_STEPS} steps" * (stage.gap.kl is not None and len(stage.gap.distances) == _STEPS)
+    evidence.append(f"Without their own errors{extent}: {after}. Without those of every other op instead: {control}.")
     undoing, others = "taking the rounded weights' own errors out", "the same for every other op"
     return Proof.of_gaps(undoing, others, stage.gap, after, control, stage.agreement)
 

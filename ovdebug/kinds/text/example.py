@@ -97,6 +97,9 @@ class TextExample:
     def gap(self, outputs: Sequence[np.ndarray], against: Sequence[np.ndarray] | None = None) -> Gap:
         return Gap.of_logits(outputs, self.logits if against is None else against)
 
+    def shortened(self, steps: int) -> "TextExample":
+        return replace(self, tokens=self.tokens[:steps], text=None, logits=self.logits[:steps])
+
     def against_itself(self, lab: Lab, model: str) -> "TextExample":
         workload, doing = (
             Workload.of("generate", inputs=self.prompt_ids),
