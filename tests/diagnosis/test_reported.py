@@ -40,7 +40,7 @@ def awq(tiny, tmp_path_factory):
 
 
 def test_awqs_scales_cancel(precision, awq, tiny):
-    result = od.diagnose(awq, PROMPT, tiny, max_new_tokens=6, **precision)
+    result = od.diagnose(awq, STORY * 4, tiny, max_new_tokens=16, **precision)
     assert said(result.findings[0]) == ("weight-compression", None, True)
     assert any("the scales cancel" in note for note in result.notes)
 

@@ -79,7 +79,7 @@ class OwnError:
             for point, segment in segments.items()
             if len(segment.quantised) == 1 and segment.quantised[0].reader.role == "data"
         }
-        # Of each passed point in this pass: its values, and each row's variance over its mean square.
+        # Of each passed point in this pass: its values, and their variance by row.
         self._carried: dict[Point, tuple[np.ndarray, np.ndarray | None]] = {}
         self.readings: dict[Layer, Reading] = {}
 
@@ -89,9 +89,7 @@ class OwnError:
         # A matrix's rounding is predicted for each row that it multiplies.
         by_vector = point in self._rounding and self._rounding[point].is_matrix
         if key(point) in self._passed:
-            own = rows(values, point, one, by_vector)
-            variance = self._variance(known, point, own)
-            self._carried[point] = values, None if variance is None else variance.sum(axis=1) / np.vecdot(own, own)
+            self._carried[point] = values, self._variance(known, point, rows(values, point, one, by_vector))[0]
             return
         for index, (layer, expected) in enumerate(known.get(point, {}).items()):
             # A further name is judged against the one before. They differ when the IR lacks an op between them.
@@ -100,26 +98,37 @@ class OwnError:
                 self.readings[layer] = Reading(layer.name, key(point), module, traits)
             if expected.shape == values.shape:
                 actual, reference = (rows(side, point, one, by_vector) for side in (values, expected))
-                variance = None if index else self._variance(known, point, reference)
-                _add(self.readings[layer], one, actual, reference, variance)
+                predicted = (None, 0.0) if index else self._variance(known, point, reference)
+                _add(self.readings[layer], one, actual, reference, *predicted)
             values = expected
 
-    def _variance(self, known: Expected, point: Point, expected: np.ndarray) -> np.ndarray | None:
-        segment, variance = self._segments[point], None
-        if point in self._rounding:
+    def _variance(self, known: Expected, point: Point, expected: np.ndarray) -> tuple[np.ndarray | None, Any]:
+        """Return each value's variance, and for each row the largest part that one error puts into all its values."""
+        segment, rounding, variance, joint = self._segments[point], self._rounding.get(point), None, 0.0
+        if rounding:
             source = segment.operand
             operand = outermost(known[source]) if source in known and source else None
-            variance = self._rounding[point].variance(
+            variance = rounding.variance(
                 self._carried[source][0] if source in self._carried and source else operand, expected
             )
-        for share in (self._carried[source][1] for source in segment.sources if source in self._carried):
-            if share is not None and len(share) == len(expected):
-                inherited = (np.nan_to_num(share) * np.mean(np.square(expected), axis=1))[:, None]
-                variance = np.broadcast_to(inherited, expected.shape) + (0 if variance is None else variance)
-        return variance
+        for source in segment.sources:
+            values, carried = self._carried.get(source, (expected, None))
+            if carried is None or len(carried) != len(expected):
+                continue
+            values = values.reshape(carried.shape)
+            if rounding and source == segment.operand and (passed_on := rounding.passed_on(carried)):
+                inherited, joint = passed_on
+            elif segment.is_product and values.shape == expected.shape:
+                inherited = carried * np.square(np.where(values == 0, 0, expected / values))
+            else:
+                inherited = np.nan_to_num(carried.sum(axis=1) / np.vecdot(values, values))[:, None] * expected**2
+            variance = inherited + (0 if variance is None else variance)
+        return variance, joint
 
 
-def _add(reading: Reading, one: ForwardPass, actual: np.ndarray, expected: np.ndarray, variance: Any) -> None:
+def _add(
+    reading: Reading, one: ForwardPass, actual: np.ndarray, expected: np.ndarray, variance: Any, joint: Any
+) -> None:
     # A prediction has each channel's variance, so there the huge ones need no setting aside.
     own = row_errors(actual, expected) if variance is None else relative(*difference(actual, expected))
     error, expected = difference(actual, expected)
@@ -137,8 +146,8 @@ def _add(reading: Reading, one: ForwardPass, actual: np.ndarray, expected: np.nd
     reading.gain += (np.vecdot(error, expected) / size).tolist()
     if variance is not None:
         reading.explained += np.sqrt(variance.sum(axis=1) / size).tolist()
-        reading.largest_explained += np.sqrt(variance.max(axis=1) / size).tolist()
-        reading.gain_explained += (np.sqrt(np.vecdot(variance * expected, expected)) / size).tolist()
+        reading.largest_explained += np.sqrt(np.maximum(variance.max(axis=1), joint) / size).tolist()
+        reading.gain_explained += (np.sqrt(np.vecdot(variance * expected, expected) + joint * size) / size).tolist()
         channels = np.stack([(error * error).sum(axis=0), variance.sum(axis=0)])
         reading.channels = channels if reading.channels is None else reading.channels + channels
 

@@ -1,5 +1,7 @@
 """The error that rounding a weight must cause, predicted from its scales and the values that it multiplies."""
 
+from functools import cached_property
+
 import numpy as np
 
 from ovdebug.graph.weights import Weight
@@ -13,6 +15,7 @@ class Rounding:
     """A stored value is off by up to half a step, evenly, which is a variance of step² / 12."""
 
     def __init__(self, weight: Weight) -> None:
+        self._weight = weight
         self._storage = element_type(weight.type.storage)
         steps = weight.steps() if weight.reader.type == "MatMul" else None
         self._variances = None if steps is None else (steps.T * _SPACING.get(self._storage.name, 1.0)) ** 2 / 12
@@ -32,3 +35,17 @@ class Rounding:
             return None
         groups = operand.reshape(len(expected), len(self._variances), -1)
         return np.einsum("tgi,tgi->tg", groups, groups) @ self._variances
+
+    def passed_on(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+        """Return what the matrix makes of its operand's variance: each output's, and each row's largest single part."""
+        if self._variances is None or len((sizes := self._sizes)[0]) != variance.shape[1]:
+            return None
+        parts = variance * sizes[0]
+        return np.outer(parts.sum(axis=1), sizes[1]), parts.max(axis=1)
+
+    @cached_property
+    def _sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """The sum of the squares that each input meets, and each output's share of them all."""
+        squares = np.square(self._weight.dequantise())
+        squares = squares.T if self._weight.is_transposed else squares
+        return squares.sum(axis=0), squares.sum(axis=1) / squares.sum()

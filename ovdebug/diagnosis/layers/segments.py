@@ -37,6 +37,8 @@ class Segment:
     scaled_by: tuple[Point, ...]
     # The names of its matrices, norms and biases.
     weights: tuple[str, ...]
+    # Whether it only multiplies value by value, as a gate does.
+    is_product: bool
 
 
 def find_segments(graph: Graph, points: Collection[Point]) -> dict[Point, Segment]:
@@ -112,4 +114,5 @@ def _segment(
         tuple({cut[port]: None for node in nodes for port in node.inputs if port in cut}),
         tuple(cut[port] for port in reached if port in cut and port != point.port),
         (*(weight.name for weight in read), *(vectors[node] for node in nodes if node in vectors)),
+        types <= {"Multiply", "Convert"},
     )
