@@ -16,8 +16,8 @@ from tests.models import F32, PROMPT
 
 def prefix_cache_ignores_the_adapter(work):
     model = od.export(models.SMOLLM)
-    adapter = genai.Adapter(models.lora(work / "lora.safetensors", model, 0.2))
     with od.capture(work / "case"):
+        adapter = genai.Adapter(models.lora(work / "lora.safetensors", model, 0.2))
         pipe = scripts.llm(model, adapters=genai.AdapterConfig(adapter))
         for config in (genai.AdapterConfig(adapter), genai.AdapterConfig()):
             pipe.generate(scripts.LONG + PROMPT, max_new_tokens=8, adapters=config)

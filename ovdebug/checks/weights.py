@@ -70,7 +70,8 @@ def misfit(stored: Rounded, source: np.ndarray, slack: np.ndarray | float = 0.0)
             gap = np.abs(ours - theirs)
             errors, sizes = errors + float(np.vdot(gap, gap)), sizes + float(np.vdot(theirs, theirs))
             given = slack if isinstance(slack, float) else np.broadcast_to(slack, source.shape)[rows]
-            count += int(np.count_nonzero(~(gap <= _allowed(stored, rows, theirs) + given) & (ours != theirs)))
+            # The true source may be nearest to another level, so its slack counts there and back.
+            count += int(np.count_nonzero(~(gap <= _allowed(stored, rows, theirs) + 2 * given) & (ours != theirs)))
     error = math.sqrt(errors / sizes) if sizes else math.inf if errors else 0.0
     return Misfit(count, source.size, error)
 

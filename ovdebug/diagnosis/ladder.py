@@ -39,7 +39,7 @@ class Ladder:
                 # Among single ops, a mask's -Inf goes no further.
                 inquiry.notes.append(f"{first.name} holds NaN or Inf, which does not reach the outputs.")
                 stage.survey = replace(stage.survey, non_finite=None)
-            inquiry.findings += [*layers.ask(stage), *cache.ask(stage), *overflow.ask(inquiry, stage)]
+            inquiry.findings += [*cache.ask_beside(stage, [*layers.ask(stage)]), *overflow.ask(inquiry, stage)]
         for ask in (settings.ask, overflow.ask_of_headroom, compression.ask, remainder.ask):
             inquiry.findings += ask(inquiry)
         findings = sorted(inquiry.findings, key=lambda finding: finding.rank)

@@ -31,11 +31,13 @@ class TextSubject:
     numbers: tuple[int, ...] | None = None
     captured: tuple[Entry, ...] = ()
     built: Entry | None = None
-    # Whether the replay is the script's run with nothing changed or left out, and the precisions that that run had.
+    # Whether the replay is the script's run with nothing changed, and the precisions that that run had.
     is_exact: bool = False
     captured_types: tuple[str, ...] = ()
     # The one call to judge.
     only: int | None = None
+    # What the script used and the replay lacks.
+    omitted: tuple[str, ...] = ()
 
     @property
     def is_case(self) -> bool:
@@ -74,7 +76,7 @@ def case_subjects(
         if only is not None and calls[place := one.workload.asking[one.numbers.index(only)]].method == "generate":
             calls = calls[: place + 1]
         unchecked += [f"Not replayed: {listing(list(dict.fromkeys(one.omitted)), 20)}."] if one.omitted else []
-        is_exact = not (one.omitted or device or properties or emulate)
+        is_exact = not (device or properties or emulate)
         own = () if "INFERENCE_PRECISION_HINT" in setup.properties else types
         subjects.append(
             TextSubject(
@@ -86,6 +88,7 @@ def case_subjects(
                 is_exact,
                 own,
                 only,
+                tuple(dict.fromkeys(one.omitted)),
             )
         )
     if not subjects:

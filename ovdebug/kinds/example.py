@@ -43,9 +43,11 @@ class Example(Protocol):
     def gap(self, outputs: Sequence[np.ndarray], against: Sequence[np.ndarray] | None = None) -> Gap:
         """Compare outputs with the reference's, or with other outputs of the same model."""
 
+    def expecting(self, outputs: list[np.ndarray]) -> "Example":
+        """Return it with these in place of the reference's outputs."""
+
     def shortened(self, steps: int) -> "Example":
         """Return it without the steps after these."""
-        ...
 
     def against_itself(self, lab: Lab, model: str) -> "Example":
         """Return the same input, with this model on the CPU at full precision as the reference."""

@@ -50,6 +50,9 @@ class PlainExample:
     def gap(self, outputs: Sequence[np.ndarray], against: Sequence[np.ndarray] | None = None) -> Gap:
         return Gap.of_outputs(outputs, self.expected if against is None else against)
 
+    def expecting(self, outputs: list[np.ndarray]) -> "PlainExample":
+        return PlainExample(self.inputs, self.names, self.reference, [*outputs])
+
     def shortened(self, steps: int) -> "PlainExample":
         return self
 

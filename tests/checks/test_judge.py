@@ -87,6 +87,11 @@ def test_the_limits_come_from_what_either_run_records(ours, basis):
     assert {judge_of(*sides, ({}, {}), True, None, None).basis for sides in (runs, runs[::-1])} == {basis}
 
 
+def test_a_source_that_is_known_only_roughly_may_be_nearest_to_the_other_level():
+    stored = Rounded(View.of_array(np.uint8([[3, 3]])), np.float32([[1]]))
+    assert misfit(stored, np.float32([[3.58, 3.7]]), 0.1).count == 1
+
+
 def test_two_runs_that_round_alike_are_held_to_the_tightest_limit():
     def run(processor):
         return Run("stepper", properties={"INFERENCE_PRECISION_HINT": "bf16"}, build={"processor": processor})

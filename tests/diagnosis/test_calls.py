@@ -180,6 +180,14 @@ def test_a_reply_that_the_replay_does_not_give_is_not_called_healthy(tiny, tmp_p
     assert (finding.cause, finding.summary) == ("unknown", "the script got another reply than its replay gives")
 
 
+def test_an_adapter_that_the_case_lacks_does_not_leave_it_healthy(tiny, tmp_path):
+    adapter = genai.Adapter(models.lora(tmp_path / "lora.safetensors", tiny))
+    with od.capture(tmp_path / "case"):
+        llm(tiny, adapters=genai.AdapterConfig(adapter), **F32).generate(PROMPT, max_new_tokens=6)
+    [finding] = od.diagnose(tmp_path / "case", max_new_tokens=1).findings
+    assert (finding.cause, "The replay lacks adapters" in finding.evidence[-1]) == ("unknown", True)
+
+
 def test_a_call_that_fails_only_after_another_names_that(tiny, tmp_path):
     """With SDPA, GenAI stays in a chat after a ChatHistory, and then refuses a text."""
     with od.capture(tmp_path / "case"), pytest.raises(RuntimeError):

@@ -103,13 +103,19 @@ def test_an_overflow_that_is_harmless_in_f32_is_predicted_and_then_reproduced(ti
     assert (said(emulated)[0], emulated.first_divergent_step) == (("overflow", UP, True), 0)
 
 
-def test_a_corrupt_cache_is_a_fault_of_state(tiny, tiny_reference, tmp_path):
-    broken = plants.edit_graph(tiny, tmp_path / "m", plants.corrupt_cache(1, 0.5))
-    assert said(diagnose(broken, tiny_reference, ATTENTION_BACKEND="SDPA"))[0] == (
-        "state",
-        "model.layers.1.self_attn",
-        True,
+@pytest.mark.parametrize(("weights", "factor"), [("fp32", 0.5), ("int4", 0.9)])
+def test_a_corrupt_cache_is_a_fault_of_state(weights, factor, tiny_reference, tmp_path):
+    broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", plants.corrupt_cache(1, factor))
+    found = said(diagnose(broken, tiny_reference, ATTENTION_BACKEND="SDPA"))
+    assert found[0] == ("state", "model.layers.1.self_attn", True)
+    assert "layer" not in [cause for cause, *_ in found]
+
+
+def test_coarse_weights_do_not_hide_a_coarse_cache(precision):
+    result = od.diagnose(
+        models.tiny("phi3", "int4"), PROMPT, models.tiny("phi3"), max_new_tokens=6, KV_CACHE_PRECISION="u4", **precision
     )
+    assert said(result)[0] == ("runtime-setting", "KV_CACHE_PRECISION", True)
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from ovdebug.kinds.text.requests import Request, answers, requests, with_setting
 from ovdebug.runners.devices import is_npu, unquantised
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import NEUTRAL, settings_text
-from ovdebug.text import first_difference
+from ovdebug.text import first_difference, listing
 
 # What changes a beam's score, or a reply's shape, beyond the settings that choose tokens.
 _SHAPING = ("num_beam_groups", "diversity_penalty", "no_repeat_ngram_size", "echo")
@@ -202,6 +202,10 @@ class CallsRung:
         if finding is None:
             why = "they part in a near tie" if is_greedy else "a tie or the random numbers may be why"
             self.unchecked.append(f"{self._name(request)} gave the script another reply than its replay; {why}.")
+        elif self.subject.omitted:
+            evidence = (*finding.evidence, f"The replay lacks {listing(self.subject.omitted)}.")
+            advice = "Make it from a path, and after the capture has begun. `ovdebug capture` sees the whole script."
+            finding = replace(finding, evidence=evidence, advice=advice)
         return finding and replace(finding, call=self.subject.number(request.call))
 
     def _explain(self, judge: Judge, attempt: Attempt, request: Request, symptom: Symptom) -> Finding:

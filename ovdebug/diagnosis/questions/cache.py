@@ -1,6 +1,7 @@
 """Does decoding from the cache give what reading the whole sequence again gives?"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,7 +15,16 @@ from ovdebug.runners.devices import is_npu
 from ovdebug.runners.probe import ForwardPass
 
 
-def ask(stage: Stage) -> Iterator[Finding]:
+def ask_beside(stage: Stage, layers: list[Finding]) -> list[Finding]:
+    """Add to the findings on layers. A module that is wrong only where it reads the cache is this same fault."""
+    if (state := next(_ask(stage), None)) is None:
+        return layers
+    if (same := next((one for one in layers if one.layer and one.layer == state.layer), None)) and not state.confirmed:
+        state = replace(state, evidence=(*state.evidence, *same.evidence), proof=same.proof)
+    return [*(one for one in layers if one is not same), state]
+
+
+def _ask(stage: Stage) -> Iterator[Finding]:
     example = stage.example
     if not isinstance(example, TextExample) or not stage.gap.finite or is_npu(stage.probe.device):
         return

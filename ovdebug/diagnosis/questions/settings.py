@@ -19,6 +19,8 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         yield from _ask_of_quantising(inquiry)
     elif inquiry.found("layer", "state") and inquiry.run.backend == "PA" and _is_far_worse(inquiry, floor, gap):
         inquiry.notes.append(f"Layers were measured with SDPA: {floor}. Your paged attention is less affected: {gap}.")
+    elif inquiry.stages[0].compressed:
+        yield from _ask_against_the_same_weights(inquiry)
 
 
 def _worse(inquiry: Inquiry, gap: Gap, than: Gap) -> bool:
@@ -83,6 +85,19 @@ def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:
         evidence, fix = (*finding.evidence, f"With {every}: {together.gap}."), {"properties": exact}
         finding = replace(finding, evidence=evidence, advice=f"Pass {every}.", proof=inquiry.proof(together), fix=fix)
     yield finding
+
+
+def _ask_against_the_same_weights(inquiry: Inquiry) -> Iterator[Finding]:
+    """Coarse weights hide what a setting costs, until both sides have them."""
+    own = replace(inquiry, example=inquiry.example.expecting(inquiry.outputs_in_f32))
+    if own.gap.worst <= own.allowance or not _worse(own, own.gap, own.floor):
+        return
+    for finding in _ask_of_quantising(own):
+        if finding.confirmed:
+            evidence = (*finding.evidence, "These are against the same weights in f32, whose own error is larger.")
+            yield replace(
+                finding, evidence=evidence, rank=Rank.SETTING if finding.origin == "application" else Rank.MINOR
+            )
 
 
 def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:

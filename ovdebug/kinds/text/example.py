@@ -97,6 +97,9 @@ class TextExample:
     def gap(self, outputs: Sequence[np.ndarray], against: Sequence[np.ndarray] | None = None) -> Gap:
         return Gap.of_logits(outputs, self.logits if against is None else against)
 
+    def expecting(self, outputs: list[np.ndarray]) -> "TextExample":
+        return replace(self, logits=outputs)
+
     def shortened(self, steps: int) -> "TextExample":
         return replace(self, tokens=self.tokens[:steps], text=None, logits=self.logits[:steps])
 
