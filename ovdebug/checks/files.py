@@ -34,7 +34,10 @@ def compare_stored(
     if rtol is None and atol is None and _are_whole(a, expected):
         return compare_views(a.view, expected.view, Tolerance(0.0, 0.0, "whole numbers in text"))
     texts = [side.rounding for side in (a, expected) if side.rounding]
-    return compare_views(a.view, expected.view, choose_tolerance(typed[0], typed[-1], rtol, atol, texts))
+    result = compare_views(a.view, expected.view, choose_tolerance(typed[0], typed[-1], rtol, atol, texts))
+    if rtol is None and atol is None and result and result.max_abs >= 1 and _whole_ones_differ(a, expected):
+        return compare_views(a.view, expected.view, Tolerance(0.0, 0.5, "whole numbers in text"))
+    return result
 
 
 def compare_recorded(actual: View, recorded: View, *, rtol: float | None, atol: float | None) -> Comparison:
@@ -50,18 +53,35 @@ def compare_recorded(actual: View, recorded: View, *, rtol: float | None, atol: 
 
 def _are_whole(*sides: Stored) -> bool:
     """Whether a file without a type holds whole numbers, such as ids, to their last digit, and its partner does too."""
-    if all(side.has_type for side in sides) or all(side.view.element.kind != "float" for side in sides):
+    return _may_be_ids(*sides) and all(
+        (_whole(side, values) | ~np.isfinite(values)).all()
+        for side in sides
+        if side.view.element.kind == "float"
+        for values in side.view.chunks()
+    )
+
+
+def _whole_ones_differ(actual: Stored, expected: Stored) -> bool:
+    """Whether a table of ids and fractions differs in an id."""
+    pieces = zip(actual.view.chunks(), expected.view.chunks(), strict=True)
+    return _may_be_ids(actual, expected) and any(
+        (_whole(actual, a) & _whole(expected, e) & (a != e)).any() for a, e in pieces
+    )
+
+
+def _may_be_ids(*sides: Stored) -> bool:
+    elements = [side.view.element for side in sides]
+    if all(side.has_type for side in sides) or all(element.kind != "float" for element in elements):
         return False
-    for side in sides:
-        element = side.view.element
-        if element.kind == "string" or (element.kind == "float" and element.bits < 32):
-            return False
-        # Beyond this, a float or its text no longer tells neighbours apart.
-        largest = 0.5 / max(side.rounding.rtol if side.rounding else 0.0, unit(element.name))
-        for values in side.view.chunks() if element.kind == "float" else ():
-            if not ((values == np.trunc(values)) & (np.abs(values) <= 2 * largest)).all():
-                return False
-    return True
+    return not any(one.kind == "string" or (one.kind == "float" and one.bits < 32) for one in elements)
+
+
+def _whole(side: Stored, values: np.ndarray) -> np.ndarray:
+    if side.view.element.kind != "float":
+        return np.ones(values.shape, bool)
+    # Beyond this, a float or its text no longer tells neighbours apart.
+    largest = 1 / max(side.rounding.rtol if side.rounding else 0.0, unit(side.view.element.name))
+    return (values == np.trunc(values)) & (np.abs(values) <= largest)
 
 
 def open_pair(actual: Opener, expected: Opener) -> tuple[Stored, Stored]:

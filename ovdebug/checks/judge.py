@@ -7,7 +7,7 @@ import numpy as np
 
 from ovdebug.checks.comparison import Comparison, compare_views
 from ovdebug.checks.files import compare_stored
-from ovdebug.checks.logits import logit_error
+from ovdebug.checks.logits import LogitError, logit_error
 from ovdebug.checks.precision import LEAST_NOISE, output_limit, token_limit, unit
 from ovdebug.checks.rows import ordinary, row_errors
 from ovdebug.checks.tolerance import Tolerance
@@ -59,17 +59,25 @@ class Judge:
         judge = self._widened(a, e)
         return judge._of_logits(a, e) if is_logits(name) and a.shape else judge._of_rows(a, e, _is_head(name))
 
-    def statistics(self, actual: Statistics, expected: Statistics) -> Comparison:
+    def statistics(self, name: str, actual: Statistics, expected: Statistics) -> Comparison:
         """Compare the minimum, maximum, mean and spread of two tensors, which is all that a statistics trace has."""
         figures = [np.array([one.min, one.max, one.mean, one.std], dtype=np.float64) for one in (actual, expected)]
         slack = 0.0 if isinstance(expected.min, int) else token_limit(self.noise)
+        problem = None
+        if is_logits(name) and not self._by_value and actual.std and expected.std:
+            # As far as these figures can judge a distribution: a shift is no error, and the spread shows a temperature.
+            offset = abs(figures[1][2]) / expected.std
+            figures = [one - one[2] * np.array([1, 1, 1, 0]) for one in figures]
+            error = LogitError(0, 0, 0, 0, actual.std / expected.std - 1, True, expected.std, offset)
+            problem = str(error) if error.size > output_limit(self.noise) else None
+            slack *= 1 + offset / output_limit(1)
         tolerance = Tolerance(
             slack if self.rtol is None else self.rtol,
             slack * (expected.std or 0.0) if self.atol is None else self.atol,
             "of min, max, mean and std",
         )
         result = compare_views(View.of_array(figures[0]), View.of_array(figures[1]), tolerance)
-        result = replace(result, hint=None, shared_nans=min(actual.nan, expected.nan))
+        result = replace(result, problem=problem, hint=None, shared_nans=min(actual.nan, expected.nan))
         for count in ("size", "nan", "inf"):
             if (a := getattr(actual, count)) != (e := getattr(expected, count)):
                 return replace(result, problem=f"the {count} counts differ: act has {a}, ref has {e}")

@@ -14,6 +14,8 @@ _PIECE = 1 << 18
 # Export may pass a weight through f16, and keeps scales in it.
 _ON_THE_WAY = 2 * unit("f16")
 _SMALLEST_F16 = 2.0**-24
+# Some quantisers give up one bit of their range, which doubles the error. None gives up two.
+_WASTEFUL = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,14 +38,33 @@ class Rounded:
         width = self.codes.size // self.codes.shape[0]
         return self.codes.flat(start * width, stop * width).astype(np.float32).reshape(-1, *self.codes.shape[1:])
 
-    def steps(self) -> np.ndarray:
-        """Return the largest distance to a neighbouring level, in a shape that broadcasts over the codes."""
-        element = self.codes.element
-        if element.kind == "integer":
-            return np.abs(self.part(self.scale, slice(None), 1))
-        if element.name == "nf4":
-            return np.abs(self.part(self.scale, slice(None), 1)) * np.diff(NF4_VALUES).max()
-        return 2 * unit(element.name) * np.abs(self.values())
+    def cells(self, rows: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """Return the least and the greatest source that each value can be rounded from. The outermost levels clip."""
+        element, levels = self.codes.element, self.levels(rows)
+        scale, zero_point = self.part(self.scale, rows, 1), self.part(self.zero_point, rows, 0)
+        values = (levels - zero_point) * scale
+        if not self.is_quantised:
+            # OpenVINO rounds to bf16 a whole step off at times.
+            half = 2 * unit(element.name) * np.abs(values) * (2 if element.bits > 16 else 1)
+            half += _SMALLEST_F16 if element.name == "f16" else 0.0
+            return values - half, values + half
+        edges = _edges(element)
+        at = (
+            (levels - element.limits[0]).astype(np.int16)
+            if element.kind == "integer"
+            else edges.searchsorted(levels) - 1
+        )
+        ends = [np.where(scale == 0, 0, (edges.take(at + side, mode="clip") - zero_point) * scale) for side in (0, 1)]
+        # A scale that was rounded after the codes were chosen moves every level.
+        moved = _ON_THE_WAY * (np.abs(values) + np.abs(scale)) + _SMALLEST_F16 * (np.abs(levels - zero_point) + 1)
+        return np.minimum(*ends) - moved, np.maximum(*ends) + moved
+
+    def least_error(self, source: np.ndarray) -> float:
+        """Return the squared error that a source keeps if each group's levels just span it."""
+        element, shape = self.codes.element, (1,) * source.ndim if self.scale is None else self.scale.shape
+        grouped = tuple(axis for axis, size in enumerate(shape) if size == 1)
+        largest = np.maximum(source.max(axis=grouped), -source.min(axis=grouped)).astype(np.float32)
+        return float(np.mean(np.square(2 * largest / (2**element.bits - 1)))) / 12 * source.size
 
     @staticmethod
     def part(values: np.ndarray | None, rows: slice, default: float) -> np.ndarray:
@@ -52,64 +73,76 @@ class Rounded:
 
 @dataclass(frozen=True, slots=True)
 class Misfit:
-    """How many values are not the source's, rounded, and the relative L2 error of all."""
+    """How many values are not the source's, rounded, and the relative L2 error of all.
+
+    `waste` is that error over the one of scales that fit the source.
+    """
 
     count: int
     size: int
     error: float
+    waste: float
+
+    @property
+    def is_wasteful(self) -> bool:
+        """Whether the scales are so coarse, or clip so much, that rounding to them excuses nothing."""
+        return self.waste > _WASTEFUL
 
 
 def misfit(stored: Rounded, source: np.ndarray, slack: np.ndarray | float = 0.0) -> Misfit:
     """Compare with a source in the shape of the codes, whose own values are known only to within `slack`."""
-    count, errors, sizes = 0, 0.0, 0.0
+    count, errors, sizes, unsure = 0, 0.0, 0.0, 0.0
     piece = max(_PIECE * len(source) // source.size, 1)
     with np.errstate(all="ignore"):
         for start in range(0, len(source), piece):
             rows = slice(start, start + piece)
             theirs, ours = source[rows].astype(np.float32), stored.values(rows)
-            gap = np.abs(ours - theirs)
+            gap = ours - theirs
             errors, sizes = errors + float(np.vdot(gap, gap)), sizes + float(np.vdot(theirs, theirs))
+            if not gap.any():
+                continue
             given = slack if isinstance(slack, float) else np.broadcast_to(slack, source.shape)[rows]
-            # The true source may be nearest to another level, so its slack counts there and back.
-            count += int(np.count_nonzero(~(gap <= _allowed(stored, rows, theirs) + 2 * given) & (ours != theirs)))
+            low, high = stored.cells(rows)
+            count += int(np.count_nonzero(~((low - given <= theirs) & (theirs <= high + given)) & (ours != theirs)))
+            unsure += float(np.square(np.minimum(given, np.abs(gap))).sum())
+        least = 0.0
+        if stored.is_quantised:
+            floating = 0.0 if stored.codes.element.kind == "integer" else unit(stored.codes.element.name) ** 2 * sizes
+            least = max(stored.least_error(source), floating) + unsure
     error = math.sqrt(errors / sizes) if sizes else math.inf if errors else 0.0
-    return Misfit(count, source.size, error)
+    return Misfit(count, source.size, error, math.sqrt(errors / least) if least else 0.0)
 
 
-def row_factors(ours: np.ndarray, source: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the factor that best turns each row of a source into ours, and how far rounding may have moved it."""
+def gain(ours: np.ndarray, source: np.ndarray) -> tuple[float, float]:
+    """Return the factor that best turns a source into ours, and how far from 1 its other errors may take that."""
+    a, e = ours.astype(np.float64).ravel(), source.astype(np.float64).ravel()
     with np.errstate(all="ignore"):
-        a, e = ours.astype(np.float64), source.astype(np.float64)
-        sizes = np.vecdot(e, e)
-        factors = np.where(sizes > 0, np.vecdot(a, e) / sizes, 1.0)
-        # A rounding error is spread evenly over a step, which is a variance of step² / 12.
-        spread = np.sqrt(np.vecdot(e * e, np.square(steps, dtype=np.float64) / 12)) / sizes
-    return factors, np.nan_to_num(SIGMAS * spread, nan=0.0) + SIGMAS * unit("f32")
+        factor = (a @ e) / (e @ e)
+        rest = np.linalg.norm(a - factor * e) / np.linalg.norm(a)
+    # Values that round to zero or are clipped shrink a matrix, by no more than the share of its energy that they move.
+    return float(factor), float(SIGMAS * rest / math.sqrt(e.size) + 2 * rest**2)
 
 
-def _allowed(stored: Rounded, rows: slice, source: np.ndarray) -> np.ndarray:
-    """Return the distance to the nearest level, which is over half a step only where a value is clipped."""
-    element = stored.codes.element
-    if not stored.is_quantised:
-        # OpenVINO rounds to bf16 a whole step off at times.
-        smallest = _SMALLEST_F16 if element.name == "f16" else 0.0
-        return 2 * unit(element.name) * np.abs(source) * (2 if element.bits > 16 else 1) + smallest
-    scale, zero_point = stored.part(stored.scale, rows, 1), stored.part(stored.zero_point, rows, 0)
-    wanted = source / scale + zero_point
-    if element.kind == "integer":
-        nearest = np.clip(np.rint(wanted), *element.limits)
-    else:
-        levels = _levels(element)
-        nearest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, wanted)]
-    distance = np.where(scale == 0, 0, np.abs((nearest - wanted) * scale))
-    # A scale that was rounded after the codes were chosen moves every level, and may have made the other one nearer.
-    moved = _ON_THE_WAY * np.abs(source) + _SMALLEST_F16 * np.abs(nearest - zero_point)
-    return distance + 2 * moved + _ON_THE_WAY * np.abs(scale)
+def row_factors(low: np.ndarray, high: np.ndarray, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the least and greatest factor that puts each row of a source into its cells. They cross if none does."""
+    with np.errstate(all="ignore"):
+        ends = low / source.astype(np.float64), high / source.astype(np.float64)
+    least, greatest = (
+        np.where(source == 0, -np.inf, np.minimum(*ends)),
+        np.where(source == 0, np.inf, np.maximum(*ends)),
+    )
+    is_zero = ~source.any(axis=1)
+    return np.where(is_zero, 1.0, least.max(axis=1)), np.where(is_zero, 1.0, greatest.min(axis=1))
 
 
 @cache
-def _levels(element: ElementType) -> np.ndarray:
-    if element.name == "nf4":
-        return NF4_VALUES
-    values = np.arange(2**element.bits, dtype=np.uint8).view(element.dtype).astype(np.float32)
-    return np.unique(values[np.isfinite(values)])
+def _edges(element: ElementType) -> np.ndarray:
+    """Return where one level's cell ends and the next begins."""
+    if element.kind == "integer":
+        levels = np.arange(element.limits[0], element.limits[1] + 1)
+    elif element.name == "nf4":
+        levels = NF4_VALUES
+    else:
+        values = np.arange(2**element.bits, dtype=np.uint8).view(element.dtype).astype(np.float32)
+        levels = np.unique(values[np.isfinite(values)])
+    return np.array([-np.inf, *(levels[1:] + levels[:-1]) / 2, np.inf], np.float32)

@@ -98,15 +98,15 @@ def _compare_weights(export: "Export", pattern: str, reference: str | None, part
     from ovdebug.graph.weights import find_vectors, find_weights
     from ovdebug.models.references import resolve_reference
     from ovdebug.report.weights import weights_document, weights_text
-    from ovdebug.traces.patterns import select
+    from ovdebug.traces.patterns import matches, select
 
     if (reference := reference or export.hub_id) is None:
         raise OvdebugError("A pattern compares weights with their source. Add --reference REF, or name one layer.")
     graph = Graph.read(export.xml)
-    chosen = {*select(pattern, [*find_weights(graph), *find_vectors(graph)])}
+    select(pattern, [*find_weights(graph), *find_vectors(graph)])
     with progress() as doing:
         doing(f"Comparing the weights with those of {reference}")
-        verdicts = compare_weights(graph, Originals(resolve_reference(reference)), chosen.__contains__)
+        verdicts = compare_weights(graph, Originals(resolve_reference(reference)), lambda x: matches(x, [pattern]))
     if all(one.status == "unknown" for one in verdicts):
         raise OvdebugError(f"Nothing was compared: {reference} has none of these weights. Give this model's source.")
     document = weights_document(verdicts, partial)

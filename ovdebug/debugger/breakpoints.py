@@ -9,7 +9,7 @@ from ovdebug.debugger.references import Reference
 from ovdebug.debugger.timeline import Timeline
 from ovdebug.errors import OvdebugError
 from ovdebug.runners.step import Step
-from ovdebug.text import counted
+from ovdebug.text import counted, listing
 from ovdebug.tokens.logits import best_token
 
 KINDS = ("step", "token", "text", "nan", "inf", "margin", "mismatch", "divergence")
@@ -41,7 +41,7 @@ def parse_breakpoint(text: str, timeline: Timeline, reference: Reference) -> Bre
             return Breakpoint(text, lambda step: None if step.margin >= limit else f"the margin is {step.margin:.3g}")
         case ["mismatch", *pattern]:
             names = timeline.resolve(unquoted(pattern[0])) if pattern else None
-            return Breakpoint(text, lambda _: _mismatch(names or timeline.names, timeline, reference))
+            return Breakpoint(text, lambda _: _mismatch(names, timeline, reference))
         case ["divergence"]:
             return Breakpoint(text, lambda step: _divergence(step, timeline, reference))
     raise OvdebugError(
@@ -72,9 +72,11 @@ def _completes(wanted: str, step: Step, timeline: Timeline) -> bool:
     return bool(step.text) and wanted in reply[-(len(step.text) + len(wanted) - 1) :]
 
 
-def _mismatch(names: list[str], timeline: Timeline, reference: Reference) -> str | None:
-    results = reference.compare(timeline.stepper.run, timeline.fed, timeline.tensors(names))
+def _mismatch(names: list[str] | None, timeline: Timeline, reference: Reference) -> str | None:
+    results = reference.compare(timeline.stepper.run, timeline.fed, timeline.tensors(names or timeline.names))
     if not (wrong := [name for name, result in results.items() if not result.comparison]):
+        if lacking := [name for name in names or () if name not in results]:
+            raise OvdebugError(f"{reference.name} has no {listing(lacking, 3)}. Name only what it has.")
         return None
     count = f"{len(wrong)} of {counted(len(results), 'tensor')}"
     return f"{count} differ, first {wrong[0]}: {results[wrong[0]].comparison.summary}"

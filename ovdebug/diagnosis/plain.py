@@ -67,5 +67,7 @@ def _ask_of_outputs(inquiry: Inquiry, example: PlainExample) -> Iterator[Finding
             evidence = (f"It is {list(ours.shape)}, and the reference's is {list(theirs.shape)}.",)
             advice = "Check that the reference is the model that this one was exported from."
             yield Finding("unknown", f"the output {name} has another shape", evidence, advice, rank=Rank.SYMPTOM)
+        elif ours.dtype.kind == "f" and ours.size and np.isinf(ours).all() and inquiry.gap.finite:
+            inquiry.gaps.append(f"The output {name} is all Inf on both sides, which compares nothing.")
         elif ours.dtype.kind == "f" and np.isinf(ours).any() and inquiry.gap.finite:
             inquiry.notes.append(f"The output {name} holds Inf, as the reference's does.")

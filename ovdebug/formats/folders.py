@@ -15,6 +15,11 @@ _STEP_SUFFIX = re.compile(r"(.+)[._-]step[_-]?(\d+)", re.IGNORECASE)
 _ARCHIVES = (".npz", ".safetensors", ".pt", ".pth", ".json")
 _RUN_FOLDER = re.compile(r"run(0|[1-9]\d{0,4})")
 _DOCUMENTS = (".md", ".rst", ".log", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".py", ".sh", ".bat", ".xml", ".html")
+# A configuration may list an id or two. A log begins with words or a time.
+_VALUES = {
+    ".json": re.compile(r"^\s*\[[\s\[]*-?\d|\[\s*-?\d+([.eE]|(\s*,\s*-?\d+){2})"),
+    ".log": re.compile(r"\A(?=\D*\d)[-+\d\s.,eEnaif]*\Z"),
+}
 _INPUT_NODES = ("Input", "parameter")
 
 
@@ -69,6 +74,8 @@ def scan(folder: Path, run: int, raw: bool) -> tuple[list[Dump], list[Path]]:
             elif path.name != "__pycache__":
                 walk(path, step, f"{prefix}{path.name}/")
 
+    if not run and (folder / "run0").is_dir():
+        walk(folder, None, "")
     walk(run_folder(folder, run), None, "")
     return dumps, unread
 
@@ -89,11 +96,12 @@ def scan_archive(path: Path, step: int = 0) -> list[Dump]:
 
 
 def _is_document(path: Path) -> bool:
-    """Tell what lies beside tensors in many a folder. A configuration has no list of fractions."""
-    if path.suffix.lower() != ".json" or path.name.endswith(debug_tree.SUFFIX) or _is_polygraphy(path):
-        return path.suffix.lower() in _DOCUMENTS
+    """Tell what lies beside tensors in many a folder, unless it holds a list of values after all."""
+    suffix = path.suffix.lower()
+    if suffix not in _VALUES or path.name.endswith(debug_tree.SUFFIX) or (suffix == ".json" and _is_polygraphy(path)):
+        return suffix in _DOCUMENTS
     with as_text(path.open("rb"), errors="replace") as file:
-        return not re.search(r"^\s*\[[\s\[]*-?\d|\[\s*-?\d+\.\d", file.read(1 << 16))
+        return not _VALUES[suffix].search(file.read(1 << 16))
 
 
 def _has_reader(path: Path, raw: bool) -> bool:

@@ -19,12 +19,16 @@ _FRACTION = re.compile(r"|[-+]?(\d*\.\d+|\d+\.|\d+(?=e))(e[-+]?\d+)?|[-+]?(nan|i
 
 @dataclass(frozen=True)
 class Table:
-    """One way to read a file. `doubt` says what it takes for granted that the file does not show."""
+    """One way to read a file. `doubt` says what it takes for granted that the file does not show.
+
+    An `unlikely` reading is taken only where the number of values that is wanted calls for it.
+    """
 
     delimiter: str
     header: bool
     index: bool
     doubt: str | None = None
+    unlikely: bool = False
 
     def lines(self, file: Iterable[str]) -> Iterator[str]:
         """Yield each line's values with spaces between them. A line without any stays, so that numbers hold."""
@@ -47,28 +51,40 @@ def as_table(path: Path, file: TextIO) -> Table | None:
     lines = [line for line in lines if line.strip()]
     if len(lines) < 2 or any(len(line) == _LONGEST_LINE or re.search("[#[{`]", line) for line in lines):
         return None
-    delimiter = next((one for one in ";\t," if one in lines[0]), ",")
+    is_csv = path.suffix.lower() in (".csv", ".tsv")
+    spaced = is_csv and _counts(lines[0].split()) and " " in lines[0].strip()
+    delimiter = next((one for one in ";\t," if one in lines[0]), " " if spaced else ",")
     if any(len(cell) > _LONGEST_CELL for line in lines for cell in line.split(delimiter)):
         return None
     first, *body = ([cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter))
     if not body or any(len(row) != len(first) for row in body):
         return None
-    is_csv, width = path.suffix.lower() in (".csv", ".tsv"), len(first)
-    if width > 1 and not first[0] and (_counts(first[1:]) or not any(map(numerals.is_number, first[1:]))):
+    width = len(first)
+    if any(first) and not first[0] and (_counts(first[1:]) or not any(map(numerals.is_number, first[1:]))):
         return Table(delimiter, True, True)
     if _counts(first) and width > 1 and _are_fractions(body) and (is_csv or delimiter != "\t"):
         return Table(delimiter, True, False)
     if _counts(first) and is_csv:
         said = f"its first line, {lines[0][:30]!r}, may be values or pandas' column names"
-        return Table(delimiter, True, False, said if width > 1 or _are_fractions(body) else "")
+        # A column of whole numbers may well begin with 0.
+        return Table(delimiter, True, False, said, unlikely=width == 1 and not _are_fractions(body))
+    if is_csv and width > 2 and _are_consecutive(first) and _are_fractions(body):
+        return Table(delimiter, True, False, "its first line may be values or pandas' column names", unlikely=True)
     named = not any(map(numerals.is_number, " ".join(first).replace(",", " ").split())) or (
         width > 1 and not any(numerals.is_number(cell.replace(",", ".")) for cell in first)
     )
+    named &= any(first)
     rows = body if named else [first, *body]
     if is_csv and width > 1 < len(rows) and _counts([x[0] for x in rows]) and _are_fractions(x[1:] for x in rows):
         return Table(delimiter, named, True, "its first column may be values or pandas' row numbers")
-    if not any(row[-1] for row in [first, *body]) or (width == 1 and not is_csv):
-        return None  # Where every row ends in a separator, that is a habit.
+    is_numbered = is_csv and width > 1 and len(rows) > 2 and _are_consecutive([x[0] for x in rows])
+    if is_numbered and all(map(all, rows)) and (rows[0][0] == "0" or _are_fractions(x[1:] for x in rows)):
+        return Table(delimiter, named, True, "its first column may be values or pandas' row numbers", unlikely=True)
+    if width == 1 and not is_csv:
+        return None
+    if not any(row[-1] for row in [first, *body]):
+        # Where every row ends in a separator, that is a habit, which needs no warning.
+        return Table(delimiter, named, False, "", unlikely=True) if is_csv and all(x[0] for x in body) else None
     gap = re.compile(rf'(^|{delimiter}) *("")? *{delimiter}|{delimiter} *$|^""$' if named else f"{delimiter} *$")
     if not (any(map(gap.search, lines)) or any(map(gap.search, file))):
         return None
@@ -78,11 +94,15 @@ def as_table(path: Path, file: TextIO) -> Table | None:
 
 
 def refuse_or_warn(path: Path, table: Table) -> None:
-    """Of a reading that nothing settles. A column of whole numbers may well begin with 0, so that is only noted."""
-    if table.doubt:
+    """Of a reading that nothing settles."""
+    if not table.unlikely:
         raise OvdebugError(f"{table.doubt}. {_SETTLE}")
-    note = f"{path}: the 0 on its first line was read as a value. If it is pandas' column name, give --shape."
-    warnings.warn(note, OvdebugWarning, stacklevel=2)
+    if table.doubt:
+        warnings.warn(f"{path}: {table.doubt}. All was read as values. {_SETTLE}", OvdebugWarning, stacklevel=2)
+
+
+def _are_consecutive(cells: list[str]) -> bool:
+    return cells[0].isdecimal() and cells == [str(int(cells[0]) + step) for step in range(len(cells))]
 
 
 def _counts(cells: list[str]) -> bool:

@@ -176,6 +176,17 @@ def common_module(modules: Iterable[str]) -> str:
     return next(iter(shared), ROOT)
 
 
+def role(name: str) -> str:
+    """Return what a layer has in common with its siblings in other blocks."""
+    return re.sub(r"(?<=\.)\d+(?=[.:]|$)", "*", name)
+
+
+def block(name: str) -> str:
+    """Return the numbered block that a layer is in, or nothing."""
+    match = re.match(r".*?\.\d+(?=[.:]|$)", name)
+    return match[0] if match else ""
+
+
 def upstream(start: Node, follow: Callable[[Port], bool]) -> Iterator[Node]:
     """Yield a node and those that feed it through the ports that `follow` accepts."""
     seen, pending = {start}, [start]

@@ -1,15 +1,19 @@
 """The values that an IR's weights were made from: those of its source, or of another export."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ovdebug.errors import OvdebugError
-from ovdebug.graph.ir import Graph
+from ovdebug.graph.ir import Graph, block, role
 from ovdebug.graph.weights import Weight, find_vectors, find_weights
 from ovdebug.models.checkpoint import Checkpoint
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Reference, Source
+
+# These families' norms multiply by one more than their weight.
+_SHIFTED_NORMS = ("gemma", "nemotron", "qwen3_next", "qwen3_5")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +40,35 @@ class Originals:
     def has_batch_norms(self) -> bool:
         return self._checkpoint is not None and self._checkpoint.has_batch_norms
 
+    @property
+    def adds_one_to_norms(self) -> bool:
+        return self._checkpoint is not None and any(name in self._checkpoint.family for name in _SHIFTED_NORMS)
+
+    def lacking(self, weights: Sequence[Weight]) -> dict[str, bool]:
+        """Return the weights that only the reference has in the IR's kinds of block, and whether each is a matrix."""
+        if self._checkpoint is None:
+            paired = {weight.name for weight in weights} & self._weights.keys()
+            others = {name: not one.is_vector for name, one in self._weights.items() if name not in paired}
+        else:
+            keys = (self._checkpoint.key(one.name if one.is_vector else f"{one.name}.weight") for one in weights)
+            paired = {*filter(None, keys)}
+            others = self._checkpoint.parameters_besides(paired)
+        kinds = {role(block(name)) for name in paired} - {""}
+        return {name: is_matrix for name, is_matrix in others.items() if role(block(name)) in kinds}
+
     def of(self, weight: Weight) -> Original | None:
         """Return the partner of a weight, in whatever shape it has, with its axes in the weight's order."""
         if self._checkpoint is None:
             if (other := self._weights.get(weight.name)) is None:
                 return None
             stored = other.rounded()
-            slack = np.broadcast_to(stored.steps() / 2, stored.codes.shape).reshape(other.type.shape)
             values, turned = other.dequantise(), other.is_transposed != weight.is_transposed
-            exact = stored.codes.element.bits >= 32
-            return Original(values.T if turned else values, 0.0 if exact else slack.T if turned else slack)
+            if stored.codes.element.bits >= 32:
+                return Original(values.T if turned else values)
+            with np.errstate(all="ignore"):
+                low, high = (side.reshape(values.shape) for side in stored.cells())
+                slack = np.maximum(high - values, values - low)
+            return Original(values.T, slack.T) if turned else Original(values, slack)
         module, _, part = weight.name.rpartition(".") if weight.is_vector else (weight.name, "", "weight")
         if self._checkpoint.get(f"{module}.running_var") or not (view := self._checkpoint.get(f"{module}.{part}")):
             return None

@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from ovdebug.checks.weights import Misfit, misfit, row_factors
-from ovdebug.graph.ir import Graph, Node
+from ovdebug.checks.weights import Misfit, gain, misfit, row_factors
+from ovdebug.graph.ir import Graph, Node, block, role
 from ovdebug.graph.originals import Original, Originals
 from ovdebug.graph.scaling import scaling_ports
 from ovdebug.graph.weights import Weight, compressed_with, find_vectors, find_weights
@@ -41,7 +41,7 @@ class _Factors:
 
 
 def compare_weights(graph: Graph, originals: Originals, wanted: Callable[[str], bool]) -> list[WeightVerdict]:
-    """Return a verdict on each wanted matrix, and on each such norm or bias that the reference has."""
+    """Return a verdict on each wanted matrix, norm and bias, also on those that only the reference has."""
     return _Check(graph, originals).run(wanted)
 
 
@@ -63,14 +63,21 @@ class _Check:
         self._verdicts: dict[str, WeightVerdict] = {}
         # For each weight with factors: the matrices that read them, and whether each takes them back.
         self._readers: dict[str, dict[str, bool]] = {}
+        self._unpaired: list[WeightVerdict] = []
 
     def run(self, wanted: Callable[[str], bool]) -> list[WeightVerdict]:
         # Scales are traded within a block, so a few weights need their neighbours, and no more.
-        near = {_block(weight.name) for weight in self._weights if wanted(weight.name)}
+        near = {block(weight.name) for weight in self._weights if wanted(weight.name)}
         for weight in self._weights:
-            if _block(weight.name) in near and (verdict := self._judge(weight)):
+            if block(weight.name) in near and (verdict := self._judge(weight)):
                 self._verdicts[weight.name] = verdict
-        settled = (self._settled(name) for name in self._verdicts)
+        settled = [self._settled(name) for name in self._verdicts]
+        # Export and compression add vectors of their own. One whose siblings have partners is no such thing.
+        paired = {role(name) for name in self._verdicts}
+        settled += [one for one in self._unpaired if role(one.name) in paired]
+        for name, is_matrix in self._originals.lacking(self._weights).items():
+            detail = "the IR has no such weight, or stores it in a form that is not known"
+            settled.append(WeightVerdict(name, name, "", "unknown", detail, is_matrix=is_matrix))
         return [verdict for verdict in settled if wanted(verdict.name)]
 
     def _judge(self, weight: Weight) -> WeightVerdict | None:
@@ -81,18 +88,24 @@ class _Check:
             if weight.is_vector and weight.reader.type == "Multiply":  # Compression has put it there.
                 values = weight.dequantise().reshape(-1)
                 self._factors[weight.reader] = _Factors("", values, np.full(values.shape, 0.0))
-            return None if weight.is_vector else replace(blank, detail="the reference has no such weight")
+            blank = replace(blank, detail="the reference has no such weight")
+            self._unpaired += [blank] * weight.is_vector
+            return None if weight.is_vector else blank
         if original.values.shape != weight.type.shape:
             return replace(blank, detail=f"the reference's is {list(original.values.shape)}")
         feeders, fit = self._feeders(weight), _misfit(weight, original)
         if fit.count and weight.is_vector and weight.reader.type == "Multiply":
-            # Gemma's norms multiply by one more than their weight.
             shifted = replace(original, values=1 + original.values.astype(np.float32))
             if (other := _misfit(weight, shifted)).error < fit.error and not other.count:
-                return replace(blank, status="same", detail="1 + the reference's", error=other.error)
+                if self._originals.adds_one_to_norms:
+                    return replace(blank, status="same", detail="1 + the reference's", error=other.error)
+                return replace(blank, detail="it is 1 + the reference's, which only some families mean")
         blank = replace(blank, error=fit.error, wrong_share=fit.count / fit.size)
         if not fit.count:
             self._note_readers(weight, feeders, False)
+            if fit.is_wasteful:
+                detail = f"its scales do not fit its values, and cost {fit.waste:.2g} times the error of ones that do"
+                return replace(blank, status="wrong", detail=detail)
             return replace(blank, status="rounded" if fit.error else "same", detail=_NEAREST if fit.error else "equal")
         if self._calibrated and weight.reader.type == "Add":
             return replace(blank, detail="quantising activations corrects biases by design")
@@ -102,32 +115,28 @@ class _Check:
         self, weight: Weight, original: Original, feeders: list[_Factors], blank: WeightVerdict, fit: Misfit
     ) -> WeightVerdict:
         ours, source = _by_output(weight, weight.dequantise()), _by_output(weight, original.values).astype(np.float32)
-        steps = _by_output(weight, np.broadcast_to(weight.rounded().steps(), weight.rounded().codes.shape))
         slack = 0.0 if isinstance(original.slack, float) else _by_output(weight, original.slack)
         with np.errstate(all="ignore"):
             taken = np.prod([one.values for one in feeders], axis=0) if feeders else np.ones(1)
-            source, slack, doubt = source / taken, slack / np.abs(taken), sum(one.doubt for one in feeders)
+            source = source / taken
+            slack = slack / np.abs(taken) + np.abs(source) * sum(one.doubt for one in feeders)
+            low, high = (_by_output(weight, side) for side in weight.rounded().cells())
+            sizes = np.nan_to_num(np.linalg.norm(ours, axis=1) / np.linalg.norm(source, axis=1), posinf=0)[:, None]
         names = tuple(one.name for one in feeders if one.name)
-
-        def fits(values: np.ndarray, share: np.ndarray | float) -> bool:
-            shaped = (_as_stored(weight, x) for x in (values, np.abs(values) * share + slack))
-            return not _misfit(weight, Original(*shaped)).count
-
-        factors, spread = row_factors(ours, source, steps + 2 * slack)
-        gain = float(np.median(factors))
-        # Values that round to zero shrink a row, by no more than the share of its energy that rounding moves.
-        shrinking = float(np.mean(np.square(steps)) / 12 / np.mean(np.square(ours))) if ours.any() else 0.0
-        unsure = float(np.median(spread)) / np.sqrt(len(factors)) + float(np.median(doubt)) / np.sqrt(len(taken))
-        has_gain = abs(gain - 1) > unsure + 2 * shrinking
-        if feeders and not has_gain and fits(source, doubt):
-            self._note_readers(weight, feeders, True)
-            return replace(blank, status="rescaled", detail=f"{_NEAREST}, with scales that cancel", partners=names)
+        if feeders:
+            undone = _misfit(weight, Original(_as_stored(weight, source), _as_stored(weight, slack)))
+            if not (undone.count or undone.is_wasteful):
+                self._note_readers(weight, feeders, True)
+                return replace(blank, status="rescaled", detail=f"{_NEAREST}, with scales that cancel", partners=names)
         with np.errstate(all="ignore"):
-            share = np.nan_to_num(spread / np.abs(factors))
+            least, greatest = row_factors(low - sizes * slack, high + sizes * slack, source)
+            factors = np.where(np.isfinite(greatest - least), (least + greatest) / 2, sizes[:, 0])
+            share = np.nan_to_num((greatest - least) / 2 / np.abs(factors), posinf=1.0)
         beyond = f"{fit.count:,} of {fit.size:,} values are more than half a step off"
-        if not factors.all() or not fits(source * factors[:, None], doubt + share[:, None]):
+        if not (least <= greatest).all() or not (ours.any(axis=1) == source.any(axis=1)).all():
             self._note_readers(weight, feeders, False)
-            if self._tuned and weight.rounded().is_quantised and not has_gain:
+            factor, unsure = gain(ours, source)
+            if self._tuned and weight.rounded().is_quantised and abs(factor - 1) <= unsure:
                 return replace(blank, detail="GPTQ moves weights further by design")
             return replace(blank, status="wrong", detail=beyond, partners=names)
         if "Convolution" in weight.reader.type and self._originals.has_batch_norms:
@@ -135,12 +144,13 @@ class _Check:
         self._note_readers(weight, feeders, True)
         if weight.reader.type in ("MatMul", "Multiply"):
             self._factors[weight.reader] = _Factors(weight.name, factors, share)
-        if weight.reader.type == "Add" and self._follows_its_matrix(weight, factors):
+        if weight.reader.type == "Add" and self._follows_its_matrix(weight, factors, share):
             return replace(blank, status="rescaled", detail="scaled with its matrix")
-        if (np.abs(factors - gain) <= spread + unsure + 2 * shrinking).all():
-            return replace(blank, status="wrong", detail=f"it is the reference's times {gain:.4g}", partners=names)
-        ends = f"{factors.min():.3g} to {factors.max():.3g}"
-        detail = beyond if weight.is_vector else f"its rows are the reference's times {ends}"
+        if least.max() <= greatest.min():
+            detail = f"it is the reference's times {(least.max() + greatest.min()) / 2:.4g}"
+        else:
+            ends = f"{factors.min():.3g} to {factors.max():.3g}"
+            detail = beyond if weight.is_vector else f"its rows are the reference's times {ends}"
         return replace(blank, status="wrong", detail=detail, partners=names)
 
     def _feeders(self, weight: Weight) -> list[_Factors]:
@@ -150,14 +160,12 @@ class _Check:
         found = (self._factors.get(port.node) for port in scaling_ports(weight.reader.inputs[0]))
         return [one for one in found if one and one.values.size == width]
 
-    def _follows_its_matrix(self, bias: Weight, factors: np.ndarray) -> bool:
+    def _follows_its_matrix(self, bias: Weight, factors: np.ndarray, doubt: np.ndarray) -> bool:
         matrix = self._factors.get(bias.reader.data_inputs[0].node)
         if matrix is None or matrix.values.shape != factors.shape:
             return False
         # A bias of zero shows no factor.
-        near = (
-            np.abs(factors / matrix.values - 1) <= matrix.doubt + bias.rounded().steps().max() / np.abs(factors).max()
-        )
+        near = np.abs(factors / matrix.values - 1) <= matrix.doubt + doubt
         return bool((near | (bias.dequantise().reshape(-1) == 0)).all())
 
     def _note_readers(self, weight: Weight, feeders: list[_Factors], takes_back: bool) -> None:
@@ -194,8 +202,3 @@ def _by_output(weight: Weight, values: np.ndarray) -> np.ndarray:
 def _as_stored(weight: Weight, rows: np.ndarray) -> np.ndarray:
     turned = weight.is_transposed and weight.type.rank == 2
     return (rows.T if turned else rows).reshape(weight.type.shape).astype(np.float32)
-
-
-def _block(name: str) -> str:
-    parts = name.split(".")
-    return ".".join(parts[: next((at + 1 for at, part in enumerate(parts) if part.isdigit()), 0)])

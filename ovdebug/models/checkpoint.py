@@ -1,5 +1,7 @@
 """A source's tensors, mapped from its safetensors files. Nothing is run, so this needs no torch."""
 
+from collections.abc import Collection
+from functools import cached_property
 from pathlib import Path
 
 from ovdebug.errors import OvdebugError, require_hf
@@ -23,6 +25,9 @@ class Checkpoint:
             self._archives |= dict.fromkeys(archive.names, archive)
 
     def get(self, name: str) -> View | None:
+        return self._archives[key].view(key) if (key := self.key(name)) else None
+
+    def key(self, name: str) -> str | None:
         """A file may lack the model's first part of a name, or have one more, or hold a tied head only once."""
         keys = self._archives.keys()
         found = [name] if name in keys else [key for key in keys if name.partition(".")[2] == key]
@@ -31,7 +36,25 @@ class Checkpoint:
             found = [
                 key for key in keys if key.endswith(("embed_tokens.weight", "wte.weight", "word_embeddings.weight"))
             ]
-        return self._archives[found[0]].view(found[0]) if len(found) == 1 else None
+        return found[0] if len(found) == 1 else None
+
+    def parameters_besides(self, keys: Collection[str]) -> dict[str, bool]:
+        """Return whether each other parameter is a matrix. Export folds batch norms, and drops what changes nothing."""
+        found = {}
+        for key in self._archives:
+            module, _, part = key.rpartition(".")
+            if key in keys or part not in ("weight", "bias") or f"{module}.running_var" in self._archives:
+                continue
+            view = self._archives[key].view(key)
+            if len(view.shape) > 1 and part == "weight":  # GPT-2 calls its mask a bias.
+                found[module] = True
+            elif len(view.shape) == 1 and not any((view.array() == neutral).all() for neutral in {0, part == "weight"}):
+                found[key] = False
+        return found
+
+    @cached_property
+    def family(self) -> str:
+        return str(read_json(path).get("model_type", "")) if (path := self._file("config.json")) else ""
 
     @property
     def has_batch_norms(self) -> bool:

@@ -168,5 +168,14 @@ def describe_build(device: str, layers: Iterable[str], cut: bool) -> dict[str, s
 
 
 def property_text(value: Any) -> str:
+    kind = type(value)
+    if (
+        kind.__module__.startswith("openvino_genai.")
+        and kind.__repr__ is object.__repr__
+        and "to_string" not in dir(kind)
+    ):
+        # Python would print its address, which differs in every run.
+        fields = [name for name in dir(kind) if isinstance(getattr(kind, name), property)]
+        return f"{kind.__name__}({', '.join(f'{x}={property_text(getattr(value, x))}' for x in fields)})"
     text = value.to_string() if hasattr(value, "to_string") else getattr(value, "name", value)
     return " ".join(str(text).split())

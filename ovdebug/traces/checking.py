@@ -10,7 +10,7 @@ from ovdebug.files import StrPath
 from ovdebug.formats.stored import UndecodableError
 from ovdebug.tensors.view import describe
 from ovdebug.text import counted, listing, visible
-from ovdebug.traces.coverage import Coverage, only_fed, shared_nans, was_requested
+from ovdebug.traces.coverage import Coverage, has_infinite_row, only_fed, shared_nans, unmatched, was_requested
 from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Event, Run
 from ovdebug.traces.hooks import Selection
@@ -95,7 +95,7 @@ class CheckHook:
     @property
     def other_results(self) -> list[str]:
         """Where a run took another token, or returned another text, than the reference's."""
-        return list(self._of_each(lambda one: result_differences(one.run, one.coverage.expected.run)))
+        return list(self._of_each(lambda one: result_differences(one.run, one.coverage.expected.run, one.judge)))
 
     @property
     def gaps(self) -> list[str]:
@@ -106,7 +106,9 @@ class CheckHook:
             found.append(f"The reference has no partner for the last {counted(extra, 'run')}.")
         if missed := [] if self._given.chosen else sorted({*range(self._given.runs)} - paired):
             found.append(f"Runs of the reference that were not reached: {listing(missed)}")
-        return [*found, *([f"Files that were skipped: {listing(skipped)}"] if (skipped := self._given.skipped) else [])]
+        if skipped := {name: None for one in self._progress for name in one.coverage.expected.skipped}:
+            found.append(f"Files that were skipped: {listing(list(skipped))}")
+        return [*found, *unmatched(self._only, (result.name for result in self.results))]
 
     @property
     def jump(self) -> Jump | None:
@@ -207,11 +209,13 @@ class CheckHook:
         if not self._runs:
             self.differences = setup_differences(run, reference.run, known)
         judge = judge_of(run, reference.run, known, reference.whole_run, self._rtol, self._atol)
-        return _Progress(run, judge, Coverage(reference, lambda name: self._only is None or matches(name, self._only)))
+        coverage = Coverage(run, reference, lambda name: self._only is None or matches(name, self._only))
+        return _Progress(run, judge, coverage)
 
     def _needs_partner(self, event: Event) -> bool:
         """A step that the reference lacks is a gap of its own."""
-        asked_for = event.kind == "output" or (event.kind != "input" and was_requested(event.key, event.run))
+        requested = self._only is not None or was_requested(event.key, event.run)
+        asked_for = event.kind == "output" or (event.kind != "input" and requested)
         return asked_for and event.step in self.reference.steps
 
     def _fed_otherwise(self, event: Event) -> bool:
@@ -244,7 +248,7 @@ class CheckHook:
             )
         self._lone = None
         result = progress.judge(event.name, actual, stored)
-        progress.coverage.note(event.key, result, (actual.shape or (1,))[-1])
+        progress.coverage.note(event.key, result, (actual.shape or (1,))[-1], has_infinite_row(actual))
         progress.pairs.append(Pair(event.step, event.key, event.kind, result))
         assign = self._assigned.wants(event) and actual.shape == stored.view.shape
         self.results.append(Checked(event.step, event.key, result, assign))

@@ -1,13 +1,18 @@
 """What a comparison of two runs left out. Any of it keeps the comparison from passing."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ovdebug.checks.comparison import Comparison
 from ovdebug.checks.judge import is_logits, plain_name
+from ovdebug.tensors.view import View
 from ovdebug.text import counted, listing
 from ovdebug.traces.event import Run
 from ovdebug.traces.patterns import EVERY_LAYER, matches
+from ovdebug.traces.runs import returned_more
 from ovdebug.traces.trace import Trace
 
 PARTIAL = "--partial, or partial=True, accepts what was not compared."
@@ -33,6 +38,7 @@ def needs_partner(name: str, kind: str, trace: Trace) -> bool:
 class Coverage:
     """Of one run. Names are kept in dictionaries for their order."""
 
+    actual: Run
     expected: Trace
     wanted: Callable[[str], bool]
     # Of the actual side: what needs a partner and has none.
@@ -50,9 +56,10 @@ class Coverage:
     def pair(self, step: int, partner: str) -> None:
         self._waiting[step].pop(partner, None)
 
-    def note(self, name: str, result: Comparison, width: int) -> None:
-        """Take note of a comparison whose rows have `width` values."""
-        if result.shared_nans and (is_logits(name) or result.shared_nans >= width):
+    def note(self, name: str, result: Comparison, width: int, is_infinite: bool) -> None:
+        """Take note of a comparison whose rows have `width` values, and of which a whole row may be infinite."""
+        lacks_values = result.shared_nans and (is_logits(name) or result.shared_nans >= width)
+        if lacks_values or (result and (is_infinite or result.kl == math.inf)):
             self._void[name] = None
 
     @property
@@ -67,6 +74,8 @@ class Coverage:
         for side, extra in (("actual", ours - theirs), ("expected", theirs - ours)):
             if extra and not parted:
                 yield f"Steps only in {side}: {listing(sorted(extra))}"
+        if ours == theirs and not parted and returned_more(self.actual, self.expected.run):
+            yield "The results go on beyond the steps that were compared."
         missed = {
             name: None
             for names in self._waiting.values()
@@ -80,7 +89,20 @@ class Coverage:
             yield f"Not compared: {listing(list(self.refused), 3)}. {next(iter(self.refused.values()))}"
         if self._void:
             first = listing(list(self._void), 1)
-            yield f"Both sides have NaN in place of values, which compares nothing: {first}."
+            yield f"Both sides have NaN or Inf in place of values, which compares nothing: {first}."
+
+
+def has_infinite_row(view: View) -> bool:
+    if view.element.kind != "float" or not any(np.isinf(values).any() for values in view.chunks()):
+        return False
+    return bool(np.isinf(np.atleast_1d(view.array())).all(axis=-1).any())
+
+
+def unmatched(patterns: Iterable[str] | None, names: Iterable[str]) -> Iterator[str]:
+    """Say which of the patterns that were asked for have selected nothing that was compared."""
+    known = {spelling for name in names for spelling in (name, plain_name(name))}
+    if idle := [one for one in patterns or () if not any(matches(name, [one]) for name in known)]:
+        yield f"Nothing was compared for {listing(idle)}."
 
 
 def shared_nans(results: Iterable[Comparison]) -> str | None:

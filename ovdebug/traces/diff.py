@@ -16,7 +16,7 @@ from ovdebug.formats.registry import shaped_like
 from ovdebug.formats.stored import Stored, UndecodableError, UntypedError
 from ovdebug.tensors.statistics import Statistics, measure
 from ovdebug.text import listing
-from ovdebug.traces.coverage import Coverage, needs_partner, only_fed, was_requested
+from ovdebug.traces.coverage import Coverage, has_infinite_row, needs_partner, only_fed, unmatched, was_requested
 from ovdebug.traces.patterns import Patterns, as_patterns, matches
 from ovdebug.traces.results import Diff, Pair
 from ovdebug.traces.runs import judge_of, result_differences, setup_differences
@@ -59,8 +59,11 @@ def diff(
     for side, ours, theirs in (("actual", a, e), ("expected", e, a)):
         if ours.runs > count and not (a.chosen or e.chosen):
             gaps.append(f"Runs only in {side}: {listing(range(count, ours.runs))}")
-        if skipped := [name for name in ours.skipped if asked.wants(name) and not _same_file(ours, theirs, name)]:
+        unread = {name: None for run in runs for name in getattr(run, side).skipped if asked.wants(name)}
+        if skipped := [name for name in unread if not _same_file(ours, theirs, name)]:
             gaps.append(f"Files of {side} that were skipped: {listing(skipped)}. Raw values need --dtype.")
+    if not any(run.parted_at is not None for run in runs):
+        gaps += unmatched(asked.patterns, (pair.name for run in runs for pair in run.pairs))
     shown = next((run for run in runs if run.differs), runs[0])
     return replace(shown, gaps=tuple(gaps), partial=partial, others=tuple(run for run in runs if run is not shown))
 
@@ -68,7 +71,7 @@ def diff(
 def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
     parted, versions = _parted_sequences(a, e), (a.versions, e.versions)
     judge = judge_of(a.run, e.run, versions, a.whole_run and e.whole_run, asked.rtol, asked.atol)
-    coverage = Coverage(e, lambda name: asked.wants(name) or asked.wants(rename(name, _reversed(asked.names))))
+    coverage = Coverage(a.run, e, lambda name: asked.wants(name) or asked.wants(rename(name, _reversed(asked.names))))
     pairs: list[Pair] = []
     lone: dict[str, None] = {}
 
@@ -118,9 +121,9 @@ def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
         tuple(coverage.only_expected),
         tuple(_notes(a, e, differs=not all(pair.comparison for pair in pairs))),
         setup_differences(a.run, e.run, versions),
-        tuple(result_differences(a.run, e.run)),
+        tuple(result_differences(a.run, e.run, judge)),
         tuple(gaps),
-        judge.limits,
+        None if a.statistics_only or e.statistics_only else judge.limits,
     )
 
 
@@ -129,7 +132,7 @@ def _reversed(names: Mapping[str, str]) -> dict[str, str]:
 
 
 def _same_file(ours: Trace, theirs: Trace, name: str) -> bool:
-    return name in theirs.skipped and filecmp.cmp(ours.folder / name, theirs.folder / name, shallow=False)
+    return (theirs.folder / name).is_file() and filecmp.cmp(ours.folder / name, theirs.folder / name, shallow=False)
 
 
 def rename(name: str, names: Mapping[str, str]) -> str:
@@ -169,12 +172,12 @@ def _compare(
     a: Trace, e: Trace, step: int, ours: Entry, theirs: Entry, judge: Judge, note: Callable[..., None]
 ) -> Pair:
     if a.statistics_only or e.statistics_only:
-        result = judge.statistics(_statistics(ours), _statistics(theirs))
-        note(ours.name, result, (ours.shape or theirs.shape or (1,))[-1])
+        result = judge.statistics(ours.name, own := _statistics(ours), _statistics(theirs))
+        note(ours.name, result, (ours.shape or theirs.shape or (1,))[-1], 0 < own.inf == own.size)
         return Pair(step, ours.name, ours.kind, result, partner=theirs.name)
     first, stored = open_partners(a, ours, theirs)
     actual, result = first.view, judge(ours.name, first, stored)
-    note(ours.name, result, (actual.shape or (1,))[-1])
+    note(ours.name, result, (actual.shape or (1,))[-1], has_infinite_row(actual))
     pair = Pair(step, ours.name, ours.kind, result, partner=theirs.name)
     if ours.kind == "state" and len(actual.shape) == 4 and actual.element.kind == "float" and not result.problem:
         errors = row_errors(actual.array(), stored.view.array())[0]

@@ -47,6 +47,9 @@ class Run:
     build: dict[str, str] = field(default_factory=dict)
     # The patterns of the layers that were asked for.
     taps: list[str] = field(default_factory=list)
+    # Every sequence of ids that a pipeline gave back, where it did not give text; and the scores of beams.
+    returned: list[list[int]] | None = None
+    scores: list[float] | None = None
 
 
 @dataclass(frozen=True, slots=True)

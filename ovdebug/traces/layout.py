@@ -70,6 +70,10 @@ def _run(entry: dict[str, Any]) -> Run:
     known.update(properties=dict(entry["properties"]), generation=dict(entry["generation"]))
     known.update(build=dict(entry.get("build", {})), taps=[*map(str, entry.get("taps", []))])
     known.update(notes=[*map(str, entry["notes"])], sequences=sequences)
+    if known.get("returned") is not None:
+        known.update(returned=[[*map(int, ids)] for ids in entry["returned"]])
+    if known.get("scores") is not None:
+        known.update(scores=[*map(float, entry["scores"])])
     return Run(**known)
 
 

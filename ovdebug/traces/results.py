@@ -164,7 +164,7 @@ class Diff(Displayed):
         counts += counted(sum(len(run.steps) for run in runs), "step") + f" of {len(runs)} runs" * (len(runs) > 1)
         tensors = counted(len(pairs), "tensor")
         if not self.differs:
-            said = f"{tensors} ({counts})" if self else f"not all was compared; {tensors} agree ({counts})"
+            said = f"{tensors} ({counts})" if self else f"not all was compared; no difference in {tensors} ({counts})"
         elif self.mismatches:
             said = f"{len(self.mismatches)} of {tensors} differ ({counts})"
         else:

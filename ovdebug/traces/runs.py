@@ -1,6 +1,8 @@
 """Two runs side by side: how they were set up, which limits that calls for, and what they returned."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from ovdebug.checks import precision
 from ovdebug.checks.judge import Judge
@@ -61,28 +63,54 @@ def setup_differences(
     return {key: (a, e) for key, (a, e) in said.items() if a != e}
 
 
-def result_differences(actual: Run, expected: Run) -> Iterator[str]:
+def result_differences(actual: Run, expected: Run, judge: Judge) -> Iterator[str]:
     """Say where two runs returned something else, as far as both got."""
     if actual.error != expected.error:
         yield f"The errors differ: {actual.error or 'none'} against {expected.error or 'none'}."
-    alike = len(actual.sequences) == len(expected.sequences)
+    parted = False
     for number, (ours, theirs) in enumerate(zip(actual.sequences, expected.sequences, strict=False)):
-        step = first_difference(ours.tokens, theirs.tokens)
-        alike &= step is None and ours.prompt_ids == theirs.prompt_ids
-        if step is not None and step < min(len(ours.tokens), len(theirs.tokens)):
+        parted |= ours.prompt_ids != theirs.prompt_ids or _part(ours.tokens, theirs.tokens)
+        if _part(ours.tokens, theirs.tokens) and (step := first_difference(ours.tokens, theirs.tokens)) is not None:
             which = f" of sequence {number}" * (len(actual.sequences) > 1)
             yield (
                 f"The runs took different tokens at step {step}{which}: "
                 f"{ours.tokens[step]} against {theirs.tokens[step]}."
             )
-    if alike and actual.text is not None and expected.text is not None:
+    if parted:
+        return
+    # A run that went further has returned more, which is a gap and no difference.
+    as_far = [len(one.tokens) for one in actual.sequences] == [len(one.tokens) for one in expected.sequences]
+    for what, a, e in _returned(actual, expected):
+        if a != e and (as_far or len(a) != len(e) or any(map(_part, a, e))):
+            shown = (one[0] if len(one) == 1 else one for one in (a, e))
+            yield "The runs returned different {}: {!r:.80} against {!r:.80}.".format(what, *shown)
+            return
+    # The two backends scale a beam's score otherwise.
+    if as_far and actual.scores and expected.scores and actual.backend == expected.backend:
+        limit, pairs = precision.token_limit(judge.noise), zip(actual.scores, expected.scores, strict=False)
+        if not all(math.isclose(*pair, rel_tol=limit, abs_tol=limit) for pair in pairs):
+            yield f"The runs returned different scores: {actual.scores!r:.80} against {expected.scores!r:.80}."
+
+
+def returned_more(actual: Run, expected: Run) -> bool:
+    """Whether one run's results are the beginning of the other's."""
+    return any(a != e and len(a) == len(e) and not any(map(_part, a, e)) for _, a, e in _returned(actual, expected))
+
+
+def _returned(actual: Run, expected: Run) -> Iterator[tuple[str, Sequence[Any], Sequence[Any]]]:
+    if actual.text is not None and expected.text is not None:
         # Decoders differ in how many replacement characters they give for bytes that are not UTF-8.
         a, e = (
             [one.replace("\ufffd", "") for one in ([text] if isinstance(text, str) else text)]
             for text in (actual.text, expected.text)
         )
-        if a != e:
-            yield f"The runs returned different text: {actual.text!r:.80} against {expected.text!r:.80}."
+        yield "text", a, e
+    if actual.returned is not None and expected.returned is not None:
+        yield "ids", actual.returned, expected.returned
+
+
+def _part(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
+    return any(a != e for a, e in zip(ours, theirs, strict=False))
 
 
 def _round_alike(actual: Run, expected: Run, versions: tuple[Mapping[str, str], Mapping[str, str]]) -> bool:

@@ -37,3 +37,20 @@ def test_raw_values_are_read_once_their_type_is_given(suffix, tmp_path):
     np.testing.assert_array_equal(od.to_numpy(od.load(path, dtype="f32", shape=(3, 4))), VALUES.astype(np.float32))
     with pytest.raises(od.OvdebugError, match="--dtype"):
         od.load(path)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [pd.DataFrame(VALUES).mask(np.arange(12).reshape(3, 4) < 4), pd.DataFrame(VALUES).assign(last=np.nan)],
+    ids=["first row", "last column"],
+)
+def test_a_bare_table_with_an_empty_edge_is_settled_by_the_other_side(frame, tmp_path):
+    frame.to_csv(tmp_path / "x.csv", header=False, index=False)
+    assert od.read_tensor(tmp_path / "x.csv", frame.to_numpy())
+
+
+@pytest.mark.parametrize("other", [np.nan, np.inf, -0.25])
+def test_ids_stay_exact_beside_other_values(other, tmp_path):
+    pd.DataFrame({"token": [128000, 7], "other": [other, 1]}).to_csv(tmp_path / "x.csv")
+    assert od.read_tensor(tmp_path / "x.csv", np.float32([[128000, other], [7, 1]]))
+    assert not od.read_tensor(tmp_path / "x.csv", np.float32([[128001, other], [7, 1]]))

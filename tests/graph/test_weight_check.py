@@ -3,6 +3,7 @@
 import nncf
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import ovdebug as od
 from ovdebug.graph.ir import Graph
@@ -41,8 +42,9 @@ def test_a_healthy_export_is_its_source_rounded(family, weights):
         {"mode": MODE.NF4, "group_size": 32},
         {"mode": MODE.INT8_SYM},
         {"mode": MODE.INT4_ASYM, "group_size": 32, "awq": True},
+        {"mode": MODE.INT4_SYM, "group_size": 32, "awq": True},
     ],
-    ids=["int4 symmetric", "nf4", "int8 symmetric", "awq"],
+    ids=["int4 symmetric", "nf4", "int8 symmetric", "awq", "awq that clips"],
 )
 def test_other_schemes_are_rounding_too_and_hide_no_gain(options, tiny, tmp_path):
     healthy = models.compress(tiny, tmp_path / "a", **options)
@@ -90,3 +92,34 @@ def test_a_fine_tuned_reference_is_called_another_checkpoint(tiny, tmp_path):
     [finding] = od.diagnose(tiny, models.PROMPT, other, max_new_tokens=2, **models.F32).findings
     assert (finding.cause, "another checkpoint" in finding.advice) == ("unknown", True)
     assert_refused(ovdebug("layers", tiny, "--weight", "**"), "--reference")
+
+
+def test_a_reference_that_is_rounded_itself_is_no_other_checkpoint(tiny):
+    int8, int4 = (models.tiny(variant=weights) for weights in ("int8", "int4"))
+    assert wrong(int4, int8) == wrong(int8, int4) == wrong(tiny, int4) == []
+
+
+@pytest.mark.parametrize("factor", [0.05, 30, 1000], ids=["clipped", "coarse", "all zeros"])
+def test_rounding_to_scales_that_do_not_fit_is_a_fault(factor, tmp_path):
+    source = load_file(models.tiny(variant="source") / "model.safetensors")[f"{DOWN}.weight"]
+
+    def edit(model):
+        codes, *others = plants.constants(plants.own_ops(model, DOWN, "MatMul")[-1], 1)
+        zero_point, scale = sorted(others, key=lambda node: node.get_element_type().is_real())
+        steps = (scale.data * factor).astype(np.float16)
+        plants.rewrite(scale, lambda _: steps)
+        plants.rewrite(codes, lambda _: np.clip(np.rint(source / steps + zero_point.data), 0, 255))
+
+    assert wrong(plants.edit_graph(models.tiny(variant="int8"), tmp_path / "m", edit)) == [DOWN]
+
+
+def test_a_weight_that_only_one_side_has_is_not_passed_over(tiny, tmp_path):
+    norm, bias, shifted = "model.layers.1.input_layernorm.weight", f"{UP}.bias", "model.norm.weight"
+
+    def edit(weights):
+        del weights[norm]
+        weights[bias] = np.ones(128, np.float32)
+        weights[shifted] -= 1
+
+    found = statuses(tiny, plants.edit_checkpoint(models.tiny(variant="source"), tmp_path / "source", edit))
+    assert {name for name, status in found.items() if status != "same"} == {norm, bias, shifted}

@@ -156,6 +156,57 @@ def test_every_turn_of_a_chat_is_compared(precision, tiny, tmp_path):
     assert od.diff(od.Trace(broken, run=0), od.Trace(healthy, run=0))
 
 
+@pytest.mark.parametrize(
+    ("ours", "theirs", "said"),
+    [
+        ({"num_beams": 3, "num_return_sequences": 3}, {"num_beams": 3}, "different ids"),
+        ({"num_beams": 3, "length_penalty": 2.0}, {"num_beams": 3}, "different scores"),
+        ({"max_new_tokens": 6}, {}, "go on beyond"),
+    ],
+)
+def test_all_that_a_pipeline_returned_is_compared(ours, theirs, said, tiny, tmp_path):
+    for name, settings in (("a", ours), ("b", theirs)):
+        with (
+            od.record(tmp_path / name, steps=[0]) as hook,
+            od.open_pipeline(genai.LLMPipeline, tiny, "CPU", hooks=hook, **models.F32) as pipe,
+        ):
+            pipe.generate(od.to_tensor([[5, 40, 77]], "i64"), **{"max_new_tokens": 4} | settings)
+    result = od.diff(tmp_path / "a", tmp_path / "b")
+    assert (bool(result), said in str(result)) == (False, True)
+
+
+@pytest.mark.parametrize("name", ["model.layers.3", "logits"])
+def test_inf_on_both_sides_is_no_agreement(name, tiny, tmp_path):
+    with od.record(tmp_path / "t", only=name) as hook:
+        generate(tiny, [changing(name, lambda x: np.full_like(x, np.inf)), hook], steps=1)
+    assert od.diff(tmp_path / "t", tmp_path / "t").verdict == "INCOMPLETE"
+
+
+def test_statistics_show_a_temperature_and_ignore_a_shift(precision, tiny, tmp_path):
+    for name, change in (("plain", lambda x: x), ("shifted", lambda x: x + 1), ("hot", lambda x: x * 1.1)):
+        with od.record(tmp_path / name, statistics_only=True) as hook:
+            generate(tiny, [changing("logits", change), hook], steps=1, **precision)
+    assert [bool(od.diff(tmp_path / name, tmp_path / "plain")) for name in ("shifted", "hot")] == [True, False]
+
+
+def test_a_pattern_that_compares_nothing_is_no_pass(tiny, tmp_path):
+    reference, only = recorded(tiny, tmp_path / "t", steps=1), ["logits", "model.layer.2"]
+    generate(tiny, [hook := od.CheckHook(reference, only)], steps=1)
+    for result in (hook, od.diff(reference, reference, only=only)):
+        assert list(result.gaps) == ["Nothing was compared for model.layer.2."]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("run1/x.dat", "{}"), ("ids.json", '{{"ids": [1, 2, {}]}}'), ("logits.log", "0.5 {}")]
+)
+def test_values_in_odd_places_are_not_passed_over(name, text, tmp_path):
+    for side in (1, 2):
+        for run in ("", "run1"):
+            od.save(tmp_path / f"side{side}" / run / "a.npy", np.ones(3))
+        (tmp_path / f"side{side}" / name).write_text(text.format(side))
+    assert od.diff(tmp_path / "side1", tmp_path / "side2").verdict == "INCOMPLETE"
+
+
 def test_nan_on_both_sides_is_counted_and_is_no_agreement(precision, tiny, tmp_path):
     spoil = changing("model.layers.1", lambda x: x * np.nan)
     one, other = (recorded(tiny, tmp_path / name, spoil, steps=2, **precision) for name in "ab")
@@ -248,7 +299,11 @@ def test_what_an_embedding_pipeline_returned_is_compared(tmp_path):
             od.open_pipeline(genai.TextEmbeddingPipeline, model, "CPU", config=config, hooks=hook) as pipe,
         ):
             pipe.embed_query(PROMPT)
-    assert [pair.name for pair in od.diff(tmp_path / "cls", tmp_path / "mean").mismatches] == ["result"]
+            pipe.start_embed_query_async(PROMPT)
+            pipe.wait_embed_query()
+    result = od.diff(tmp_path / "cls", tmp_path / "mean")
+    assert [pair.name for run in (result, *result.others) for pair in run.mismatches] == ["result", "result"]
+    assert "pooling_type=CLS" in result.differences["config"][0]
 
 
 def test_another_text_from_the_same_tokens_is_a_difference(tiny, tmp_path):

@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ovdebug.checks.precision import SIGMAS
-from ovdebug.diagnosis.layers.segments import block, role
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import Verdict, rms
-from ovdebug.graph.ir import ancestry
+from ovdebug.graph.ir import ancestry, block, role
 from ovdebug.traces.patterns import INPUT_SUFFIX
 
 # One cause leaves errors that are each within the limit for siblings of the one in the middle.

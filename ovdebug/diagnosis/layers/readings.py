@@ -104,7 +104,8 @@ class OwnError:
 
     def _variance(self, known: Expected, point: Point, expected: np.ndarray) -> tuple[np.ndarray | None, Any]:
         """Return each value's variance, and for each row the largest part that one error puts into all its values."""
-        segment, rounding, variance, joint = self._segments[point], self._rounding.get(point), None, 0.0
+        segment, rounding, variance = self._segments[point], self._rounding.get(point), None
+        joint: np.ndarray | float = 0.0
         if rounding:
             source = segment.operand
             operand = outermost(known[source]) if source in known and source else None

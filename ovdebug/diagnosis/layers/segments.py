@@ -1,11 +1,10 @@
 """What lies between a value and the values before it that the reference replaces: whose ops, and how precise."""
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ovdebug.diagnosis.findings import Op
-from ovdebug.graph.ir import Graph, Node, Port, common_module, upstream
+from ovdebug.graph.ir import Graph, Node, Port, block, common_module, upstream
 from ovdebug.graph.layers import Point
 from ovdebug.graph.scaling import scaling_ports
 from ovdebug.graph.weights import Weight, find_vectors, find_weights, narrowest_float
@@ -51,17 +50,6 @@ def find_segments(graph: Graph, points: Collection[Point]) -> dict[Point, Segmen
         if node.role == "data" and any(port in by_port or port.node in fed for port in node.inputs):
             fed.add(node)
     return {point: _segment(point, by_port, weights, vectors, fed, graph.has_modules) for point in points}
-
-
-def role(name: str) -> str:
-    """Return what a layer has in common with its siblings in other blocks."""
-    return re.sub(r"(?<=\.)\d+(?=[.:]|$)", "*", name)
-
-
-def block(name: str) -> str:
-    """Return the numbered block that a layer is in, or nothing."""
-    match = re.match(r".*?\.\d+(?=[.:]|$)", name)
-    return match[0] if match else ""
 
 
 def _is_of_shapes(port: Port) -> bool:

@@ -20,7 +20,7 @@ from ovdebug.checks.precision import (
     unit,
 )
 from ovdebug.diagnosis.layers.readings import Reading
-from ovdebug.diagnosis.layers.segments import role
+from ovdebug.graph.ir import role
 from ovdebug.graph.weight_check import WeightVerdict
 
 # A rounding error is at most half a step, which is this many times its standard deviation.
@@ -108,7 +108,7 @@ def _against_prediction(reading: Reading, scale: float, floor: float, siblings: 
     with np.errstate(all="ignore"):
         variances = np.maximum(variances, np.median(variances)) * (rms(explained) / (rms(reading.explained) or 1)) ** 2
         excesses = {
-            "token": float((own / limits).max()),
+            "token": max(float((own / limits).max()), rms(own) / _MOST),
             "gain": max(abs(float(np.median(gain[phase] / gain_limits[phase]))) for phase in phases),
             "channel": float(np.sqrt(errors / variances).max()) / SIGMAS,
         }
@@ -116,7 +116,7 @@ def _against_prediction(reading: Reading, scale: float, floor: float, siblings: 
     if not np.isfinite(own).all():
         excesses["token"] = np.inf
     test = max(excesses, key=excesses.__getitem__)
-    over = {"gain": np.abs(gain) > gain_limits, "channel": own >= 0}.get(test, own > limits)
+    over = {"gain": np.abs(gain) > gain_limits, "channel": own >= 0}.get(test, own > np.minimum(limits, _MOST))
     return Verdict(reading, float(excesses[test]), test, siblings, limits, over)
 
 

@@ -14,6 +14,7 @@ from ovdebug.kinds.gap import TOLERABLE_LOSS
 
 # Every step's own errors have been judged. The experiment costs three more replays, so it takes only the first few.
 _STEPS = 8
+_OPAQUE = "Not every weight's rounding can be predicted, so a fault may hide among them."
 
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
@@ -22,7 +23,10 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         return
     if stage.gap.worst <= stage.agreement:
         return
-    rounded = [verdict.reading for verdict in stage.rounded if verdict.reading.traits.has_weights]
+    readings = [verdict.reading for verdict in stage.rounded]
+    # Weights in a form that is not known, such as a codebook, show only as narrow constants.
+    opaque = [one for one in readings if not one.traits.has_weights and bits(one.traits.constants) < 16]
+    rounded = [one for one in readings if one.traits.has_weights] + opaque
     if not rounded:
         return
     kinds = Counter(reading.traits.storage or reading.traits.constants for reading in rounded)
@@ -37,14 +41,14 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         evidence.append(
             f"{len(judged)} rounded weights were compared with the reference's: all are within half a step."
         )
-    proof = _test(stage.shortened(_STEPS), evidence) if stage.survey.complete else None
+    proof = _test(stage.shortened(_STEPS), evidence) if stage.survey.complete and not opaque else None
     if proof and proof.after > proof.healthy and proof.after_control >= proof.before / 2 <= proof.after:
         return  # Most of the gap is something else's.
     yield Finding(
         "weight-compression",
         "the weights' rounding explains the difference",
         tuple(evidence),
-        f"No single layer is at fault. {_advice(stage, min(map(bits, kinds)))}",
+        f"{_OPAQUE if opaque else 'No single layer is at fault.'} {_advice(stage, min(map(bits, kinds)))}",
         proof=proof,
         origin="compression",
         rank=Rank.COMPRESSION,

@@ -8,11 +8,10 @@ import numpy as np
 from ovdebug.checks.precision import CLEARLY_MORE, SIGMAS
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.layers.blame import grouped, keys, missing_modules
-from ovdebug.diagnosis.layers.segments import block
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import Verdict, rms
 from ovdebug.diagnosis.proof import Proof
-from ovdebug.graph.ir import common_module
+from ovdebug.graph.ir import block, common_module
 from ovdebug.graph.weight_check import other_checkpoint
 from ovdebug.kinds.gap import Gap
 from ovdebug.text import listing

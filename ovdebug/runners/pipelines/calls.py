@@ -88,6 +88,12 @@ def outcome(result: Any) -> list[Any]:
     return next((list(getattr(result, name)) for name in ("tokens", "texts") if hasattr(result, name)), [result])
 
 
+def scores(result: Any) -> list[float] | None:
+    """Return the finite score of each sequence, where the result has them."""
+    every = [x for one in result for x in one.m_scores] if isinstance(result, list) else getattr(result, "scores", ())
+    return [float(score) for score in every if np.isfinite(score)] or None
+
+
 def numbers(result: Any) -> np.ndarray | None:
     """Return a result that is neither text nor tokens, such as embeddings or scores, as an array."""
     if isinstance(result, list) and result and isinstance(result[0], int | float | list | tuple):

@@ -14,11 +14,11 @@ from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export
 from ovdebug.runners.devices import describe_build, predicted_properties
 from ovdebug.runners.pipelines import building, shadow
-from ovdebug.runners.pipelines.calls import LiveCall, is_greedy, numbers, outcome
+from ovdebug.runners.pipelines.calls import LiveCall, is_greedy, numbers, outcome, scores
 from ovdebug.runners.pipelines.tapped import TappedModel
 from ovdebug.traces.event import Hook, Run
 
-NO_PAGED_ATTENTION = "This model cannot use paged attention, so GenAI runs it with SDPA."
+NO_PAGED_ATTENTION = "This model cannot use paged attention with these settings, so GenAI runs it with SDPA."
 _PREFIX_CACHE_EDIT_ERROR = (
     "With prefix caching on, the edit would stay in the cache and change later runs. Turn prefix caching off."
 )
@@ -91,7 +91,7 @@ class TappedSession:
             stepwise = call.method in ("step", "add_request") or call.method.startswith("wait_")
             if not (stepwise and self._open):
                 self._begin(pipeline, call)
-            self._open = stepwise or call.method.startswith("start_")
+            self._open = call.method in ("step", "add_request") or call.method.startswith("start_")
             result = self._listening(lambda: method(*call.args, **call.kwargs))
             if not self._open:
                 self._conclude(result)
@@ -109,6 +109,8 @@ class TappedSession:
             generation=call.settings(pipeline),
             notes=[*run.notes],
             sequences=[],
+            returned=None,
+            scores=None,
         )
         for model in self._models:
             model.begin(self.run)
@@ -156,6 +158,10 @@ class TappedSession:
             self.run.text = replies[0] if len(replies) == 1 else list(replies)
         if not self.run.generation or not replies:
             return
+        if all(isinstance(reply, list) for reply in replies):
+            self.run.returned = [[*map(int, reply)] for reply in replies]
+        if self.run.generation["num_beams"] > 1:
+            self.run.scores = scores(result)
         best = max((model.best for model in self._models), key=len)
         for index, sequence in enumerate(self.run.sequences):
             reply = replies[index] if len(replies) == len(self.run.sequences) else None
