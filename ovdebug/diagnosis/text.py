@@ -130,10 +130,22 @@ def _is_decisive(result: Diagnosis) -> bool:
     return any(one.rank < Rank.SYMPTOM and one.rank != Rank.PRECISION for one in result.findings)
 
 
+def _is_the_plainest_that_errs(lower: Diagnosis, top: Diagnosis) -> bool:
+    """The top rung trusts the plainest pipeline, which the lower rungs may show to be the wrong one of the two."""
+    step = top.first_divergent_step
+    if step is None or step != lower.first_divergent_step or not (top.actual and lower.expected):
+        return False
+    is_broken = any(one.cause == "state" and one.confirmed for one in lower.findings)
+    return is_broken and top.actual.tokens[: step + 1] == lower.expected.tokens[: step + 1]
+
+
 def _joined(lower: Diagnosis, top: Diagnosis | None) -> Diagnosis:
     """Add the top rung's finding. Where it comes first, its two replies are the ones to show."""
     if top is None:
         return lower
+    if _is_the_plainest_that_errs(lower, top):
+        note = "Your calls gave the reference's token. The findings are of the plainest pipeline, with no prefix cache."
+        return replace(lower, notes=(*lower.notes, note))
     findings = tuple(sorted((*top.findings, *lower.findings), key=lambda one: one.rank))
     if findings[0] is not top.findings[0]:
         return replace(lower, findings=findings)

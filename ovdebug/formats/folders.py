@@ -17,7 +17,7 @@ _RUN_FOLDER = re.compile(r"run(0|[1-9]\d{0,4})")
 _DOCUMENTS = (".md", ".rst", ".log", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".py", ".sh", ".bat", ".xml", ".html")
 # A configuration may list an id or two. A log begins with words or a time.
 _VALUES = {
-    ".json": re.compile(r"^\s*\[[\s\[]*-?\d|\[\s*-?\d+([.eE]|(\s*,\s*-?\d+){2})"),
+    ".json": re.compile(r'^\s*\[[\s\[]*-?\d|":\s*\[[\s\[]*-?\d+([.eE]|(\s*,\s*-?\d+){2})'),
     ".log": re.compile(r"\A(?=\D*\d)[-+\d\s.,eEnaif]*\Z"),
 }
 _INPUT_NODES = ("Input", "parameter")

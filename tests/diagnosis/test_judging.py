@@ -5,12 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovdebug.diagnosis.findings import Diagnosis, Finding
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Reply
 from ovdebug.diagnosis.layers.readings import Reading, Traits, _add
 from ovdebug.diagnosis.layers.suspects import judge
 from ovdebug.diagnosis.layers.trades import find_trades, holding
 from ovdebug.diagnosis.merging import merged
 from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.text import _joined
 from ovdebug.runners.probe import ForwardPass
 
 TOKENS, WIDTH = 24, 256
@@ -119,3 +120,15 @@ def test_no_layer_is_not_healthy_and_another_prompts_caveat_is_kept():
     result = merged([first, second])
     assert "Healthy" not in str(result)
     assert result.notes == ("A", "With the prompt 'b': B")
+
+
+@pytest.mark.parametrize(("yours", "causes"), [(7, ["state"]), (9, ["pipeline", "state"])])
+def test_a_call_that_gives_the_references_token_is_not_blamed_for_the_plainest_pipelines_fault(yours, causes):
+    def diagnosis(cause, rank, actual, expected):
+        finding = Finding(cause, "", (), "", proof=Proof.of_signs("", "", True, False, True), rank=rank)
+        return Diagnosis(
+            "", "", "", None, "", (finding,), 1, *(Reply((), (5, x), (), "", "") for x in (actual, expected))
+        )
+
+    lower, top = diagnosis("state", Rank.STATE, 8, 7), diagnosis("pipeline", Rank.CALLS, yours, 8)
+    assert [one.cause for one in _joined(lower, top).findings] == causes
