@@ -128,7 +128,7 @@ class OwnError:
 
 
 def _add(
-    reading: Reading, one: ForwardPass, actual: np.ndarray, expected: np.ndarray, variance: Any, joint: Any
+    reading: Reading, one: ForwardPass, actual: np.ndarray, expected: np.ndarray, variance: Any, joint: Any = 0.0
 ) -> None:
     # A prediction has each channel's variance, so there the huge ones need no setting aside.
     own = row_errors(actual, expected) if variance is None else relative(*difference(actual, expected))
