@@ -59,11 +59,16 @@ class Rounded:
         moved = _ON_THE_WAY * (np.abs(values) + np.abs(scale)) + _SMALLEST_F16 * (np.abs(levels - zero_point) + 1)
         return np.minimum(*ends) - moved, np.maximum(*ends) + moved
 
+    def is_plainly_within(self, rows: slice, values: np.ndarray, gap: np.ndarray) -> bool:
+        """Whether whole codes are all within half a step, which is quicker to see than their cells."""
+        half = np.abs(self.part(self.scale, rows, 1)) * np.float32(0.5 + _ON_THE_WAY)
+        return self.codes.element.kind == "integer" and bool((np.abs(gap) - _ON_THE_WAY * np.abs(values) <= half).all())
+
     def least_error(self, source: np.ndarray) -> float:
         """Return the squared error that a source keeps if each group's levels just span it."""
         element, shape = self.codes.element, (1,) * source.ndim if self.scale is None else self.scale.shape
         grouped = tuple(axis for axis, size in enumerate(shape) if size == 1)
-        largest = np.maximum(source.max(axis=grouped), -source.min(axis=grouped)).astype(np.float32)
+        largest = np.abs(source.astype(np.float32, copy=False)).max(axis=grouped)
         return float(np.mean(np.square(2 * largest / (2**element.bits - 1)))) / 12 * source.size
 
     @staticmethod
@@ -99,7 +104,7 @@ def misfit(stored: Rounded, source: np.ndarray, slack: np.ndarray | float = 0.0)
             theirs, ours = source[rows].astype(np.float32), stored.values(rows)
             gap = ours - theirs
             errors, sizes = errors + float(np.vdot(gap, gap)), sizes + float(np.vdot(theirs, theirs))
-            if not gap.any():
+            if not gap.any() or (isinstance(slack, float) and stored.is_plainly_within(rows, ours, gap)):
                 continue
             given = slack if isinstance(slack, float) else np.broadcast_to(slack, source.shape)[rows]
             low, high = stored.cells(rows)
