@@ -17,6 +17,9 @@ from ovdebug.tensors.view import View
 
 # With fewer tokens than this, their median says no more than the worst does.
 _ENOUGH_FOR_A_MEDIAN = 8
+# In a long prompt a rare token sits where an activation switches, and coarse rounding tips it. So one token in this
+# many may be this many times over the limit.
+_RARE, _TIPPED = 64, 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +99,9 @@ class Judge:
             errors = np.minimum(errors, row_errors(a - (a - e).mean(axis=-1, keepdims=True), e))
         limit, which, at = token_limit(self.noise), "each token", int(errors.argmax())
         typical = max(output_limit(self.noise), token_limit(LEAST_NOISE))
-        if errors.max() <= limit and errors.size >= _ENOUGH_FOR_A_MEDIAN and np.median(errors) > typical:
+        if self.noise > LEAST_NOISE and errors.max() <= _TIPPED * limit:
+            at = int(np.argsort(errors, axis=None)[-1 - errors.size // _RARE])
+        if errors.flat[at] <= limit and errors.size >= _ENOUGH_FOR_A_MEDIAN and np.median(errors) > typical:
             limit, which, at = typical, "the median token", int(np.argsort(errors, axis=None)[errors.size // 2])
         origin = f"default for {self.basis}: {which} within {limit:.1%}"
         atol = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovdebug.checks.precision import output_limit
+from ovdebug.checks.precision import SIGMAS, output_limit
 from ovdebug.tokens.logits import best_token, kl_divergence, top_ids
 
 # How many of either side's best tokens count as likely.
@@ -39,7 +39,7 @@ class LogitError:
         figures = {
             f"the centred logits are off by {self.distance:.2g} of their spread": self.distance,
             f"the logit of token {self.worst_token} is off by {self.worst:+.2g}": abs(self.worst)
-            / (_WORST_OF_LIKELY * self.spread),
+            / (SIGMAS * self.spread),
             f"the centred logits are the reference's times {1 + self.gain:.3g}": _ALONG * abs(self.gain),
             # Errors of this size in every logit would give that KL.
             f"KL is {self.kl:.2g}": math.sqrt(2 * self.kl) / self.spread,

@@ -62,6 +62,16 @@ def test_the_worst_token_may_err_more_than_the_typical_one():
     assert not judged("x", HIDDEN * 1.15, HIDDEN, "bf16")
 
 
+@pytest.mark.parametrize(
+    ("arithmetic", "count", "gain", "passes"),
+    [("bf16", 1, 1.5, True), ("bf16", 2, 1.5, False), ("bf16", 1, 3, False), ("f32", 1, 1.02, False)],
+)
+def test_coarse_rounding_may_tip_a_rare_token_of_a_long_prompt(arithmetic, count, gain, passes):
+    expected = np.tile(HIDDEN, (1, 8, 1))
+    actual = expected * np.where(np.arange(96) < count, gain, 1)[:, None]
+    assert bool(judged("x", actual, expected, arithmetic)) == passes
+
+
 @given(st.integers(1, 20), st.floats(2, 5))
 def test_an_error_shows_whatever_the_huge_channels(count, exponent):
     expected, huge = HIDDEN[0, 0].astype(np.float64), np.arange(256) < count
