@@ -58,9 +58,9 @@ def test_every_layer_of_other_families_matches_transformers(family, backend, rec
         pipe.generate(PROMPT, max_new_tokens=6)
     result = od.diff(tmp_path, record_source(models.tiny(family, "source")))
     assert result, str(result)
-    # transformers keeps only the end of a long prompt in a sliding window's cache.
-    assert all(name.startswith(("kv.0.", "kv.2.")) for name in result.only_actual)
-    assert "kv.1.key" in result.names
+    assert not result.only_actual
+    # Gemma's block 0 has a sliding window that is shorter than the prompt.
+    assert {"kv.0.key", "kv.1.key"} <= {*result.names}
 
 
 def alone(tiny, prompt, steps):

@@ -15,7 +15,7 @@ from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
-from ovdebug.traces.patterns import EVERY_LAYER, Patterns, as_patterns, kv_name, matches
+from ovdebug.traces.patterns import EVERY_LAYER, KV_PREFIX, Patterns, as_patterns, kv_name, matches
 
 
 class Taken(NamedTuple):
@@ -67,8 +67,11 @@ class SourceStepper:
         cache, self._cache = self._cache, None
         layers.next_step(len(tokens), Rows(0, tuple(positions), tuple(fed)))
         with torch.no_grad():
-            if earlier and cache is None:
-                cache = model(torch.tensor([earlier]), use_cache=True, logits_to_keep=1).past_key_values
+            if cache is None:
+                cache = _first_cache(model, self._patterns)
+                if earlier:
+                    again = model(torch.tensor([earlier]), past_key_values=cache, use_cache=True, logits_to_keep=1)
+                    cache = again.past_key_values
             inputs = {"input_ids": torch.tensor([fed]), "position_ids": torch.tensor([positions])}
             inputs = {name: layers.send("input", name, value) for name, value in inputs.items()}
             with layers.attached():
@@ -126,10 +129,24 @@ def run_transformers(
     return stepper.run
 
 
+def _first_cache(model: Any, patterns: Sequence[str]) -> Any:
+    """A sliding window drops the start of a long prompt, which a tap must see. Its mask alone hides that as well."""
+    from transformers import DynamicCache, DynamicLayer
+
+    if not any(pattern.startswith(KV_PREFIX) for pattern in patterns):
+        return None
+    cache = DynamicCache(config=model.config)
+    if not any(cache.is_sliding):
+        return None
+    cache.layers = [
+        DynamicLayer() if slides else layer for layer, slides in zip(cache.layers, cache.is_sliding, strict=True)
+    ]
+    return cache
+
+
 def _send_cache(layers: ModuleTaps, cache: Any, count: int, patterns: Sequence[str]) -> None:
     for index, layer in enumerate(getattr(cache, "layers", ())):
         for part in ("key", "value"):
             values = getattr(layer, f"{part}s", None)
-            # A sliding window has already dropped the start of a long prompt.
-            if values is not None and values.shape[2] >= count and matches(kv_name(index, part), patterns):
+            if values is not None and matches(kv_name(index, part), patterns):
                 values[:, :, -count:] = layers.send("state", kv_name(index, part), values[:, :, -count:])
