@@ -69,3 +69,5 @@ def bits(name: object) -> int:
 AGREEMENT = output_limit(LEAST_NOISE)
 # Without any 16-bit type, not even in the cache. A sum of 8,192 terms in f32 is within this in the worst case.
 F32_AGREEMENT = 8192 * unit("f32")
+# The same sum where its errors add as a random walk, as they do in a layer whose siblings show no worse.
+F32_TYPICAL = SIGMAS * math.sqrt(8192) * unit("f32")

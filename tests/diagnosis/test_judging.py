@@ -70,6 +70,11 @@ def test_siblings_tighten_a_wide_ceiling():
     assert suspects(blocks(lambda x: x * 1.05, rounding=0.003), "bf16", same_weights=True) == {"h.2.proj": "token"}
 
 
+@pytest.mark.parametrize(("factor", "found"), [(1 + 1e-5, {}), (1 + 2e-4, {"h.2.proj": "token"})])
+def test_siblings_tighten_the_worst_case_of_f32_down_to_a_random_walk(factor, found):
+    assert suspects(blocks(lambda x: x * factor, rounding=2e-7)) == found
+
+
 def test_nan_on_one_side_is_a_suspect_at_any_precision():
     with np.errstate(all="ignore"):
         assert [*suspects(blocks(lambda x: x * np.nan, rounding=0.1, traits=QUANTISED), "bf16")] == ["h.2.proj"]

@@ -10,6 +10,7 @@ import numpy as np
 
 from ovdebug.checks.precision import (
     F32_AGREEMENT,
+    F32_TYPICAL,
     GROUP,
     PRECISION,
     SIGMAS,
@@ -71,7 +72,7 @@ def judge(readings: Sequence[Reading], settings: Sequence[Mapping[str, str]], sa
         if rounded and reading.traits.quantised > 1:
             limit *= reading.traits.quantised  # Whole blocks differ too much for their siblings to say anything.
         elif siblings is not None:
-            limit = min(limit, max(SIGMAS * siblings, F32_AGREEMENT))
+            limit = min(limit, max(SIGMAS * siblings, F32_TYPICAL))
         own = np.array(reading.own)
         verdicts.append(
             Verdict(reading, worst[reading] / limit, "token", siblings, np.full(own.shape, limit), own > limit)

@@ -106,7 +106,7 @@ def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:
         return
     rank = Rank.SYMPTOM if inquiry.found("layer") else Rank.STATE
     if inquiry.run.backend == "PA" and _worse(inquiry, gap, (other := inquiry.changing(**{BACKEND: "SDPA"})).gap):
-        yield Finding(
+        finding = Finding(
             "state",
             "paged attention is further from the reference than SDPA",
             (f"With paged attention: {gap}.", f"With SDPA: {other.gap}."),
@@ -117,6 +117,7 @@ def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:
             fix={"properties": {BACKEND: "SDPA"}},
             rank=rank,
         )
+        yield _beside_a_layer(finding) if inquiry.found("layer") else finding
     elif is_npu(inquiry.subject.device) and gap.kl is not None:
         yield Finding(
             "state",
@@ -132,6 +133,13 @@ def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:
         advice = "Extra outputs undo fusions and buffer reuse, so suspect those. Report it with `ovdebug env`."
         summary = "the error vanishes when the layers are looked at"
         yield Finding("unknown", summary, evidence, advice, origin="plugin", rank=Rank.SYMPTOM)
+
+
+def _beside_a_layer(finding: Finding) -> Finding:
+    """The backends give a layer other shapes, so a faulty one may act on each otherwise. No experiment tells."""
+    evidence = (*finding.evidence, "The faulty layer may be why.")
+    advice = "Mend the layer, and diagnose again."
+    return replace(finding, evidence=evidence, advice=advice, proof=None, origin=None, fix=None)
 
 
 def _finding(inquiry: Inquiry, setting: str, current: str, wanted: str, change: Change, rank: Rank) -> Finding:
