@@ -25,7 +25,7 @@ from tests import models
 
 STEPS = 6
 # Work on the limits with other seeds, so that these stay a test of them.
-SEEDS = [101, 102, 103]
+SEEDS = [201, 202, 203]
 TWO = ("two_weights", "weight_and_norm")
 PROMPTS = [
     *("Why is the sky blue?", "Tell me a story about the sea and the ship.", "Count from one to ten, in French."),
