@@ -4,6 +4,7 @@ from .checks.comparison import assert_close as assert_close
 from .checks.comparison import compare as compare
 from .checks.comparison import max_diff as max_diff
 from .checks.files import read_tensor as read_tensor
+from .diagnosis.bisection import bisect as bisect
 from .diagnosis.diagnose import diagnose as diagnose
 from .errors import OvdebugError as OvdebugError
 from .errors import OvdebugWarning as OvdebugWarning

@@ -11,11 +11,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from platformdirs import user_cache_path
+
 from ovdebug.errors import OvdebugError
 
 StrPath = str | os.PathLike[str]
 
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?")
+
+
+def cache_root() -> Path:
+    """Return where exports and releases are kept: `OVDEBUG_CACHE`, or the user's cache folder."""
+    return Path(os.environ.get("OVDEBUG_CACHE") or user_cache_path("ovdebug", appauthor=False)).absolute()
 
 
 @contextmanager

@@ -58,6 +58,13 @@ def construction(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Construction:
     return found
 
 
+def with_model(folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return a constructor's arguments with another folder for the model."""
+    if args:
+        return (folder, *args[1:]), kwargs
+    return args, {key: folder if key in _PATH_NAMES else value for key, value in kwargs.items()}
+
+
 def named_arguments(method: str, is_text: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return a call's arguments by name. What has no known name is listed in order under `args`."""
     names = _POSITIONS.get(method, ()) if is_text else ()

@@ -10,6 +10,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup
 from ovdebug.experiments.documents import read_document, write_document
 from ovdebug.files import write_text
+from ovdebug.releases.release import Number, number_in
 from ovdebug.tokens.chat import Chat
 
 FORMAT = "ovdebug-case"
@@ -52,6 +53,8 @@ class Case:
     entries: list[Entry]
     # The facts of each device that the script's machine had.
     devices: list[dict[str, Any]]
+    # The release of its OpenVINO.
+    release: Number | None
     # Why something that the script did could not be written.
     failure: str | None
 
@@ -107,7 +110,8 @@ def read_case(folder: Path) -> Case:
                 raise ValueError("its pipeline was never built")
         path = folder / MANIFEST
         devices = [dict(facts) for facts in manifest["machine"].get("devices", {}).values()]
-        return Case(folder, entries, devices, manifest.get("failure"))
+        release = number_in(manifest["machine"].get("versions", {}).get("openvino", ""))
+        return Case(folder, entries, devices, release, manifest.get("failure"))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else getattr(error, "strerror", None)
         raise OvdebugError(

@@ -14,17 +14,20 @@ from typing import Any
 import openvino_genai as genai
 from openvino_genai import py_openvino_genai as binding
 
-from ovdebug.cases.arguments import construction, named_arguments
+from ovdebug.cases.arguments import construction, named_arguments, with_model
 from ovdebug.cases.folder import BUILD, NUMBERED, CaseWriter, Entry
 from ovdebug.cases.looking import Looking, call_through
 from ovdebug.cases.streamers import counting
-from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.errors import OvdebugError, caveats, native_reason
 from ovdebug.experiments.data import ASKING, Native
 from ovdebug.experiments.describing import Describer
+from ovdebug.models.tokenizers import suited
+from ovdebug.releases.processes import here
 from ovdebug.runners.environment import describe_environment
 from ovdebug.runners.pipelines.building import TEXT_KINDS
 from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.opening import Session, note_chat
+from ovdebug.text import visible
 
 # Methods that only read something.
 _UNRECORDED = ("_", "get_", "has_", "is_")
@@ -64,6 +67,7 @@ class Listener:
         self._handles: weakref.WeakKeyDictionary[Any, _Handle] = weakref.WeakKeyDictionary()
         self._unsaved: dict[int, _Handle] = {}
         self._templates_set: set[str] = set()
+        self._said: set[str] = set()
         self._inside = threading.local()
         self._failed = False
         self.built = self.calls = 0
@@ -124,11 +128,25 @@ class Listener:
         finally:
             self._inside.busy = False
 
+    def _construct(self, constructor: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Under a release of ovdebug's choosing, a tokenizer that is too new is replaced on its way to GenAI."""
+        if here.tokenizers and (model := construction(args, kwargs).model):
+            with caveats() as said:
+                try:
+                    args, kwargs = with_model(suited(Path(model)), args, kwargs)
+                except OvdebugError as error:
+                    said.append(str(error))
+            for note in {*said} - self._said:
+                print(visible(f"ovdebug: {note}"), file=sys.stderr)
+            self._said |= {*said}
+        return constructor(*args, **kwargs)
+
     def _make(self, name: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Note what an object was made of, since it will not tell."""
-        result = original(*args, **kwargs)
+        own, args = (args[:1], args[1:]) if name == "__init__" else ((), args)
+        result = self._construct(partial(original, *own), args, kwargs)
         with self._own_work():
-            made, args = (args[0], args[1:]) if name == "__init__" else (result, args)
+            made = own[0] if own else result
             given = [*args, *kwargs.values()]
             if isinstance(made, genai.AdapterConfig):
                 for mode in (value for value in given if isinstance(value, genai.AdapterConfig.Mode)):
@@ -160,7 +178,7 @@ class Listener:
                 with self._own_work():
                     state.session = self._looking.build(partial(original, pipeline), state.kind, found)
             if state.session is None:
-                original(pipeline, *args, **kwargs)
+                self._construct(partial(original, pipeline), args, kwargs)
 
         return self._recorded(entry, build)[1]
 

@@ -115,9 +115,7 @@ def _refusal(build: Entry, moved: dict[str, str]) -> str | None:
 def _moved(models: set[str], model: Path | None) -> dict[str, str]:
     if model is None:
         return {}
-    gone = (
-        models if len(models) == 1 else {one for one in models if _is_remote(one) or not (one and Path(one).exists())}
-    )
+    gone = models if len(models) == 1 else {one for one in models if is_remote(one) or not (one and Path(one).exists())}
     if len(gone) != 1:
         raise OvdebugError(
             f"The case has {len(models)} models, of which {len(gone)} are not here, so it is unclear which --model "
@@ -138,7 +136,7 @@ def _well_typed(arguments: dict[str, Any]) -> bool:
     return True
 
 
-def _is_remote(path: str) -> bool:
+def is_remote(path: str) -> bool:
     return re.match(r"[\\/]{2}", path) is not None
 
 
@@ -156,7 +154,7 @@ class _Screen:
         name = PureWindowsPath(path).name
         near = [self.model / name, self.model.absolute().parent / name] if self.model else []
         # Looking at a network path would already send something.
-        for place in [*([] if _is_remote(path) else [Path(path)]), *near]:
+        for place in [*([] if is_remote(path) else [Path(path)]), *near]:
             if path and place.exists():
                 return str(place.absolute())
         raise OvdebugError(
@@ -195,7 +193,7 @@ class _Screen:
         if key == "CACHE_DIR":
             # The cache is read through a copy. A compiled model is code, so one that came with the case is not read.
             return isinstance(value, str) and not (
-                _is_remote(value) or Path(value).resolve().is_relative_to(self.case.resolve())
+                is_remote(value) or Path(value).resolve().is_relative_to(self.case.resolve())
             )
         if isinstance(value, list):
             return all(self._is_harmless(key, item) for item in value) and key not in _NEVER

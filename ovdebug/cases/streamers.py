@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import openvino_genai as genai
-
 from ovdebug.experiments.data import Native
 from ovdebug.experiments.reviving import STREAMER
+from ovdebug.releases import genai
 
 _STATUSES = {int(status): name for name, status in genai.StreamingStatus.__members__.items()}
 

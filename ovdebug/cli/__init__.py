@@ -29,6 +29,7 @@ for command in (
     run.run,
     debug.debug,
     diagnose.diagnose,
+    diagnose.bisect,
     recipe.recipe,
     env.env,
 ):

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ovdebug.cli import options
+from ovdebug.cli.elsewhere import rerun
 from ovdebug.errors import OvdebugError
+from ovdebug.releases.processes import ending
 from ovdebug.report.console import say
 from ovdebug.text import counted
 
@@ -31,6 +34,8 @@ def capture(
     tap: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Layers to show. Repeatable.")] = None,
     preview: Annotated[bool, typer.Option("--preview", help="Print the values of inputs, layers and logits.")] = False,
     record: Annotated[Path | None, typer.Option(metavar="DIR", help="Record a trace: every layer, or --tap's.")] = None,
+    release: options.Release = None,
+    python: options.Python = None,
 ) -> None:
     """Run a script unchanged, and write its pipelines, calls and results to a case for `diagnose`.
 
@@ -46,6 +51,8 @@ def capture(
     if not Path(script).is_file():
         cause = "Give ovdebug's options before CASE" if script.startswith("-") else "Give CASE, then the script's path"
         raise OvdebugError(f"There is no script {script}. {cause}: ovdebug capture --tap PATTERN CASE app.py.")
+    if (status := rerun(release, python, with_genai=True)) is not None:
+        raise typer.Exit(_as_a_shell_shows_it(status, script))
     stack, hooks = ExitStack(), list["Hook"]()
     if preview or (tap and not record):
         hooks.append(PrintHook(None if preview else tap, values=preview, file=sys.stderr))
@@ -68,3 +75,9 @@ def capture(
     # The script's threads and exit handlers may still generate after its last line.
     atexit.register(finish)
     raise HandOver(partial(run_script, script, arguments or [], captured.listen))
+
+
+def _as_a_shell_shows_it(status: int, script: str) -> int:
+    if status < 0:
+        say(f"ovdebug: {script} died of {ending(status)}. The case has what it did until then.")
+    return 128 - status if status < 0 else status

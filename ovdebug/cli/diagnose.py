@@ -1,97 +1,154 @@
-"""`ovdebug diagnose`."""
+"""`ovdebug diagnose` and `ovdebug bisect`, which take the same subjects."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from ovdebug.cli import options, pages
-from ovdebug.report.console import progress, show_json, show_text
+from ovdebug.report.console import progress, say, show_json, show_text
+from ovdebug.text import byte_size
+
+_SUBJECTS = "A case of `capture`, an exported folder, an .xml, a .gguf or a Hugging Face id"
+
+Prompt = Annotated[list[str] | None, typer.Option("--prompt", "-p", help="A prompt. Repeatable.")]
+Prompts = Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt a line.")]
+System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message before each prompt.")]
+Messages = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A conversation in JSON: its messages, or `messages` and `tools`.")
+]
+Batch = Annotated[bool, typer.Option("--batch", help="Send the prompts in one call.")]
+Call = Annotated[int | None, typer.Option(metavar="N", min=0, help="Of a case: only this call, from 0.")]
+Moved = Annotated[
+    Path | None, typer.Option("--model", metavar="DIR", help="Of a case or a bundle: where its model is now.")
+]
+Steps = Annotated[
+    int | None,
+    typer.Option(
+        "--max-new-tokens", "-n", min=1, help="How many tokens to compare. Default: 32, or a shorter trace's."
+    ),
+]
+Device = Annotated[
+    str | None,
+    typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on. Default: the case's, or CPU."),
+]
+Generation = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument that you give to generate. Repeatable.")
+]
+Sweep = Annotated[str | None, typer.Option(metavar="LENGTHS", help="Stretch the prompt to these lengths: 64,256,1024.")]
+Reproducer = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Write a faulty layer, its inputs and a script for a bug report.")
+]
 
 
 def diagnose(
-    model: Annotated[
-        str,
-        typer.Argument(
-            metavar="SUBJECT", help="A case of `capture`, an exported folder, an .xml, a .gguf or a Hugging Face id."
-        ),
-    ],
-    prompt: Annotated[list[str] | None, typer.Option("--prompt", "-p", help="A prompt. Repeatable.")] = None,
-    prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt a line.")] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message before each prompt.")] = None,
-    messages: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="A conversation in JSON: its messages, or `messages` and `tools`."),
-    ] = None,
-    batch: Annotated[bool, typer.Option("--batch", help="Send the prompts in one call.")] = False,
+    model: Annotated[str, typer.Argument(metavar="SUBJECT", help=f"{_SUBJECTS}; or another machine's bundle.")],
+    prompt: Prompt = None,
+    prompts: Prompts = None,
+    system: System = None,
+    messages: Messages = None,
+    batch: Batch = False,
     inputs: options.Inputs = None,
-    call: Annotated[int | None, typer.Option(metavar="N", min=0, help="Of a case: only this call, from 0.")] = None,
-    moved: Annotated[
-        Path | None, typer.Option("--model", metavar="DIR", help="Of a case: where its model is now.")
-    ] = None,
+    call: Call = None,
+    moved_model: Moved = None,
     reference: options.Reference = None,
-    max_new_tokens: Annotated[
-        int | None,
-        typer.Option(
-            "--max-new-tokens", "-n", min=1, help="How many tokens to compare. Default: 32, or a shorter trace's."
-        ),
-    ] = None,
+    max_new_tokens: Steps = None,
     chat_template: options.ChatTemplate = True,
-    device: Annotated[
-        str | None,
-        typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on. Default: the case's, or CPU."),
-    ] = None,
+    device: Device = None,
     weights: options.Weights = None,
     properties: options.Property = None,
     backend: options.Backend = None,
-    generation: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument that you give to generate. Repeatable.")
-    ] = None,
-    sweep: Annotated[
-        str | None, typer.Option(metavar="LENGTHS", help="Stretch the prompt to these lengths: 64,256,1024.")
-    ] = None,
-    reproducer: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write a faulty layer, its inputs and a script for a bug report.")
-    ] = None,
+    generation: Generation = None,
+    sweep: Sweep = None,
+    reproducer: Reproducer = None,
     portable: options.Portable = False,
     emulate: options.Emulate = None,
     partial: options.Partial = False,
+    release: options.Release = None,
+    python: options.Python = None,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write one ZIP file, to be diagnosed on another machine.")
+    ] = None,
+    private: Annotated[bool, typer.Option("--private", help="Keep prompts and values out of the bundle.")] = False,
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
     """Find why a script's or a model's output is wrong, and confirm it by experiment."""
+    keywords = _keywords(**locals())
     from ovdebug.diagnosis.diagnose import diagnose as run_diagnosis
     from ovdebug.report.diagnosis import diagnosis_text
 
-    texts = [*(prompt or []), *(options.read_prompts(prompts) if prompts else [])]
-    arguments = {
-        key: options.parse_value(value) for key, value in options.parse_pairs(generation, "--generation").items()
-    }
     with progress() as doing:
-        result = run_diagnosis(
-            model,
-            texts,
-            reference,
-            device=device,
-            max_new_tokens=max_new_tokens,
-            chat_template=chat_template,
-            generation=arguments,
-            system=system,
-            messages=options.read_messages(messages) if messages else None,
-            batch=batch,
-            inputs=options.parse_pairs(inputs, "--input"),
-            call=call,
-            moved_model=moved,
-            sweep=options.parse_numbers(sweep, "--sweep") if sweep is not None else (),
-            reproducer=reproducer,
-            portable=portable,
-            emulate=emulate,
-            weights=weights,
-            partial=partial,
-            progress=doing,
-            **options.parse_properties(properties, backend),
-        )
+        result = run_diagnosis(**keywords, progress=doing)
     show_json(result) if as_json else show_text(diagnosis_text(result))
+    if bundle:
+        say(f"wrote {bundle} ({byte_size(bundle.stat().st_size)}). It holds:\n  - " + "\n  - ".join(result.bundled))
     if html:
         pages.write_diagnosis(html, result)
     raise typer.Exit(0 if result.healthy else 1)
+
+
+def bisect(
+    model: Annotated[str, typer.Argument(metavar="SUBJECT", help=f"{_SUBJECTS}.")],
+    good: Annotated[str, typer.Option(metavar="VERSION", help="A release without the fault, earlier or later.")],
+    bad: Annotated[str, typer.Option(metavar="VERSION", help="A release with the fault.")],
+    prompt: Prompt = None,
+    prompts: Prompts = None,
+    system: System = None,
+    messages: Messages = None,
+    batch: Batch = False,
+    inputs: options.Inputs = None,
+    call: Call = None,
+    moved_model: Moved = None,
+    reference: options.Reference = None,
+    max_new_tokens: Steps = None,
+    chat_template: options.ChatTemplate = True,
+    device: Device = None,
+    weights: options.Weights = None,
+    properties: options.Property = None,
+    backend: options.Backend = None,
+    generation: Generation = None,
+    sweep: Sweep = None,
+    reproducer: Reproducer = None,
+    portable: options.Portable = False,
+    partial: options.Partial = False,
+    html: options.Html = None,
+    as_json: options.Json = False,
+) -> None:
+    """Find the two neighbouring releases between which a fault comes or goes, and diagnose the bad one."""
+    keywords = _keywords(**locals())
+    from ovdebug.diagnosis.bisection import bisect as run_bisection
+    from ovdebug.report.diagnosis import bisection_text
+
+    with progress() as doing:
+        result = run_bisection(**keywords, progress=doing)
+    show_json(result) if as_json else show_text(bisection_text(result))
+    if html:
+        pages.write_diagnosis(html, result.diagnosis)
+    raise typer.Exit(1)
+
+
+def _keywords(
+    prompt: list[str] | None,
+    prompts: Path | None,
+    messages: Path | None,
+    inputs: list[str] | None,
+    generation: list[str] | None,
+    sweep: str | None,
+    properties: list[str] | None,
+    backend: str | None,
+    html: Path | None,
+    as_json: bool,
+    **as_given: Any,
+) -> dict[str, Any]:
+    """Turn a command's arguments into those of its function."""
+    arguments = options.parse_pairs(generation, "--generation")
+    return {
+        "prompt": [*(prompt or []), *(options.read_prompts(prompts) if prompts else [])],
+        "generation": {key: options.parse_value(value) for key, value in arguments.items()},
+        "messages": options.read_messages(messages) if messages else None,
+        "inputs": options.parse_pairs(inputs, "--input"),
+        "sweep": options.parse_numbers(sweep, "--sweep") if sweep is not None else (),
+        **as_given,
+        **options.parse_properties(properties, backend),
+    }

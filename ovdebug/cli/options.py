@@ -48,6 +48,10 @@ ChatTemplate = Annotated[
 ]
 Portable = Annotated[bool, typer.Option("--portable", help="Use built-in ops only, as on a GPU or an NPU.")]
 Emulate = Annotated[str | None, typer.Option(metavar="f16|bf16", help="Round each module's output to this type.")]
+Release = Annotated[
+    str | None, typer.Option(metavar="VERSION", help="Run under this release, such as 2025.2. It is installed once.")
+]
+Python = Annotated[Path | None, typer.Option(metavar="PATH", help="Run under this interpreter's OpenVINO.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", callback=check_path, help="Also write an HTML report.")]
 Rtol = Annotated[float | None, typer.Option(help="Relative tolerance. The default follows the type.")]
 Atol = Annotated[float | None, typer.Option(help="Absolute tolerance. The default follows the type.")]

@@ -1,5 +1,6 @@
 """`ovdebug run`."""
 
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack, redirect_stdout
@@ -9,7 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ovdebug.cli import options
+from ovdebug.cli.elsewhere import rerun
 from ovdebug.errors import OvdebugError
+from ovdebug.releases.processes import ending
 from ovdebug.report.console import progress, say, show_json, show_text
 
 if TYPE_CHECKING:
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
     from ovdebug.models.exports import Export
     from ovdebug.traces.event import Hook
     from ovdebug.traces.trace import Trace
+
+_INTERRUPTED = (128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM)
 
 
 def run(
@@ -63,9 +68,13 @@ def run(
     stop_on_nan: Annotated[bool, typer.Option("--stop-on-nan", help="Stop at the first NaN or Inf.")] = False,
     portable: options.Portable = False,
     emulate: options.Emulate = None,
+    release: options.Release = None,
+    python: options.Python = None,
     as_json: options.Json = False,
 ) -> None:
     """Generate step by step, or run any IR once on input files."""
+    if release is not None or python is not None:
+        _run_elsewhere(model, weights, release, python, not inputs, transformers)
     from ovdebug.graph.ir import Graph
     from ovdebug.report.printers import MismatchPrinter, SetupPrinter, StepPrinter
     from ovdebug.runners.generation import Generation, generate
@@ -160,6 +169,23 @@ def run(
     if as_json:
         show_json(document)
     raise typer.Exit(0 if fine and (checker is None or checker) else 1)
+
+
+def _run_elsewhere(
+    model: str, weights: str | None, release: str | None, python: Path | None, with_genai: bool, transformers: bool
+) -> None:
+    """Return only in the process that has that release."""
+    from ovdebug.models.hub import is_hub_id
+
+    if transformers:
+        raise OvdebugError("--transformers runs no OpenVINO. Leave --release and --python out.")
+    if is_hub_id(model):
+        _export(model, weights)  # Every release gets the IR that the installed one exports.
+    if (status := rerun(release, python, with_genai)) is None:
+        return
+    if status not in (0, 1, 2, *_INTERRUPTED):
+        raise OvdebugError(f"The process died of {ending(status)}. `ovdebug diagnose` finds out more.")
+    raise typer.Exit(128 - status if status < 0 else status)
 
 
 def _export(model: str, weights: str | None) -> "Export":

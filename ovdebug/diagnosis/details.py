@@ -1,5 +1,6 @@
 """What a diagnosis shows beside its findings."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from ovdebug.diagnosis.inquiry import TextInquiry
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import Verdict
 from ovdebug.diagnosis.questions.overflow import f32_peaks
+from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.text import first_difference
@@ -56,11 +58,13 @@ def reference_reply(inquiry: TextInquiry) -> Reply:
     )
 
 
-def step_details(inquiry: TextInquiry) -> tuple[StepDetail, ...]:
-    assert inquiry.gap.steps is not None
+def step_details(
+    gap: Gap, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], vocabulary: Vocabulary
+) -> tuple[StepDetail, ...]:
+    assert gap.steps is not None
     return tuple(
-        StepDetail(step.kl, *(tuple(candidates(row, inquiry.plainest.vocabulary, _ALTERNATIVES)) for row in rows))
-        for step, *rows in zip(inquiry.gap.steps, inquiry.outputs, inquiry.example.logits, strict=True)
+        StepDetail(step.kl, *(tuple(candidates(row, vocabulary, _ALTERNATIVES)) for row in rows))
+        for step, *rows in zip(gap.steps, actual, expected, strict=True)
     )
 
 

@@ -1,16 +1,19 @@
 """`diagnose`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ovdebug.cases.folder import is_case
+from ovdebug.diagnosis.asking import Asking
+from ovdebug.diagnosis.bundles.archive import check_target
 from ovdebug.diagnosis.findings import Diagnosis
-from ovdebug.errors import OvdebugError, caveats
-from ovdebug.experiments.lab import WorkerDied, open_lab
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.lab import open_lab
 from ovdebug.files import StrPath
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
+from ovdebug.releases.choosing import choose_release
 from ovdebug.traces.trace import Trace
 
 
@@ -35,46 +38,49 @@ def diagnose(
     emulate: str | None = None,
     weights: str | None = None,
     partial: bool = False,
+    release: str | None = None,
+    python: StrPath | None = None,
+    bundle: StrPath | None = None,
+    private: bool = False,
     progress: Progress | None = None,
     **properties: Any,
 ) -> Diagnosis:
     """Find why a model answers otherwise than a reference, and whose fault that is.
 
-    `model` is one of three things. A case of `capture` brings its own calls: `call` picks one, and `moved_model` is
+    `model` is one of four things. A case of `capture` brings its own calls: `call` picks one, and `moved_model` is
     where its model is now. A language model takes a `prompt` or several, each a text, a list of messages or a
     `ChatHistory`, after `system` and `messages`; `batch` sends them in one call, `generation` holds arguments for
-    `generate`, and `sweep` gives prompt lengths to try. Any IR takes `inputs`, as tensors or files.
+    `generate`, and `sweep` gives prompt lengths to try. Any IR takes `inputs`, as tensors or files. Another machine's
+    bundle or trace is judged against `moved_model` and the reference here.
 
     `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's source where the
     model is an id, else the same IR on the CPU at full precision. `device` is the CPU, or the case's. `reproducer` is
     a folder for a faulty layer's bug report. `max_new_tokens` is 32, or the steps of a shorter trace. `partial` accepts
     a reference that lacks steps, outputs or all layers. Other keywords are the pipeline's properties.
-    """
-    of_case = not isinstance(model, Export) and is_case(Path(model))
-    prompt = list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, str) else prompt
-    asks = any((prompt, batch, sweep, generation, system is not None, messages is not None, not chat_template))
-    if (max_new_tokens is not None and max_new_tokens < 1) or any(length < 1 for length in sweep):
-        raise OvdebugError("max_new_tokens and the lengths of a sweep must be 1 or more.")
-    if of_case and (asks or inputs or weights):
-        raise OvdebugError(f"{model} is a case, which brings its own calls. Leave the prompts and their options out.")
-    if not of_case and (call is not None or moved_model):
-        raise OvdebugError(f"--call and --model apply to a case, and {model} is none. Make one with `ovdebug capture`.")
-    if inputs and asks:
-        raise OvdebugError("--input runs an IR alone. Leave the prompts and their options out.")
-    with open_lab(progress, confined=of_case) as lab, caveats() as warned:
-        lab.start()
-        # This process loads OpenVINO only now, while the worker does the same.
-        from ovdebug.diagnosis.job import Job
 
-        job = Job(lab, model, reference, max_new_tokens, portable, reproducer)
-        try:
-            if of_case:
-                job.of_case(device, properties, emulate, moved_model, call)
-            elif inputs:
-                job.of_inputs(job.setup(device, properties, emulate, weights), inputs)
-            else:
-                prompts, settings = job.prompts(prompt, system, messages), job.settings(generation, chat_template)
-                job.of_prompts(job.setup(device, properties, emulate, weights), prompts, batch, settings, sweep)
-        except WorkerDied as death:
-            job.note_crash(death)
-        return job.result(partial, warned)
+    The subject runs under the installed OpenVINO, under a `release` such as "2025.2", or under another `python`.
+    `bundle` is a file to write for another machine, which if `private` has neither prompts nor values.
+    """
+    prompting = max_new_tokens, chat_template, generation, system, messages, batch
+    others = inputs, call, moved_model, sweep, reproducer, portable, emulate, weights, partial, properties
+    asking = Asking(model, prompt, reference, device, *prompting, *others)
+    if private and bundle is None:
+        raise OvdebugError("--private applies to a bundle. Add --bundle FILE.")
+    if asking.is_received and (release or python or bundle):
+        raise OvdebugError(f"{model} is a run that is over. Leave --release, --python and --bundle out.")
+    if bundle is not None:
+        check_target(Path(bundle))
+    is_elsewhere = asking.is_received or release is not None or python is not None
+    with open_lab(progress, confined=asking.is_case, converts=is_elsewhere) as lab:
+        lab.start()
+        if asking.is_received:
+            from ovdebug.diagnosis.bundles.receiving import diagnose_received
+
+            return diagnose_received(lab, asking)
+        job = asking.put_to(lab, choose_release(release, python, not inputs, lab.progress))
+        result = job.result(partial)
+        if bundle is None:
+            return result
+        from ovdebug.diagnosis.bundles.sending import send
+
+        return replace(result, bundled=send(lab, job.shown(result), result, Path(bundle), private))

@@ -197,6 +197,10 @@ class Diagnosis(Displayed):
     gaps: tuple[str, ...] = ()
     # What the verdict does not cover, beyond that. Each is among the notes too.
     unchecked: tuple[str, ...] = ()
+    # The release that ran the subject, where it is not the installed one.
+    release: str | None = None
+    # What the bundle holds, where one was written.
+    bundled: tuple[str, ...] = ()
     steps: tuple[StepDetail, ...] = field(default=(), repr=False)
     layers: tuple[LayerDetail, ...] = field(default=(), repr=False)
 

@@ -21,7 +21,7 @@ from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Reference, location
-from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, is_npu, runs_python_ops, unquantised
+from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, is_cpu, is_npu, unquantised
 from ovdebug.text import counted, first_difference
 from ovdebug.traces.event import Run
 from ovdebug.traces.runs import roundings
@@ -138,7 +138,7 @@ class Inquiry:
         """
         subject, example = self.subject, self.example
         in_f32 = Setup(example.probe_kind, subject.model, "CPU", FULL_PRECISION)
-        is_in_f32 = runs_python_ops(subject.device) and self.precision == "f32"
+        is_in_f32 = is_cpu(subject.device) and self.precision == "f32" and subject.release == self.lab.trusted
         if not self.stages and not self.is_self:
             stage = Stage(self.lab, in_f32, example, "export", self._weights(), self.notes, self.unchecked)
         elif not self.stages or (self.stages[-1].origin == "export" and not is_in_f32 and self._strays()):
@@ -169,7 +169,8 @@ class Inquiry:
             return False
         gap = self.example.gap(self.outputs, self.stages[0].survey.outputs)
         if not (strays := gap.worst > output_limit(noise([self.precision]))):
-            where = f"{self.subject.device} in {self.precision}"
+            release = self.subject.release
+            where = f"{self.subject.device} in {self.precision}" + (f" under {release.name}" if release else "")
             self.notes.append(f"Layers were judged on the CPU in f32. On {where}, the outputs agree with those.")
         return strays
 

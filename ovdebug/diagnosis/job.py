@@ -6,30 +6,35 @@ from pathlib import Path
 from typing import Any
 
 from ovdebug.cases.folder import read_case
+from ovdebug.diagnosis import pairing
+from ovdebug.diagnosis.bundles.sending import Sent
 from ovdebug.diagnosis.calls.padding import ask_of_batching
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Trial
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.layers.reproducer import check_folder
-from ovdebug.diagnosis.merging import merged
-from ovdebug.diagnosis.plain import diagnose_plain
+from ovdebug.diagnosis.merging import concluded, merged
+from ovdebug.diagnosis.plain import diagnose_plain, plain_inputs
 from ovdebug.diagnosis.subjects import TextSubject, as_prompts, case_subjects, describe_properties, prompt_workload
 from ovdebug.diagnosis.sweep import stretch
 from ovdebug.diagnosis.text import TextDiagnoser
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import IR, Setup
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.channel import WorkerDied
+from ovdebug.experiments.data import IR, Setup, Workload
 from ovdebug.experiments.describing import Describer
-from ovdebug.experiments.lab import Lab, WorkerDied
+from ovdebug.experiments.lab import Lab
 from ovdebug.files import StrPath
+from ovdebug.graph.ir import Graph
 from ovdebug.kinds.text.plainest import open_plainest
 from ovdebug.kinds.text.requests import requests
 from ovdebug.models.exports import Export, find_export
 from ovdebug.models.gguf import is_gguf
 from ovdebug.models.references import Source, describe_reference, resolve_reference
+from ovdebug.releases.release import Release, loaded, name_of
 from ovdebug.runners.devices import check_device
 from ovdebug.runners.prompts import check_generation
 from ovdebug.runners.request import check_emulation
 from ovdebug.tokens.chat import Chat
-from ovdebug.traces.coverage import PARTIAL
 from ovdebug.traces.recorder import versions
 from ovdebug.traces.trace import Trace
 
@@ -48,10 +53,11 @@ class Job:
         steps: int | None,
         portable: bool,
         reproducer: StrPath | None,
+        release: Release | None,
     ) -> None:
         if reproducer is not None:
             check_folder(Path(reproducer))
-        self._lab, self._model, self._portable = lab, model, portable
+        self._lab, self._model, self._portable, self._release = lab, model, portable, release
         self._reference = None if reference is None else resolve_reference(reference)
         # Unless told how far to go, go as far as a trace does.
         recorded = self._reference.steps[-1] + 1 if isinstance(self._reference, Trace) else _STEPS
@@ -62,22 +68,26 @@ class Job:
         self._blank = Diagnosis(name, "none was reached", "", None, "", (), versions=versions())
         self._results: list[Diagnosis] = []
         self._unchecked: list[str] = []
+        self._versions: dict[str, str] = {}
         self._trials: list[Trial] = []
         self._calls_checked: int | None = None
+        # What each of the results is of, by its call and its prompt. None is for whatever was begun last.
+        self._sent: dict[tuple[int | None, str] | None, Sent] = {}
 
     def setup(
         self, device: str | None, properties: Mapping[str, Any], emulate: str | None, weights: str | None
     ) -> Setup:
         """Return the setup of a model that is not a case. A GGUF file is left for the worker to convert."""
         model, device = self._model, check_device(device or "CPU", properties)
-        plain, emulate = describe_properties(self._describe, properties, device), check_emulation(emulate, device)
+        plain = describe_properties(self._describe, properties, device)
+        emulate = check_emulation(emulate, device, self._release)
         if not isinstance(model, Export) and is_gguf(Path(model)) and Path(model).is_file() and weights is None:
             path = Path(model)
         else:
             export = find_export(model, weights, self._lab.progress)
             path, self._reference = export.xml, self._reference or (Source(export.hub_id) if export.hub_id else None)
         self._blank = replace(self._blank, device=device)
-        return Setup("LLMPipeline", str(path.absolute()), device, plain, emulate)
+        return Setup("LLMPipeline", str(path.absolute()), device, plain, emulate, self._release)
 
     def prompts(self, prompt: Any, system: str | None, messages: Any) -> list[str | Chat]:
         """Without a prompt, a trace brings its own."""
@@ -100,13 +110,14 @@ class Job:
     ) -> None:
         overrides = device, describe_properties(self._describe, properties, device or ""), emulate
         case, model = read_case(Path(str(self._model))), Path(moved) if moved else None
-        subjects, self._unchecked = case_subjects(case, model, *overrides, call)
+        subjects, self._unchecked = case_subjects(case, model, *overrides, call, self._release)
         if self._reference is not None and (count := len({subject.setup.model for subject in subjects})) > 1:
             raise OvdebugError(f"The case has {count} models, and a reference is for one. Choose a call with --call.")
         self._calls_checked = 0
         for subject in subjects:
-            diagnoser = self._diagnoser(subject.setup, subject.setup.model)
-            diagnoser.diagnose(subject)
+            if (diagnoser := self._diagnoser(subject.setup, subject.setup.model, case.folder)) is None:
+                continue
+            self._diagnose(diagnoser, subject, case.folder)
             self._calls_checked += len(diagnoser.checked)
 
     def of_prompts(
@@ -118,7 +129,8 @@ class Job:
             raise OvdebugError("A sweep stretches one prompt. Leave the others out.")
         if batch and (len(prompts) < 2 or not all(isinstance(one, str) for one in prompts)):
             raise OvdebugError("A batch needs two prompts or more, and LLMPipeline takes none of conversations.")
-        diagnoser = self._diagnoser(setup, self._blank.model)
+        if (diagnoser := self._diagnoser(setup, self._blank.model, None)) is None:
+            return
         plainest = diagnoser.plainest
         lone = [requests(setup, prompt_workload(setup, [one], settings), plainest.own, [])[0] for one in prompts]
         if sweep:
@@ -126,7 +138,8 @@ class Job:
             prompts, lone = [text], [replace(lone[0], prompt=text)]
         refusals = [diagnoser.refusal(request) for request in lone]
         if fitting := [prompt for prompt, refusal in zip(prompts, refusals, strict=True) if refusal is None]:
-            diagnoser.diagnose(TextSubject(setup, prompt_workload(setup, [fitting] if batch else fitting, settings)))
+            workload = prompt_workload(setup, [fitting] if batch else fitting, settings)
+            self._diagnose(diagnoser, TextSubject(setup, workload), workload)
         self._results += filter(None, refusals)
         if not (batch or any(refusals)) and (finding := ask_of_batching(plainest, lone)):
             self._results.append(replace(self._blank, findings=(finding,)))
@@ -136,8 +149,10 @@ class Job:
             raise OvdebugError("--input runs an IR, not a GGUF file. Give a prompt with -p.")
         reference = self._reference or replace(find_export(Path(setup.model)), name=self._blank.model)
         self._blank = replace(self._blank, reference=describe_reference(reference))
-        setup = replace(setup, kind=IR)
-        self._results.append(diagnose_plain(self._lab, setup, reference, inputs, self._ladder, self._blank))
+        setup, graph = replace(setup, kind=IR), Graph.read(Path(setup.model))
+        feed = plain_inputs(graph, inputs)
+        self._begin(Sent(setup, setup.model, inputs=feed))
+        self._results.append(diagnose_plain(self._lab, setup, graph, reference, feed, self._ladder, self._blank))
 
     def note_crash(self, death: WorkerDied) -> None:
         """Of a run that is not the user's calls, for which there is a search."""
@@ -148,32 +163,60 @@ class Job:
         self._results.append(replace(self._blank, findings=(finding,)))
         self._unchecked.append("Nothing after the crash was checked.")
 
-    def result(self, partial: bool, warned: Sequence[str]) -> Diagnosis:
-        result = merged(self._results)
-        if result.gaps and not partial and all(one.rank >= Rank.TIE for one in result.findings):
-            advice = f"Give a whole reference, such as the model's source. {PARTIAL}"
-            finding = Finding("unknown", "not all was compared", result.gaps, advice, rank=Rank.UNEXPLAINED)
-            result = replace(result, findings=(finding, *result.findings))
-        unchecked = tuple(dict.fromkeys([*result.unchecked, *self._unchecked]))
-        notes = dict.fromkeys(
-            [
-                *result.notes,
-                *unchecked,
-                *self._ladder.notes,
-                *warned,
-                *self._lab.warnings,
-                *([_KEPT] if self._lab.kept else []),
-            ]
-        )
+    def result(self, partial: bool) -> Diagnosis:
+        result, lab = concluded(merged(self._results), self._unchecked, partial), self._lab
+        notes = dict.fromkeys([*result.notes, *self._ladder.notes, *lab.warnings, *([_KEPT] if lab.kept else [])])
         trials = tuple(self._trials) or result.trials
+        result = replace(result, notes=tuple(notes), trials=trials, calls_checked=self._calls_checked)
+        if self._release is None:
+            return result
+        trusted = lab.trusted.name if lab.trusted else name_of(loaded())
+        is_ir = self._reference is None or isinstance(self._reference, Export)
+        theirs = {key: value for key, value in result.versions.items() if not key.startswith("openvino")}
         return replace(
-            result, notes=tuple(notes), unchecked=unchecked, trials=trials, calls_checked=self._calls_checked
+            result,
+            release=self._release.name,
+            reference=result.reference + f", under {trusted}" * is_ir,
+            versions=theirs | self._versions,
         )
 
-    def _diagnoser(self, setup: Setup, name: str) -> TextDiagnoser:
+    def shown(self, result: Diagnosis) -> Sent:
+        """Return what a result of this job is of."""
+        return self._sent.get((result.call, result.prompt), self._sent[None])
+
+    def _begin(self, sent: Sent) -> None:
+        self._sent[None] = sent
+        if self._release and self._lab.kept:
+            raise OvdebugError(
+                "GenAI's loaded objects cannot go to another release. Give paths, or capture the script."
+            )
+        if self._release:
+            self._versions = self._lab.compute("Starting", _versions, Setup(IR, "", release=sent.setup.release))
+
+    def _diagnoser(self, setup: Setup, name: str, case: Path | None) -> TextDiagnoser | None:
+        """Return None where the tokenizer is found to crash this release."""
         self._blank = replace(self._blank, model=name, device=setup.device)
-        plainest = open_plainest(self._lab, setup, name, self._portable)
+        self._begin(
+            Sent(setup, setup.model if is_gguf(Path(setup.model)) else str(find_export(Path(setup.model)).xml), case)
+        )
+        try:
+            plainest = open_plainest(self._lab, setup, name, self._portable)
+        except WorkerDied as death:
+            if (finding := pairing.ask(self._lab, setup, death)) is None:
+                raise
+            self._results.append(replace(self._blank, findings=(finding,)))
+            self._unchecked.append("Nothing else was checked, since the tokenizer does not load.")
+            return None
         reference = self._reference or plainest.export
         diagnoser = TextDiagnoser(plainest, reference, self._steps, self._ladder, self._results, self._unchecked)
         self._blank = diagnoser.blank()
         return diagnoser
+
+    def _diagnose(self, diagnoser: TextDiagnoser, subject: TextSubject, calls: Path | Workload) -> None:
+        self._sent[None] = sent = Sent(subject.setup, diagnoser.plainest.pipeline.model, calls)
+        diagnoser.diagnose(subject)
+        self._sent |= {key: replace(sent, request=request) for key, request in diagnoser.shown.items()}
+
+
+def _versions(bench: Bench, setup: Setup) -> dict[str, str]:
+    return versions()

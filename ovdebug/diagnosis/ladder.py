@@ -29,7 +29,9 @@ class Ladder:
             first_divergent_step=inquiry.divergence,
             actual=details.reply(inquiry.plainest.vocabulary, inquiry.request, inquiry.fed_ids, inquiry.answer),
             expected=details.reference_reply(inquiry),
-            steps=details.step_details(inquiry),
+            steps=details.step_details(
+                inquiry.gap, inquiry.outputs, inquiry.example.logits, inquiry.plainest.vocabulary
+            ),
         )
 
     def climb(self, inquiry: Inquiry, blank: Diagnosis) -> Diagnosis:

@@ -64,7 +64,7 @@ def text_examples(
         if (message := size.checked(plainest.lab.scratch / "reference")) and size.most > _LARGE_TRACE:
             plainest.lab.progress(message.rstrip("."))
         traces = record_replies(plainest, reference, asked, EVERY_LAYER)
-    setup, piece, examples = plainest.pipeline, piece_length(plainest), []
+    setup, piece, examples = plainest.pipeline, piece_length(plainest.graph), []
     for request, trace in zip(asked, traces, strict=True):
         steps = request.settings["max_new_tokens"]
         if is_npu(setup.device):

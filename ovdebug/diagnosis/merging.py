@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
+from ovdebug.traces.coverage import PARTIAL
 
 
 def merged(results: Sequence[Diagnosis]) -> Diagnosis:
@@ -42,6 +43,16 @@ def merged(results: Sequence[Diagnosis]) -> Diagnosis:
         gaps=_gathered(ordered, lambda one: one.gaps),
         self_reference=any(one.self_reference for one in results),
     )
+
+
+def concluded(result: Diagnosis, unchecked: Sequence[str], partial: bool) -> Diagnosis:
+    """Add what else was not checked. Unless `partial` accepts them, gaps are a finding where there is no other."""
+    if result.gaps and not partial and all(one.rank >= Rank.TIE for one in result.findings):
+        advice = f"Give a whole reference, such as the model's source. {PARTIAL}"
+        finding = Finding("unknown", "not all was compared", result.gaps, advice, rank=Rank.UNEXPLAINED)
+        result = replace(result, findings=(finding, *result.findings))
+    every = tuple(dict.fromkeys([*result.unchecked, *unchecked]))
+    return replace(result, unchecked=every, notes=tuple(dict.fromkeys([*result.notes, *every])))
 
 
 def _gathered(results: Sequence[Diagnosis], lines: Callable[[Diagnosis], Sequence[str]]) -> tuple[str, ...]:

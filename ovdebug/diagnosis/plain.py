@@ -25,11 +25,8 @@ _RANDOM = ("RandomUniform", "Multinomial")
 _RUNNING = "Running the model as it is"
 
 
-def diagnose_plain(
-    lab: Lab, setup: Setup, reference: Reference, given: Mapping[str, Any], ladder: Ladder, blank: Diagnosis
-) -> Diagnosis:
+def plain_inputs(graph: Graph, given: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """An input is a tensor, or the path of a file that holds one."""
-    graph = Graph.read(Path(setup.model))
     files = {name: str(value) for name, value in given.items() if isinstance(value, str | Path)}
     inputs = checked_inputs(
         graph, {key: value for key, value in given.items() if key not in files} | read_inputs(graph, files)
@@ -38,6 +35,18 @@ def diagnose_plain(
         raise OvdebugError(f"The input {texts[0]!r} is text. `diagnose` takes numbers; look at this model with `run`.")
     if inputs and not any(values.size for values in inputs.values()):
         raise OvdebugError("The inputs are empty, so nothing can be compared. Give some values.")
+    return inputs
+
+
+def diagnose_plain(
+    lab: Lab,
+    setup: Setup,
+    graph: Graph,
+    reference: Reference,
+    inputs: dict[str, np.ndarray],
+    ladder: Ladder,
+    blank: Diagnosis,
+) -> Diagnosis:
     trace = lab.run(_RUNNING, setup, Workload.of("infer", inputs=inputs))
     example = plain_example(lab, reference, inputs, {name: trace[0, name] for name in graph.outputs})
     outputs, run = example.measure(lab, setup, _RUNNING)

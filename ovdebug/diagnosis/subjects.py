@@ -12,6 +12,7 @@ from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import Describer, adapter_file
 from ovdebug.models.exports import find_export
 from ovdebug.models.references import location
+from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY, Release, loaded, name_of
 from ovdebug.runners.devices import check_device
 from ovdebug.runners.prompts import check_prompt
 from ovdebug.runners.request import check_emulation
@@ -57,6 +58,7 @@ def case_subjects(
     properties: Mapping[str, Any],
     emulate: str | None,
     only: int | None,
+    release: Release | None,
 ) -> tuple[list[TextSubject], list[str]]:
     """Return a subject for each pipeline that can be replayed, and a sentence on whatever cannot."""
     try:
@@ -66,17 +68,24 @@ def case_subjects(
             f"{case.folder} is damaged: an entry does not hold what it should ({error!r}). Capture the script again."
         ) from error
     types = tuple(str(facts.get("INFERENCE_PRECISION_HINT")) for facts in case.devices)
+    if release and release.number == case.release and any(not (one.finished or one.error) for one in case.entries):
+        release = replace(release, converts=False)  # The script died under this release, and its tokenizer may be why.
+    if release is None and case.release not in (None, loaded()):
+        theirs = name_of(case.release or loaded())
+        unchecked.append(
+            f"The script ran under {theirs}, and its replay under {name_of(loaded())}. Try --release {theirs}."
+        )
     subjects = []
     for one in found:
         if (only is not None and only not in one.numbers) or (not one.numbers and one.built and one.built.finished):
             continue
         setup = replace(one.setup, device=device or one.setup.device).changed(**properties)
         setup, calls = replace(setup, device=check_device(setup.device, setup.properties)), one.workload.calls
-        setup = replace(setup, emulate=check_emulation(emulate, setup.device))
+        setup = replace(setup, emulate=check_emulation(emulate, setup.device, release), release=release)
         if only is not None and calls[place := one.workload.asking[one.numbers.index(only)]].method == "generate":
             calls = calls[: place + 1]
         unchecked += [f"Not replayed: {listing(list(dict.fromkeys(one.omitted)), 20)}."] if one.omitted else []
-        is_exact = not (device or properties or emulate)
+        is_exact = not (device or properties or emulate or (release and release.number != case.release))
         own = () if "INFERENCE_PRECISION_HINT" in setup.properties else types
         subjects.append(
             TextSubject(
@@ -146,7 +155,22 @@ def prompt_workload(setup: Setup, inputs: Sequence[Any], settings: Mapping[str, 
     settings = (_LOOKUP if setup.properties.get("prompt_lookup") else {}) | dict(settings)
     calls = []
     for one in inputs:
+        if setup.release and setup.release.number < FIRST_WITH_CHAT_HISTORY and isinstance(one, Chat):
+            calls += _by_start_chat(one, settings, setup.release)
+            continue
         calls += [Call("generate", {"inputs": one, **settings})] * 2
         # With SDPA, a conversation leaves the pipeline in a chat.
         calls += [Call("finish_chat")] * isinstance(one, Chat)
     return Workload(tuple(calls))
+
+
+def _by_start_chat(chat: Chat, settings: Mapping[str, Any], release: Release) -> list[Call]:
+    """Return the only way to give a system message to a release without ChatHistory."""
+    *system, turn = chat.messages
+    if chat.tools or [one["role"] for one in chat.messages] not in (["user"], ["system", "user"]):
+        raise OvdebugError(
+            f"GenAI {release.name} has no ChatHistory, so it takes no tools and no earlier turns. "
+            "Capture a script that uses start_chat."
+        )
+    start = Call("start_chat", {"system_message": system[0].get("content", "")} if system else {})
+    return [start, Call("generate", {"inputs": turn.get("content", ""), **settings}), Call("finish_chat")]

@@ -46,6 +46,9 @@ class TextDiagnoser:
     results: list[Diagnosis]
     unchecked: list[str]
     checked: set[int] = field(default_factory=set)
+    # The request behind each result, by the result's call and prompt.
+    shown: dict[tuple[int | None, str], Request] = field(default_factory=dict)
+    _recorded: Trace | None = None
 
     def diagnose(self, subject: TextSubject) -> None:
         """Of a case, stop at the first call that is wrong."""
@@ -96,6 +99,8 @@ class TextDiagnoser:
     def _examine(self, rung: CallsRung, group: dict[int, _Question]) -> bool:
         """Each kind of build serves every request in turn, so that it is made once. Return whether to stop."""
         subject, questions = rung.subject, list(dict.fromkeys(group.values()))
+        if self._recorded:
+            self.plainest.lab.forget(self._recorded)
         fitting = [one for one in questions if not one.refusal]
         found = text_examples(self.plainest, self.reference, [one.request for one in fitting], bool(self.checked))
         examples, last = dict(zip(fitting, found, strict=True)), None
@@ -115,13 +120,14 @@ class TextDiagnoser:
             result = question.refusal or self.ladder.climb_text(inquiries[question], self.blank(question.request))
             call = subject.number(question.request.call) if subject.is_case else None
             result = replace(result, findings=tuple(replace(one, call=call) for one in result.findings), call=call)
-            self.results.append(_joined(result, question.wrong))
-            if subject.is_case and last is None and _is_decisive(result):
+            is_decisive = _is_decisive(result)
+            self.results.append(result := _joined(result, question.wrong))
+            self.shown.setdefault((result.call, result.prompt), question.request)
+            if subject.is_case and last is None and is_decisive:
                 last = question.first
                 break
         self.checked |= {subject.number(rung.judged[index].call) for index in group if last is None or index <= last}
-        if found and not isinstance(self.reference, Trace):
-            self.plainest.lab.forget(found[0].reference)
+        self._recorded = found[0].reference if found and not isinstance(self.reference, Trace) else None
         return last is not None
 
 

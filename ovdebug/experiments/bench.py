@@ -42,3 +42,8 @@ class Bench:
     def relay(self, event: Event) -> None:
         for hook in self.hooks:
             hook(event)
+
+
+def free(bench: Bench) -> None:
+    """The job that frees the held build."""
+    bench.release()

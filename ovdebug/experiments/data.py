@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ovdebug.releases.release import Release
+
 # The kinds of setup that are not one of GenAI's pipelines.
 STEPPER, IR, REFERENCE = "stepper", "IR", "reference"
 # The calls of a text pipeline that give a reply. They are numbered from 0, as the runs of a trace are.
@@ -29,6 +31,8 @@ class Setup:
     device: str = "CPU"
     properties: dict[str, Any] = field(default_factory=dict)
     emulate: str | None = None
+    # None is the OpenVINO that is installed.
+    release: Release | None = None
 
     def changed(self, **properties: Any) -> "Setup":
         """Return a copy with these properties. None takes one away."""

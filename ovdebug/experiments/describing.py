@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-import openvino_genai as genai
 
 from ovdebug.experiments.data import Native
+from ovdebug.releases import genai
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.tokens.chat import Chat
 

@@ -1,61 +1,48 @@
 """Runs experiments in a worker process, and remembers what came out."""
 
-import json
-import os
 import shutil
 import signal
-import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from ovdebug.errors import OvdebugError
-from ovdebug.experiments.bench import Bench
-from ovdebug.experiments.data import Setup, Workload
-from ovdebug.experiments.documents import digest, qualified, read_document, write_document
-from ovdebug.experiments.worker import ours
+from ovdebug.experiments.bench import Bench, free
+from ovdebug.experiments.channel import Channel, WorkerDied
+from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
+from ovdebug.experiments.documents import digest, qualified
 from ovdebug.models.hub import Progress
+from ovdebug.models.references import is_source
+from ovdebug.releases.processes import command
+from ovdebug.releases.release import Release
 from ovdebug.traces.trace import Trace
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-
-_START = (
-    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
-    "from ovdebug.experiments.worker import serve; serve(sys.argv[2])"
-)
-
-
-class WorkerDied(OvdebugError):
-    """The worker ended in the middle of a job. `call` and `step` are None if it had not got past the build."""
-
-    def __init__(self, doing: str, status: int, call: int | None, step: int | None, last_words: list[str]) -> None:
-        self.doing, self.call, self.step, self.last_words = doing, call, step, last_words
-        self.how = f"exit status {status:#x}" if status > 255 else f"exit status {status}"
-        with suppress(ValueError):
-            self.how = signal.Signals(-status).name
-        super().__init__(f"The worker died of {self.how}. It was at this: {doing}. `ovdebug diagnose` finds out more.")
 
 
 class Lab:
     """A job is a function of a `Bench` and of plain data. Asked again, it gives what it gave, or dies as it died.
 
     Objects in `kept` cannot leave this process, so with any of them the jobs run here. A `confined` worker has the
-    scratch folder as its working folder.
+    scratch folder as its working folder. Each release has its own worker, and a job goes to that of its `Setup`.
     """
 
-    def __init__(self, scratch: Path, progress: Progress, confined: bool) -> None:
-        self.scratch, self.progress, self._confined = scratch, progress, confined
+    def __init__(self, scratch: Path, progress: Progress, confined: bool, converts: bool) -> None:
+        self.scratch, self.progress, self._confined, self._converts = scratch, progress, confined, converts
         self.kept: list[Any] = []
-        # What jobs in the worker have warned of.
+        # What jobs in a worker have warned of.
         self.warnings: list[str] = []
-        self._results: dict[str, Any] = {}
+        # The release that runs an IR whose setup names none, as a reference's does. None is the installed one.
+        self.trusted: Release | None = None
+        self._results: dict[str, tuple[Any, list[str]]] = {}
         self._traces: dict[Path, str] = {}
-        self._process: subprocess.Popen[str] | None = None
+        self._workers: dict[Release | None, Channel] = {}
+        # Whose worker may hold a build.
+        self._last: Release | None = None
         self._here: Bench | None = None
         self._said = ""
 
@@ -77,8 +64,9 @@ class Lab:
         from ovdebug.experiments import running  # It loads OpenVINO, for which starting a worker need not wait.
 
         arguments = setup, workload, None if taps is None else list(taps), follow
-        folder = self.scratch / f"trace-{digest((arguments, attempt))[:16]}"
-        self._traces[folder] = digest([qualified(running.run), *arguments, str(folder)])
+        release = self._release_of(arguments)
+        folder = self.scratch / f"trace-{digest((release, arguments, attempt))[:16]}"
+        self._traces[folder] = digest([release, qualified(running.run), *arguments, str(folder)])
         self.compute(doing, running.run, *arguments, str(folder))
         return Trace(folder)
 
@@ -94,80 +82,67 @@ class Lab:
         *arguments: Arguments.args,
         **_: Arguments.kwargs,
     ) -> Result:
-        order = [qualified(job), *arguments]
-        if (key := digest(order)) not in self._results:
-            if doing != self._said:
-                self.progress(doing)
-                self._said = doing
-            self._results[key] = self._in_this_process(job, arguments) if self.kept else self._in_worker(doing, order)
-        if isinstance(result := self._results[key], WorkerDied):
+        order, release = [qualified(job), *arguments], self._release_of(arguments)
+        if (key := digest([release, *order])) not in self._results:
+            if (line := f"{doing} (under {release.name})" if release else doing) != self._said:
+                self.progress(line)
+                self._said = line
+            self._results[key] = self._do_here(job, arguments) if self.kept else self._ask(release, doing, order)
+        result, warned = self._results[key]
+        self.warnings += warned
+        if isinstance(result, WorkerDied):
             raise result
         return result
 
-    def start(self) -> "subprocess.Popen[str]":
-        """Start a worker if there is none. It loads OpenVINO while the caller goes on."""
-        if self._process is None:
-            paths = [str(Path(path).absolute()) for path in sys.path]
-            with (self.scratch / "worker.log").open("wb") as log:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _START, json.dumps(paths), str(self.scratch)],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                    encoding="utf-8",
-                    cwd=self.scratch if self._confined else None,
-                    env=os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.scratch)),
-                )
-        return self._process
+    def start(self, release: Release | None = None) -> Channel:
+        """Start a release's worker if it has none."""
+        if release not in self._workers:
+            converts = release.converts if release else self._converts
+            serving = command(release, "ovdebug.experiments.worker:serve", self.scratch if converts else None)
+            log = self.scratch / f"worker-{digest(release)[:8]}.log"
+            self._workers[release] = Channel(serving, self.scratch, log, self._confined)
+        return self._workers[release]
 
     def stop(self) -> None:
-        """End the worker, which gives all its memory back. The next job starts another."""
-        process, self._process = self._process, None
-        if process is not None:
-            with suppress(OSError), process:
-                process.kill()
+        """End the workers, which gives all their memory back. The next job starts another."""
+        while self._workers:
+            self._workers.popitem()[1].close()
         if self._here is not None:
             self._here.release()
 
-    def _in_this_process(self, job: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    def _release_of(self, arguments: Sequence[Any]) -> Release | None:
+        setup = next((one for one in arguments if isinstance(one, Setup)), None)
+        if setup is None or setup.release:
+            return setup.release if setup else None
+        return self.trusted if setup.kind in (IR, STEPPER, REFERENCE) and not is_source(setup.model) else None
+
+    def _do_here(self, job: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, list[str]]:
         if self._here is None:
             self.stop()
             self._here = Bench(self.scratch, lambda *_: None, self.kept)
-        return job(self._here, *arguments)
+        return job(self._here, *arguments), []
 
-    def _in_worker(self, doing: str, order: list[Any]) -> Any:
-        process, path = self.start(), self.scratch / "job.json"
-        assert process.stdin is not None and process.stdout is not None
-        write_document(path, order)
-        with suppress(OSError):  # A worker that is dead already is found out below.
-            print(json.dumps(str(path)), file=process.stdin, flush=True)
-        reached = {"call": None, "step": None}
-        for message in map(json.loads, process.stdout):
-            if "done" in message:
-                self.warnings += message["warned"]
-                return read_document(path.with_name("result.json"), ours)
-            if "refused" in message:
-                raise OvdebugError(message["refused"])
-            if "failed" in message:
-                error = RuntimeError(message["failed"])
-                error.add_note(message["where"])
-                raise error
-            reached = message
-        status = process.wait()
-        self.stop()
-        log = (self.scratch / "worker.log").read_text(encoding="utf-8", errors="replace")
-        said = log.strip().splitlines()
-        return WorkerDied(doing, status, reached["call"], reached["step"], said[-2:])
+    def _ask(self, release: Release | None, doing: str, order: list[Any]) -> tuple[Any, list[str]]:
+        if release != self._last and self._last in self._workers:
+            self._ask(self._last, doing, [qualified(free)])
+        self._last = release
+        answer = self.start(release).ask(doing, order)
+        if isinstance(answer[0], WorkerDied):
+            self._workers.pop(release).close()
+        return answer
 
 
 @contextmanager
-def open_lab(progress: Progress | None = None, *, confined: bool = False) -> Iterator[Lab]:
-    """Yield a lab. However the block ends, SIGTERM included, its worker and its scratch folder go."""
+def open_lab(progress: Progress | None = None, *, confined: bool = False, converts: bool = False) -> Iterator[Lab]:
+    """Yield a lab. However the block ends, SIGTERM included, its workers and its scratch folder go.
+
+    If it `converts`, a tokenizer that is too new for the installed release is converted again.
+    """
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ovdebug-", ignore_cleanup_errors=True))
-        lab = Lab(Path(scratch).absolute(), progress or (lambda _: None), confined)
+        lab = Lab(Path(scratch).absolute(), progress or (lambda _: None), confined, converts)
         stack.callback(lab.stop)
         yield lab

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import openvino_genai as genai
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.experiments.bench import Bench
@@ -19,6 +18,7 @@ from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.models.gguf import is_gguf
+from ovdebug.releases import genai
 from ovdebug.runners.following import follow
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall
@@ -81,7 +81,7 @@ def _build(bench: Bench, setup: Setup, taps: Sequence[str] | None, shares_tokeni
         )
         built.pipeline = built.stack.enter_context(opened)
         return built
-    folder = Path(setup.model) if is_gguf(Path(setup.model)) else bench.export(setup.model).folder
+    folder = Path(setup.model) if is_gguf(Path(setup.model)) else bench.export(setup.model).loadable
     try:
         return _Build(building.construct(kind, setup.kind, setup.device, folder, properties), revive)
     except (RuntimeError, TypeError) as error:

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import openvino_genai as genai
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.experiments.data import Native
 from ovdebug.experiments.describing import CONFIGS, KEPT
+from ovdebug.models.tokenizers import suited
+from ovdebug.releases import genai
+from ovdebug.releases.release import loaded, name_of
 from ovdebug.tensors.convert import to_tensor
 from ovdebug.tokens.chat import Chat
 
@@ -74,9 +76,9 @@ class Reviver:
         if kind == STREAMER:
             return _streamer(**fields)
         if kind == "Tokenizer":
-            return genai.Tokenizer(fields["model"], fields["properties"])
+            return genai.Tokenizer(suited(Path(fields["model"])), fields["properties"])
         if kind == "draft_model":
-            return genai.draft_model(fields["model"], fields["device"], **fields["properties"])
+            return genai.draft_model(suited(Path(fields["model"])), fields["device"], **fields["properties"])
         if kind == "AdapterConfig":
             pairs = [(self._adapter(one["path"]), one["alpha"]) for one in fields["adapters"]]
             return genai.AdapterConfig(pairs, fields.get("mode", genai.AdapterConfig.Mode.MODE_AUTO))
@@ -85,8 +87,8 @@ class Reviver:
         arguments = [fields.pop(name) for name in _CLASSES[kind]]
         made = reduce(getattr, kind.split("."), genai.py_openvino_genai)(*arguments)
         for name, item in fields.items():
-            if not isinstance(getattr(type(made), name), property):
-                raise AttributeError(f"it has no field {name!r}")
+            if not isinstance(getattr(type(made), name, None), property):
+                raise AttributeError(f"in {name_of(loaded())} it has no field {name!r}")
             setattr(made, name, item)
         return made
 

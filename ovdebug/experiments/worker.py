@@ -1,6 +1,5 @@
 """The worker process. It reads the path of a job from its input, and answers in a line of JSON when that is done."""
 
-import ctypes
 import json
 import os
 import queue
@@ -14,8 +13,6 @@ from typing import Any, TextIO
 
 from ovdebug.errors import OvdebugError, caveats, native_reason
 
-_PR_SET_PDEATHSIG = 1
-
 
 def ours(name: str) -> Any:
     """Return the class or the function of ovdebug that has this qualified name."""
@@ -25,7 +22,7 @@ def ours(name: str) -> Any:
     return getattr(import_module(module), member)
 
 
-def serve(scratch: str) -> None:
+def serve() -> None:
     # Libraries print to the standard streams, so the parent's pipes move elsewhere.
     requests, replies = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -43,7 +40,7 @@ def serve(scratch: str) -> None:
     from ovdebug.experiments.bench import Bench
     from ovdebug.experiments.documents import read_document, write_document
 
-    bench = Bench(Path(scratch), lambda call, step: say(call=call, step=step))
+    bench = Bench(Path(sys.argv[1]), lambda call, step: say(call=call, step=step))
     while True:
         path = Path(jobs.get())
         try:
@@ -60,9 +57,6 @@ def serve(scratch: str) -> None:
 
 def _until_the_parent_goes(requests: TextIO) -> "queue.SimpleQueue[str]":
     """Return the jobs as they come. The pipe closes however the parent ends, and this process ends with it."""
-    if sys.platform == "linux":
-        # A thread cannot act while native code holds the interpreter's lock.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
 
     def read() -> None:

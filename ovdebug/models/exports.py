@@ -1,25 +1,22 @@
 """An exported model on disk: its IR, its tokenizer and its settings."""
 
 import json
-import re
 import shutil
 import tempfile
-import warnings
 import weakref
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
+from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.files import StrPath
 from ovdebug.models import hub
 from ovdebug.models.gguf import convert_gguf, is_gguf
+from ovdebug.models.tokenizers import TOKENIZER_IRS, suited
 from ovdebug.text import listing
 
 MAIN_IR = "openvino_model.xml"
-_TOKENIZER_IRS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -55,11 +52,11 @@ class Export:
 
     @property
     def has_tokenizer(self) -> bool:
-        return all((self.folder / name).is_file() for name in _TOKENIZER_IRS)
+        return all((self.folder / name).is_file() for name in TOKENIZER_IRS)
 
     def require_tokenizer(self) -> None:
         # GenAI builds a Tokenizer from any folder, and fails only when it is used.
-        needed = [self.folder / name for xml in _TOKENIZER_IRS for name in (xml, xml.replace(".xml", ".bin"))]
+        needed = [self.folder / name for xml in TOKENIZER_IRS for name in (xml, xml.replace(".xml", ".bin"))]
         if missing := [path.name for path in needed if not path.is_file()]:
             raise OvdebugError(
                 f"{self.name} has no tokenizer: {missing[0]} is missing. Export the model again with optimum-cli, "
@@ -67,24 +64,28 @@ class Export:
             )
 
     @cached_property
+    def loadable(self) -> Path:
+        """The folder to give to GenAI: this one, or a twin whose tokenizer suits the release."""
+        return suited(self.folder)
+
+    @cached_property
     def tokenizer(self) -> Any:
         """GenAI's tokenizer for the folder."""
-        import openvino_genai
+        from ovdebug.releases import genai
 
         self.require_tokenizer()
-        _warn_if_newer(self.folder / _TOKENIZER_IRS[0])
         try:
-            return openvino_genai.Tokenizer(self.folder)
+            return genai.Tokenizer(self.loadable)
         except RuntimeError as error:
             raise OvdebugError(f"Cannot load the tokenizer of {self.name}: {native_reason(error)}.") from error
 
     def generation_config(self) -> Any:
         """Return the GenerationConfig that GenAI starts from for this folder."""
-        import openvino_genai
+        from ovdebug.releases import genai
 
         path = self.folder / "generation_config.json"
         try:
-            config = openvino_genai.GenerationConfig(path) if path.is_file() else openvino_genai.GenerationConfig()
+            config = genai.GenerationConfig(path) if path.is_file() else genai.GenerationConfig()
         except RuntimeError as error:
             raise OvdebugError(f"Cannot read {path}: {native_reason(error)}. Mend or remove it.") from error
         if config.eos_token_id == -1 and self.has_tokenizer and self.tokenizer.get_eos_token_id() >= 0:
@@ -134,7 +135,7 @@ def model_irs(folder: Path) -> tuple[Path, ...]:
     """Return the IRs of a folder, without the tokenizer's."""
     if (folder / MAIN_IR).is_file():
         return (folder / MAIN_IR,)
-    return tuple(sorted(path for path in folder.glob("*.xml") if path.name not in _TOKENIZER_IRS))
+    return tuple(sorted(path for path in folder.glob("*.xml") if path.name not in TOKENIZER_IRS))
 
 
 def part_name(xml: Path) -> str:
@@ -148,15 +149,3 @@ def read_json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes())) if path.is_file() else {}
     except (OSError, ValueError, TypeError) as error:
         raise OvdebugError(f"Cannot read {path}: {error}. Mend it, or export the model again.") from error
-
-
-def _warn_if_newer(xml: Path) -> None:
-    found = re.search(rb'<openvino_tokenizers_version value="(\d+)\.(\d+)', xml.read_bytes())
-    installed = metadata.version("openvino-tokenizers")
-    if found and [*map(int, found.groups())] > [*map(int, installed.split(".")[:2])]:
-        made = b".".join(found.groups()).decode()
-        warnings.warn(
-            f"{xml} was made by openvino-tokenizers {made}, and may crash {installed}. Upgrade, or convert it again.",
-            OvdebugWarning,
-            stacklevel=2,
-        )

@@ -1,21 +1,17 @@
 """Exporting a Hugging Face model once, and finding the export again."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from platformdirs import user_cache_path
-
 from ovdebug.errors import OvdebugError, require_hf
-from ovdebug.files import file_stem
+from ovdebug.files import cache_root, file_stem
+from ovdebug.releases.processes import home
 
 Progress = Callable[[str], object]
 
@@ -31,10 +27,8 @@ def is_hub_id(name: object) -> bool:
 
 
 def cache_folder() -> Path:
-    """Return where exports are kept: `OVDEBUG_CACHE`, or the user's cache folder."""
-    root = Path(os.environ.get("OVDEBUG_CACHE") or user_cache_path("ovdebug", appauthor=False))
-    # A tokenizer that one release exported crashes older ones, so releases share nothing.
-    return root / f"openvino-{metadata.version('openvino')}"
+    """Return where exports are kept. A tokenizer that one release exported crashes older ones, so each has its own."""
+    return cache_root() / f"openvino-{home().openvino}"
 
 
 def export(model_id: str, weights: str = "fp32", progress: Progress | None = None) -> Path:
@@ -47,15 +41,29 @@ def export(model_id: str, weights: str = "fp32", progress: Progress | None = Non
     require_hf(f"No folder is called {model_id}, and exporting it from Hugging Face", "optimum", "torch")
     if progress:
         progress(f"Downloading and exporting {model_id} as {weights} (once)")
-    config = _download_config(model_id)
-    options = ["--weight-format", weights, "--library", "transformers"]
+    return _export(model_id, _download_config(model_id), weights, folder)
+
+
+def export_folder(source: Path, weights: str, folder: Path, progress: Progress) -> Path:
+    """Export a language model that transformers has saved."""
+    require_hf(f"Exporting {source}", "optimum", "torch")
+    progress(f"Exporting {source} as {weights}")
+    try:
+        config = json.loads((source / "config.json").read_bytes())
+    except ValueError as error:
+        raise OvdebugError(f"Cannot read {source / 'config.json'}: {error}. Mend it.") from error
+    return _export(str(source.absolute()), config, weights, folder, "--task", "text-generation-with-past")
+
+
+def _export(model_id: str, config: dict[str, Any], weights: str, folder: Path, *more: str) -> Path:
+    options = ["--weight-format", weights, "--library", "transformers", *more]
     if weights == "int4":
         options += ["--group-size", str(group_size(config))]
     folder.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
     try:
         command = [
-            sys.executable,
+            home().python,
             "-P",
             "-m",
             "optimum.commands.optimum_cli",

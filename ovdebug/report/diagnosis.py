@@ -2,9 +2,10 @@
 
 import textwrap
 
+from ovdebug.diagnosis.bisection import Bisection
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Reply, Trial
 from ovdebug.report.tables import table
-from ovdebug.text import visible
+from ovdebug.text import listing, visible
 
 _WIDTH = 110
 _IN_FULL = 2
@@ -22,11 +23,20 @@ def diagnosis_text(result: Diagnosis) -> str:
     if result.trials:
         sections.append(_trials(result.trials))
     setup = " ".join(filter(None, [result.device, result.backend, *(f"{k}={v}" for k, v in _settings(result).items())]))
+    setup += f", under {result.release}" * bool(result.release)
     footer = [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
     if not findings:
         footer[:0] = [f"checked: {result.extent}", f"not checked: {result.beyond}"]
     sections.append("\n".join(_wrap(line, "", "  ") for line in [*footer, *(f"note: {note}" for note in result.notes)]))
     return "\n\n".join(filter(None, sections))
+
+
+def bisection_text(result: Bisection) -> str:
+    earlier, later = (result.good, result.bad) if result.change == "regression" else (result.bad, result.good)
+    head = f"The fault {'comes' if result.change == 'regression' else 'goes'} between {earlier} and {later}."
+    head += f" It could not be judged in between, under {listing(result.skipped)}." * bool(result.skipped)
+    rows = [(one.release, one.verdict, _clip(one.why or "", _WIDTH - 20)) for one in result.tried]
+    return "\n\n".join([head, table([("release", "verdict", ""), *rows]), diagnosis_text(result.diagnosis)])
 
 
 def _headline(finding: Finding) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.checks.comparison import Comparison
+from ovdebug.diagnosis.bisection import Bisection
 from ovdebug.diagnosis.findings import Diagnosis
 from ovdebug.traces.checking import CheckHook
 from ovdebug.traces.results import Diff
@@ -43,6 +44,9 @@ def plain(value: Any) -> Any:
             )
         case Diagnosis():
             return {"healthy": value.healthy, **_fields(value)}
+        case Bisection():
+            found = _fields(value)
+            return found.pop("diagnosis") | found
         case Trace():
             return plain(_trace(value))
         case PurePath():

@@ -13,6 +13,7 @@ import openvino.opset13 as ops
 from ovdebug.checks.precision import HALF_CACHE_PRECISIONS
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import core
+from ovdebug.releases.release import FIRST_WITH_TAPS, Release, loaded
 
 Properties = Mapping[str, Any]
 
@@ -47,16 +48,20 @@ def executing_devices(device: str) -> list[str]:
     return named or sorted(present, key=lambda one: one == "CPU")
 
 
-def runs_python_ops(device: str) -> bool:
-    """Only the CPU plugin can call back into Python."""
+def is_cpu(device: str) -> bool:
     return set(executing_devices(device)) == {"CPU"}
+
+
+def has_taps(device: str, release: Release | None = None) -> bool:
+    """Whether in-line taps run under a release, by default this process's. Only the CPU can call back into Python."""
+    return is_cpu(device) and (release.number if release else loaded()) >= FIRST_WITH_TAPS
 
 
 def unquantised(device: str, given: Properties) -> dict[str, str]:
     """Return the properties that keep a device from quantising its cache and its activations. The NPU has none."""
     if is_npu(device):
         return {}
-    cache = "f32" if runs_python_ops(device) else "f16"
+    cache = "f32" if is_cpu(device) else "f16"
     halves = {key: cache for key in HALF_CACHE_PRECISIONS if key in given}
     return halves | {"KV_CACHE_PRECISION": cache, "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import openvino_genai
 
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
+from ovdebug.releases import genai
 from ovdebug.runners.pipelines.opening import TapCheck, open_pipeline
 from ovdebug.runners.pipelines.replies import TokenCollector
 from ovdebug.runners.pytorch.language import Transformers
@@ -61,7 +61,7 @@ def _with_pipeline(
 ) -> tuple[Run, TapCheck | None]:
     steps = _StepMaker(Vocabulary.of(export.tokenizer), job.on_step)
     hooks = [steps.before, *job.hooks, steps.after]
-    with open_pipeline(openvino_genai.LLMPipeline, export, device, taps=job.taps, hooks=hooks, **options) as pipe:
+    with open_pipeline(genai.LLMPipeline, export, device, taps=job.taps, hooks=hooks, **options) as pipe:
         # Beam search takes no streamer. Otherwise it tells the last token, which is never fed.
         collector = TokenCollector() if pipe.get_generation_config().num_beams == 1 else None
         settings = {"max_new_tokens": job.max_new_tokens, "apply_chat_template": job.chat_template}

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import openvino_genai
-
 from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.releases import genai
 from ovdebug.tokens.chat import Chat, Prompt
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 
@@ -30,8 +29,9 @@ def render_prompt(tokenizer: Any, prompt: Prompt, chat_template: bool) -> str | 
             return None
         prompt = Chat([{"role": "user", "content": prompt}])
     try:
-        extras = prompt.template, prompt.tools or None, prompt.extra_context or None
-        return tokenizer.apply_chat_template(prompt.messages, True, *extras)
+        # GenAI knows these two from 2025.4 on.
+        extras = (prompt.tools or None, prompt.extra_context or None) if prompt.tools or prompt.extra_context else ()
+        return tokenizer.apply_chat_template(prompt.messages, True, prompt.template, *extras)
     except RuntimeError as error:
         raise OvdebugError(f"The chat template failed: {native_reason(error)}. Try --no-chat-template.") from error
 
@@ -80,7 +80,7 @@ def settings_text(settings: dict[str, Any]) -> str:
 
 def check_generation(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Return arguments for `generate`, refusing those that GenAI would ignore or reject."""
-    config, checked = openvino_genai.GenerationConfig(), {}
+    config, checked = genai.GenerationConfig(), {}
     for key, value in arguments.items():
         if key in _RESERVED:
             raise OvdebugError(f"A diagnosis cannot take {key}. It compares one reply, whose length -n sets.")

@@ -10,7 +10,8 @@ from ovdebug.graph.cuts import insert_cuts
 from ovdebug.graph.inline import Switchboard, insert_tap
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.layers import Point, find_layers, group
-from ovdebug.runners.devices import Properties, compile_model, runs_python_ops
+from ovdebug.releases.release import Release
+from ovdebug.runners.devices import Properties, compile_model, has_taps, is_cpu
 from ovdebug.tensors.convert import to_numpy, to_tensor
 from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.emulation import check_emulated, round_through
@@ -36,7 +37,7 @@ class Request:
         shifting: bool = False,
     ) -> None:
         self.graph, self.points, self.device = graph, list(points), device
-        self.portable = portable or not runs_python_ops(device)
+        self.portable = portable or not has_taps(device)
         self._emulate = check_emulation(emulate, device)
         self._board = Switchboard()
         self._visit: Visit | None = None
@@ -148,9 +149,11 @@ def declared(values: np.ndarray, element: str) -> np.ndarray:
     return values if wanted.kind == "float" else values.astype(wanted.dtype, copy=False)
 
 
-def check_emulation(emulate: str | None, device: str) -> str | None:
-    if emulate and not runs_python_ops(device):
+def check_emulation(emulate: str | None, device: str, release: Release | None = None) -> str | None:
+    if emulate and not is_cpu(device):
         raise OvdebugError(f"Emulating {emulate} runs on the CPU, not on {device}. Leave one of the two out.")
+    if emulate and not has_taps(device, release):
+        raise OvdebugError(f"Emulating {emulate} needs in-line taps, which come with OpenVINO 2026.2. Leave it out.")
     return check_emulated(emulate) if emulate else None
 
 

@@ -17,7 +17,7 @@ from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
 from ovdebug.runners import static
 from ovdebug.runners.decoder import Decoder
-from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, is_npu, runs_python_ops
+from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, has_taps, is_npu
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.prompts import check_prompt, encode_prompt, non_greedy, settings_text
 from ovdebug.runners.step import Step, added_text
@@ -88,7 +88,7 @@ class Stepper:
         self._emitter = Emitter(self.hooks, Run("stepper", -1, self.export.name, self.device, "SDPA"))
         self.run.properties, self.run.weights, self.run.emulate = self.properties, narrowest_weights(graph), emulate
         self.run.taps = list(taps)
-        self.run.build = describe_build(self.device, self.layers, portable or not runs_python_ops(self.device))
+        self.run.build = describe_build(self.device, self.layers, portable or not has_taps(self.device))
         self.run.generation = {"stop_token_ids": sorted(self.stop_token_ids)}
         if is_static:
             self._emitter.warn(static.NOTE)

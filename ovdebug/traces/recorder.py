@@ -165,11 +165,11 @@ def versions() -> dict[str, str]:
         _VERSIONS.update(python=platform.python_version(), system=f"{platform.system()} {platform.machine()}")
     for package in _PACKAGES:
         loaded = "openvino_genai" if package == "openvino_tokenizers" else package
-        if package not in _VERSIONS and loaded in sys.modules:
+        if package not in _VERSIONS and (module := sys.modules.get(loaded)):
             try:
                 _VERSIONS[package] = metadata.version(package)
             except metadata.PackageNotFoundError:
-                _VERSIONS[package] = "unknown"
+                _VERSIONS[package] = getattr(module, "__version__", "unknown")  # A source build has no metadata.
     return dict(_VERSIONS)
 
 

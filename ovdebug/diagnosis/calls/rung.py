@@ -14,9 +14,9 @@ from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.subjects import TextSubject
 from ovdebug.errors import OvdebugError
+from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.describing import defaults
-from ovdebug.experiments.lab import WorkerDied
 from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.kinds.text.requests import Request, answers, requests, with_settings
 from ovdebug.runners.devices import is_npu, unquantised

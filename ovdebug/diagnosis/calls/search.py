@@ -9,7 +9,7 @@ from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.lab import WorkerDied
+from ovdebug.experiments.channel import WorkerDied
 from ovdebug.kinds.text.requests import Request, answers, requests
 from ovdebug.text import joined
 

@@ -11,6 +11,7 @@ from ovdebug.checks.precision import CACHE, bits, noise, output_limit
 from ovdebug.experiments.documents import digest
 from ovdebug.kinds.text.plainest import Plainest, logits_of
 from ovdebug.kinds.text.requests import Answer, Request
+from ovdebug.runners.devices import has_taps, is_cpu
 from ovdebug.text import counted, first_difference
 from ovdebug.tokens.logits import best_token, log_softmax
 from ovdebug.traces.event import Run
@@ -63,6 +64,8 @@ class Judge:
             return Symptom(Sign.ERROR, f"GenAI raised: {answer.error}.")
         if answer.tokens is None:
             return Symptom(Sign.UNJUDGED, "GenAI gave only text")
+        if request.adapters and not (self.plainest.tapped or has_taps("CPU")):
+            return Symptom(Sign.UNJUDGED, "following a reply with adapters needs OpenVINO 2026.2 installed")
         found = self._of_tokens(request, answer, answer.tokens) if answer.tokens else None
         if found is None and request.is_cut_short(answer.tokens) and not request.ended_early:
             whole = self.plainest.answer(request, max_new_tokens=len(answer.tokens) + 1).tokens or []
@@ -120,7 +123,7 @@ class Judge:
         types, caches = roundings(run)
         if not self.plainest.tapped and CACHE not in self.plainest.pipeline.properties:
             # A stepper follows, with SDPA. Paged attention on a GPU defaults to a cache as narrow as the weights.
-            caches.append("u4" if bits(run.weights) < 8 else "i8")
+            caches.append("u4" if bits(run.weights) < 8 and not is_cpu(self.plainest.pipeline.device) else "i8")
         return noise([*types, *self.also], caches)
 
 

@@ -2,15 +2,40 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from ovdebug.checks.precision import SIGMAS
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import Verdict, rms
-from ovdebug.graph.ir import ancestry, block, role
+from ovdebug.graph.ir import ancestry, block, common_module, role
 from ovdebug.traces.patterns import INPUT_SUFFIX
 
 # One cause leaves errors that are each within the limit for siblings of the one in the middle.
 _ALIKE = SIGMAS**2
+# Each costs a pass to confirm.
+MOST_FINDINGS = 3
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a group of suspects is: the `module` to name, all its `modules`, and the verdict to describe."""
+
+    module: str
+    modules: list[str]
+    verdict: Verdict
+    # Whether it is the same place in several blocks.
+    widespread: bool
+
+    @classmethod
+    def of(cls, group: Sequence[Verdict]) -> "Place":
+        modules = list(dict.fromkeys(verdict.reading.module for verdict in group))
+        widespread = len({block(module) for module in modules}) > 1
+        verdict = group[0] if widespread else max(group, key=lambda one: one.excess)
+        module = (modules[0] if widespread else common_module(modules)) or verdict.reading.name
+        return cls(module, modules, verdict, widespread)
+
+    def __str__(self) -> str:
+        return self.module + f" and the same module of {len(self.modules) - 1} more blocks" * self.widespread
 
 
 def keys(verdicts: Iterable[Verdict]) -> set[str]:

@@ -1,23 +1,22 @@
 """Which module is broken? One whose own error nothing explains, and without which the outputs are right."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from statistics import median
 
 import numpy as np
 
 from ovdebug.checks.precision import CLEARLY_MORE, SIGMAS
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.layers.blame import grouped, keys, missing_modules
+from ovdebug.diagnosis.layers.blame import MOST_FINDINGS, Place, grouped, keys, missing_modules
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import Verdict, rms
 from ovdebug.diagnosis.proof import Proof
-from ovdebug.graph.ir import block, common_module
+from ovdebug.graph.ir import block
 from ovdebug.graph.weight_check import other_checkpoint
 from ovdebug.kinds.gap import Gap
 from ovdebug.text import listing
 
-# Each costs a pass to confirm.
-_MOST_FINDINGS = 3
 _ADVICE = {
     "export": "Export again to rule out a damaged file. If the fault stays, write a reproducer with --reproducer DIR "
     "and report it to optimum-intel.",
@@ -46,7 +45,7 @@ def ask(stage: Stage) -> Iterator[Finding]:
     # Rounding is no fault, so in a compressed model it is taken out of every experiment, where it would hide the rest.
     innocent = keys(stage.verdicts) - keys(stage.suspects)
     rounding = keys(stage.rounded) & innocent
-    for group in groups[:_MOST_FINDINGS]:
+    for group in groups[:MOST_FINDINGS]:
         alone = stage.gap_undoing(keys(group) | rounding)
         mended = stage.gap_undoing(keys(stage.suspects) | rounding)
         control = stage.gap_undoing(innocent if stage.origin == "export" else _innocent_before(stage))
@@ -57,7 +56,7 @@ def ask(stage: Stage) -> Iterator[Finding]:
             stage.notes.append(f"The export rounds the constants of {name}, which costs little here: {control}.")
         else:
             yield _finding(stage, group, alone, mended, control, _healthy_level(stage, group, innocent))
-    if others := [group[0].reading.module for group in groups[_MOST_FINDINGS:]]:
+    if others := [group[0].reading.module for group in groups[MOST_FINDINGS:]]:
         stage.notes.append(f"More modules have unexplained own error: {listing(others)}.")
     yield from _ask_of_tail(stage)
 
@@ -86,7 +85,7 @@ def _ask_of_weights(stage: Stage) -> Iterator[Finding]:
         yield Finding(
             "layer",
             f"the weight of {wrong[0].module} is not the reference's",
-            tuple(f"{one.name}: {one.detail}." for one in wrong[:_MOST_FINDINGS]),
+            tuple(f"{one.name}: {one.detail}." for one in wrong[:MOST_FINDINGS]),
             "Export again to rule out a damaged file.",
             layer=wrong[0].module,
             origin=stage.origin,
@@ -116,11 +115,9 @@ def _healthy_level(stage: Stage, group: list[Verdict], innocent: set[str]) -> fl
 
 
 def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, control: Gap, healthy: float) -> Finding:
-    modules = list(dict.fromkeys(verdict.reading.module for verdict in group))
-    missing = missing_modules(stage).get(block(group[0].reading.name))
-    widespread = len({block(module) for module in modules}) > 1
-    verdict = group[0] if widespread else max(group, key=lambda one: one.excess)
-    module = missing or (modules[0] if widespread else common_module(modules)) or verdict.reading.name
+    place, missing = Place.of(group), missing_modules(stage).get(block(group[0].reading.name))
+    place = replace(place, module=missing) if missing else place
+    modules, widespread, verdict = place.modules, place.widespread, place.verdict
     evidence = [f"The reference runs {missing}, but the IR has none of its ops."] if missing else []
     evidence += _describe(verdict, with_siblings=not widespread)
     advice = _ADVICE[stage.origin]
@@ -143,14 +140,13 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
         evidence.append(f"With every suspect treated so: {mended}.")
     others = f"the same for {'all sound layers' if stage.origin == 'export' else 'the layers before it'} instead"
     evidence.append(f"With {others}: {control}.")
-    where = f"{module} and the same module of {len(modules) - 1} more blocks" if widespread else module
     return Finding(
         "layer",
-        f"{where} {'compute' if widespread else 'computes'} wrong values",
+        f"{place} {'compute' if widespread else 'computes'} wrong values",
         tuple(evidence),
         advice,
         proof=Proof.of_gaps(undoing, others, stage.gap, alone, control, healthy),
-        layer=module,
+        layer=place.module,
         origin=stage.origin,
         op=verdict.reading.traits.ops or None,
         rank=Rank.LAYER,

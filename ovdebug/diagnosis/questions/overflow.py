@@ -8,7 +8,7 @@ from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.proof import Proof
-from ovdebug.runners.devices import is_npu, runs_python_ops
+from ovdebug.runners.devices import has_taps, is_npu
 
 F16_MAX = 65504.0
 _SCALE = "ACTIVATIONS_SCALE_FACTOR"
@@ -70,7 +70,7 @@ def ask_of_headroom(inquiry: Inquiry) -> Iterator[Finding]:
         return
     evidence = [f"In f32, {over[0]} reaches {peaks[over[0]]:,.0f}; f16 ends at {F16_MAX:,.0f}."]
     proof = None
-    if runs_python_ops(subject.device) and not subject.emulate:
+    if has_taps(subject.device, subject.release) and not subject.emulate:
         narrow = inquiry.changing(emulate="f16").gap
         # bf16 has fewer digits than f16, and the range of f32.
         healthy = 2 * inquiry.gap.worst + max(output_limit(noise(["bf16"])), inquiry.allowance)

@@ -10,6 +10,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import REFERENCE, STEPPER, Call, Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.references import record_reference
+from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.plainest import Plainest, follow_ids, logits_of
@@ -112,8 +113,8 @@ class TextExample:
         return replace(self, reference=trace, logits=list(logits_of(trace, self.tokens)))
 
 
-def piece_length(plainest: Plainest) -> int:
-    return max(_PASS_BYTES // max(2 * bytes_per_token(point.port for point in float_points(plainest.graph)), 1), 16)
+def piece_length(graph: Graph) -> int:
+    return max(_PASS_BYTES // max(2 * bytes_per_token(point.port for point in float_points(graph)), 1), 16)
 
 
 def rendered_by_genai_alone(plainest: Plainest, chat: Chat) -> str | None:

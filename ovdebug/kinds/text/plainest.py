@@ -19,14 +19,16 @@ from ovdebug.graph.language import require_language_model
 from ovdebug.kinds.text.requests import Answer, Request, answers
 from ovdebug.models.exports import MAIN_IR, Export, find_export
 from ovdebug.models.gguf import convert_gguf, is_gguf
-from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, runs_python_ops
+from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, has_taps
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import encode_prompt
+from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.trace import Trace
 
 FEATURES = ("scheduler_config", "draft_model", "prompt_lookup", "adapters", "CACHE_DIR", "enable_save_ov_model")
 FOLLOWING = "Reading logits with given tokens forced"
+_LOADING = "Loading the tokenizer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,12 @@ class Plainest:
         return replace(self, pipeline=self.pipeline.changed(**properties), follower=self.follower.changed(**properties))
 
     def ids(self, request: Request) -> list[int]:
-        return encode_prompt(self.tokenizer, request.prompt, request.settings["apply_chat_template"])
+        """Return the ids that the subject's own release makes of a prompt."""
+        prompt, templated = request.prompt, request.settings["apply_chat_template"]
+        if self.pipeline.release is None or isinstance(prompt, list):
+            return encode_prompt(self.tokenizer, prompt, templated)
+        tokenizing = replace(self.pipeline, properties={}).changed(tokenizer=self.pipeline.properties.get("tokenizer"))
+        return self.lab.compute("Encoding a prompt", _encode, tokenizing, prompt, templated)
 
     def generate(self, request: Request, **changes: Any) -> Trace:
         """Make the request alone, in a pipeline that has seen no other. A conversation goes in as its ids."""
@@ -100,28 +107,38 @@ def logits_of(trace: Trace, steps: Sequence[object]) -> Iterator[np.ndarray]:
 
 def open_plainest(lab: Lab, setup: Setup, name: str, portable: bool) -> Plainest:
     """Read the model's files. The worker tries the tokenizer first, since one of another release can crash."""
-    folder = lab.compute("Loading the tokenizer", _try_model, setup.model)
-    export = replace(find_export(Path(folder)), name=name)
+    trying = Setup("LLMPipeline", setup.model, release=setup.release)
+    model, loadable = lab.compute(_LOADING, try_model, trying)
+    if setup.release:
+        loadable = lab.compute(_LOADING, try_model, Setup("LLMPipeline", model))[1]
+    export = replace(find_export(Path(model)), name=name)
+    loaded = replace(export, folder=Path(loadable))
     graph = Graph.read(export.xml)
     require_language_model(graph)
     if export.xml.name != MAIN_IR:
         raise OvdebugError(f"LLMPipeline reads {MAIN_IR}, not {export.xml.name}. Give a folder that has it.")
-    tokenizer = Reviver(lab.kept)(setup.properties.get("tokenizer")) or export.tokenizer
+    tokenizer = Reviver(lab.kept)(setup.properties.get("tokenizer")) or loaded.tokenizer
     backend = asked_backend(setup.kind, setup.device, setup.properties)
     pipeline = replace(setup, kind="LLMPipeline", model=str(export.xml)).changed(**dict.fromkeys(FEATURES))
     pipeline = pipeline.changed(ATTENTION_BACKEND="PA") if backend == "PA" else pipeline
     stepper = replace(pipeline, kind=STEPPER).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
-    follower = pipeline if runs_python_ops(setup.device) and not portable else stepper
-    own = Describer().fields(export.generation_config())
+    follower = pipeline if has_taps(setup.device, setup.release) and not portable else stepper
+    own = Describer().fields(loaded.generation_config())
     return Plainest(lab, export, graph, tokenizer, own, pipeline, follower, setup.properties.get("adapters"))
 
 
-def _try_model(bench: Bench, model: str) -> str:
-    """Return the path of the model's IR, which for a GGUF file is made in the scratch folder."""
+def try_model(bench: Bench, setup: Setup, attempt: int = 0) -> tuple[str, str]:
+    """Return the model's IR, which for a GGUF file is made in the scratch folder, and the folder that GenAI loads."""
+    model = setup.model
     if is_gguf(Path(model)):
         folder = Path(tempfile.mkdtemp(prefix="gguf-", dir=bench.scratch))
         convert_gguf(Path(model), folder)
         model = str(folder / MAIN_IR)
     if (export := bench.export(model)).has_tokenizer:
         export.tokenizer.decode(encode_prompt(export.tokenizer, "a", False))
-    return model
+    return model, str(export.loadable)
+
+
+def _encode(bench: Bench, setup: Setup, prompt: str | Chat, templated: bool) -> list[int]:
+    own = Reviver(bench.kept)(setup.properties.get("tokenizer"))
+    return encode_prompt(own or bench.export(setup.model).tokenizer, prompt, templated)

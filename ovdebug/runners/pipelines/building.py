@@ -9,10 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import openvino_genai as genai
-
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.graph.inline import extension
+from ovdebug.releases import genai
 from ovdebug.runners.devices import NPU_LIMITS, is_npu
 from ovdebug.traces.event import Run
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import openvino_genai as genai
 
+from ovdebug.releases import genai
 from ovdebug.runners.prompts import NEUTRAL, non_greedy
 
 _RECORDED = (
@@ -72,7 +72,7 @@ class LiveCall:
         stops = self.kwargs.get("stop_token_ids") or (config or own).stop_token_ids or (own and own.stop_token_ids)
         stops = {*(stops or ()), *([self.kwargs["eos_token_id"]] if "eos_token_id" in self.kwargs else [])}
         strings = self.kwargs.get("stop_strings", (config or own).stop_strings)
-        grammar = self.kwargs.get("structured_output_config", (config or own).structured_output_config)
+        grammar = self.kwargs.get("structured_output_config", getattr(config or own, "structured_output_config", None))
         settings |= {} if grammar is None else {"structured_output": True}
         return settings | {"stop_token_ids": sorted(stops), "stop_strings": sorted(strings)}
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import openvino_genai as genai
-
+from ovdebug.releases import genai
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.tokens.chat import Chat, Prompt

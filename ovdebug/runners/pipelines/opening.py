@@ -13,7 +13,7 @@ from ovdebug.checks.comparison import compare
 from ovdebug.errors import OvdebugError, OvdebugWarning, TapWarning
 from ovdebug.files import StrPath
 from ovdebug.models.exports import Export, find_export
-from ovdebug.runners.devices import check_device, runs_python_ops
+from ovdebug.runners.devices import check_device, has_taps
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall, outcome
 from ovdebug.runners.pipelines.replay import ReplaySession
@@ -125,7 +125,7 @@ def open_pipeline(
     session = new_session(export, device, properties, patterns, all_hooks, prefix_caching, portable, emulate)
     pipeline = session.build(partial(building.construct, _tapped_class(pipeline_class), kind, device), kind, properties)
     pipeline._session, pipeline._hooks, pipeline.last_run = session, all_hooks, session.run
-    untapped = partial(building.construct, pipeline_class, kind, device, export.gguf or export.folder, properties)
+    untapped = partial(building.construct, pipeline_class, kind, device, export.gguf or export.loadable, properties)
     # Speculative decoding runs untapped already, and GenAI uses a draft model up in one build.
     pipeline._untapped = untapped if verify and not building.speculates(properties) else None
     for note in session.run.notes:
@@ -150,7 +150,7 @@ def new_session(
 ) -> Session:
     """Return the session that can show such a pipeline's layers."""
     export.require_tokenizer()
-    if runs_python_ops(device) and not portable and not building.speculates(properties):
+    if has_taps(device) and not portable and not building.speculates(properties):
         return TappedSession(export, device, taps, hooks, check_emulation(emulate, device), prefix_caching)
     if emulate:
         raise OvdebugError(

@@ -6,7 +6,8 @@ from typing import Any
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.models.exports import Export
-from ovdebug.runners.devices import PIPELINE_PROPERTIES, check_prompt_fits
+from ovdebug.releases.release import loaded, name_of
+from ovdebug.runners.devices import PIPELINE_PROPERTIES, check_prompt_fits, has_taps
 from ovdebug.runners.following import follow
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall
@@ -34,13 +35,13 @@ class ReplaySession:
         device = self._device
         if kind not in building.TEXT_KINDS:
             raise OvdebugError(
-                f"A {kind} can be tapped only on the CPU, not on {device}. Record its inputs there, and run one of "
-                f"its models on {device} with `ovdebug run MODEL.xml --input NAME=FILE --tap PATTERN`."
+                f"A {kind} can be tapped only on the CPU, from OpenVINO 2026.2 on. Record its inputs there, and run "
+                f"one of its models on {device} with `ovdebug run MODEL.xml --input NAME=FILE --tap PATTERN`."
             )
         if "adapters" in properties:
             raise OvdebugError(
                 "A replay has no adapters, so its events would be another model's. "
-                "Tap this pipeline on the CPU, without a draft model or prompt lookup."
+                "Tap this pipeline on the CPU, from OpenVINO 2026.2 on, without a draft model or prompt lookup."
             )
         own = {key: value for key, value in properties.items() if key not in (*PIPELINE_PROPERTIES, "CACHE_DIR")}
         self._stepper = Stepper(self._export, device, taps=self._taps, hooks=self._forward, portable=True, **own)
@@ -49,13 +50,14 @@ class ReplaySession:
         self.run.backend = building.asked_backend(kind, device, properties) or "GenAI's choice"
         self.run.properties, self.run.weights = self._stepper.properties, self._stepper.run.weights
         self.run.build = self._stepper.run.build
-        how = "with speculative decoding" if building.speculates(properties) else f"on {device}"
+        how = f"on {device}" if has_taps("CPU") else f"under {name_of(loaded())}, which has no in-line taps"
+        how = "with speculative decoding" if building.speculates(properties) else how
         self.run.notes += [
             f"The pipeline runs untapped {how}. Events come from a replay of its tokens, with built-in ops.",
             *self._stepper.notes,
         ]
         try:
-            return construct(self._export.gguf or self._export.folder, properties)
+            return construct(self._export.gguf or self._export.loadable, properties)
         except RuntimeError as error:
             raise OvdebugError(f"GenAI cannot build a {kind} on {device}: {native_reason(error)}.") from error
 

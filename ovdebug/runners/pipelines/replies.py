@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import openvino_genai as genai
-
+from ovdebug.releases import genai
 from ovdebug.runners.pipelines.calls import LiveCall, outcome
 from ovdebug.runners.prompts import encode_prompt, render_prompt
 from ovdebug.tensors.convert import to_tensor

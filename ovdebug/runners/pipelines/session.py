@@ -58,7 +58,7 @@ class TappedSession:
         main = max(self._models, key=lambda model: model.graph.is_stateful)
         self.run.properties = predicted_properties(main.graph.model, self._device, properties)
         self.run.weights = narrowest_weights(main.graph)
-        folder = shadow.shadow_of(self._export.folder)
+        folder = shadow.shadow_of(self._export.loadable)
         # Windows cannot remove a file that is mapped, so what is left of the folder goes when the pipeline does.
         weakref.finalize(self, shadow.remove, folder)
         asked = building.asked_backend(kind, self._device, properties)
@@ -178,7 +178,7 @@ class TappedSession:
         """Find out whether the taps are to blame. Return only where GenAI itself would turn to SDPA."""
         plain = dict(properties) | ({"ATTENTION_BACKEND": backend} if kind in building.TWO_BACKENDS else {})
         try:
-            building.construct(getattr(building.genai, kind), kind, self._device, self._export.folder, plain)
+            building.construct(getattr(building.genai, kind), kind, self._device, self._export.loadable, plain)
         except RuntimeError as own:
             if asked is None and backend == "PA":
                 self.run.notes.append(NO_PAGED_ATTENTION)

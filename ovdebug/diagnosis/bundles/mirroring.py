@@ -1,0 +1,95 @@
+"""Which layer went wrong on the other machine?
+
+A sound IR here gets that machine's values at every layer. What a layer then computes here is what it should have
+computed there, so the difference is that machine's own error, and adding it here must bring that machine's outputs.
+"""
+
+from collections.abc import Iterator
+from statistics import median
+
+import numpy as np
+
+from ovdebug.checks.precision import SIGMAS
+from ovdebug.diagnosis.findings import Finding, Origin, Rank
+from ovdebug.diagnosis.layers.blame import MOST_FINDINGS, Place, grouped, keys
+from ovdebug.diagnosis.layers.stage import Stage
+from ovdebug.diagnosis.layers.suspects import Verdict, rms
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.text import listing
+
+_ADVICE = {
+    "plugin": "The files are the same, so look at that machine's device, driver and release, and report it to OpenVINO.",
+    "export": "Its files differ from these. Copy the model there again, and see whether the fault stays.",
+    None: "Compare the model's files on both machines. If they are the same, report it to OpenVINO.",
+}
+
+
+def ask(stage: Stage, origin: Origin | None) -> Iterator[Finding]:
+    """The stage's reference is the received trace. `origin` says whose a fault is, as far as the hashes tell."""
+    advice, weighted = _ADVICE[origin], [one for one in stage.verdicts if one.reading.traits.has_weights]
+    if stage.survey.non_finite and not stage.gap.finite and not stage.suspects:
+        return  # The IR here has NaN too, which its own diagnosis finds.
+    if theirs := stage.coarser_reference:
+        evidence = (f"Its weights are {theirs}, and their rounding is not known here.",)
+        advice = "Give a copy of that export with --model."
+        yield Finding("unknown", "that model is coarser than the one here", evidence, advice, rank=Rank.UNEXPLAINED)
+    elif spoilt := next((one for one in stage.suspects if _has_gone_bad(one)), None):
+        module = spoilt.reading.module or spoilt.reading.name
+        evidence = (
+            f"{spoilt.reading.name} is its first value with NaN or Inf. From the same inputs, it is finite here.",
+        )
+        summary = f"{module} gave NaN or Inf on that machine"
+        yield Finding("overflow", summary, evidence, advice, layer=module, origin=origin, rank=Rank.LAYER)
+    elif (off := sum(one.suspect for one in weighted)) > max(len(weighted) / 2, 3):
+        evidence = (f"{off} of {len(weighted)} modules with weights are off.",)
+        advice = advice if origin == "plugin" else "It may be another checkpoint or export. Give its copy with --model."
+        yield Finding("unknown", "nearly every layer differs on that machine", evidence, advice, rank=Rank.LAYER)
+    elif groups := grouped(stage, stage.suspects):
+        yield from (_finding(stage, group, origin) for group in groups[:MOST_FINDINGS])
+        if others := [group[0].reading.module for group in groups[MOST_FINDINGS:]]:
+            stage.notes.append(f"More modules have unexplained own error: {listing(others)}.")
+    elif stage.gap.worst > stage.agreement:
+        yield _unexplained(stage, origin)
+
+
+def _has_gone_bad(verdict: Verdict) -> bool:
+    assert verdict.reading.worst is not None
+    _, ours, theirs = verdict.reading.worst
+    return bool(np.isfinite(ours).all() and not np.isfinite(theirs).all())
+
+
+def _finding(stage: Stage, group: list[Verdict], origin: Origin | None) -> Finding:
+    place, innocent = Place.of(group), keys(stage.verdicts) - keys(stage.suspects)
+    rounding = keys(stage.rounded) & innocent
+    reading, over = place.verdict.reading, place.verdict.over
+    own, gain = np.array(reading.own)[over], median(np.array(reading.gain)[over].tolist() or [0])
+    evidence = [f"From the same inputs, {reading.name} is {rms(own):.2g} (relative L2) off what it is here."]
+    if own.size and abs(gain) > 0.9 * median(own.tolist()) and gain > -1:
+        evidence.append(f"Its output there is the one here times {1 / (1 + gain):.4g}.")
+    alone, control = stage.gap_undoing(keys(group) | rounding), stage.gap_undoing(innocent)
+    evidence += [
+        f"That machine's run against a sound one here: {stage.gap}.",
+        f"With its error in this module added here: {alone}. With those of all sound layers instead: {control}.",
+    ]
+    undoing, others = "adding its error here", "adding those of all sound layers"
+    return Finding(
+        "layer",
+        f"{place} computed wrong values on that machine",
+        tuple(evidence),
+        _ADVICE[origin],
+        proof=Proof.of_gaps(undoing, others, stage.gap, alone, control, stage.healthy_level),
+        layer=place.module,
+        origin=origin,
+        op=reading.traits.ops or None,
+        rank=Rank.LAYER,
+    )
+
+
+def _unexplained(stage: Stage, origin: Origin | None) -> Finding:
+    evidence, own = [f"Against a sound run here: {stage.gap}."], stage.survey.own_outputs
+    if own is not None and (tail := stage.example.gap(own)).worst > SIGMAS * stage.noise:
+        evidence.append(f"From its values at every layer of the trace: {tail}. So look behind the last of them.")
+    else:
+        evidence.append("No layer's own error stands out." if stage.verdicts else "The trace has no layers.")
+    summary = "that machine's outputs differ, and no experiment says why"
+    return Finding("unknown", summary, tuple(evidence), _ADVICE[origin], rank=Rank.UNEXPLAINED)

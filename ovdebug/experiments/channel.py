@@ -1,0 +1,66 @@
+"""The parent's end of one worker process."""
+
+import json
+import os
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.documents import read_document, write_document
+from ovdebug.experiments.worker import ours
+from ovdebug.releases.processes import ending
+
+
+class WorkerDied(OvdebugError):
+    """The worker ended in the middle of a job. `call` and `step` are None if it had not got past the build."""
+
+    def __init__(self, doing: str, status: int, call: int | None, step: int | None, last_words: list[str]) -> None:
+        self.doing, self.call, self.step, self.last_words = doing, call, step, last_words
+        self.how = ending(status)
+        super().__init__(f"The worker died of {self.how}. It was at this: {doing}. `ovdebug diagnose` finds out more.")
+
+
+class Channel:
+    """Starts a worker, which loads OpenVINO while the caller goes on."""
+
+    def __init__(self, command: Sequence[str], scratch: Path, log: Path, confined: bool) -> None:
+        self._job, self._log = scratch / "job.json", log
+        with log.open("wb") as file:
+            self._process = subprocess.Popen(
+                [*command, str(scratch)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                encoding="utf-8",
+                cwd=scratch if confined else None,
+                env=os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch)),
+            )
+
+    def ask(self, doing: str, order: list[Any]) -> tuple[Any, list[str]]:
+        """Return a job's result and its warnings. If the worker dies, that is the result."""
+        process = self._process
+        assert process.stdin is not None and process.stdout is not None
+        write_document(self._job, order)
+        with suppress(OSError):  # A worker that is dead already is found out below.
+            print(json.dumps(str(self._job)), file=process.stdin, flush=True)
+        reached = {"call": None, "step": None}
+        for message in map(json.loads, process.stdout):
+            if "done" in message:
+                return read_document(self._job.with_name("result.json"), ours), message["warned"]
+            if "refused" in message:
+                raise OvdebugError(message["refused"])
+            if "failed" in message:
+                error = RuntimeError(message["failed"])
+                error.add_note(message["where"])
+                raise error
+            reached = message
+        status = process.wait()
+        said = self._log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
+        return WorkerDied(doing, status, reached["call"], reached["step"], said[-2:]), []
+
+    def close(self) -> None:
+        with suppress(OSError), self._process:
+            self._process.kill()

@@ -1,0 +1,89 @@
+"""A tokenizer that a later release has converted can crash an earlier one. That one gets a twin with its own."""
+
+import hashlib
+import shutil
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+from xml.etree import ElementTree
+
+from ovdebug.errors import OvdebugError, OvdebugWarning, require_hf
+from ovdebug.files import link_or_copy
+from ovdebug.releases.processes import command, ending, here
+from ovdebug.releases.release import Number, loaded, name_of, number_in
+
+TOKENIZER_IRS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
+# The options of the first conversion that the second one keeps.
+_KEPT = ("add_special_tokens", "skip_special_tokens", "clean_up_tokenization_spaces")
+
+
+def too_new(folder: Path, release: Number) -> str | None:
+    """Return the release that converted a folder's tokenizer, if it is later than this one."""
+    made = number_in(_settings(folder).get("openvino_tokenizers_version", ""))
+    return name_of(made) if made and made[:2] > release[:2] else None
+
+
+def suited(folder: Path) -> Path:
+    """Return the folder that GenAI is to load. It is another only where ovdebug, not the user, chose the release."""
+    release = name_of(loaded())
+    if (made := too_new(folder, loaded())) is None:
+        return folder
+    said = f"The tokenizer of {folder} was made by openvino-tokenizers {made}"
+    if here.tokenizers is None:
+        warnings.warn(f"{said}, and may crash {release}. Upgrade, or convert it again.", OvdebugWarning, stacklevel=2)
+        return folder
+    twin = here.tokenizers / f"for-{release}-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:12]}"
+    if not twin.is_dir():
+        _make_twin(folder, twin, f"{said}, and may crash {release}")
+    note = f"{said}, so {release} got one that was converted again in a scratch folder. The model's IR is the same."
+    warnings.warn(note, OvdebugWarning, stacklevel=2)
+    return twin
+
+
+def _make_twin(folder: Path, twin: Path, why: str) -> None:
+    partial = twin.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    converting = [*command(here.release, f"{__name__}:convert", None, lend_all=True), str(folder), str(partial)]
+    done = subprocess.run(converting, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
+    if done.returncode:
+        cause = next(reversed(done.stderr.strip().splitlines()), ending(done.returncode))
+        raise OvdebugError(
+            f"{why}. Converting it again failed: {cause[:300].rstrip('.')}. "
+            "Or run that release's `convert_tokenizer SOURCE --with-detokenizer` into a copy of the model."
+        )
+    for path in folder.iterdir():
+        if path.is_file() and not (partial / path.name).exists():
+            link_or_copy(path.resolve(), partial / path.name)
+    partial.rename(twin)
+
+
+def convert() -> None:
+    """In a process of its own: convert the Hugging Face tokenizer that an export keeps beside its IRs."""
+    source, target = map(Path, sys.argv[1:])
+    try:
+        require_hf("It", "transformers")
+    except OvdebugError as error:
+        sys.exit(str(error))
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Importing it takes longer than all the rest.
+    import openvino
+    from openvino_tokenizers import convert_tokenizer
+    from transformers import AutoTokenizer
+
+    if not (source / "tokenizer_config.json").is_file():
+        sys.exit("the folder has no tokenizer_config.json. Copy the source's tokenizer files there")
+    settings = _settings(source)
+    tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False)
+    tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
+    options = {key: settings[key] == "True" for key in _KEPT if settings.get(key)}
+    for name, model in zip(TOKENIZER_IRS, convert_tokenizer(tokenizer, with_detokenizer=True, **options), strict=True):
+        openvino.save_model(model, target / name)
+
+
+def _settings(folder: Path) -> dict[str, str]:
+    try:
+        noted = ElementTree.parse(folder / TOKENIZER_IRS[0]).iterfind("rt_info/*")
+    except (OSError, ElementTree.ParseError):
+        return {}  # GenAI says what is wrong with the file.
+    return {entry.tag: entry.get("value", "") for entry in noted}

@@ -1,0 +1,72 @@
+"""Releases from pip's index, each installed once into the cache."""
+
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from ovdebug.errors import OvdebugError
+from ovdebug.files import cache_root
+from ovdebug.releases.release import OLDEST, Number, Release, name_of, number_in
+from ovdebug.text import listing
+
+_RUNTIME = ("openvino",)
+_WITH_GENAI = ("openvino", "openvino-tokenizers", "openvino-genai")
+_NETWORK = "Check the network and pip's settings, and try again"
+
+
+def releases_folder() -> Path:
+    return cache_root() / "releases" / sys.implementation.cache_tag
+
+
+def install(number: Number, with_genai: bool, progress: Callable[[str], object]) -> Release:
+    """Return a release. Its folder is there whole or not at all. A plain IR needs no GenAI, and takes one with it."""
+    whole, bare = (releases_folder() / f"{name_of(number)}{suffix}" for suffix in ("-genai", ""))
+    folder = whole if with_genai or whole.is_dir() else bare
+    if folder.is_dir():
+        return Release(number, str(folder))
+    packages = _WITH_GENAI if with_genai else _RUNTIME
+    if number not in (known := available(with_genai)):
+        hint = " It runs a plain IR, with --input." if with_genai and number in available(False) else ""
+        raise OvdebugError(
+            f"pip finds no {packages[-1]} {name_of(number)} for this Python.{hint} "
+            f"Choose one of {listing([*map(name_of, known)], len(known))}."
+        )
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
+    except OSError as error:
+        raise OvdebugError(f"Cannot write {folder}: {error.strerror}. Set OVDEBUG_CACHE to another folder.") from error
+    try:
+        for place, package in enumerate(packages, 1):
+            progress(f"Downloading and installing {package} {name_of(number)} ({place} of {len(packages)}, once)")
+            # Left to itself, pip pairs some releases of GenAI with an openvino whose library they cannot load.
+            wanted = f"{package}=={'.'.join(map(str, number))}.*"
+            options = ["--no-deps", "--no-user", "--only-binary=:all:", "--target", str(scratch)]
+            _pip(["install", *options, wanted], f"install {package} {name_of(number)}")
+        if not folder.is_dir():
+            scratch.rename(folder)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+    return Release(number, str(folder))
+
+
+def available(with_genai: bool) -> list[Number]:
+    """Return the releases that pip can install here, oldest first."""
+    package = (_WITH_GENAI if with_genai else _RUNTIME)[-1]
+    said = _pip(["index", "versions", "--only-binary=:all:", package], f"list the releases of {package}")
+    versions = re.findall(r"[^\s,]+", said.partition("Available versions:")[2].partition("\n")[0])
+    return sorted({number for number in map(number_in, versions) if number and number >= OLDEST})
+
+
+def _pip(arguments: list[str], purpose: str) -> str:
+    command = [sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
+    done = subprocess.run(command, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
+    if done.returncode:
+        cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")
+        advice = "Add pip with `python -m ensurepip`" if cause.endswith("No module named pip") else _NETWORK
+        raise OvdebugError(f"pip could not {purpose}: {cause.removeprefix('ERROR: ')[:300].rstrip('.')}. {advice}.")
+    return done.stdout

@@ -1,0 +1,91 @@
+"""Starting a process under a release, and what such a process knows of the one that the user started."""
+
+import ctypes
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from ovdebug.releases.release import Release
+
+_PR_SET_PDEATHSIG = 1
+# What another interpreter borrows from this one if it has none: ovdebug's requirements, and typer's and rich's.
+LENT = [
+    *("fastnumbers", "lazy_loader", "ml_dtypes", "platformdirs", "safetensors", "typer", "rich"),
+    *("annotated_doc", "click", "colorama", "markdown_it", "mdurl", "pygments", "shellingham", "typing_extensions"),
+]
+
+
+@dataclass(frozen=True)
+class Home:
+    """The interpreter that ovdebug is installed in. It runs references, and its OpenVINO names the cache."""
+
+    python: str
+    paths: list[str]
+    openvino: str
+
+
+@dataclass
+class _Here:
+    home: Home | None = None
+    release: Release | None = None
+    # Where tokenizers that are too new for this process are converted to. Without it they are left as they are.
+    tokenizers: Path | None = None
+
+
+here = _Here()
+
+
+def home() -> Home:
+    return here.home or Home(sys.executable, [str(Path(path).absolute()) for path in sys.path], _installed())
+
+
+def command(release: Release | None, function: str, tokenizers: Path | None, lend_all: bool = False) -> list[str]:
+    """Return the command that calls a `module:function` under a release, or with None at home."""
+    place = {
+        "home": asdict(home()),
+        "release": release and asdict(release),
+        "lent": None if lend_all else LENT,
+        "tokenizers": tokenizers and str(tokenizers),
+    }
+    python = (release and release.python) or home().python
+    return [python, "-P", str(Path(__file__).with_name("boot.py")), json.dumps(place), function]
+
+
+def arrive(place: dict[str, Any]) -> None:
+    """Take note of what `command` has sent."""
+    if sys.platform == "linux":
+        # A thread could not act on the parent's death while native code holds the interpreter's lock.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    release = place["release"]
+    here.home, here.release = Home(**place["home"]), release and Release(**release | {"number": (*release["number"],)})
+    here.tokenizers = place["tokenizers"] and Path(place["tokenizers"])
+
+
+def run_under(release: Release, function: str, arguments: list[str]) -> int:
+    """Run a function in the user's terminal, and return its process's status. Ctrl-C and SIGTERM are its business."""
+    with (
+        tempfile.TemporaryDirectory(prefix="ovdebug-", ignore_cleanup_errors=True) as scratch,
+        subprocess.Popen([*command(release, function, Path(scratch)), *arguments]) as process,
+    ):
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, lambda *_: process.terminate())
+        return process.wait()
+
+
+def ending(status: int) -> str:
+    """Say how a process ended, such as SIGSEGV."""
+    if -status in list(signal.Signals):
+        return signal.Signals(-status).name
+    return f"exit status {status:#x}" if status > 255 else f"exit status {status}"
+
+
+@cache
+def _installed() -> str:
+    return metadata.version("openvino")

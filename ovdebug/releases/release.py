@@ -1,0 +1,64 @@
+"""Which OpenVINO a process has."""
+
+import re
+from dataclasses import dataclass
+
+from ovdebug.errors import OvdebugError
+
+Number = tuple[int, int, int]
+
+OLDEST: Number = (2025, 1, 0)
+# From here on GenAI takes `extensions`, without which it cannot read an IR with in-line taps.
+FIRST_WITH_TAPS: Number = (2026, 2, 0)
+FIRST_WITH_CHAT_HISTORY: Number = (2025, 4, 0)
+
+
+@dataclass(frozen=True)
+class Release:
+    """The packages in a `folder`, or those of another `python`. If it `converts`, it may get its own tokenizer."""
+
+    number: Number
+    folder: str | None = None
+    python: str | None = None
+    converts: bool = True
+
+    @property
+    def name(self) -> str:
+        return name_of(self.number)
+
+    def __str__(self) -> str:
+        return f"OpenVINO {self.name}" + (f" of {self.python}" if self.python else "")
+
+
+def number_in(version: str) -> Number | None:
+    """Read the release at the start of a package's version or of a build's name."""
+    found = re.match(r"([0-9]{4})\.([0-9]{1,3})(?:\.([0-9]{1,3}))?", version)
+    return (int(found[1]), int(found[2]), int(found[3] or 0)) if found else None
+
+
+def name_of(number: Number) -> str:
+    """Return what OpenVINO calls a release: 2025.4, and then 2025.4.1."""
+    return ".".join(map(str, number if number[2] else number[:2]))
+
+
+def parse_release(text: str) -> Number:
+    """Read a release as a user names it. GenAI's fourth number and a leading v do not matter."""
+    cleaned = str(text).strip().removeprefix("v")
+    if not re.fullmatch(r"[0-9]{4}(\.[0-9]{1,3}){1,3}", cleaned) or (number := number_in(cleaned)) is None:
+        raise OvdebugError(
+            f"{text!r} is not a release. Write 2025.2 or 2025.4.1, or give a nightly with --python PATH."
+        )
+    return supported(number)
+
+
+def supported(number: Number) -> Number:
+    if number < OLDEST:
+        raise OvdebugError(f"OpenVINO {name_of(number)} is too old. Choose {name_of(OLDEST)} or later.")
+    return number
+
+
+def loaded() -> Number:
+    """Return the release of this process."""
+    import openvino
+
+    return number_in(openvino.get_version()) or OLDEST
