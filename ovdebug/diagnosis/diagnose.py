@@ -61,9 +61,28 @@ def diagnose(
     The subject runs under the installed OpenVINO, under a `release` such as "2025.2", or under another `python`.
     `bundle` is a file to write for another machine, which if `private` has neither prompts nor values.
     """
-    prompting = max_new_tokens, chat_template, generation, system, messages, batch
-    others = inputs, call, moved_model, sweep, reproducer, portable, emulate, weights, partial, properties
-    asking = Asking(model, prompt, reference, device, *prompting, *others)
+    asking = Asking(
+        model,
+        prompt,
+        reference,
+        device=device,
+        max_new_tokens=max_new_tokens,
+        chat_template=chat_template,
+        generation=generation,
+        system=system,
+        messages=messages,
+        batch=batch,
+        inputs=inputs,
+        call=call,
+        moved_model=moved_model,
+        sweep=sweep,
+        reproducer=reproducer,
+        portable=portable,
+        emulate=emulate,
+        weights=weights,
+        partial=partial,
+        properties=properties,
+    )
     if private and bundle is None:
         raise OvdebugError("--private applies to a bundle. Add --bundle FILE.")
     if asking.is_received and (release or python or bundle):

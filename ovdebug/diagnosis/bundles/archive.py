@@ -103,14 +103,14 @@ def read_bundle(path: Path, folder: Path) -> Bundle:
 
 
 def _bundle(data: dict[str, Any]) -> Bundle:
-    prompt = data["prompt"]
+    prompt, machine = data["prompt"], data["environment"]
+    devices = {str(name): _texts(facts) for name, facts in machine["devices"].items()}
     return Bundle(
         str(data["model"]),
         str(data["device"]),
         [*map(str, data["graph"])],
         _texts(data["files"]),
-        {"system": str(data["environment"]["system"])}
-        | {"devices": {str(name): _texts(facts) for name, facts in data["environment"]["devices"].items()}},
+        {"system": str(machine["system"]), "devices": devices},
         _texts(data["versions"]),
         tuple(map(_finding, data["findings"])),
         tuple(map(str, data["unchecked"])),
@@ -136,10 +136,9 @@ def _finding(data: dict[str, Any]) -> Finding:
     """Whether it is confirmed is derived again from its figures."""
     if data["cause"] not in get_args(Cause) or data["origin"] not in (None, *get_args(Origin)):
         raise ValueError(f"the finding {data['cause']!r} is of a kind that this ovdebug does not know")
-    proof = data["proof"] and Proof(
-        *(str(data["proof"][key]) for key in ("undoing", "control")),
-        *(float(data["proof"][key]) for key in ("before", "after", "after_control", "healthy")),  # type: ignore[arg-type]
-    )
+    if proof := data["proof"]:
+        figures = {key: float(proof[key]) for key in ("before", "after", "after_control", "healthy")}
+        proof = Proof(str(proof["undoing"]), str(proof["control"]), **figures)
     layer, setting, kernel = (data[key] and str(data[key]) for key in ("layer", "setting", "kernel"))
     return Finding(
         data["cause"],

@@ -18,7 +18,7 @@ from ovdebug.diagnosis.proof import Proof
 from ovdebug.text import listing
 
 _ADVICE = {
-    "plugin": "The files are the same, so look at that machine's device, driver and release, and report it to OpenVINO.",
+    "plugin": "The files are the same, so look at that machine's device, driver and release. Report it to OpenVINO.",
     "export": "Its files differ from these. Copy the model there again, and see whether the fault stays.",
     None: "Compare the model's files on both machines. If they are the same, report it to OpenVINO.",
 }

@@ -128,7 +128,7 @@ def _record(lab: Lab, sent: Sent, result: Diagnosis) -> tuple[Trace, str]:
 
 
 def fit_trace(graph: Graph, length: int, steps: int, limit: float) -> tuple[list[str], int, int]:
-    """Return the taps, prompt tokens and steps that fit. Later steps go first, then a block's parts, then the prompt."""
+    """Return the taps, prompt tokens and steps that fit. Later steps go first, then blocks' parts, then tokens."""
     layers = [layer.name for layer in find_layers(graph) if layer.kind == "layer" and not layer.shared]
     least = min(steps, _LEAST_STEPS)
     for taps in (list(EVERY_LAYER), [name for name in layers if block(name) in ("", name)]):
