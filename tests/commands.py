@@ -8,8 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 
 
-def python(*args, timeout=600, **kwargs):
-    command = [sys.executable, *map(str, args)]
+def python(*args, timeout=600, executable=sys.executable, **kwargs):
+    command = [executable, *map(str, args)]
     return subprocess.run(command, capture_output=True, encoding="utf-8", timeout=timeout, check=False, **kwargs)
 
 

@@ -9,12 +9,13 @@ from ovdebug.diagnosis.calls.rung import GREEDY, CallsRung
 from ovdebug.diagnosis.inquiry import TextInquiry
 from ovdebug.diagnosis.questions import capacity, detokenizer, generation, inputs, repetition
 from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Setup
 from ovdebug.experiments.documents import digest
 from ovdebug.kinds.text.example import TextExample, piece_length, record_replies, rendered_by_genai_alone
 from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
 from ovdebug.kinds.text.requests import SPECULATION, Answer, Request
 from ovdebug.models.references import Reference
-from ovdebug.runners.devices import is_npu, npu_limits
+from ovdebug.runners.devices import has_taps, is_npu, npu_limits
 from ovdebug.runners.prompts import NEUTRAL, is_templated, non_greedy, settings_text
 from ovdebug.runners.sizes import estimate_trace
 from ovdebug.tokens.chat import Chat, prompt_text
@@ -111,12 +112,22 @@ def open_inquiry(
     if rung.asked[index].adapters:
         rung.unchecked.append("The reference has no adapters, so it was compared with the model without them.")
     if not plainest.tapped:
-        inquiry.notes.append("The pipeline ran untapped for its tokens; logits and layers come from built-in ops.")
+        inquiry.notes.append(_untapped(plainest.pipeline))
     if len(example.prompt_ids) > example.piece:
         inquiry.notes.append("To bound memory, the layers were measured with the prompt read in pieces.")
     for ask in (capacity.ask, detokenizer.ask, generation.ask, inputs.ask, repetition.ask):
         inquiry.findings += ask(inquiry)
     return inquiry
+
+
+def _untapped(pipeline: Setup) -> str:
+    said = "The pipeline ran untapped for its tokens; logits and layers come from built-in ops."
+    if has_taps("CPU", pipeline.release):
+        return said
+    return (
+        f"{said} Below 2026.2 there are no in-line taps, so those are of a replay with SDPA, and an error of "
+        "paged attention shows only where it changes a token."
+    )
 
 
 def _meant(request: Request, example: TextExample, given: set[str]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from ovdebug.errors import native_reason
+from ovdebug.runners.opencl import driver_of
 
 _OPENVINO = ("openvino", "openvino-genai", "openvino-tokenizers")
 _OTHERS = ("numpy", "ml_dtypes", "torch", "transformers", "optimum-intel", "nncf")
@@ -21,6 +22,7 @@ _DEVICE_FACTS = (
     "NPU_DRIVER_VERSION",
     "NPU_COMPILER_VERSION",
 )
+_NO_DRIVER = "unknown: OpenCL does not tell. Add the output of `clinfo` or the Device Manager."
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,5 +69,5 @@ def _devices() -> dict[str, dict[str, str]]:
                 facts[key] = " ".join(value) if isinstance(value, list) else property_text(value)
         facts["plugin"] = next(iter(core().get_versions(device).values())).build_number
         if device != "CPU" and not any("DRIVER" in key for key in facts):
-            facts["driver"] = "unknown: the plugin does not tell. Add the output of `clinfo` or the Device Manager."
+            facts["driver"] = driver_of(facts.get("FULL_DEVICE_NAME", "")) or _NO_DRIVER
     return devices

@@ -3,6 +3,7 @@
 import re
 import weakref
 from collections.abc import Iterable
+from itertools import count
 from typing import Any
 
 from ovdebug.errors import OvdebugError, native_reason
@@ -11,6 +12,7 @@ from ovdebug.tensors.view import describe
 from ovdebug.text import visible
 
 _KNOWN: "weakref.WeakKeyDictionary[Any, Vocabulary]" = weakref.WeakKeyDictionary()
+_BLOCK = 1024
 
 
 class Vocabulary:
@@ -24,6 +26,8 @@ class Vocabulary:
         """Return a tokenizer's vocabulary, which is read once."""
         if not hasattr(tokenizer, "get_eos_token_id"):
             raise OvdebugError(f"Expected an openvino_genai.Tokenizer, not {type(tokenizer).__name__}.")
+        if tokenizer not in _KNOWN and not hasattr(tokenizer, "get_vocab"):
+            _KNOWN[tokenizer] = cls(_by_decoding(tokenizer))
         if tokenizer not in _KNOWN:
             try:
                 ids = tokenizer.get_vocab()
@@ -75,6 +79,19 @@ class Vocabulary:
         if gaps := [token_id for token_id in range(len(self)) if token_id not in self._pieces]:
             texts = tokenizer.decode([[token_id] for token_id in gaps], skip_special_tokens=False)
             self._pieces |= {token_id: text.encode() for token_id, text in zip(gaps, texts, strict=True) if text}
+
+
+def _by_decoding(tokenizer: Any) -> dict[int, bytes]:
+    """GenAI 2025.1 tells no vocabulary. Behind another token a piece keeps its space, but not a split character."""
+    anchor = token_ids(tokenizer.encode("a", add_special_tokens=False))
+    skipped, pieces = len(tokenizer.decode(anchor)), dict[int, bytes]()
+    for start in count(0, _BLOCK):
+        rows = [[*anchor, token_id] for token_id in range(start, start + _BLOCK)]
+        texts = [text[skipped:] for text in tokenizer.decode(rows, skip_special_tokens=False)]
+        if not any(texts):
+            break
+        pieces |= {token_id: text.encode() for token_id, text in enumerate(texts, start) if text}
+    return pieces
 
 
 def token_ids(ids: Any) -> list[int]:

@@ -128,7 +128,7 @@ def _texts(given: dict[str, Any]) -> dict[str, str]:
 def _described(finding: Finding) -> dict[str, Any]:
     described = asdict(finding) | {"rank": finding.rank.name}
     if finding.proof:  # Strict JSON has no Infinity.
-        described["proof"] = {key: str(value) for key, value in described["proof"].items()}
+        described["proof"] = {key: str(value) for key, value in asdict(finding.proof).items()}
     return described
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ovdebug.diagnosis.calls import padding
+from ovdebug.diagnosis.calls import omissions, padding
 from ovdebug.diagnosis.calls.differences import EARLIER_CALLS, Attempt, Difference, differences, keeping, other_calls
 from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
@@ -108,6 +108,8 @@ class Search:
         finding = replace(_finding(symptom, needed, cure, tuple(evidence)), proof=proof)
         if [one.setting for one in needed] == ["batch"] and symptom.sign == Sign.WRONG:
             return padding.refine(self.judge.plainest, whole, request, finding)
+        if symptom.sign == Sign.WRONG and finding.cause == "pipeline":
+            return omissions.refine(self.judge, request, finding)
         return finding
 
     def _cures(self, difference: Difference, whole: Attempt, faulty: set[Sign]) -> bool:
