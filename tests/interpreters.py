@@ -8,7 +8,11 @@ import tomllib
 import venv
 
 from ovdebug.files import cache_root
-from tests.commands import ROOT, python
+from ovdebug.models.tokenizers import convert
+from ovdebug.releases.processes import command
+from ovdebug.releases.release import Release, parse_release
+from tests.commands import ROOT, ovdebug, python
+from tests.models import copy_of
 
 FLOOR = "2025.4"
 
@@ -31,6 +35,17 @@ def floor():
     return interpreter_of(folder)
 
 
-def on_the_floor(*args, **kwargs):
-    """Run Python there, with this checkout's ovdebug."""
-    return python(*args, executable=floor(), env=os.environ | {"PYTHONPATH": str(ROOT)}, **kwargs)
+def on_the_floor(*args):
+    """Run this checkout's command line there."""
+    return ovdebug(*args, executable=floor(), env=os.environ | {"PYTHONPATH": str(ROOT)})
+
+
+def for_the_floor(export, work):
+    """Return a copy of an export whose tokenizer the floor's release has converted."""
+    folder = copy_of(export, work / "for-the-floor")
+    converting = command(
+        Release(parse_release(FLOOR), python=str(floor())), f"{convert.__module__}:convert", None, True
+    )
+    converted = python(*converting[1:], export, folder, executable=converting[0])
+    assert converted.returncode == 0, converted.stderr
+    return folder

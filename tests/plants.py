@@ -231,3 +231,11 @@ def with_damaged_detokenizer(export, folder):
         rewrite(letters, lambda values: np.where((values == ord("e")) | (values > 127), ord("3"), values))
 
     return edit_graph(export, folder, edit, "openvino_detokenizer")
+
+
+def two_steps(path, factor):
+    """Write an IR that scales its four inputs and drops the negative ones."""
+    x = ops.parameter([4], np.float32, name="x")
+    output = ops.relu(ops.multiply(x, np.float32(factor), name="scale"), name="drop")
+    output.output(0).tensor.set_names({"y"})
+    ov.save_model(ov.Model([output], [x]), path, compress_to_fp16=False)

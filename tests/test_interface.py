@@ -16,7 +16,7 @@ RELEASED = (
 )
 
 
-@pytest.mark.parametrize("name", [*RELEASED.split(), "capture"])
+@pytest.mark.parametrize("name", [*RELEASED.split(), "capture", "bisect"])
 def test_a_public_name_is_a_function_or_a_class(name):
     assert name in od.__all__
     assert inspect.isfunction(getattr(od, name)) or inspect.isclass(getattr(od, name))

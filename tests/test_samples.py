@@ -22,7 +22,8 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_no_sample_goes_untested():
-    elsewhere = {"guard_with_pytest", "change_adapter"}  # By the tests of the pytest plugin and of captured calls.
+    # By the tests of the pytest plugin, of captured calls and of releases.
+    elsewhere = {"guard_with_pytest", "change_adapter", "system_message"}
     assert {path.stem for path in (ROOT / "samples").glob("*.py")} == {*EXPECTED, *elsewhere}
 
 

@@ -5,16 +5,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.files import cache_root
 from ovdebug.releases.release import OLDEST, Number, Release, name_of, number_in
 from ovdebug.text import listing
 
 _RUNTIME = ("openvino",)
 _WITH_GENAI = ("openvino", "openvino-tokenizers", "openvino-genai")
+_ABANDONED_SECONDS = 24 * 3600
 _NETWORK = "Check the network and pip's settings, and try again"
 
 
@@ -37,6 +40,7 @@ def install(number: Number, with_genai: bool, progress: Callable[[str], object])
         )
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
+        _remove_leftovers(folder.parent)
         scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
     except OSError as error:
         raise OvdebugError(f"Cannot write {folder}: {error.strerror}. Set OVDEBUG_CACHE to another folder.") from error
@@ -49,6 +53,10 @@ def install(number: Number, with_genai: bool, progress: Callable[[str], object])
             _pip(["install", *options, wanted], f"install {package} {name_of(number)}")
         if not folder.is_dir():
             scratch.rename(folder)
+    except KeyboardInterrupt:
+        said = f"The download of {name_of(number)} was interrupted, and nothing of it is kept. Run the command again."
+        warnings.warn(said, OvdebugWarning, stacklevel=2)
+        raise
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     return Release(number, str(folder))
@@ -60,6 +68,13 @@ def available(with_genai: bool) -> list[Number]:
     said = _pip(["index", "versions", "--only-binary=:all:", package], f"list the releases of {package}")
     versions = re.findall(r"[^\s,]+", said.partition("Available versions:")[2].partition("\n")[0])
     return sorted({number for number in map(number_in, versions) if number and number >= OLDEST})
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """A download that was killed leaves its folder. A recent one may be of a process that still runs."""
+    for partial in folder.glob(".partial-*"):
+        if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
+            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _pip(arguments: list[str], purpose: str) -> str:

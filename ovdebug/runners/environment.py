@@ -1,9 +1,10 @@
 """The devices, drivers and versions that a bug report needs."""
 
 import platform
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import import_module, metadata
 
 from ovdebug.errors import native_reason
 from ovdebug.runners.opencl import driver_of
@@ -39,10 +40,13 @@ def describe_environment() -> Environment:
     for package in ("ovdebug", *_OPENVINO, *_OTHERS):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    problems, devices = mismatches(versions), {}
+    # A release for a plain IR has no GenAI, whatever the packages of the interpreter say.
+    barred = [package for package in _OPENVINO if sys.modules.get(package.replace("-", "_"), True) is None]
+    versions = {package: version for package, version in versions.items() if package not in barred}
+    problems, devices = [] if barred else mismatches(versions), {}
     try:
         devices = _devices()
-        import openvino_genai  # noqa: F401
+        import_module("openvino" if barred else "openvino_genai")
     except ImportError as error:
         problems.append(f"OpenVINO does not load: {native_reason(error)}.")
     return Environment(platform.platform(), versions, devices, problems)

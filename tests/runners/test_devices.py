@@ -97,6 +97,8 @@ def test_a_remote_tensor_is_previewed_compared_and_assigned(tmp_path):
             host = ov.Tensor(getattr(ov.Type, name), [2, 2])
             remote.copy_to(host)
             assert od.compare(host, [[1, 2], [3, 9]])
+        from ovdebug.runners.environment import describe_environment
+        assert describe_environment().devices["GPU"]["driver"][0].isdigit()
         print("done")
     """
     # Mesa's software OpenCL (Debian: mesa-opencl-icd) gives the GPU plugin a device that holds memory.

@@ -1,4 +1,4 @@
-"""The bundle format: a ZIP file of bundle.json, a case and a trace. docs/releases.md describes it."""
+"""The bundle format: a ZIP file of bundle.json, a case and a trace. docs/bundles.md describes it."""
 
 import hashlib
 import json

@@ -10,7 +10,7 @@ from ovdebug.diagnosis import details
 from ovdebug.diagnosis.asking import Asking
 from ovdebug.diagnosis.bundles import mirroring
 from ovdebug.diagnosis.bundles.archive import TRACE, Bundle, hashes, read_bundle
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Origin, Rank
+from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Origin, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.layers.stage import Stage
@@ -102,20 +102,21 @@ class _Judging:
         probe = Setup(example.probe_kind, str(export.xml.absolute()), "CPU", FULL_PRECISION)
         stage = Stage(self.lab, probe, example, "export", [], notes, unchecked)
         findings = [*mirroring.ask(stage, origin), *(own.findings if own else ())]
-        gaps = ["No layer was judged."] * (not stage.verdicts) + ["Its recording did not finish."] * (
-            not trace.complete
-        )
+        gaps = ["No layer was judged."] * (not stage.verdicts)
+        gaps += ["Its recording did not finish."] * (not trace.complete)
         gaps += [f"It holds {trace.runs} runs, and only the first was compared."] * (trace.runs > 1)
         if not stage.gap.finite and not findings:
             gaps.append("Both sides have NaN or Inf in their outputs, which compares nothing.")
         if stage.verdicts and not stage.survey.complete:
             unchecked.append("The trace has only some of the layers, so a fault may be missed or named loosely.")
+        is_self = origin == "plugin" and (self.reference is None or self.reference is export)
+        notes += [SELF_REFERENCE] * is_self
         result = replace(
             self.blank,
             reference=f"{describe_reference(self.reference or export)}, run here",
             properties={key: str(value) for key, value in trace.run.properties.items()},
             gaps=(*gaps, *(own.gaps if own else ())),
-            self_reference=self.reference is None and origin == "plugin",
+            self_reference=is_self,
             weights_checked=own.weights_checked if own and origin == "plugin" else 0,
             mean_kl=stage.gap.kl,
             top1_agreement=stage.gap.top1,

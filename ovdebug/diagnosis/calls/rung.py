@@ -25,10 +25,9 @@ from ovdebug.runners.prompts import NEUTRAL, settings_text
 from ovdebug.text import first_difference, listing
 
 # What changes a beam's score, or a reply's shape, beyond the settings that choose tokens.
-_SHAPING = ("num_beam_groups", "diversity_penalty", "no_repeat_ngram_size", "echo")
-GREEDY = NEUTRAL | {key: defaults("GenerationConfig")[key] for key in (*_SHAPING, "num_return_sequences")}
-# As a keyword, GenAI takes no number as large as its own default.
-GREEDY["no_repeat_ngram_size"] = sys.maxsize
+# As a keyword, GenAI takes no number as large as its own default for no_repeat_ngram_size.
+_SHAPING = {"num_beam_groups": 1, "diversity_penalty": 0.0, "no_repeat_ngram_size": sys.maxsize, "echo": False}
+GREEDY = NEUTRAL | _SHAPING | {"num_return_sequences": 1}
 _LOSSY = {"use_cache_eviction": "Cache eviction", "use_sparse_attention": "Sparse attention"}
 
 
