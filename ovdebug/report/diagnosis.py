@@ -35,8 +35,12 @@ def bisection_text(result: Bisection) -> str:
     earlier, later = (result.good, result.bad) if result.change == "regression" else (result.bad, result.good)
     head = f"The fault {'comes' if result.change == 'regression' else 'goes'} between {earlier} and {later}."
     head += f" It could not be judged in between, under {listing(result.skipped)}." * bool(result.skipped)
-    rows = [(one.release, one.verdict, _clip(one.why or "", _WIDTH - 20)) for one in result.tried]
-    return "\n\n".join([head, table([("release", "verdict", ""), *rows]), diagnosis_text(result.diagnosis)])
+    starts = [f"  {one.release:<10}{one.verdict:<9}" for one in result.tried]
+    rows = [
+        _wrap(one.why, start, " " * len(start)) if one.why else start.rstrip()
+        for one, start in zip(result.tried, starts, strict=True)
+    ]
+    return "\n\n".join([head, "\n".join(rows), diagnosis_text(result.diagnosis)])
 
 
 def _headline(finding: Finding) -> str:
