@@ -52,8 +52,12 @@ class LogitError:
         return max(self.figures.values()) if math.isfinite(self.distance) else math.inf
 
     def __str__(self) -> str:
+        if not math.isfinite(self.distance):
+            return "the logits are not finite"
         figures = self.figures
-        return max(figures, key=figures.__getitem__) if math.isfinite(self.distance) else "the logits are not finite"
+        first, second, *_ = sorted(figures, key=figures.__getitem__, reverse=True)
+        # KL says how much, and nothing of what.
+        return f"{first}, and {second}" if first == list(figures)[-1] else first
 
 
 def logit_error(actual: np.ndarray, expected: np.ndarray) -> LogitError:

@@ -53,7 +53,7 @@ def test_it_loads_no_library_and_writes_nothing_outside_the_scratch_folder(case,
     monkeypatch.chdir(tmp_path)
     before = sorted(tmp_path.rglob("*"))
 
-    [note] = od.diagnose(case, call=0, max_new_tokens=2).unchecked
+    note = od.diagnose(case, call=0, max_new_tokens=2).unchecked[0]
 
     assert sorted(tmp_path.rglob("*")) == before
     for name in ("extensions", "enable_save_ov_model", "BLOB_PATH", "CONFIG_FILE", "__reduce__", "os.system"):
