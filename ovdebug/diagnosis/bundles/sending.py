@@ -59,7 +59,7 @@ def send(lab: Lab, sent: Sent, result: Diagnosis, path: Path, private: bool) -> 
         findings = tuple(map(_without_words, result.findings))
         write_bundle(path, replace(bundle, model=model.name, findings=findings, private=True), {})
         return (*contents, f"{counted(len(findings), 'finding')}, without evidence; no prompt, reply, value or path")
-    contents.append(f"the diagnosis, whose {counted(len(result.findings), 'finding')} may quote prompts and replies")
+    contents.append(f"the diagnosis, which may quote prompts and replies: {counted(len(result.findings), 'finding')}")
     if sent.calls is not None:
         folders[CASE] = _write_case(lab.scratch / "sent-case", sent, environment)
         contents.append("the case: paths, settings, and every call with its prompts")
