@@ -9,7 +9,7 @@ from ovdebug.cases.folder import read_case
 from ovdebug.diagnosis import pairing
 from ovdebug.diagnosis.bundles.sending import Sent
 from ovdebug.diagnosis.calls.padding import ask_of_batching
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Trial
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.layers.reproducer import check_folder
 from ovdebug.diagnosis.merging import concluded, merged
@@ -181,8 +181,10 @@ class Job:
         )
 
     def shown(self, result: Diagnosis) -> Sent:
-        """Return what a result of this job is of."""
-        return self._sent.get((result.call, result.prompt), self._sent[None])
+        """Return what a result of this job is of. Where no call is wrong, the longest prompt has most to show."""
+        if result.actual is None or all(one.rank >= Rank.COMPRESSION for one in result.findings):
+            result = max(self._results, key=lambda one: len(one.actual.prompt_ids) if one.actual else 0)
+        return replace(self._sent.get((result.call, result.prompt), self._sent[None]), reply=result.actual)
 
     def _begin(self, sent: Sent) -> None:
         self._sent[None] = sent

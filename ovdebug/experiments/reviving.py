@@ -82,6 +82,8 @@ class Reviver:
         if kind == "AdapterConfig":
             pairs = [(self._adapter(one["path"]), one["alpha"]) for one in fields["adapters"]]
             return genai.AdapterConfig(pairs, fields.get("mode", genai.AdapterConfig.Mode.MODE_AUTO))
+        if not hasattr(genai.py_openvino_genai, outer := kind.partition(".")[0]) and kind in (*_ENUMS, *_CLASSES):
+            raise OvdebugError(f"GenAI {name_of(loaded())} has no {outer}. Choose a later release, or do without it.")
         if kind in _ENUMS:
             return reduce(getattr, kind.split("."), genai.py_openvino_genai).__members__[fields["name"]]
         arguments = [fields.pop(name) for name in _CLASSES[kind]]

@@ -10,12 +10,14 @@ from xml.etree import ElementTree
 
 from ovdebug.errors import OvdebugError, OvdebugWarning, require_hf
 from ovdebug.files import link_or_copy
-from ovdebug.releases.processes import command, ending, here
-from ovdebug.releases.release import Number, loaded, name_of, number_in
+from ovdebug.releases.processes import command, ending, here, home
+from ovdebug.releases.release import OLDEST, Number, loaded, name_of, number_in
 
 TOKENIZER_IRS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
 # The options of the first conversion that the second one keeps.
 _KEPT = ("add_special_tokens", "skip_special_tokens", "clean_up_tokenization_spaces")
+_SAMPLES = ["Hi", " It's 12,345 km  to Zürich .\n\t你好 🙂"]
+_DIFFERENT = "different"
 
 
 def too_new(folder: Path, release: Number) -> str | None:
@@ -37,6 +39,8 @@ def suited(folder: Path) -> Path:
     if not twin.is_dir():
         _make_twin(folder, twin, f"{said}, and may crash {release}")
     note = f"{said}, so {release} got one that was converted again in a scratch folder. The model's IR is the same."
+    if (twin / _DIFFERENT).exists():
+        note += " The two treat a sample text differently, so the conversion may be what changes a reply."
     warnings.warn(note, OvdebugWarning, stacklevel=2)
     return twin
 
@@ -46,7 +50,7 @@ def _make_twin(folder: Path, twin: Path, why: str) -> None:
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     converting = [*command(here.release, f"{__name__}:convert", None, lend_all=True), str(folder), str(partial)]
-    done = subprocess.run(converting, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
+    done = _run(converting)
     if done.returncode:
         cause = next(reversed(done.stderr.strip().splitlines()), ending(done.returncode))
         raise OvdebugError(
@@ -56,7 +60,15 @@ def _make_twin(folder: Path, twin: Path, why: str) -> None:
     for path in folder.iterdir():
         if path.is_file() and not (partial / path.name).exists():
             link_or_copy(path.resolve(), partial / path.name)
+    if not too_new(folder, number_in(home().openvino) or OLDEST):
+        comparing = [*command(None, f"{__name__}:compare", None), str(folder), str(partial)]
+        if _DIFFERENT in _run(comparing).stdout.split():
+            (partial / _DIFFERENT).touch()
     partial.rename(twin)
+
+
+def _run(arguments: list[str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(arguments, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
 
 
 def convert() -> None:
@@ -76,9 +88,30 @@ def convert() -> None:
     settings = _settings(source)
     tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False)
     tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
+    tokenizer.padding_side = tokenizer.truncation_side = _padded_side(source) or tokenizer.padding_side
     options = {key: settings[key] == "True" for key in _KEPT if settings.get(key)}
     for name, model in zip(TOKENIZER_IRS, convert_tokenizer(tokenizer, with_detokenizer=True, **options), strict=True):
         openvino.save_model(model, target / name)
+
+
+def compare() -> None:
+    """At home: print whether two folders' tokenizers make the same of a padded batch."""
+    from openvino_genai import Tokenizer
+
+    seen = []
+    for tokenizer in map(Tokenizer, sys.argv[1:]):
+        encoded = tokenizer.encode(_SAMPLES)
+        ids = encoded.input_ids.data.tolist()
+        seen.append((ids, encoded.attention_mask.data.tolist(), tokenizer.decode(ids)))
+    print("same" if seen[0] == seen[1] else _DIFFERENT)
+
+
+def _padded_side(folder: Path) -> str | None:
+    """The exporter pads and truncates a text generator's prompts on the left, and notes that only in the graph."""
+    padding = ElementTree.parse(folder / TOKENIZER_IRS[0]).find("layers/layer[@type='RaggedToDense']/data")
+    if padding is None:
+        return "left" if (folder / "generation_config.json").is_file() else None
+    return "left" if padding.get("pad_right") == "false" else "right"
 
 
 def _settings(folder: Path) -> dict[str, str]:

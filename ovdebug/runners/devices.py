@@ -66,6 +66,11 @@ def unquantised(device: str, given: Properties) -> dict[str, str]:
     return halves | {"KV_CACHE_PRECISION": cache, "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
 
 
+def under_emulation(properties: Properties, emulate: str | None) -> dict[str, Any]:
+    """An emulated type takes the place of the CPU's own 16 bits, unless the caller asks for those too."""
+    return ({"INFERENCE_PRECISION_HINT": "f32"} if emulate else {}) | dict(properties)
+
+
 def check_device(device: str, properties: Properties) -> str:
     """Return a device's name as OpenVINO spells it, or refuse with the devices that are present."""
     name = device.strip().upper()

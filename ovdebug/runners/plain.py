@@ -11,7 +11,7 @@ from ovdebug.graph.ir import Graph, dims_of
 from ovdebug.graph.layers import choose, find_layers, group
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
-from ovdebug.runners.devices import check_device, describe_build, plugin_properties, settings_in_force
+from ovdebug.runners.devices import check_device, describe_build, plugin_properties, settings_in_force, under_emulation
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.request import Request
 from ovdebug.tensors.casting import cast
@@ -38,6 +38,7 @@ def infer(
 ) -> dict[str, np.ndarray]:
     """Run an IR on named inputs, emitting its inputs, tapped layers and outputs as step 0. Return the outputs."""
     all_hooks, device = as_hooks(hooks), check_device(device, properties)
+    properties = under_emulation(properties, emulate)
     export = find_export(model)
     graph = Graph.read(export.xml)
     feed = checked_inputs(graph, inputs)

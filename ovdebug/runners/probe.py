@@ -11,7 +11,14 @@ import numpy as np
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.layers import Layer, Point, find_layers, group
 from ovdebug.runners.decoder import Decoder
-from ovdebug.runners.devices import FULL_PRECISION, Properties, is_npu, plugin_properties, settings_in_force
+from ovdebug.runners.devices import (
+    FULL_PRECISION,
+    Properties,
+    is_npu,
+    plugin_properties,
+    settings_in_force,
+    under_emulation,
+)
 from ovdebug.runners.request import Request, Visit
 from ovdebug.runners.static import StaticDecoder
 from ovdebug.traces.trace import Trace
@@ -45,7 +52,7 @@ class Probe:
     """
 
     def __init__(self, graph: Graph, device: str, properties: Properties, emulate: str | None, stepwise: bool) -> None:
-        self.graph = graph
+        self.graph, properties = graph, under_emulation(properties, emulate)
         self.points = [point for point in float_points(graph) if point.token_axis is not None or not stepwise]
         self._model: Decoder | _WholeModel
         shifting = device == "CPU" and properties == FULL_PRECISION and not emulate

@@ -17,7 +17,7 @@ from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
 from ovdebug.runners import static
 from ovdebug.runners.decoder import Decoder
-from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, has_taps, is_npu
+from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, has_taps, is_npu, under_emulation
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.prompts import check_prompt, encode_prompt, non_greedy, settings_text
 from ovdebug.runners.step import Step, added_text
@@ -59,7 +59,7 @@ class Stepper:
         **properties: Any,
     ) -> None:
         self.hooks = list(as_hooks(hooks))
-        self.device = check_device(device, properties)
+        self.device, properties = check_device(device, properties), under_emulation(properties, emulate)
         if properties.get("ATTENTION_BACKEND", "SDPA") != "SDPA" or "scheduler_config" in properties:
             raise OvdebugError("The stepper has no paged attention. Use open_pipeline, or `ovdebug run --pipeline`.")
         if refused := [key for key in ("adapters", "draft_model") if key in properties]:

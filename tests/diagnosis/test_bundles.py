@@ -46,7 +46,7 @@ def test_the_sender_is_told_what_is_in_it(sent):
 
 def test_the_planted_layer_is_named_under_another_python_and_the_files_differ(sent, tiny):
     result = od.diagnose(sent[0], moved_model=tiny)
-    assert said(result)[0] == ("layer", LAYER, "export", True)
+    assert said(result)[0] == ("layer", LAYER, None, True)
     assert result.versions["openvino"] == f"{FLOOR}.0"
     assert any("files differ" in note and "openvino_model.bin" in note for note in result.notes)
 
@@ -69,10 +69,28 @@ def test_a_faulty_copy_here_does_not_get_a_healthy_machine_in_16_bits_blamed(tin
     assert result.layers and any("It was not used" in note for note in result.notes)
 
 
+def test_with_the_same_files_all_is_checked_and_with_others_what_is_not_is_said(tiny, tmp_path):
+    broken = plants.with_damaged_detokenizer(tiny, tmp_path / "broken")
+    od.diagnose(broken, PROMPT, max_new_tokens=4, bundle=tmp_path / "run.zip", **F32)
+    assert said(od.diagnose(tmp_path / "run.zip", reference=tiny)) == [("detokenizer", None, "export", True)]
+    assert "detokenizer and generation settings" in str(od.diagnose(tmp_path / "run.zip", moved_model=tiny).unchecked)
+
+
+def test_of_calls_that_all_pass_the_longest_is_sent_and_that_is_said(tiny, tmp_path):
+    od.diagnose(tiny, ["Why?", scripts.LONG], max_new_tokens=2, bundle=tmp_path / "run.zip", **F32)
+    result = od.diagnose(tmp_path / "run.zip")
+    assert scripts.LONG.strip() in result.prompt
+    assert any("one of 2 prompts" in line for line in result.unchecked)
+
+    other = od.diagnose(tmp_path / "run.zip", reference=tiny, moved_model=models.tiny(variant="int4"))
+    assert [one.summary for one in other.findings] == ["that model is compressed otherwise than the one here"]
+
+
 def test_a_received_trace_is_a_subject_too(tiny, tmp_path):
     with od.record(tmp_path / "trace") as hook:
         broken = plants.scaled(tiny, tmp_path / "broken", LAYER, 1.5)
         od.Stepper(broken, taps=["**", "**:input"], hooks=hook, **F32).start(PROMPT).step()
+    assert od.diagnose(tmp_path / "trace").self_reference
     shutil.rmtree(broken)
     assert said(od.diagnose(tmp_path / "trace", reference=tiny))[0] == ("layer", LAYER, None, True)
 
@@ -111,11 +129,15 @@ def test_a_plain_irs_bundle_names_the_op(tmp_path):
         plants.two_steps(tmp_path / f"{name}.xml", factor)
     od.diagnose(tmp_path / "theirs.xml", inputs={"x": np.float32([1, 2, 3, 4])}, bundle=tmp_path / "run.zip", **F32)
     assert said(od.diagnose(tmp_path / "run.zip", moved_model=tmp_path / "ours.xml")) == [
-        ("layer", "scale", "export", True)
+        ("layer", "scale", None, True)
     ]
 
 
-def test_bad_bundles_get_one_message(sent, tiny, tmp_path):
+def test_bad_bundles_get_one_message(sent, tiny, smollm, tmp_path):
+    plants.two_steps(tmp_path / "plain.xml", 2.0)
+    for wrong in (smollm, tmp_path / "plain.xml"):
+        with pytest.raises(od.OvdebugError, match="is not the model that ran"):
+            od.diagnose(sent[0], moved_model=wrong)
     assert_refused(ovdebug("diagnose", sent[0]), "is not on this machine", "--model")
     (tmp_path / "cut.zip").write_bytes(sent[0].read_bytes()[:5000])
     with pytest.raises(od.OvdebugError, match=r"cut\.zip as a bundle.*sent again"):

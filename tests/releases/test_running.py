@@ -59,6 +59,21 @@ def test_bisect_finds_where_paged_attention_stops_dropping_the_system_message(ch
     assert any("no in-line taps" in note for note in document["notes"])
 
 
+def test_a_tokenizer_that_is_converted_again_pads_a_batch_as_before(tiny):
+    prompts, options = ["Why?", PROMPT], {"ATTENTION_BACKEND": "SDPA", "max_new_tokens": 3, **F32}
+    result = od.diagnose(tiny, prompts, batch=True, release="2025.3", **options)
+    assert result.healthy
+    assert "converted again" in str(result) and "differently" not in str(result)
+
+
+def test_a_conversion_that_gives_other_ids_is_pointed_out(tiny, tmp_path):
+    folder = models.copy_of(tiny, tmp_path / "model")
+    described = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.json").write_text(json.dumps(described | {"normalizer": {"type": "Lowercase"}}))
+    assert "a sample text differently" in ovdebug("run", folder, "-p", "Hi", "-n", 1, "--release", "2025.3").stderr
+
+
 def test_a_replay_under_another_release_than_the_scripts_says_so(chat):
     result = od.diagnose(chat[0], max_new_tokens=2)
     assert any("Try --release 2025.2" in note for note in result.unchecked)

@@ -131,3 +131,8 @@ def test_env_reports_devices_and_mismatched_packages():
     assert document["devices"]["CPU"]["INFERENCE_PRECISION_HINT"]
     assert document["warnings"] == []
     assert "openvino-genai 2026.2.0.0" in mismatches(document["versions"] | {"openvino-genai": "2026.2.0.0"})[0]
+
+
+def test_an_emulated_type_replaces_the_cpus_default_precision(tiny):
+    assert od.Stepper(tiny, emulate="f16").properties["INFERENCE_PRECISION_HINT"] == "f32"
+    assert od.diagnose(tiny, PROMPT, max_new_tokens=4, emulate="f16").healthy

@@ -18,38 +18,47 @@ from ovdebug.diagnosis.proof import Proof
 from ovdebug.text import listing
 
 _ADVICE = {
-    "plugin": "The files are the same, so look at that machine's device, driver and release. Report it to OpenVINO.",
-    "export": "Its files differ from these. Copy the model there again, and see whether the fault stays.",
+    True: "The files are the same, so look at that machine's device, driver and release. Report it to OpenVINO.",
+    False: "Its files differ from these, which may be why. Put the same on both machines, and see if the fault stays.",
     None: "Compare the model's files on both machines. If they are the same, report it to OpenVINO.",
 }
 
 
-def ask(stage: Stage, origin: Origin | None) -> Iterator[Finding]:
-    """The stage's reference is the received trace. `origin` says whose a fault is, as far as the hashes tell."""
-    advice, weighted = _ADVICE[origin], [one for one in stage.verdicts if one.reading.traits.has_weights]
+def ask(stage: Stage, same: bool | None) -> Iterator[Finding]:
+    """The stage's reference is the received trace. `same` says whether its IR is this one, where hashes tell."""
+    advice, weighted = _ADVICE[same], [one for one in stage.verdicts if one.reading.traits.has_weights]
     if stage.survey.non_finite and not stage.gap.finite and not stage.suspects:
         return  # The IR here has NaN too, which its own diagnosis finds.
-    if theirs := stage.coarser_reference:
-        evidence = (f"Its weights are {theirs}, and their rounding is not known here.",)
-        advice = "Give a copy of that export with --model."
-        yield Finding("unknown", "that model is coarser than the one here", evidence, advice, rank=Rank.UNEXPLAINED)
+    if stage.coarser_reference:
+        yield _rounded_otherwise(stage)
     elif spoilt := next((one for one in stage.suspects if _has_gone_bad(one)), None):
         module = spoilt.reading.module or spoilt.reading.name
         evidence = (
             f"{spoilt.reading.name} is its first value with NaN or Inf. From the same inputs, it is finite here.",
         )
         summary = f"{module} gave NaN or Inf on that machine"
-        yield Finding("overflow", summary, evidence, advice, layer=module, origin=origin, rank=Rank.LAYER)
+        yield Finding("overflow", summary, evidence, advice, layer=module, origin=_origin(same), rank=Rank.LAYER)
     elif (off := sum(one.suspect for one in weighted)) > max(len(weighted) / 2, 3):
         evidence = (f"{off} of {len(weighted)} modules with weights are off.",)
-        advice = advice if origin == "plugin" else "It may be another checkpoint or export. Give its copy with --model."
+        advice = advice if same else "It may be another checkpoint or export. Give its copy with --model."
         yield Finding("unknown", "nearly every layer differs on that machine", evidence, advice, rank=Rank.LAYER)
     elif groups := grouped(stage, stage.suspects):
-        yield from (_finding(stage, group, origin) for group in groups[:MOST_FINDINGS])
+        yield from (_finding(stage, group, same) for group in groups[:MOST_FINDINGS])
         if others := [group[0].reading.module for group in groups[MOST_FINDINGS:]]:
             stage.notes.append(f"More modules have unexplained own error: {listing(others)}.")
     elif stage.gap.worst > stage.agreement:
-        yield _unexplained(stage, origin)
+        yield _rounded_otherwise(stage) if stage.compressed and not same else _unexplained(stage, same)
+
+
+def _origin(same: bool | None) -> Origin | None:
+    """Files that differ may be at fault, or differ in a way that does not matter."""
+    return "plugin" if same else None
+
+
+def _rounded_otherwise(stage: Stage) -> Finding:
+    evidence = (f"Its weights are {stage.reference_settings['weights']}, and their values are not known here.",)
+    summary, advice = "that model is compressed otherwise than the one here", "Give a copy of that export with --model."
+    return Finding("unknown", summary, evidence, advice, rank=Rank.UNEXPLAINED)
 
 
 def _has_gone_bad(verdict: Verdict) -> bool:
@@ -58,7 +67,7 @@ def _has_gone_bad(verdict: Verdict) -> bool:
     return bool(np.isfinite(ours).all() and not np.isfinite(theirs).all())
 
 
-def _finding(stage: Stage, group: list[Verdict], origin: Origin | None) -> Finding:
+def _finding(stage: Stage, group: list[Verdict], same: bool | None) -> Finding:
     place, innocent = Place.of(group), keys(stage.verdicts) - keys(stage.suspects)
     rounding = keys(stage.rounded) & innocent
     reading, over = place.verdict.reading, place.verdict.over
@@ -76,20 +85,20 @@ def _finding(stage: Stage, group: list[Verdict], origin: Origin | None) -> Findi
         "layer",
         f"{place} computed wrong values on that machine",
         tuple(evidence),
-        _ADVICE[origin],
+        _ADVICE[same],
         proof=Proof.of_gaps(undoing, others, stage.gap, alone, control, stage.healthy_level),
         layer=place.module,
-        origin=origin,
+        origin=_origin(same),
         op=reading.traits.ops or None,
         rank=Rank.LAYER,
     )
 
 
-def _unexplained(stage: Stage, origin: Origin | None) -> Finding:
+def _unexplained(stage: Stage, same: bool | None) -> Finding:
     evidence, own = [f"Against a sound run here: {stage.gap}."], stage.survey.own_outputs
     if own is not None and (tail := stage.example.gap(own)).worst > SIGMAS * stage.noise:
         evidence.append(f"From its values at every layer of the trace: {tail}. So look behind the last of them.")
     else:
         evidence.append("No layer's own error stands out." if stage.verdicts else "The trace has no layers.")
     summary = "that machine's outputs differ, and no experiment says why"
-    return Finding("unknown", summary, tuple(evidence), _ADVICE[origin], rank=Rank.UNEXPLAINED)
+    return Finding("unknown", summary, tuple(evidence), _ADVICE[same], rank=Rank.UNEXPLAINED)

@@ -10,7 +10,7 @@ from ovdebug.diagnosis import details
 from ovdebug.diagnosis.asking import Asking
 from ovdebug.diagnosis.bundles import mirroring
 from ovdebug.diagnosis.bundles.archive import TRACE, Bundle, hashes, read_bundle
-from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Origin, Rank
+from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.layers.stage import Stage
@@ -20,6 +20,7 @@ from ovdebug.experiments.data import REFERENCE, Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.references import record_reference
 from ovdebug.graph.ir import Graph
+from ovdebug.graph.language import require_language_model
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.plain import plain_example
 from ovdebug.kinds.text.example import TextExample, piece_length
@@ -84,24 +85,32 @@ class _Judging:
     def without_values(self) -> Diagnosis:
         export = self.copy or (self.reference if isinstance(self.reference, Export) else None)
         gap = "The bundle holds no values, so nothing was compared here."
-        notes = self._compare_files(export)[1] if export else ["Give --model to compare the model's files."]
+        notes = self._compare_files(export)[2] if export else ["Give --model to compare the model's files."]
         findings = [] if self.bundle.findings else [_nothing_compared(gap)]
         return replace(self.blank, findings=tuple(findings), notes=tuple(notes), unchecked=(gap,))
 
     def of(self, trace: Trace) -> Diagnosis:
         """Judge an IR here against the reference, and that machine's layers against that IR's."""
         export = self.copy or self._reference_as_ir(trace)
-        (origin, notes), own = self._compare_files(export), self._against_the_reference(export, trace)
-        if own and origin != "plugin" and any(one.cause in _UNSOUND for one in own.findings):
+        _check_fit(export, trace)
+        same, changed, notes = self._compare_files(export)
+        # With all of that machine's files, its prompt can go through every check of a diagnosis.
+        is_whole = bool(same) and not changed and self.bundle.prompt is not None
+        own = self._against_the_reference(export, trace, is_whole)
+        if own and not same and any(one.cause in _UNSOUND for one in own.findings):
             notes.append(
                 f"{export.name} differs from the reference itself: {own.findings[0].summary}. It was not used."
             )
             export, own = self._reference_as_ir(trace), None
-            origin = self._compare_files(export)[0]
-        example, unchecked = self._example(export, trace, trace), list[str]()
+            same = self._compare_files(export)[0]
+        example, unchecked = self._example(export, trace, trace), list(own.unchecked if own else ())
         probe = Setup(example.probe_kind, str(export.xml.absolute()), "CPU", FULL_PRECISION)
         stage = Stage(self.lab, probe, example, "export", [], notes, unchecked)
-        findings = [*mirroring.ask(stage, origin), *(own.findings if own else ())]
+        findings = [*mirroring.ask(stage, same)]
+        if own and (same or not findings):
+            findings += own.findings
+        elif own and own.findings:
+            notes.append(f"Of {export.name} here, which is not that machine's model: {own.findings[0].summary}.")
         gaps = ["No layer was judged."] * (not stage.verdicts)
         gaps += ["Its recording did not finish."] * (not trace.complete)
         gaps += [f"It holds {trace.runs} runs, and only the first was compared."] * (trace.runs > 1)
@@ -109,7 +118,7 @@ class _Judging:
             gaps.append("Both sides have NaN or Inf in their outputs, which compares nothing.")
         if stage.verdicts and not stage.survey.complete:
             unchecked.append("The trace has only some of the layers, so a fault may be missed or named loosely.")
-        is_self = origin == "plugin" and (self.reference is None or self.reference is export)
+        is_self = (self.reference is None and same is not False) or (self.reference is export and bool(same))
         notes += [SELF_REFERENCE] * is_self
         result = replace(
             self.blank,
@@ -117,7 +126,7 @@ class _Judging:
             properties={key: str(value) for key, value in trace.run.properties.items()},
             gaps=(*gaps, *(own.gaps if own else ())),
             self_reference=is_self,
-            weights_checked=own.weights_checked if own and origin == "plugin" else 0,
+            weights_checked=own.weights_checked if own and same else 0,
             mean_kl=stage.gap.kl,
             top1_agreement=stage.gap.top1,
             distance=stage.gap.distance,
@@ -129,23 +138,27 @@ class _Judging:
             vocabulary = open_plainest(self.lab, probe, export.name, True).vocabulary
             steps = details.step_details(stage.gap, example.logits, stage.survey.outputs, vocabulary)
             result = replace(result, steps=steps, prompt=vocabulary.text(example.prompt_ids))
-            findings += self._ask_of_ids(export, unchecked)
+            if not (own and is_whole):
+                findings += self._ask_of_ids(export, unchecked)
+                unchecked.append("That machine's detokenizer and generation settings were not judged here.")
         return replace(result, findings=tuple(findings), notes=tuple(notes), unchecked=tuple(unchecked))
 
-    def _compare_files(self, export: Export) -> tuple[Origin | None, list[str]]:
-        """Return whose fault a difference from this export would be, and what to say of the files."""
+    def _compare_files(self, export: Export) -> tuple[bool | None, list[str], list[str]]:
+        """Return whether the IR is that machine's, the names of all files that differ, and what to say of them."""
         if not (theirs := self.bundle.files):
-            return None, ["A trace has no hashes, so it is not known whether that machine has the same files."]
+            return None, [], ["A trace has no hashes, so it is not known whether that machine has the same files."]
         self.lab.progress("Hashing the model's files")
-        ours = hashes(export.xml)
-        graph = [ours.get(export.xml.with_suffix(Path(name).suffix).name) for name in self.bundle.graph]
-        changed = [name for name, found in zip(self.bundle.graph, graph, strict=True) if found != theirs.get(name)]
-        origin: Origin = "export" if changed else "plugin"
-        renamed = (*self.bundle.graph, export.xml.name, export.xml.with_suffix(".bin").name)
-        changed += [name for name in sorted({*ours, *theirs} - {*renamed}) if ours.get(name) != theirs.get(name)]
+        ours = hashes(model := export.gguf or export.xml)
+        # The IR's own files may have other names here.
+        twins = {name: model.with_suffix(Path(name).suffix).name for name in self.bundle.graph}
+        of_the_ir = [name for name, twin in twins.items() if ours.get(twin) != theirs.get(name)]
+        others = sorted({*ours, *theirs} - {*twins, *twins.values()})
+        changed = of_the_ir + [name for name in others if ours.get(name) != theirs.get(name)]
         if changed:
-            return origin, [f"The model's files differ from those of {export.name} here: {listing(changed, 12)}."]
-        return origin, [f"The model's files are the same as those of {export.name} here."]
+            said = f"The model's files differ from those of {export.name} here: {listing(changed, 12)}."
+        else:
+            said = f"The model's files are the same as those of {export.name} here."
+        return not of_the_ir, changed, [said]
 
     def _reference_as_ir(self, trace: Trace) -> Export:
         if isinstance(self.reference, Export):
@@ -178,9 +191,14 @@ class _Judging:
         )
         return TextExample.read(ours, len(theirs.tokens), piece)
 
-    def _against_the_reference(self, export: Export, trace: Trace) -> Diagnosis | None:
+    def _against_the_reference(self, export: Export, trace: Trace, with_prompt: bool) -> Diagnosis | None:
         if self.reference is None or self.reference is export:
             return None
+        if with_prompt:
+            reference = self.reference if isinstance(self.reference, Export) else self.reference.name
+            asked = {"max_new_tokens": self.steps or len(trace.steps), "chat_template": self.bundle.templated}
+            asking = Asking.of(model=export, prompt=self.bundle.prompt, reference=reference, **asked, **FULL_PRECISION)
+            return asking.put_to(self.lab, None).result(partial=True)
         example = self._example(export, trace, self.reference)
         setup = Setup(example.probe_kind, location(export), "CPU", FULL_PRECISION)
         outputs, run = example.measure(self.lab, setup, "Running the model here")
@@ -204,17 +222,30 @@ class _Judging:
         return [Finding("input", summary, evidence, advice, rank=Rank.INPUT)]
 
 
+def _check_fit(export: Export, trace: Trace) -> None:
+    """Refuse a language model that cannot be the one that ran."""
+    if not trace.prompt_ids or (0, "logits") not in trace or trace.statistics_only:
+        return
+    graph, theirs = Graph.read(export.xml), trace[0, "logits"].shape[-1]
+    logits = graph.outputs.get("logits")
+    if logits is None or (logits.inputs[0].dims or (None,))[-1] not in (None, theirs):
+        raise OvdebugError(
+            f"{export.name} is not the model that ran, which gives {theirs:,} logits. Give that one with --model."
+        )
+    require_language_model(graph)
+
+
 def _nothing_compared(why: str) -> Finding:
     evidence = (why, "That machine's own diagnosis found nothing.")
     return Finding("unknown", "not all was compared", evidence, "Ask for a full bundle.", rank=Rank.UNEXPLAINED)
 
 
 def _joined(ours: Sequence[Finding], theirs: Sequence[Finding]) -> tuple[Finding, ...]:
-    """Of a fault that both machines found, keep the finding that is confirmed, and else the one from here."""
+    """Of a fault that both machines found, keep one that is confirmed, then one with an origin, then ours."""
     sent = [replace(one, evidence=(*one.evidence, "That machine found this itself.")) for one in theirs]
-    found: dict[tuple[str, str | None, str | None], Finding] = {}
-    for finding in sorted([*ours, *sent], key=lambda one: not one.confirmed):
-        found.setdefault((finding.cause, finding.layer, finding.setting), finding)
+    found: dict[tuple[str, str | None], Finding] = {}
+    for finding in sorted([*ours, *sent], key=lambda one: (not one.confirmed, one.origin is None)):
+        found.setdefault((finding.cause, finding.layer or finding.setting), finding)
     return tuple(sorted(found.values(), key=lambda one: one.rank))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from ovdebug.cases import folder as cases
 from ovdebug.diagnosis.bundles.archive import CASE, TRACE, TRACE_BYTES, Bundle, hashes, write_bundle
-from ovdebug.diagnosis.findings import Diagnosis, Finding
+from ovdebug.diagnosis.findings import Diagnosis, Finding, Reply
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, STEPPER, Setup, Workload
@@ -18,11 +18,12 @@ from ovdebug.experiments.lab import Lab
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import find_layers
 from ovdebug.kinds.text.requests import Request
+from ovdebug.models.gguf import is_gguf
 from ovdebug.runners.devices import PIPELINE_PROPERTIES, unquantised
 from ovdebug.runners.environment import describe_environment
 from ovdebug.runners.sizes import estimate_trace
 from ovdebug.text import byte_size, counted
-from ovdebug.tokens.chat import Chat
+from ovdebug.tokens.chat import Chat, prompt_text
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
 
@@ -39,13 +40,16 @@ class Sent:
     model: str
     # The folder of a case, or else the calls that were made.
     calls: Path | Workload | None = None
+    # One of the requests, and what the model answered.
     request: Request | None = None
+    reply: Reply | None = None
     inputs: dict[str, np.ndarray] | None = None
 
 
 def send(lab: Lab, sent: Sent, result: Diagnosis, path: Path, private: bool) -> tuple[str, ...]:
     """Write a bundle, and return a line for each thing in it."""
-    model, folders, unchecked = Path(sent.model), dict[str, Path](), list(result.unchecked)
+    model = Path(sent.setup.model if is_gguf(Path(sent.setup.model)) else sent.model)
+    folders, unchecked = dict[str, Path](), list(result.unchecked)
     lab.progress("Hashing the model's files")
     files = hashes(model)
     environment = lab.compute("Describing the machine", _environment, Setup(IR, "", release=sent.setup.release))
@@ -64,16 +68,21 @@ def send(lab: Lab, sent: Sent, result: Diagnosis, path: Path, private: bool) -> 
         folders[CASE] = _write_case(lab.scratch / "sent-case", sent, environment)
         contents.append("the case: paths, settings, and every call with its prompts")
     try:
-        trace, extent = _record(lab, sent, result)
+        trace, extent = _record(lab, sent)
     except OvdebugError as error:
         unchecked.append(f"The bundle has no trace. {error}")
         contents.append(f"no trace. {error}")
     else:
         folders[TRACE] = trace.folder
+        if sent.request and len(result.trials) > 1:
+            unchecked.append(
+                f"The trace is of one of {len(result.trials)} prompts, {prompt_text(sent.request.prompt)[-40:]!r}. "
+                "The others were judged only there. To judge them here, unzip the bundle and diagnose its case."
+            )
         contents.append(f"a trace with the inputs and the values of {extent} ({byte_size(_size(trace))})")
-    if (request := sent.request) and result.actual and _any_tokenizer_takes(request):
+    if (request := sent.request) and sent.reply and _any_tokenizer_takes(request):
         bundle = replace(bundle, prompt=request.prompt, templated=request.settings["apply_chat_template"])  # type: ignore[arg-type]
-        bundle = replace(bundle, prompt_ids=list(result.actual.prompt_ids))
+        bundle = replace(bundle, prompt_ids=list(sent.reply.prompt_ids))
     write_bundle(path, replace(bundle, unchecked=tuple(unchecked)), folders)
     return tuple(contents)
 
@@ -109,16 +118,16 @@ def _write_case(folder: Path, sent: Sent, environment: dict[str, Any]) -> Path:
     return folder
 
 
-def _record(lab: Lab, sent: Sent, result: Diagnosis) -> tuple[Trace, str]:
+def _record(lab: Lab, sent: Sent) -> tuple[Trace, str]:
     """Record the layers as the probe sees them: on the user's device, with nothing quantised at run time."""
     user = sent.setup
     setup = replace(user, model=sent.model).changed(**dict.fromkeys((*PIPELINE_PROPERTIES, "CACHE_DIR")))
     setup = setup.changed(**unquantised(user.device, user.properties))
     if sent.inputs is not None:
         return _record_inputs(lab, replace(setup, kind=IR), sent.inputs)
-    if result.actual is None or not result.actual.tokens:
+    if sent.reply is None or not sent.reply.tokens:
         raise OvdebugError("There was no reply to follow.")
-    graph, ids, tokens = Graph.read(Path(sent.model)), list(result.actual.prompt_ids), list(result.actual.tokens)
+    graph, ids, tokens = Graph.read(Path(sent.model)), list(sent.reply.prompt_ids), list(sent.reply.tokens)
     taps, length, steps = fit_trace(graph, len(ids), len(tokens), TRACE_BYTES)
     # The start of a prompt is a prompt too, whose next tokens are the rest.
     workload, follow = Workload.of("generate", inputs=ids[:length]), [*ids[length:], *tokens][:steps]

@@ -188,4 +188,4 @@ def precisions(device: str, properties: dict[str, str], emulate: str | None) -> 
     """Return the settings that a run computes with. The NPU does not tell, so its coarsest are assumed."""
     if is_npu(device):
         return {PRECISION: "f16", GROUP: "32"}
-    return properties | ({PRECISION: emulate} if emulate else {})
+    return properties | ({PRECISION: emulate} if emulate and properties.get(PRECISION) != "bf16" else {})

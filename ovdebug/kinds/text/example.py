@@ -50,7 +50,7 @@ class TextExample:
         count = next((step for step in range(most) if (step, "logits") not in trace), most)
         if not count or not trace.prompt_ids:
             raise OvdebugError(
-                f"{trace.folder} cannot serve as a reference: it needs the prompt's ids and the values of the logits "
+                f"{trace.folder} cannot serve a diagnosis, which needs the prompt's ids and the values of the logits "
                 "from step 0. Record it with `ovdebug run MODEL -p PROMPT --record DIR`."
             )
         logits = list(logits_of(trace, range(count)))

@@ -13,7 +13,7 @@ from ovdebug.checks.comparison import compare
 from ovdebug.errors import OvdebugError, OvdebugWarning, TapWarning
 from ovdebug.files import StrPath
 from ovdebug.models.exports import Export, find_export
-from ovdebug.runners.devices import check_device, has_taps
+from ovdebug.runners.devices import check_device, has_taps, under_emulation
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall, outcome
 from ovdebug.runners.pipelines.replay import ReplaySession
@@ -120,7 +120,7 @@ def open_pipeline(
     on a GPU or an NPU. Other keywords go to the pipeline.
     """
     kind, all_hooks, patterns = building.kind_of(pipeline_class), list(as_hooks(hooks)), as_patterns(taps)
-    device = check_device(device, properties)
+    device, properties = check_device(device, properties), under_emulation(properties, emulate)
     export = find_export(model, weights)
     session = new_session(export, device, properties, patterns, all_hooks, prefix_caching, portable, emulate)
     pipeline = session.build(partial(building.construct, _tapped_class(pipeline_class), kind, device), kind, properties)
