@@ -11,6 +11,7 @@ from ovdebug.diagnosis.questions import capacity, detokenizer, generation, input
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.documents import digest
+from ovdebug.graph.language import vocabulary_size
 from ovdebug.kinds.text.example import TextExample, piece_length, record_replies, rendered_by_genai_alone
 from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
 from ovdebug.kinds.text.requests import SPECULATION, Answer, Request
@@ -70,7 +71,12 @@ def text_examples(
         steps = request.settings["max_new_tokens"]
         if is_npu(setup.device):
             steps = min(steps, max(npu_limits(setup.properties)[1] - len(trace.prompt_ids), 1))
-        examples.append(TextExample.read(trace, steps, piece))
+        examples.append(example := TextExample.read(trace, steps, piece))
+        if (ours := vocabulary_size(plainest.graph)) not in (None, theirs := example.logits[0].shape[-1]):
+            raise OvdebugError(
+                f"The reference has a vocabulary of {theirs:,} tokens, and {plainest.export.name} one of {ours:,}. "
+                "Give the model's own source as the reference."
+            )
     return examples
 
 

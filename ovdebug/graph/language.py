@@ -28,6 +28,11 @@ def require_language_model(graph: Graph) -> None:
         raise OvdebugError(f"{graph.path} keeps no KV cache. Export it with `--task text-generation-with-past`.")
 
 
+def vocabulary_size(graph: Graph) -> int | None:
+    """Return how many logits a token gets, where the IR says."""
+    return (graph.outputs["logits"].inputs[0].dims or (None,))[-1]
+
+
 def language_inputs(ids: Sequence[int], start: int) -> dict[str, np.ndarray]:
     """Return every input that a model may need to append these tokens to `start` cached ones."""
     end = start + len(ids)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.graph.ir import Graph
-from ovdebug.graph.language import head_path, language_inputs, slice_head
+from ovdebug.graph.language import head_path, language_inputs, slice_head, vocabulary_size
 from ovdebug.graph.layers import Point, state_name
 from ovdebug.runners.devices import Properties, is_npu, npu_limits, plugin_properties, settings_in_force
 from ovdebug.runners.request import Request, Visit
@@ -43,7 +43,7 @@ class Decoder:
         self.graph, self.length = graph, 0
         self.capacity = npu_limits(properties)[1] if is_npu(device) else None
         self._logits = list(graph.outputs).index("logits")
-        self.vocabulary_size = (graph.outputs["logits"].inputs[0].dims or (None,))[-1]
+        self.vocabulary_size = vocabulary_size(graph)
 
     def shift(self, shifts: Mapping[Point, np.ndarray]) -> None:
         self._request.shifts = shifts

@@ -373,3 +373,8 @@ def test_weights_are_judged_in_f32_whatever_the_device_computes_in(emulate, tiny
         ("runtime-setting", "INFERENCE_PRECISION_HINT"),
     }
     assert [(one.layer, one.origin, one.confirmed) for one in broken.findings if one.layer] == [(DOWN, "export", True)]
+
+
+def test_a_reference_with_another_vocabulary_is_refused(tiny):
+    with pytest.raises(od.OvdebugError, match="vocabulary of 50,257 tokens"):
+        od.diagnose(tiny, PROMPT, od.export(models.DISTILGPT2), max_new_tokens=1)

@@ -20,7 +20,7 @@ from ovdebug.experiments.data import REFERENCE, Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.references import record_reference
 from ovdebug.graph.ir import Graph
-from ovdebug.graph.language import require_language_model
+from ovdebug.graph.language import require_language_model, vocabulary_size
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.plain import plain_example
 from ovdebug.kinds.text.example import TextExample, piece_length
@@ -227,8 +227,7 @@ def _check_fit(export: Export, trace: Trace) -> None:
     if not trace.prompt_ids or (0, "logits") not in trace or trace.statistics_only:
         return
     graph, theirs = Graph.read(export.xml), trace[0, "logits"].shape[-1]
-    logits = graph.outputs.get("logits")
-    if logits is None or (logits.inputs[0].dims or (None,))[-1] not in (None, theirs):
+    if "logits" not in graph.outputs or vocabulary_size(graph) not in (None, theirs):
         raise OvdebugError(
             f"{export.name} is not the model that ran, which gives {theirs:,} logits. Give that one with --model."
         )
