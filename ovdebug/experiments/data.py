@@ -33,6 +33,8 @@ class Setup:
     emulate: str | None = None
     # None is the OpenVINO that is installed.
     release: Release | None = None
+    # Of a probe: the keys of the points that are cut. None is for all of them.
+    cuts: tuple[str, ...] | None = None
 
     def changed(self, **properties: Any) -> "Setup":
         """Return a copy with these properties. None takes one away."""

@@ -15,7 +15,7 @@ from ovdebug.runners.following import follow
 from ovdebug.runners.plain import infer
 from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.references import infer_reference, open_reference
-from ovdebug.runners.stepper import Stepper
+from ovdebug.runners.stepper import Stepper, open_follower
 from ovdebug.traces.event import Event
 from ovdebug.traces.recorder import record
 
@@ -63,7 +63,7 @@ def _step(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], t
         build = partial(open_reference, _reference(bench, setup), taps, bench.relay)
     else:
         options = Reviver(bench.kept)(setup.properties) | {"emulate": setup.emulate}
-        build = partial(Stepper, bench.export(setup.model), setup.device, taps=taps, hooks=bench.relay, **options)
+        build = partial(open_follower, bench.export(setup.model), setup.device, taps=taps, hooks=bench.relay, **options)
     stepper = bench.hold((setup, list(taps)), build)
     for call in workload.calls:
         stepper.start(call.arguments["inputs"], chat_template=call.arguments.get("apply_chat_template", True))

@@ -39,6 +39,8 @@ def insert_cuts(model: Any, sources: list[Any], flag_shapes: list[list[int]], sh
         value = ops.parameter(source.get_partial_shape(), source.get_element_type(), name=f"ovdebug.value.{number}")
         splice(source, partial(joined, flag, value))
         results.append(ops.result(source, name=f"ovdebug.own.{number}"))
+        # The transformation to paged attention asks every output for its name.
+        results[-1].output(0).add_names({f"ovdebug.own.{number}"})
         parameters += [flag, value]
     model.add_results(results)
     model.add_parameters(parameters)

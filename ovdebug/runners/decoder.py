@@ -45,6 +45,10 @@ class Decoder:
         self._logits = list(graph.outputs).index("logits")
         self.vocabulary_size = vocabulary_size(graph)
 
+    @property
+    def request(self) -> Request:
+        return self._request
+
     def shift(self, shifts: Mapping[Point, np.ndarray]) -> None:
         self._request.shifts = shifts
 

@@ -5,6 +5,7 @@ It uses built-in ops only, so it is the same on every device, and it knows nothi
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from ovdebug.runners.devices import (
     settings_in_force,
     under_emulation,
 )
+from ovdebug.runners.paged import PagedDecoder
 from ovdebug.runners.request import Request, Visit
 from ovdebug.runners.static import StaticDecoder
 from ovdebug.traces.trace import Trace
@@ -48,23 +50,40 @@ Observer = Callable[[ForwardPass, Expected, Point, np.ndarray], None]
 class Probe:
     """Points are known by `key`, which outlives a probe. `stepwise` is for a model that keeps a cache.
 
+    `cuts` leaves all other layers uncut.
+
     On the CPU in f32, where a small correction is not rounded away, it can also add to a layer's values.
     """
 
-    def __init__(self, graph: Graph, device: str, properties: Properties, emulate: str | None, stepwise: bool) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        device: str,
+        properties: Properties,
+        emulate: str | None,
+        stepwise: bool,
+        cuts: Collection[str] | None = None,
+    ) -> None:
         self.graph, properties = graph, under_emulation(properties, emulate)
         self.points = [point for point in float_points(graph) if point.token_axis is not None or not stepwise]
+        self.points = [point for point in self.points if cuts is None or key(point) in cuts]
         self._model: Decoder | _WholeModel
         shifting = device == "CPU" and properties == FULL_PRECISION and not emulate
         if not stepwise:
             self._model = _WholeModel(graph, self.points, device, properties, emulate, shifting)
         elif is_npu(device):
             self._model = StaticDecoder(graph, self.points, device, properties)
+        elif properties.get("ATTENTION_BACKEND") == "PA":
+            self._model = PagedDecoder(graph, self.points, device, properties, portable=True, emulate=emulate)
         else:
             self._model = Decoder(
                 graph, self.points, device, properties, portable=True, emulate=emulate, shifting=shifting
             )
         self.properties = self._model.properties
+
+    @property
+    def compiled(self) -> Any:
+        return self._model.request.compiled
 
     def run(
         self,
@@ -107,21 +126,21 @@ class _WholeModel:
         shifting: bool,
     ) -> None:
         self._outputs = len(graph.outputs)
-        self._request = Request(graph, points, device, portable=True, emulate=emulate, shifting=shifting)
-        self._request.compile(plugin_properties(device, properties))
-        self.properties = settings_in_force(graph.model, self._request.compiled, device, properties)
+        self.request = Request(graph, points, device, portable=True, emulate=emulate, shifting=shifting)
+        self.request.compile(plugin_properties(device, properties))
+        self.properties = settings_in_force(graph.model, self.request.compiled, device, properties)
 
     def shift(self, shifts: Mapping[Point, np.ndarray]) -> None:
-        self._request.shifts = shifts
+        self.request.shifts = shifts
 
     def truncate(self, length: int) -> None:
-        self._request.native.reset_state()
+        self.request.native.reset_state()
 
     def forward(
         self, feed: Mapping[str, np.ndarray], visit: Visit | None, preset: Mapping[Point, np.ndarray]
     ) -> list[np.ndarray]:
-        self._request.run(feed, visit, preset)
-        return [self._request.output(index).copy() for index in range(self._outputs)]
+        self.request.run(feed, visit, preset)
+        return [self.request.output(index).copy() for index in range(self._outputs)]
 
 
 def float_points(graph: Graph) -> list[Point]:

@@ -19,6 +19,8 @@ from ovdebug.runners import static
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, has_taps, is_npu, under_emulation
 from ovdebug.runners.emitter import Emitter
+from ovdebug.runners.paged import NoPagedForm, PagedDecoder
+from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import check_prompt, encode_prompt, non_greedy, settings_text
 from ovdebug.runners.step import Step, added_text
 from ovdebug.tokens.chat import Chat
@@ -41,6 +43,8 @@ class KeysAndValues(NamedTuple):
 class Stepper:
     """Runs a stateful LLM export greedily, one token at a time, as `LLMPipeline` does with the SDPA backend.
 
+    With `ATTENTION_BACKEND="PA"` it runs the paged form of the model instead, whose cache cannot be read.
+
     `taps` are patterns of the layers that `hooks` see besides inputs and logits. `portable` reaches them with
     built-in ops only, as on a GPU. `emulate` rounds every module's output to "f16" or "bf16". `weights` is the format
     in which a Hugging Face id is exported. Other keywords are OpenVINO properties.
@@ -60,8 +64,9 @@ class Stepper:
     ) -> None:
         self.hooks = list(as_hooks(hooks))
         self.device, properties = check_device(device, properties), under_emulation(properties, emulate)
-        if properties.get("ATTENTION_BACKEND", "SDPA") != "SDPA" or "scheduler_config" in properties:
-            raise OvdebugError("The stepper has no paged attention. Use open_pipeline, or `ovdebug run --pipeline`.")
+        if "scheduler_config" in properties:
+            raise OvdebugError("The stepper has no scheduler. Use open_pipeline, or `ovdebug run --pipeline`.")
+        backend = asked_backend("LLMPipeline", self.device, properties) or "SDPA"
         if refused := [key for key in ("adapters", "draft_model") if key in properties]:
             raise OvdebugError(f"The stepper takes no {refused[0]}. Use open_pipeline.")
         self.export = find_export(model, weights)
@@ -78,14 +83,16 @@ class Stepper:
         self._given = properties
         self._cache_reader: Decoder | None = None
         is_static = is_npu(self.device) and bool(chosen)
-        self._states = [layer.name for layer in chosen if layer.kind == "state" and not is_static]
+        reads_states = backend == "SDPA" and not is_static
+        self._states = [layer.name for layer in chosen if layer.kind == "state" and reads_states]
         self._points = group(layer for layer in chosen if layer.name not in self._states)
         if is_static and not emulate:
             self._decoder: Decoder = static.StaticDecoder(graph, self._points, self.device, properties)
         else:
-            self._decoder = Decoder(graph, self._points, self.device, properties, portable=portable, emulate=emulate)
+            form = PagedDecoder if backend == "PA" else Decoder
+            self._decoder = form(graph, self._points, self.device, properties, portable=portable, emulate=emulate)
         self.properties = self._decoder.properties
-        self._emitter = Emitter(self.hooks, Run("stepper", -1, self.export.name, self.device, "SDPA"))
+        self._emitter = Emitter(self.hooks, Run("stepper", -1, self.export.name, self.device, backend))
         self.run.properties, self.run.weights, self.run.emulate = self.properties, narrowest_weights(graph), emulate
         self.run.taps = list(taps)
         self.run.build = describe_build(self.device, self.layers, portable or not has_taps(self.device))
@@ -304,3 +311,13 @@ class Stepper:
     def _require_idle(self) -> None:
         if self._busy:
             raise OvdebugError("The stepper is in the middle of a step. A hook can use its event, not the stepper.")
+
+
+def open_follower(model: Export, device: str, **options: Any) -> Stepper:
+    """Return a stepper in a pipeline's stead. Where the paged form is asked for and cannot be had, it has SDPA."""
+    try:
+        return Stepper(model, device, **options)
+    except NoPagedForm as error:
+        stepper = Stepper(model, device, **options | {"ATTENTION_BACKEND": "SDPA"})
+        stepper.notes.append(f"Logits and layers are those of SDPA. {error}")
+        return stepper

@@ -75,7 +75,7 @@ class Survey:
 def open_probe(bench: Bench, setup: Setup) -> Probe:
     def build() -> Probe:
         graph, properties = Graph.read(bench.export(setup.model).xml), Reviver(bench.kept)(setup.properties)
-        return Probe(graph, setup.device, properties, setup.emulate, stepwise=setup.kind == STEPPER)
+        return Probe(graph, setup.device, properties, setup.emulate, setup.kind == STEPPER, setup.cuts)
 
     return bench.hold(("probe", setup), build)
 

@@ -122,6 +122,8 @@ def open_plainest(lab: Lab, setup: Setup, name: str, portable: bool) -> Plainest
     pipeline = replace(setup, kind="LLMPipeline", model=str(export.xml)).changed(**dict.fromkeys(FEATURES))
     pipeline = pipeline.changed(ATTENTION_BACKEND="PA") if backend == "PA" else pipeline
     stepper = replace(pipeline, kind=STEPPER).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
+    # Left to itself, GenAI takes paged attention where it can, and so does the stepper that stands in for it.
+    stepper = stepper.changed(ATTENTION_BACKEND=None if backend == "SDPA" else "PA")
     follower = pipeline if has_taps(setup.device, setup.release) and not portable else stepper
     own = Describer().fields(loaded.generation_config())
     return Plainest(lab, export, graph, tokenizer, own, pipeline, follower, setup.properties.get("adapters"))

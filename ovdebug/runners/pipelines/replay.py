@@ -14,7 +14,7 @@ from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.conversation import Conversation
 from ovdebug.runners.pipelines.replies import generate, with_ids
 from ovdebug.runners.prompts import encode_prompt
-from ovdebug.runners.stepper import Stepper
+from ovdebug.runners.stepper import open_follower
 from ovdebug.traces.event import Event, Hook, Run, Tokens
 
 _REFUSAL = "The pipeline has finished and this is a replay, so an edit cannot reach it. Assign in a Stepper."
@@ -44,7 +44,8 @@ class ReplaySession:
                 "Tap this pipeline on the CPU, from OpenVINO 2026.2 on, without a draft model or prompt lookup."
             )
         own = {key: value for key, value in properties.items() if key not in (*PIPELINE_PROPERTIES, "CACHE_DIR")}
-        self._stepper = Stepper(self._export, device, taps=self._taps, hooks=self._forward, portable=True, **own)
+        own["ATTENTION_BACKEND"] = building.asked_backend(kind, device, properties) or "PA"
+        self._stepper = open_follower(self._export, device, taps=self._taps, hooks=self._forward, portable=True, **own)
         self._properties, self.conversation = properties, Conversation.of(kind, device, properties)
         self.run.producer = kind
         self.run.backend = building.asked_backend(kind, device, properties) or "GenAI's choice"
