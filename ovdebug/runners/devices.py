@@ -14,6 +14,9 @@ from ovdebug.checks.precision import HALF_CACHE_PRECISIONS
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import core
 from ovdebug.releases.release import FIRST_WITH_TAPS, Release, loaded
+from ovdebug.runners import npu
+from ovdebug.runners.npu import NPU_LIMITS as NPU_LIMITS
+from ovdebug.runners.npu import npu_limits as npu_limits
 
 Properties = Mapping[str, Any]
 
@@ -21,8 +24,6 @@ _OBJECTS = ("extensions", "tokenizer", "adapters", "draft_model")
 _GENAI_ONLY = ("enable_save_ov_model", "sampler_num_threads")
 # What GenAI takes for itself, and no plugin knows.
 PIPELINE_PROPERTIES = ("ATTENTION_BACKEND", "scheduler_config", "prompt_lookup", *_OBJECTS, *_GENAI_ONLY)
-# The limits of GenAI's NPU pipeline, with its defaults.
-NPU_LIMITS = {"MAX_PROMPT_LEN": 1024, "MIN_RESPONSE_LEN": 128}
 # The settings that trade accuracy for speed, each with the value that trades none.
 FULL_PRECISION: dict[str, Any] = {
     "KV_CACHE_PRECISION": "f32",
@@ -30,7 +31,6 @@ FULL_PRECISION: dict[str, Any] = {
     "INFERENCE_PRECISION_HINT": "f32",
 }
 _VIRTUAL = ("AUTO", "HETERO", "MULTI", "BATCH")
-_NPU_RENAMED = (*NPU_LIMITS, "PREFILL_HINT", "GENERATE_HINT", "PREFILL_CONFIG", "GENERATE_CONFIG")
 
 
 def is_npu(device: str) -> bool:
@@ -87,41 +87,36 @@ def check_device(device: str, properties: Properties) -> str:
     return name
 
 
-def npu_limits(properties: Properties) -> tuple[int, int]:
-    """Return the longest prompt that the NPU takes, and the length of prompt and reply together."""
-    try:
-        prompt, reply = (
-            int(properties.get(key, properties.get(f"NPUW_LLM_{key}", n))) for key, n in NPU_LIMITS.items()
-        )
-    except ValueError as error:
-        raise OvdebugError(f"{' and '.join(NPU_LIMITS)} take whole numbers: {error}.") from error
-    return prompt, prompt + reply
-
-
 def check_prompt_fits(device: str, properties: Properties, length: int) -> None:
     if is_npu(device) and length > (limit := npu_limits(properties)[0]):
+        raising = "Export the blob with a higher" if npu.imported_blob(properties) else "Raise"
         raise OvdebugError(
             f"The prompt has {length} tokens, but MAX_PROMPT_LEN on {device} is {limit}. "
-            "Raise MAX_PROMPT_LEN or shorten the prompt."
+            f"{raising} MAX_PROMPT_LEN or shorten the prompt."
         )
 
 
-def plugin_properties(device: str, properties: Properties, *, npu_llm: bool = False) -> dict[str, Any]:
-    """Translate GenAI's properties for a model that we compile ourselves."""
+def plugin_properties(
+    device: str, properties: Properties, *, npu_llm: bool = False, copy_of: Any = None
+) -> dict[str, Any]:
+    """Translate GenAI's properties for a model that we compile ourselves.
+
+    On the NPU that is a model in the LLM mode, a static `copy_of` a language model or of a part of it, or a plain IR.
+    """
     result = {key: value for key, value in properties.items() if key not in PIPELINE_PROPERTIES}
     if not is_npu(device):
         return result
-    if npu_llm:
-        limits = NPU_LIMITS | {key: int(result[key]) for key in NPU_LIMITS if key in result}
-        renamed = {f"NPUW_LLM_{key}" if key in _NPU_RENAMED else key: value for key, value in (result | limits).items()}
-        return {"NPU_USE_NPUW": "YES", "NPUW_LLM": "YES"} | renamed
-    result = {key: value for key, value in result.items() if key not in _NPU_RENAMED and "NPUW_LLM" not in key}
-    # Where NPUW splits a model into parts, an extra output that a later part also reads comes back as garbage.
-    unsplit = {"NPU_USE_NPUW": "YES", "NPUW_ONLINE_PIPELINE": "NONE"}
-    return result | unsplit if any(key.startswith("NPUW_") for key in result) else result
+    if copy_of is not None:
+        return npu.copy_properties(copy_of, result, npu.find_hardware(result))
+    return npu.llm_properties(result) if npu_llm else npu.plain_properties(result)
 
 
 def compile_model(model: Any, device: str, properties: Properties, name: object) -> Any:
+    """Compile with what `plugin_properties` gave, or import the blob that those name."""
+    if is_npu(device) and (blob := npu.imported_blob(properties)):
+        return npu.import_blob(model, blob, properties)
+    if is_npu(device) and "NPUW_LLM" in properties:
+        properties = npu.cache_axes(model) | dict(properties)
     try:
         return core().compile_model(model, device, dict(properties))
     except (RuntimeError, TypeError) as error:
@@ -153,7 +148,8 @@ def predicted_properties(model: Any, device: str, given: Properties) -> dict[str
     with the same options.
     """
     if is_npu(device):
-        return {key: property_text(value) for key, value in (NPU_LIMITS | dict(given)).items() if key not in _OBJECTS}
+        with_limits = NPU_LIMITS | dict(given) | npu.limits_of_blob(given)
+        return {key: property_text(value) for key, value in with_limits.items() if key not in _OBJECTS}
     # HETERO compiles parts of the model, which lose its options.
     has_options = model.has_rt_info(["runtime_options"]) and not device.startswith("HETERO")
     device = executing_devices(device)[0]

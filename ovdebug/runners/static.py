@@ -4,22 +4,24 @@ A static-shape copy of the model, without a cache, reads the whole sequence agai
 on the right, which causal attention never looks at, and the padding is removed from what is shown.
 """
 
+import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.graph.ir import Graph, dims_of
 from ovdebug.graph.language import without_cache
 from ovdebug.graph.layers import Point
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import Properties, effective_properties, plugin_properties
+from ovdebug.runners.npu import copy_caveats
 from ovdebug.runners.request import Replacement, Request, Visit
 from ovdebug.tensors.convert import to_tensor
 
-NOTE = "Layers come from a static-shape copy of the model without a KV cache, not from the NPU's LLM mode."
+NOTE = "Layers come from a static-shape copy of the IR without a KV cache, not from the NPU's LLM mode or its blob."
 _SHORTEST = 64
 
 
@@ -34,7 +36,9 @@ class StaticDecoder(Decoder):
             )
         self._request = Request(graph, points, device, portable=True, masked=True)
         self._model = without_cache(graph, ops.parameter([1], ov.Type.i32, name="ovdebug.last"))
-        self._given = properties
+        self._options = plugin_properties(device, properties, copy_of=graph.model)
+        for note in copy_caveats(properties):
+            warnings.warn(note, OvdebugWarning, stacklevel=3)
         self._size = 0
         self._rows: dict[str, np.ndarray] = {}
         self._replaced: dict[Point, Replacement] = {}
@@ -108,7 +112,7 @@ class StaticDecoder(Decoder):
                 shapes[index] = _shape(dims_of(self._model.input(index)) or (), point.token_axis, self._size)
         model = self._model.clone()
         model.reshape({index: ov.PartialShape(shape) for index, shape in shapes.items()})
-        self._request.compile(plugin_properties(self._request.device, self._given), model)
+        self._request.compile(self._options, model)
         earlier = {name: self._rows.get(name, np.zeros((1, 0), np.int64)) for name in rows}
         self._rows = {name: np.pad(row, ((0, 0), (0, self._size - old))) for name, row in earlier.items()}
         for point, (mask, values) in self._replaced.items():
