@@ -12,13 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT
+from ovdebug.experiments.documents import digest
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.models.gguf import is_gguf
 from ovdebug.releases import genai
+from ovdebug.runners import npu
+from ovdebug.runners.devices import is_npu
 from ovdebug.runners.following import follow
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall
@@ -31,6 +34,8 @@ from ovdebug.traces.event import Event, Hook, Run, Tokens
 # The output that each call's run has, whatever else is tapped: the score of each prompt's best sequence.
 SCORES = "scores"
 _CACHED_FILES = (".blob", ".cl_cache")
+# A pipeline compiles the same program with or without these.
+_NOT_COMPILED_IN = ("CACHE_DIR", "ATTENTION_BACKEND", "tokenizer", "enable_save_ov_model")
 
 
 @dataclass
@@ -67,7 +72,7 @@ def run_pipeline(
 
 def _build(bench: Bench, setup: Setup, taps: Sequence[str] | None, shares_tokenizer: bool, stack: ExitStack) -> _Build:
     revive, kind = Reviver(bench.kept), getattr(genai, setup.kind)
-    properties = revive(_with_copied_caches(setup.properties, bench, stack))
+    properties = revive(_with_copied_caches(_guard_blobs(bench, setup), bench, stack))
     if shares_tokenizer and "CACHE_DIR" not in properties and not is_gguf(Path(setup.model)):
         properties.setdefault("tokenizer", bench.export(setup.model).tokenizer)
     if taps is not None or setup.emulate:
@@ -95,6 +100,40 @@ def _build(bench: Bench, setup: Setup, taps: Sequence[str] | None, shares_tokeni
         raise OvdebugError(
             f"GenAI cannot load {folder} on {setup.device}: {native_reason(error)}. {advice}."
         ) from error
+
+
+def _guard_blobs(bench: Bench, setup: Setup) -> dict[str, Any]:
+    """Return properties that write no blob, and that import one only for the setup that it came with.
+
+    That is the first to name it, since the user's own calls run before any experiment. GenAI would import it for a
+    changed setup too, and ignore the change. The scratch folder remembers the first, as a worker may be replaced.
+    """
+    if not is_npu(setup.device) and "draft_model" not in setup.properties:
+        return setup.properties
+    properties: dict[str, Any] = _without_exports(setup.properties)
+    if (blob := npu.imported_blob(properties)) is None:
+        return properties
+    model = setup.model if is_gguf(Path(setup.model)) else str(bench.export(setup.model).xml)
+    program = digest([model, {key: properties[key] for key in sorted(properties) if key not in _NOT_COMPILED_IN}])
+    first = bench.scratch / f"blob-{digest(str(blob))[:16]}"
+    if not first.exists():
+        first.write_text(program)
+    if first.read_text() == program:
+        npu.warn_of_import(blob)
+        return properties
+    note = f"An experiment with another model or other properties compiled the IR, since {blob} would hide the change."
+    warnings.warn(note, OvdebugWarning, stacklevel=2)
+    return npu.without_blob(properties)
+
+
+def _without_exports(value: Any) -> Any:
+    """Take EXPORT_BLOB and its path away, a draft model's too."""
+    if isinstance(value, Native):
+        return replace(value, fields=_without_exports(value.fields))
+    if not isinstance(value, dict):
+        return value
+    kept = value if npu.imported_blob(value) else npu.without_blob(value)
+    return {key: _without_exports(item) for key, item in kept.items()}
 
 
 def _with_copied_caches(value: Any, bench: Bench, stack: ExitStack) -> Any:
