@@ -12,6 +12,8 @@ from ovdebug.tensors.elements import ELEMENT_TYPES
 PRECISION, CACHE, GROUP = "INFERENCE_PRECISION_HINT", "KV_CACHE_PRECISION", "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 # These two override KV_CACHE_PRECISION.
 HALF_CACHE_PRECISIONS = ("KEY_CACHE_PRECISION", "VALUE_CACHE_PRECISION")
+SCALE = "ACTIVATIONS_SCALE_FACTOR"
+F16_MAX = 65504.0
 
 # The significant bits of a float. An integer has all of its bits but the sign.
 _DIGITS = {"f64": 53, "f32": 24, "f16": 11, "bf16": 8, "f8e4m3": 4, "f8e5m2": 3, "f8e8m0": 1, "f4e2m1": 2, "nf4": 4}

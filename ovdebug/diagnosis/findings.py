@@ -69,7 +69,8 @@ class Op:
 class Finding:
     """One cause. It is `confirmed` if its `proof` holds.
 
-    `call` is the number of a case's call, and `fix` the change that was tested. What does not apply is None.
+    `kernel` runs the ops in `op`, and `fused` names all that the plugin has fused into it. `call` is the number of a
+    case's call, and `fix` the change that was tested. What does not apply is None.
     """
 
     cause: Cause
@@ -83,6 +84,7 @@ class Finding:
     origin: Origin | None = None
     op: tuple[Op, ...] | None = None
     kernel: str | None = None
+    fused: tuple[str, ...] | None = None
     call: int | None = None
     fix: dict[str, Any] | None = field(default=None, hash=False)
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
@@ -214,8 +216,10 @@ class Diagnosis(Displayed):
         calls = "" if self.calls_checked is None else f"{counted(self.calls_checked, 'call')}; "
         weights = f", {counted(self.weights_checked, 'weight')}" * bool(self.weights_checked)
         if self.mean_kl is None:
-            return f"{counted(len(self.layers), 'layer')}{weights}, outputs within {self.distance or 0:.1g}"
-        layers = f"{counted(len(self.layers), 'layer')} over {counted(len(self.steps), 'step')}"
+            layers = f"{counted(len(self.layers), 'layer')}{weights}, " * bool(self.layers or weights)
+            return f"{layers}outputs within {self.distance or 0:.1g}"
+        layers = f"{counted(len(self.layers), 'layer')} over" if self.layers else "the logits of"
+        layers += f" {counted(len(self.steps), 'step')}"
         return f"{calls}{layers}{weights}, mean KL {self.mean_kl:.2g}"
 
     @property
@@ -227,7 +231,7 @@ class Diagnosis(Displayed):
     @property
     def clean_bill(self) -> str:
         """What can be said where nothing was found."""
-        if self.self_reference and self.layers:
+        if self.self_reference and not self.gaps:
             return "Healthy as far as checked: no fault of the device or the settings."
         if not self.layers:
             return "No fault found, but no layer was checked."

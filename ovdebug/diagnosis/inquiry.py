@@ -1,12 +1,23 @@
 """One input on the lower rungs: the reference, the IR in f32, the IR on the user's device, and the plainest run."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from ovdebug.checks.precision import CLEARLY_MORE, PRECISION, bits, noise, output_limit
+from ovdebug.checks.logits import tie_limit
+from ovdebug.checks.precision import (
+    CACHE,
+    CLEARLY_MORE,
+    GROUP,
+    HALF_CACHE_PRECISIONS,
+    PRECISION,
+    bits,
+    noise,
+    output_limit,
+)
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.layers.stage import Stage, precisions
 from ovdebug.diagnosis.layers.survey import check_weights
@@ -17,8 +28,8 @@ from ovdebug.graph.weight_check import WeightVerdict
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
 from ovdebug.kinds.text.example import TextExample
-from ovdebug.kinds.text.plainest import Plainest
-from ovdebug.kinds.text.requests import Answer, Request
+from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
+from ovdebug.kinds.text.requests import GREEDY, Answer, Request
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Reference, location
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, is_cpu, is_npu, unquantised
@@ -38,6 +49,7 @@ class Change:
     gap: Gap
     control: Gap
     switched: str | None = None
+    setup: Setup | None = None
 
 
 @dataclass(eq=False, kw_only=True)
@@ -57,9 +69,15 @@ class Inquiry:
     # What the verdict does not cover, and those of such things that keep it from being a pass.
     unchecked: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
+    # Distances from the IR in f32 that an experiment has shown to be a default's rounding.
+    accepted: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.gap = self.example.gap(self.outputs)
+
+    def accept(self, note: str) -> None:
+        self.accepted.append(self.example.gap(self.outputs, self.outputs_in_f32).worst)
+        self.notes.append(note)
 
     def found(self, *causes: str) -> bool:
         return any(finding.cause in causes for finding in self.findings)
@@ -82,17 +100,38 @@ class Inquiry:
     def allowance(self) -> float:
         """The same, with the subject's quantised cache and activations."""
         types, caches = roundings(self.run)
-        return max(self.agreement, output_limit(noise(types, [name for name in caches if bits(name) >= 8])))
+        limit = output_limit(noise(types, [name for name in caches if bits(name) >= 8]))
+        return max(self.agreement, limit, *(CLEARLY_MORE * distance for distance in self.accepted))
 
     @property
     def floor(self) -> Gap:
         """The gap of the last probe, which quantises nothing at run time and has no paged attention."""
-        return self.example.gap(self.stages[-1].survey.outputs)
+        return self.example.gap(self.floor_outputs)
+
+    @property
+    def floor_outputs(self) -> list[np.ndarray]:
+        probes = [stage for stage in self.stages if stage.probe.cuts is None]
+        return probes[-1].survey.outputs if probes else self.outputs_in_f32
+
+    @property
+    def is_probed(self) -> bool:
+        """Whether every layer was measured on the subject's own device."""
+        on_device = any(stage.origin == "plugin" and stage.probe.cuts is None for stage in self.stages)
+        return on_device or is_cpu(self.subject.device)
+
+    @property
+    def export_stage(self) -> Stage | None:
+        return next((stage for stage in self.stages if stage.origin == "export"), None)
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether the weights are rounded where the reference's are not."""
+        return self.export_stage is not None and self.export_stage.compressed
 
     @property
     def outputs_in_f32(self) -> list[np.ndarray]:
         """Those of the same IR on the CPU at full precision."""
-        return self.stages[0].survey.outputs if self.stages[0].origin == "export" else self.example.outputs
+        return self.export_stage.survey.outputs if self.export_stage else self.example.outputs
 
     @property
     def repeated(self) -> list[np.ndarray]:
@@ -113,11 +152,40 @@ class Inquiry:
         setup = replace(self.subject, emulate=changes.pop("emulate", self.subject.emulate)).changed(**changes)
         outputs, run = self.example.measure(self.lab, setup, f"Trying {said}")
         if run.backend == self.run.backend or BACKEND in changes:
-            return Change(f"passing {said}", self.example.gap(outputs), self.example.gap(self.repeated))
+            return Change(f"passing {said}", self.example.gap(outputs), self.example.gap(self.repeated), setup=setup)
         self.notes.append(f"With {said}, GenAI also changed from {self.run.backend} to {run.backend}.")
-        return Change(
-            f"passing {said}", self.example.gap(outputs), self.changing(**{BACKEND: run.backend}).gap, run.backend
-        )
+        control = self.changing(**{BACKEND: run.backend}).gap
+        return Change(f"passing {said}", self.example.gap(outputs), control, run.backend, setup)
+
+    def against_the_same_weights(self) -> "Inquiry":
+        """Return it with the IR's own outputs in f32 as those that are expected."""
+        return replace(self, example=self.example.expecting(self.outputs_in_f32))
+
+    def exact_settings(self) -> dict[str, str]:
+        """Return the changes with which the subject quantises neither its cache nor its activations."""
+        effective, exact = self.run.properties, unquantised(self.subject.device, self.subject.properties)
+        if self.run.backend == "PA" and effective.get(PRECISION) == "bf16":
+            # In bf16, paged attention cannot be built with an f32 cache.
+            exact |= {key: "bf16" for key in (CACHE, *HALF_CACHE_PRECISIONS) if key in exact}
+        # The group size applies to quantised weights only, and the cache to a model that has one.
+        stage = self.stages[0] if self.stages else None
+        quantised = stage.quantised or not stage.survey.readings if stage else bits(self.run.weights) <= 8
+        applies = {GROUP: quantised, CACHE: self.gap.kl is not None}
+        return {
+            key: value for key, value in exact.items() if effective.get(key, value) != value and applies.get(key, True)
+        }
+
+    def unquantised(self) -> "Inquiry":
+        """Return it for a subject with those changes."""
+        if not (exact := self.exact_settings()):
+            return self
+        subject = self.subject.changed(**exact)
+        outputs, run = self.example.measure(self.lab, subject, "Trying with nothing quantised at run time")
+        return replace(self, subject=subject, outputs=outputs, run=run)
+
+    def in_the_pipeline(self, setup: Setup) -> tuple[bool, str] | None:
+        """Where a stepper stands in for a pipeline, return whether that bears an experiment out, and how."""
+        return None
 
     def in_f32(self) -> Change | None:
         """Run the subject without 16-bit arithmetic, real or emulated; None on a device that has no other."""
@@ -128,28 +196,33 @@ class Inquiry:
     def proof(self, change: Change) -> Proof:
         control = f"changing only to {change.switched}" if change.switched else "running it again"
         before, after, after_control = map(self.excess, (self.gap, change.gap, change.control))
+        if after <= 1 and change.setup and (tried := self.in_the_pipeline(change.setup)):
+            self.notes += [] if (note := f"With {change.said}: {tried[1]}") in self.notes else [note]
+            after = after if tried[0] else before
         return Proof(change.said, control, before, after, after_control, 1.0)
 
-    def next_stage(self) -> Stage | None:
-        """Measure the layers on the next rung that has something to show.
+    def climb_stages(self) -> Iterator[Stage]:
+        """Measure the layers on each rung that has something to show.
 
         Weights and graph are judged in f32, where limits are tight. The device is then judged against the same
-        weights, if its outputs stray from those in f32.
+        weights, if its outputs stray from those in f32. On a GPU that is left to a search with few cuts.
         """
         subject, example = self.subject, self.example
-        in_f32 = Setup(example.probe_kind, subject.model, "CPU", FULL_PRECISION)
-        is_in_f32 = is_cpu(subject.device) and self.precision == "f32" and subject.release == self.lab.trusted
-        if not self.stages and not self.is_self:
-            stage = Stage(self.lab, in_f32, example, "export", self._weights(), self.notes, self.unchecked)
-        elif not self.stages or (self.stages[-1].origin == "export" and not is_in_f32 and self._strays()):
+        if not self.is_self:
+            in_f32 = Setup(example.probe_kind, subject.model, "CPU", FULL_PRECISION)
+            self.stages.append(Stage(self.lab, in_f32, example, "export", self._weights(), self.notes, self.unchecked))
+            yield self.stages[0]
+        if is_cpu(subject.device):
+            is_in_f32 = self.precision == "f32" and subject.release == self.lab.trusted
+            is_wanted = self.is_self or (not is_in_f32 and self._strays())
+        else:
+            is_wanted = self._strays() and is_npu(subject.device)
+        if is_wanted:
             own = replace(subject, kind=example.probe_kind).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
             probe = own.changed(**unquantised(subject.device, subject.properties))
             example = example if self.is_self else example.against_itself(self.lab, subject.model)
-            stage = Stage(self.lab, probe, example, "plugin", [], self.notes, self.unchecked)
-        else:
-            return None
-        self.stages.append(stage)
-        return stage
+            self.stages.append(Stage(self.lab, probe, example, "plugin", [], self.notes, self.unchecked))
+            yield self.stages[-1]
 
     def _weights(self) -> list[WeightVerdict]:
         if isinstance(self.reference, Trace):
@@ -165,13 +238,17 @@ class Inquiry:
         return verdicts
 
     def _strays(self) -> bool:
-        if self.stages[0].survey.non_finite:
+        if self.stages and self.stages[0].survey.non_finite:
             return False
-        gap = self.example.gap(self.outputs, self.stages[0].survey.outputs)
+        gap = self.example.gap(self.outputs, self.outputs_in_f32)
         if not (strays := gap.worst > output_limit(noise([self.precision]))):
             release = self.subject.release
             where = f"{self.subject.device} in {self.precision}" + (f" under {release.name}" if release else "")
-            self.notes.append(f"Layers were judged on the CPU in f32. On {where}, the outputs agree with those.")
+            self.notes.append(
+                f"Layers were judged on the CPU in f32. On {where}, the outputs agree with those."
+                if self.stages
+                else f"On {where}, the untouched model's outputs agree with the CPU's in f32, so no layer was cut."
+            )
         return strays
 
 
@@ -203,3 +280,21 @@ class TextInquiry(Inquiry):
     def tokens_with(self, **settings: Any) -> list[int]:
         """Generate with other settings."""
         return self.plainest.answer(self.request, **settings).tokens or []
+
+    def in_the_pipeline(self, setup: Setup) -> tuple[bool, str] | None:
+        """The untapped pipeline must take the tokens that the stepper ranks first, as far as both have read the same."""
+        if self.plainest.tapped:
+            return None
+        example, own = self.example, self.plainest.pipeline
+        changes = {key: value for key, value in setup.properties.items() if self.subject.properties.get(key) != value}
+        changes = {key: value for key, value in setup.properties.items() if key != BACKEND} | changes
+        plainest = replace(self.plainest, pipeline=replace(own, model=setup.model).changed(**changes))
+        request, steps = replace(self.request, prompt=example.prompt_ids), len(example.tokens)
+        tokens = plainest.answer(request, **GREEDY, max_new_tokens=steps, ignore_eos=True, stop_strings=set()).tokens
+        rows, step = example.measure(self.lab, setup, FOLLOWING)[0], first_difference(tokens or [], example.tokens)
+        if step is None:
+            return True, f"GenAI's own pipeline, untapped, gives the reference's {counted(steps, 'token')}."
+        row = rows[min(step, steps - 1)]
+        if tokens and step < len(tokens) and row.max() - row[tokens[step]] <= tie_limit(row, self.agreement):
+            return True, f"GenAI's own pipeline, untapped, does as measured, and leaves the reference at step {step}."
+        return False, f"GenAI's own pipeline, untapped, takes another token than was measured, at step {step}."

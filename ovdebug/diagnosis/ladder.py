@@ -6,8 +6,10 @@ from pathlib import Path
 from ovdebug.diagnosis import details
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis
 from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
+from ovdebug.diagnosis.kernels.regions import is_made_by_cuts
+from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.reproducer import write_reproducer
-from ovdebug.diagnosis.questions import cache, compression, layers, overflow, remainder, settings
+from ovdebug.diagnosis.questions import cache, compression, kernels, layers, overflow, remainder, settings
 
 
 @dataclass
@@ -25,7 +27,7 @@ class Ladder:
     def climb_text(self, inquiry: TextInquiry, blank: Diagnosis) -> Diagnosis:
         return replace(
             self.climb(inquiry, blank),
-            backend=inquiry.run.backend if inquiry.plainest.tapped else blank.backend,
+            backend=inquiry.run.backend if inquiry.plainest.tapped or inquiry.run.backend == "PA" else blank.backend,
             first_divergent_step=inquiry.divergence,
             actual=details.reply(inquiry.plainest.vocabulary, inquiry.request, inquiry.fed_ids, inquiry.answer),
             expected=details.reference_reply(inquiry),
@@ -36,20 +38,20 @@ class Ladder:
 
     def climb(self, inquiry: Inquiry, blank: Diagnosis) -> Diagnosis:
         """Ask the questions about layers and settings, and fill a diagnosis in."""
-        while stage := inquiry.next_stage():
-            if (first := stage.survey.non_finite) and stage.gap.kl is None and stage.gap.finite and inquiry.gap.finite:
-                # Among single ops, a mask's -Inf goes no further.
-                inquiry.notes.append(f"{first.name} holds NaN or Inf, which does not reach the outputs.")
-                stage.survey = replace(stage.survey, non_finite=None)
-            inquiry.findings += [*cache.ask_beside(stage, [*layers.ask(stage)]), *overflow.ask(inquiry, stage)]
-        for ask in (settings.ask, overflow.ask_of_headroom, compression.ask, remainder.ask):
+        for stage in inquiry.climb_stages():
+            _ask_of_stage(inquiry, stage)
+        inquiry.findings += settings.ask(inquiry)
+        located = kernels.ask(inquiry)
+        for ask in (overflow.ask_of_headroom, compression.ask, remainder.ask):
             inquiry.findings += ask(inquiry)
         findings = sorted(inquiry.findings, key=lambda finding: finding.rank)
         blamed = next((finding for finding in findings if finding.layer), None)
-        shown = next((one for one in inquiry.stages if blamed and one.origin == blamed.origin), inquiry.stages[0])
-        if self.reproducer and blamed and blamed.layer and not self._outcome:
+        stages = sorted(inquiry.stages, key=lambda one: not (blamed and one.origin == blamed.origin))
+        shown = stages[0] if stages else None
+        if self.reproducer and blamed and blamed.layer and shown and not self._outcome:
             self._outcome = write_reproducer(shown, blamed.layer, self.reproducer)
-        gaps = inquiry.gaps + ["No layer was judged."] * (not shown.verdicts)
+        # Where a device is compared with the CPU, its outputs alone can show that it is right.
+        gaps = inquiry.gaps + ["No layer was judged."] * (shown is not None and not shown.verdicts)
         properties = {key: value for key, value in inquiry.run.properties.items() if key != "enable_prefix_caching"}
         return replace(
             blank,
@@ -59,9 +61,30 @@ class Ladder:
             unchecked=(*inquiry.unchecked, *gaps),
             gaps=tuple(gaps),
             self_reference=inquiry.is_self,
-            weights_checked=sum(one.status != "unknown" for one in inquiry.stages[0].weights),
+            weights_checked=sum(one.status != "unknown" for one in (shown and inquiry.stages[0].weights) or ()),
             mean_kl=inquiry.gap.kl,
             top1_agreement=inquiry.gap.top1,
             distance=inquiry.gap.distance,
-            layers=details.layer_details(shown),
+            layers=details.layer_details(shown) if shown else (),
         )
+
+
+def _ask_of_stage(inquiry: Inquiry, stage: Stage) -> None:
+    """On a device, the probe's cuts can make faults of their own. Only what the untouched model has is a finding."""
+    first = stage.survey.non_finite
+    if first and stage.gap.kl is None and stage.gap.finite and inquiry.gap.finite:
+        # Among single ops, a mask's -Inf goes no further.
+        inquiry.notes.append(f"{first.name} holds NaN or Inf, which does not reach the outputs.")
+        stage.survey = replace(stage.survey, non_finite=None)
+    if stage.origin == "plugin" and stage.example.gap(stage.example.outputs).finite:
+        untouched = stage.example.gap(inquiry.outputs)
+        if is_made_by_cuts(stage.gap, untouched, inquiry.agreement):
+            inquiry.notes.append(f"With a cut at every layer: {stage.gap}. That is the cuts' doing, and was set aside.")
+            inquiry.stages.remove(stage)
+            return
+        if untouched.worst <= inquiry.agreement and (stage.suspects or stage.survey.non_finite):
+            name = first.name if first else stage.suspects[0].reading.name
+            inquiry.notes.append(f"Once it is cut, {name} is off. The untouched model's outputs do not show that.")
+            stage.survey = replace(stage.survey, non_finite=None)
+            return
+    inquiry.findings += [*cache.ask_beside(stage, [*layers.ask(stage)]), *overflow.ask(inquiry, stage)]

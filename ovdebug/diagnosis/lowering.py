@@ -5,21 +5,21 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from ovdebug.diagnosis.calls.rung import GREEDY, CallsRung
+from ovdebug.diagnosis.calls.rung import CallsRung
 from ovdebug.diagnosis.inquiry import TextInquiry
 from ovdebug.diagnosis.questions import capacity, detokenizer, generation, inputs, repetition
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import Setup
 from ovdebug.experiments.documents import digest
 from ovdebug.graph.language import vocabulary_size
 from ovdebug.kinds.text.example import TextExample, piece_length, record_replies, rendered_by_genai_alone
 from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
-from ovdebug.kinds.text.requests import SPECULATION, Answer, Request
+from ovdebug.kinds.text.requests import GREEDY, SPECULATION, Answer, Request
 from ovdebug.models.references import Reference
-from ovdebug.runners.devices import has_taps, is_npu, npu_limits
+from ovdebug.runners.devices import is_npu, npu_limits
 from ovdebug.runners.prompts import NEUTRAL, is_templated, non_greedy, settings_text
 from ovdebug.runners.sizes import estimate_trace
 from ovdebug.tokens.chat import Chat, prompt_text
+from ovdebug.traces.event import Run
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
 
@@ -118,7 +118,7 @@ def open_inquiry(
     if rung.asked[index].adapters:
         rung.unchecked.append("The reference has no adapters, so it was compared with the model without them.")
     if not plainest.tapped:
-        inquiry.notes.append(_untapped(plainest.pipeline))
+        inquiry.notes += _untapped(run)
     if len(example.prompt_ids) > example.piece:
         inquiry.notes.append("To bound memory, the layers were measured with the prompt read in pieces.")
     for ask in (capacity.ask, detokenizer.ask, generation.ask, inputs.ask, repetition.ask):
@@ -126,14 +126,9 @@ def open_inquiry(
     return inquiry
 
 
-def _untapped(pipeline: Setup) -> str:
-    said = "The pipeline ran untapped for its tokens; logits and layers come from built-in ops."
-    if has_taps("CPU", pipeline.release):
-        return said
-    return (
-        f"{said} Below 2026.2 there are no in-line taps, so those are of a replay with SDPA, and an error of "
-        "paged attention shows only where it changes a token."
-    )
+def _untapped(run: Run) -> list[str]:
+    form = "the model's paged form" if run.backend == "PA" else "a stepper"
+    return [f"The pipeline ran untapped for its tokens; logits come from {form}, with built-in ops.", *run.notes]
 
 
 def _meant(request: Request, example: TextExample, given: set[str]) -> dict[str, Any]:

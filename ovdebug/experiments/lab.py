@@ -45,6 +45,7 @@ class Lab:
         self._last: Release | None = None
         self._here: Bench | None = None
         self._said = ""
+        self._twins: list[Path] = []
 
     def run(
         self,
@@ -74,6 +75,13 @@ class Lab:
         """Free the disk space of a trace that `run` gave."""
         self._results.pop(self._traces[trace.folder], None)
         shutil.rmtree(trace.folder, ignore_errors=True)
+
+    def twin(self, xml: Path, alone: bool) -> Path:
+        """Return a copy of an IR's XML that may be edited, beside its weights and, unless `alone`, its other files."""
+        from ovdebug.runners.pipelines.shadow import shadow_of
+
+        self._twins.append(shadow_of(xml.parent, xml.stem if alone else None))
+        return self._twins[-1] / xml.name
 
     def compute(
         self,
@@ -110,6 +118,11 @@ class Lab:
         if self._here is not None:
             self._here.release()
 
+    def close(self) -> None:
+        self.stop()
+        for folder in self._twins:
+            shutil.rmtree(folder, ignore_errors=True)
+
     def _release_of(self, arguments: Sequence[Any]) -> Release | None:
         setup = next((one for one in arguments if isinstance(one, Setup)), None)
         if setup is None or setup.release:
@@ -144,5 +157,5 @@ def open_lab(progress: Progress | None = None, *, confined: bool = False, conver
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ovdebug-", ignore_cleanup_errors=True))
         lab = Lab(Path(scratch).absolute(), progress or (lambda _: None), confined, converts)
-        stack.callback(lab.stop)
+        stack.callback(lab.close)
         yield lab

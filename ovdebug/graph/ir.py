@@ -36,6 +36,10 @@ class Node:
     folded: bool = False
 
     @property
+    def outputs(self) -> list["Port"]:
+        return [Port(self, number) for number in range(self.op.get_output_size())]
+
+    @property
     def data_inputs(self) -> list["Port"]:
         return [port for port in self.inputs if port.node.role == "data"]
 

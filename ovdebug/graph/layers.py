@@ -101,7 +101,7 @@ def _module_layers(graph: Graph) -> list[Layer]:
     entries: dict[str, list[Port]] = {}
     owned = [node for node in graph.nodes if node.role == "data" and node.module is not None]
     for node in owned:
-        for port in (Port(node, number) for number in range(node.op.get_output_size())):
+        for port in node.outputs:
             readers = [reader for reader in port.readers if reader.type != "Assign"]
             if not readers or not port.is_float:
                 continue
@@ -149,9 +149,9 @@ def _call_order(port: Port) -> tuple[int, int]:
 
 def _node_layers(graph: Graph) -> list[Layer]:
     layers: dict[str, Layer] = {}
-    fragile = _inside_attention(graph)
-    for node in filter(_computes, graph.nodes):
-        for port in (Port(node, number) for number in range(node.op.get_output_size())):
+    fragile = inside_attention(graph)
+    for node in filter(computes, graph.nodes):
+        for port in node.outputs:
             name = f"{node.name}:{port.number}" if port.number else node.name
             name = f"{name}@{node.index}" if name in layers else name
             layers[name] = Layer(name, port, node.name, shared=node in fragile)
@@ -160,7 +160,7 @@ def _node_layers(graph: Graph) -> list[Layer]:
     return list(layers.values())
 
 
-def _inside_attention(graph: Graph) -> set[Node]:
+def inside_attention(graph: Graph) -> set[Node]:
     """Return the ops that only move the KV cache or make the mask. Some graphs run only while those stay fused."""
     found: set[Node] = set()
     mask = {graph.inputs.get("attention_mask")} if graph.is_stateful else set()
@@ -173,5 +173,5 @@ def _inside_attention(graph: Graph) -> set[Node]:
     return found | {node for node in mask if node}
 
 
-def _computes(node: Node) -> bool:
+def computes(node: Node) -> bool:
     return node.role == "data" and node.type not in ("Parameter", "Result", "ReadValue", "Assign")

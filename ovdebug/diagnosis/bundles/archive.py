@@ -151,6 +151,7 @@ def _finding(data: dict[str, Any]) -> Finding:
         origin=data["origin"],
         op=data["op"] and tuple(Op(str(one["name"]), str(one["type"])) for one in data["op"]),
         kernel=kernel,
+        fused=tuple(map(str, data.get("fused") or ())) or None,
         call=None if data["call"] is None else int(data["call"]),
         fix=data["fix"] and dict(data["fix"]),
         rank=Rank[data["rank"]],

@@ -1,6 +1,5 @@
 """Running the user's calls, and judging each against the plainest pipeline."""
 
-import sys
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,16 +17,12 @@ from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.describing import defaults
 from ovdebug.kinds.text.plainest import Plainest
-from ovdebug.kinds.text.requests import Request, answers, requests, with_settings
+from ovdebug.kinds.text.requests import GREEDY, SHAPING, Request, answers, requests, with_settings
 from ovdebug.runners.devices import is_npu, unquantised
 from ovdebug.runners.pipelines.building import asked_backend
-from ovdebug.runners.prompts import NEUTRAL, settings_text
+from ovdebug.runners.prompts import settings_text
 from ovdebug.text import first_difference, listing
 
-# What changes a beam's score, or a reply's shape, beyond the settings that choose tokens.
-# As a keyword, GenAI takes no number as large as its own default for no_repeat_ngram_size.
-_SHAPING = {"num_beam_groups": 1, "diversity_penalty": 0.0, "no_repeat_ngram_size": sys.maxsize, "echo": False}
-GREEDY = NEUTRAL | _SHAPING | {"num_return_sequences": 1}
 _LOSSY = {"use_cache_eviction": "Cache eviction", "use_sparse_attention": "Sparse attention"}
 
 
@@ -248,7 +243,7 @@ class CallsRung:
 
 def _not_greedy(request: Request) -> dict[str, Any]:
     settings, empty = request.settings, defaults("GenerationConfig")
-    return request.choosing | {key: settings[key] for key in _SHAPING if settings[key] != empty[key]}
+    return request.choosing | {key: settings[key] for key in SHAPING if settings[key] != empty[key]}
 
 
 def _has_plain_beams(request: Request) -> bool:

@@ -121,8 +121,9 @@ class Judge:
     def _noise(self, run: Run) -> float:
         """Return that of the types that round between the subject's logits and the plainest's."""
         types, caches = roundings(run)
-        if not self.plainest.tapped and CACHE not in self.plainest.pipeline.properties:
-            # A stepper follows, with SDPA. Paged attention on a GPU defaults to a cache as narrow as the weights.
+        is_sdpa_alone = not self.plainest.tapped and run.backend != "PA" and self.plainest.asked_backend != "SDPA"
+        if is_sdpa_alone and CACHE not in self.plainest.pipeline.properties:
+            # The follower has no paged form. On a GPU, the pipeline's has a cache as narrow as the weights.
             caches.append("u4" if bits(run.weights) < 8 and not is_cpu(self.plainest.pipeline.device) else "i8")
         return noise([*types, *self.also], caches)
 

@@ -36,7 +36,7 @@ def write_reproducer(stage: Stage, module: str, folder: Path) -> str:
     graph = Graph.read(Path(probe.model))
     ports = {layer.name: layer.port for layer in find_layers(graph)}
     cut = {ports[point]: name for point, name in paired.items() if point != reading.key}
-    model, sources = extract(graph, ports[reading.key], cut)
+    model, sources = extract(graph, [ports[reading.key]], cut)
     # A module that reads the cache needs the steps before, too.
     steps = range(worst_step + 1) if model.get_sinks() else [worst_step]
     arrays = {}

@@ -137,7 +137,8 @@ def _ceiling(reading: Reading, settings: Sequence[Mapping[str, str]], rounded: b
         # Only a sum can amplify a constant's rounding. Where anything else does, that is the fault.
         summed = traits.has_weights or bits(traits.constants) < 16
         limits.append(_type_ceiling(traits.constants) if summed else SIGMAS * unit(traits.constants))
-    if traits.is_rotary:  # An angle is a position times a frequency, so its rounding grows with the position.
+    if traits.is_rotary and not traits.has_weights:
+        # An angle is a position times a frequency, so its rounding grows with the position.
         limits.append(SIGMAS * max(reading.positions) * max(map(unit, arithmetic)))
     return min(max(limits), _MOST)
 

@@ -18,8 +18,8 @@ _OPAQUE = "Not every weight's rounding can be predicted, so a fault may hide amo
 
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
-    stage = inquiry.stages[0]
-    if not stage.compressed or inquiry.found("layer", "unknown") or stage.survey.non_finite:
+    stage = inquiry.export_stage
+    if not stage or not stage.compressed or inquiry.found("layer", "unknown") or stage.survey.non_finite:
         return
     if stage.gap.worst <= stage.agreement:
         return

@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from math import inf
 
-from ovdebug.checks.precision import GROUP, PRECISION, noise, output_limit
+from ovdebug.checks.precision import F16_MAX, GROUP, PRECISION, SCALE, noise, output_limit
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.runners.devices import has_taps, is_npu
 
-F16_MAX = 65504.0
-_SCALE = "ACTIVATIONS_SCALE_FACTOR"
 _RESCALE = "rescale this module's weights so that its output fits."
 _IN_F32 = "It happens in f32: look for NaN, Inf or huge values in its weights, and for a mask that hides a whole row."
 
@@ -57,11 +55,14 @@ def ask(inquiry: Inquiry, stage: Stage) -> Iterator[Finding]:
 
 def ask_of_headroom(inquiry: Inquiry) -> Iterator[Finding]:
     """Predict an overflow from a run that had none."""
-    stage, subject = inquiry.stages[0], inquiry.subject
-    peaks = f32_peaks(stage)
-    if not peaks or inquiry.found("overflow", "layer"):
+    if not inquiry.stages or inquiry.found("overflow", "layer") or not (peaks := f32_peaks(inquiry.stages[0])):
         return
-    if not (over := [name for name, peak in peaks.items() if peak > F16_MAX]):
+    stage, subject = inquiry.stages[0], inquiry.subject
+    over = [name for name, peak in peaks.items() if peak > F16_MAX]
+    if over and inquiry.precision == "f16" and not inquiry.is_probed:
+        inquiry.notes.append(f"{over[0]} reaches {peaks[over[0]]:,.0f}, beyond f16, but {subject.device} copes with it.")
+        return
+    if not over:
         name = max(peaks, key=peaks.__getitem__)
         if peaks[name] > F16_MAX / 4:
             inquiry.notes.append(
@@ -87,7 +88,7 @@ def ask_of_headroom(inquiry: Inquiry) -> Iterator[Finding]:
         "overflow",
         summary,
         tuple(evidence),
-        f"There, run with {PRECISION}=f32, or set {_SCALE} on a GPU, or {_RESCALE}",
+        f"There, run with {PRECISION}=f32, or set {SCALE} on a GPU, or {_RESCALE}",
         proof=proof,
         layer=module,
         origin="plugin",
@@ -98,7 +99,7 @@ def ask_of_headroom(inquiry: Inquiry) -> Iterator[Finding]:
 def _advice(inquiry: Inquiry, offer_f32: bool) -> str:
     ways = [f"run with {PRECISION}=f32"] * offer_f32
     if inquiry.precision == "f16" and not is_npu(inquiry.subject.device):
-        ways.append(f"{'raise' if _SCALE in inquiry.subject.properties else 'set'} {_SCALE} on a GPU")
+        ways.append(f"{'raise' if SCALE in inquiry.subject.properties else 'set'} {SCALE} on a GPU")
     text = ", or ".join([*ways, _RESCALE])
     return text[0].upper() + text[1:]
 

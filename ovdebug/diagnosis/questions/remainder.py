@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ovdebug.checks.logits import logit_error, tie_limit
-from ovdebug.checks.precision import AGREEMENT, PRECISION
+from ovdebug.checks.precision import AGREEMENT, CACHE, PRECISION, bits
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
 from ovdebug.diagnosis.proof import Proof
@@ -22,13 +22,14 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
     gap, measured = inquiry.gap, f"{inquiry.example.same_input}: {inquiry.gap}."
     is_off = min(gap.worst, inquiry.floor.worst) > inquiry.agreement or gap.worst > inquiry.allowance
     if not numeric and (is_off or (gap.kl or 0) >= TOLERABLE_LOSS):
-        stage = inquiry.stages[0]
+        stage = inquiry.stages[0] if inquiry.stages else None
         evidence = [measured, *([f"At its worst, {gap.at_its_worst}."] if gap.kl is not None and gap.finite else [])]
-        evidence.append(
-            "No layer's own error stands out." if stage.verdicts else "The reference has no layers to compare."
-        )
+        if stage:
+            evidence.append(
+                "No layer's own error stands out." if stage.verdicts else "The reference has no layers to compare."
+            )
         advice = "Try other inputs, and report it with `ovdebug env`."
-        if not stage.survey.complete:
+        if stage and not stage.survey.complete:
             advice = "Give the source as the reference, or a trace with every layer (`ovdebug run --record DIR`)."
         summary = f"the {'outputs' if gap.kl is None else 'logits'} differ, and no experiment says why"
         yield Finding("unknown", summary, tuple(evidence), advice, rank=Rank.UNEXPLAINED)
@@ -66,6 +67,7 @@ def _gone_in_f32(inquiry: TextInquiry, step: int, lead: float, tie: Finding) -> 
     limit = tie_limit(inquiry.example.logits[step], inquiry.allowance)
     if lead > limit or logit_error(inquiry.outputs[step], in_f32).size > inquiry.allowance:
         return None
+    is_coarse = bits(inquiry.run.properties.get(CACHE)) < 8
     before, after, control = (
         token != theirs for token in (inquiry.tokens[step], *map(best_token, (in_f32, inquiry.repeated[step])))
     )
@@ -76,14 +78,14 @@ def _gone_in_f32(inquiry: TextInquiry, step: int, lead: float, tie: Finding) -> 
             "The same IR in f32 does not flip.",
         ),
         proof=Proof.of_signs("running it in f32, with nothing quantised", "running it again", before, after, control),
-        setting=None if inquiry.precision == "f32" else PRECISION,
+        setting=CACHE if is_coarse else None if inquiry.precision == "f32" else PRECISION,
         origin="plugin",
     )
 
 
 def _within_the_noise(inquiry: TextInquiry, step: int, lead: float, tie: Finding) -> Finding | None:
-    example, stage = inquiry.example, inquiry.stages[0]
-    level = stage.healthy_level if stage.origin == "export" else AGREEMENT
+    example, stage = inquiry.example, inquiry.export_stage
+    level = stage.healthy_level if stage else AGREEMENT
     limits = np.array([tie_limit(row, level) for row in example.logits])
     if lead > limits[step]:
         return None
@@ -95,5 +97,5 @@ def _within_the_noise(inquiry: TextInquiry, step: int, lead: float, tie: Finding
         tie,
         evidence=(f"{tie.evidence[0]}; two healthy runs in f32 differ by up to {limits[step]:.1g}.",),
         proof=Proof.of_signs("leaving out the steps whose lead is within the noise", "leaving out the others", *signs),
-        origin="compression" if stage.compressed else None,
+        origin="compression" if inquiry.is_compressed else None,
     )

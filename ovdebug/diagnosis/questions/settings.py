@@ -3,15 +3,18 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ovdebug.checks.precision import CACHE, GROUP, HALF_CACHE_PRECISIONS, PRECISION, bits
+from ovdebug.checks.precision import CACHE, PRECISION, bits
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import BACKEND, Change, Inquiry
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
-from ovdebug.runners.devices import is_npu, unquantised
+from ovdebug.runners.devices import is_npu
 
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
-    if inquiry.stages[-1].survey.non_finite:
+    if inquiry.stages and inquiry.stages[-1].survey.non_finite:
+        return
+    if not inquiry.is_probed:
+        yield from _ask_against_the_same_weights(inquiry)
         return
     yield from _ask_of_precision(inquiry)
     gap, floor = inquiry.gap, inquiry.floor
@@ -19,7 +22,7 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         yield from _ask_of_quantising(inquiry)
     elif inquiry.found("layer", "state") and inquiry.run.backend == "PA" and _is_far_worse(inquiry, floor, gap):
         inquiry.notes.append(f"Layers were measured with SDPA: {floor}. Your paged attention is less affected: {gap}.")
-    elif inquiry.stages[0].compressed:
+    elif inquiry.is_compressed:
         yield from _ask_against_the_same_weights(inquiry)
 
 
@@ -45,24 +48,14 @@ def _ask_of_precision(inquiry: Inquiry) -> Iterator[Finding]:
 
 def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:
     subject, effective, gap, floor = inquiry.subject, inquiry.run.properties, inquiry.gap, inquiry.floor
-    stage = inquiry.stages[0]
-    quantised = stage.quantised or not stage.survey.readings
-    exact = unquantised(subject.device, subject.properties)
-    if inquiry.run.backend == "PA" and effective.get(PRECISION) == "bf16":
-        # In bf16, paged attention cannot be built with an f32 cache.
-        exact |= {key: "bf16" for key in (CACHE, *HALF_CACHE_PRECISIONS) if key in exact}
-    # The group size applies to quantised weights only, and the cache to a model that has one.
-    applies = {GROUP: quantised, CACHE: gap.kl is not None}
-    exact = {
-        key: value for key, value in exact.items() if effective.get(key, value) != value and applies.get(key, True)
-    }
-    usual = bits(effective.get(CACHE, "u8")) >= 8 and not {*exact} & {*subject.properties}
-    healthy = inquiry.example.gap(inquiry.outputs, inquiry.stages[-1].survey.outputs).worst <= inquiry.allowance
-    if usual and exact and healthy and gap.loss - floor.loss < TOLERABLE_LOSS:
-        measure = "the outputs' error" if gap.kl is None else "mean KL"
-        inquiry.notes.append(
-            f"With the default {' and '.join(exact)}, {measure} goes from {floor.loss:.2g} to {gap.loss:.2g}."
-        )
+    exact, is_default = inquiry.exact_settings(), not {*inquiry.exact_settings()} & {*subject.properties}
+    is_cheap = bool(exact) and is_default and gap.loss - floor.loss < TOLERABLE_LOSS
+    measure = "the outputs' error" if gap.kl is None else "mean KL"
+    defaults = " and ".join(f"{key}={effective[key]}" for key in exact)
+    cost = f"With the default {defaults}, {measure} goes from {floor.loss:.2g} to {gap.loss:.2g}."
+    healthy = inquiry.example.gap(inquiry.outputs, inquiry.floor_outputs).worst <= inquiry.allowance
+    if is_cheap and healthy and bits(effective.get(CACHE, "u8")) >= 8:
+        inquiry.notes.append(cost)
         return
     trials: dict[str, Change] = {}
     for key, value in exact.items():
@@ -73,12 +66,16 @@ def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:
     restored = best is not None and not _worse(inquiry, trials[best].gap, floor)
     together = inquiry.changing(**exact) if len(trials) > 1 and not restored else None
     if best is None or not (restored or (together and not _worse(inquiry, together.gap, floor))):
-        yield from _ask_of_backend(inquiry)
+        yield from _ask_of_backend(inquiry) if inquiry.is_probed else _ask_of_the_device(inquiry.unquantised())
         return
     if (cure := together or trials[best]).switched and not _worse(inquiry, cure.control, floor):
         yield from _ask_of_backend(inquiry)  # GenAI changed the backend too, and that alone does it.
         return
-    minor = stage.compressed and floor.loss > gap.loss / 2 and best not in subject.properties
+    if is_cheap and bits(effective.get(CACHE)) < 8:
+        # So narrow a cache would hide a fault, but the trial has shown that there is none.
+        inquiry.accept(cost)
+        return
+    minor = inquiry.is_compressed and floor.loss > gap.loss / 2 and best not in subject.properties
     finding = _finding(inquiry, best, effective[best], exact[best], trials[best], Rank.MINOR if minor else Rank.SETTING)
     if together:
         every = ", ".join(f"{key}={value}" for key, value in exact.items())
@@ -88,16 +85,23 @@ def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:
 
 
 def _ask_against_the_same_weights(inquiry: Inquiry) -> Iterator[Finding]:
-    """Coarse weights hide what a setting costs, until both sides have them."""
-    own = replace(inquiry, example=inquiry.example.expecting(inquiry.outputs_in_f32))
-    if own.gap.worst <= own.allowance or not _worse(own, own.gap, own.floor):
+    """Coarse weights hide what a setting or a device costs, until both sides have them."""
+    own = inquiry.against_the_same_weights()
+    if (inquiry.is_probed and own.gap.worst <= own.allowance) or not _worse(own, own.gap, own.floor):
         return
     for finding in _ask_of_quantising(own):
-        if finding.confirmed:
-            evidence = (*finding.evidence, "These are against the same weights in f32, whose own error is larger.")
-            yield replace(
-                finding, evidence=evidence, rank=Rank.SETTING if finding.origin == "application" else Rank.MINOR
-            )
+        if inquiry.is_compressed and finding.cause == "runtime-setting":
+            evidence = (*finding.evidence, "These are against the same weights in f32.")
+            is_minor = finding.origin != "application" and own.gap.loss < 2 * inquiry.floor.loss
+            finding = replace(finding, evidence=evidence, rank=Rank.MINOR if is_minor else Rank.SETTING)
+        if finding.confirmed or not inquiry.is_probed:
+            yield finding
+
+
+def _ask_of_the_device(inquiry: Inquiry) -> Iterator[Finding]:
+    """Without a probe, what is left is the precision, the backend, or a kernel."""
+    found = [*_ask_of_precision(inquiry)]
+    yield from found if any(one.confirmed for one in found) else _ask_of_backend(inquiry)
 
 
 def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:
@@ -128,6 +132,10 @@ def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:
             origin="plugin",
             rank=rank,
         )
+    elif not inquiry.is_probed:
+        evidence = (f"Against the same IR on the CPU in f32: {gap}, which no setting explains.",)
+        summary, advice = f"{inquiry.subject.device} gives other values than the CPU", "Report it with `ovdebug env`."
+        yield Finding("unknown", summary, evidence, advice, origin="plugin", rank=Rank.SYMPTOM)
     else:
         evidence = (f"As you run it: {gap}, which no setting explains.", f"With every layer an output: {floor}.")
         advice = "Extra outputs undo fusions and buffer reuse, so suspect those. Report it with `ovdebug env`."

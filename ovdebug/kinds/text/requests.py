@@ -1,5 +1,6 @@
 """A workload as single requests: one for each sequence, with its whole prompt and the settings in force."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -11,7 +12,7 @@ from ovdebug.experiments.describing import KEPT, defaults
 from ovdebug.experiments.pipelines import SCORES
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.runners.pipelines.conversation import Conversation
-from ovdebug.runners.prompts import non_greedy
+from ovdebug.runners.prompts import NEUTRAL, non_greedy
 from ovdebug.tokens.chat import Prompt
 from ovdebug.traces.trace import Trace
 
@@ -23,6 +24,10 @@ SPECULATION = (
     "branching_factor",
     "tree_depth",
 )
+# What changes a beam's score, or a reply's shape, beyond the settings that choose tokens.
+# As a keyword, GenAI takes no number as large as its own default for no_repeat_ngram_size.
+SHAPING = {"num_beam_groups": 1, "diversity_penalty": 0.0, "no_repeat_ngram_size": sys.maxsize, "echo": False}
+GREEDY = NEUTRAL | SHAPING | {"num_return_sequences": 1}
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,10 @@ _COPIED_BELOW = 1 << 20
 _SETTINGS = (".xml", ".json", ".jinja")
 
 
-def shadow_of(folder: Path) -> Path:
-    """Return a new folder with the same files, in which every XML is a copy. The caller removes it."""
-    files = [path for path in folder.iterdir() if path.is_file() and path.suffix in (".bin", *_SETTINGS)]
+def shadow_of(folder: Path, stem: str | None = None) -> Path:
+    """Return a new folder with the same files, or those of one `stem`. Every XML is a copy. The caller removes it."""
+    files = [path for path in folder.iterdir() if path.is_file() and path.suffix.lower() in (".bin", *_SETTINGS)]
+    files = [path for path in files if stem in (None, path.stem)]
     failure = None
     # A hard link needs no privilege on Windows, but cannot cross drives. Then the twin goes beside the original.
     for parent in (None, folder.resolve().parent):
@@ -38,7 +39,7 @@ def remove(shadow: Path) -> None:
 
 
 def _mirror(source: Path, target: Path) -> None:
-    if target.suffix != ".xml":
+    if target.suffix.lower() != ".xml":
         if link(source, target):
             return
         if target.suffix == ".bin" and "tokenizer" not in target.name and source.stat().st_size >= _COPIED_BELOW:

@@ -11,7 +11,7 @@ from ovdebug.graph.inline import Switchboard
 from ovdebug.graph.ir import Graph, Port
 from ovdebug.graph.language import head_path
 from ovdebug.graph.layers import Layer, Point, find_layers, group
-from ovdebug.graph.xml_taps import End, XmlModel
+from ovdebug.graph.xml_model import End, XmlModel
 from ovdebug.models.exports import read_json
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.pipelines.batches import PAGED_INPUTS, PaddedTracker, PagedTracker, Slot, Tracker

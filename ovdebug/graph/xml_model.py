@@ -1,4 +1,4 @@
-"""Adding taps to an IR's XML. GenAI reads models from files, and this way the weights file needs no change."""
+"""Editing an IR's XML. GenAI reads models from files, and this way the weights file needs no change."""
 
 import copy
 import xml.etree.ElementTree as ET
@@ -65,6 +65,30 @@ class XmlModel:
         self._layers.remove(layer)
         self._layers.insert(0, layer)
 
+    def add_last_result(self, source: End, name: str) -> None:
+        layer = self._add_layer("Result", "opset1", name)
+        ET.SubElement(layer, "input").append(_port_like(source[1], 0))
+        source[1].set("names", source[1].get("names") or name)
+        self._connect(source, layer, 0)
+
+    def add_copy(self, source: End, name: str) -> None:
+        """Give a port's readers the maximum of it and itself, which no plugin sees through."""
+        layer = self._add_layer("Maximum", "opset1", name, auto_broadcast="numpy")
+        ET.SubElement(layer, "input").extend(_port_like(source[1], number) for number in (0, 1))
+        ET.SubElement(layer, "output").append(output := _port_like(source[1], 2))
+        self._redirect(source, (layer, output))
+        for number in (0, 1):
+            self._connect(source, layer, number)
+
+    def keep_precise(self, node: Node) -> None:
+        """Mark an op as one that plugins leave in f32."""
+        marks = _child(self._layer(node), "rt_info")
+        if marks.find("attribute[@name='precise']") is None:
+            ET.SubElement(marks, "attribute", name="precise", version="0")
+
+    def set_runtime_option(self, name: str, value: str) -> None:
+        _child(_child(_child(self._tree.getroot(), "rt_info"), "runtime_options"), name).set("value", value)
+
     def write(self, path: Path) -> None:
         self._tree.write(path, encoding="utf-8", xml_declaration=True)
 
@@ -103,6 +127,11 @@ class XmlModel:
             edge.attrib.update({"from-layer": new_key[0], "from-port": new_key[1]})
             self._leaving[old_key].remove(edge)
             self._leaving[new_key].append(edge)
+
+
+def _child(parent: ET.Element, tag: str) -> ET.Element:
+    found = parent.find(tag)
+    return ET.SubElement(parent, tag) if found is None else found
 
 
 def _port_like(port: ET.Element, number: int) -> ET.Element:

@@ -1,0 +1,138 @@
+"""The whole search on one input: a region, its faulty ops, their kernels, and a cure."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from ovdebug.checks.precision import SCALE
+from ovdebug.diagnosis.inquiry import BACKEND, Inquiry
+from ovdebug.diagnosis.kernels import cures
+from ovdebug.diagnosis.kernels.faults import Fault, Kind, isolate
+from ovdebug.diagnosis.kernels.isolation import Isolation
+from ovdebug.diagnosis.kernels.jobs import find_kernels, find_peaks
+from ovdebug.diagnosis.kernels.regions import Cutter, Region
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import IR, Setup
+from ovdebug.graph.edits import Edit, write_edited
+from ovdebug.graph.extraction import Parts
+from ovdebug.graph.ir import Graph, Node
+from ovdebug.kinds.gap import Gap
+from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, unquantised
+from ovdebug.runners.kernels import Kernel
+
+# Each edit that is tried costs a compile of the whole model.
+_MOST_BOUNDARIES = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Cure:
+    """An edit, the `model` that has it, its `gap` on the device, and that of the control."""
+
+    edit: Edit
+    model: str
+    gap: Gap
+    control: Gap
+    proof: Proof
+
+
+@dataclass(frozen=True, eq=False)
+class Location:
+    """Without a `fault`, the region's ops are right when they run alone. `gap` is the untouched model's."""
+
+    gap: Gap
+    region: Region
+    ops: list[Node]
+    kernels: list[Kernel]
+    isolation: Isolation
+    fault: Fault | None
+    cure: Cure | None
+
+
+class Search:
+    """The `inquiry` expects the same IR's outputs on the CPU in f32, and its subject quantises nothing at run time."""
+
+    def __init__(self, inquiry: Inquiry) -> None:
+        self._inquiry, self._lab, subject = inquiry, inquiry.lab, inquiry.subject
+        self._parts, self._models = Parts(Graph.read(Path(subject.model))), dict[Edit, str]()
+        own = subject.changed(**dict.fromkeys((*PIPELINE_PROPERTIES, "CACHE_DIR")))
+        paged = "PA" if inquiry.run.backend == "PA" else None
+        self._probe = replace(own, kind=inquiry.example.probe_kind, cuts=()).changed(**{BACKEND: paged})
+        # A part has none of the model's runtime options, so it is given what they came to.
+        scale = inquiry.run.properties.get(SCALE, "0")
+        self._device = replace(own, kind=IR).changed(
+            **unquantised(own.device, own.properties), **({SCALE: scale} if float(scale) > 0 else {})
+        )
+        first_wrong = int((inquiry.gap.distances > inquiry.agreement).argmax())
+        self._passes = [one for one in inquiry.example.passes if inquiry.gap.kl is None or one.step <= first_wrong]
+
+    def locate(self) -> Location | None:
+        inquiry, parts = self._inquiry, self._parts
+        example = inquiry.example if inquiry.is_self else inquiry.example.against_itself(self._lab, self._probe.model)
+        cutter = Cutter(self._lab, parts, self._probe, example, inquiry.gap, inquiry.agreement)
+        region = cutter.by_blocks()
+        if not region.ops:
+            return None
+        isolation = Isolation(self._lab, parts, self._device, inquiry.precision, self._passes, region.ops, region.ends)
+        if fault := isolate(isolation):
+            ops = sorted({*fault.ops, *(node for more in fault.further for node in more)}, key=lambda node: node.index)
+            kernels = self._kernels(ops) or [one for one in fault.outcome.kernels if _runs_any(one, ops)]
+            return Location(inquiry.gap, region, ops, kernels, isolation, fault, self._cure(region, isolation, fault))
+        found = cutter.by_modules(region) or region
+        if found.proof is None or not (found.stage and (found.stage.suspects or found.stage.survey.non_finite)):
+            return None
+        return Location(inquiry.gap, found, found.ops, self._kernels(found.ops), isolation, None, None)
+
+    def _kernels(self, ops: list[Node]) -> list[Kernel]:
+        """Return those of the untouched model, which may not be the ones that the ops get alone."""
+        every = self._lab.compute("Asking which kernels run", find_kernels, self._probe, self._passes)
+        return [kernel for kernel in every if _runs_any(kernel, ops)]
+
+    def _cure(self, region: Region, isolation: Isolation, fault: Fault) -> Cure | None:
+        inquiry = self._inquiry
+        try:
+            for edit in dict.fromkeys(self._edits(region, isolation, fault)):
+                if (gap := self._gap_with(edit)) is None or inquiry.excess(gap) > 1:
+                    continue
+                innocent = cures.control_of(self._parts, edit, fault)
+                control = (innocent and self._gap_with(innocent)) or inquiry.example.gap(inquiry.repeated)
+                other = "the same for innocent ops" if innocent else "running it again"
+                proof = Proof(str(edit), other, *map(inquiry.excess, (inquiry.gap, gap, control)), 1.0)
+                return Cure(edit, self._edited(edit), gap, control, proof)
+        except OvdebugError as error:
+            inquiry.notes.append(f"No edit of the model could be tried. {error}")
+        return None
+
+    def _edits(self, region: Region, isolation: Isolation, fault: Fault) -> Iterator[Edit]:
+        parts = self._parts
+        if fault.kind == Kind.OVERFLOW:
+            in_f32 = Setup(IR, self._probe.model, "CPU", FULL_PRECISION)
+            peaks = self._lab.compute("Measuring every value's range", find_peaks, in_f32, self._inquiry.example.passes)
+            yield from cures.against_overflow(parts, fault, peaks)
+            return
+        # Other precisions can hide a faulty kernel by chance, so where ops meet, a boundary is tried first.
+        for edit in islice(cures.boundaries(isolation, fault, self._edited), _MOST_BOUNDARIES):
+            yield from cures.widened(parts, edit, region.alike)
+        for edit in cures.against_rounding(parts, fault):
+            yield from cures.widened(parts, edit, region.alike)
+
+    def _gap_with(self, edit: Edit) -> Gap | None:
+        """Return None where the edited model does not run."""
+        example, setup = self._inquiry.example, replace(self._inquiry.subject, model=self._edited(edit))
+        try:
+            outputs, run = example.measure(self._lab, setup, f"Trying {edit}")
+        except OvdebugError:
+            return None
+        return example.gap(outputs) if run.backend == self._inquiry.run.backend else None
+
+    def _edited(self, edit: Edit) -> str:
+        if edit not in self._models:
+            xml = self._lab.twin(Path(self._probe.model), alone=self._inquiry.gap.kl is None)
+            write_edited(self._parts, edit, xml)
+            self._models[edit] = str(xml)
+        return self._models[edit]
+
+
+def _runs_any(kernel: Kernel, ops: list[Node]) -> bool:
+    return any(node.name in kernel.ops for node in ops)

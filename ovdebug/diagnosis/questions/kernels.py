@@ -1,0 +1,153 @@
+"""Which ops does the plugin compute wrongly? Asked once the untouched model is wrong, and no setting says why."""
+
+from collections import Counter
+from dataclasses import replace
+
+from ovdebug.checks.precision import F16_MAX, PRECISION
+from ovdebug.diagnosis.findings import Finding, Op, Rank
+from ovdebug.diagnosis.inquiry import Inquiry
+from ovdebug.diagnosis.kernels.faults import Fault, Kind
+from ovdebug.diagnosis.kernels.search import Location, Search
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.graph.edits import short_name
+from ovdebug.graph.ir import common_module
+from ovdebug.runners.devices import is_npu
+from ovdebug.text import counted, joined, listing
+
+_REPORT = "Write a reproducer with --reproducer DIR, and report it to OpenVINO."
+_NAMED_TYPES = 4
+
+
+def ask(inquiry: Inquiry) -> tuple[Finding, Location] | None:
+    """Put a finding that names the ops in the place of those that only say that the plugin is at fault."""
+    vague = [finding for finding in inquiry.findings if _is_vague(inquiry, finding)]
+    # An NPU's language model cannot be taken apart, and emulation has no kernels.
+    is_whole = inquiry.subject.emulate or (is_npu(inquiry.subject.device) and inquiry.gap.kl is not None)
+    if not vague or is_whole or not inquiry.example.gap(inquiry.outputs_in_f32).finite:
+        return None
+    own = inquiry.against_the_same_weights().unquantised()
+    if own.excess(own.gap) <= 1 or (location := Search(own).locate()) is None:
+        return None
+    if (stage := location.region.stage) and not inquiry.is_probed:
+        inquiry.stages.append(stage)
+    finding = _finding(own, location)
+    replaced = [one for one in vague if finding.confirmed or not one.confirmed]
+    inquiry.findings[:] = [one for one in inquiry.findings if one not in replaced]
+    inquiry.findings.append(finding := _with_workarounds(finding, replaced))
+    return finding, location
+
+
+def _is_vague(inquiry: Inquiry, finding: Finding) -> bool:
+    if finding.origin != "plugin" or finding.rank == Rank.RISK:
+        return False
+    if finding.cause == "runtime-setting":
+        # Where every layer was measured and none stands out, the precision's cost is spread over all of them.
+        return finding.setting == PRECISION and (not inquiry.is_probed or inquiry.found("layer"))
+    return finding.cause in ("layer", "overflow", "state", "unknown")
+
+
+def _finding(inquiry: Inquiry, location: Location) -> Finding:
+    fault, cure, ops = location.fault, location.cure, location.ops
+    device, has_modules = inquiry.subject.device, location.isolation.parts.graph.has_modules
+    named = [fault.over.node] if fault and fault.kind == Kind.OVERFLOW and fault.over and fault.over.node in ops else ops
+    module = common_module(node.module for node in named if node.module is not None) if has_modules else ""
+    evidence = [
+        f"Untouched, on {device} in {inquiry.precision}, against the same IR on the CPU in f32: {location.gap}.",
+        *location.region.evidence,
+        *(_of_the_fault(location, fault) if fault else [_NOT_ALONE]),
+        *_of_the_kernels(location),
+    ]
+    if cure:
+        evidence.append(f"With {cure.edit}, and no other change: {cure.gap}. With {cure.proof.control}: {cure.control}.")
+    is_overflow = fault is not None and fault.kind == Kind.OVERFLOW
+    kernels = dict.fromkeys(kernel.name for kernel in location.kernels if kernel.name)
+    advice = "" if is_overflow else _REPORT
+    return Finding(
+        "overflow" if is_overflow else "layer",
+        _summary(location, module, device),
+        tuple(evidence),
+        f"--fix DIR writes a copy of the model with that edit. {advice}".strip() if cure else advice,
+        proof=_proof(location),
+        layer=module or named[-1].name,
+        setting=PRECISION if fault and fault.is_right_in_f32 else None,
+        origin="plugin",
+        op=tuple(Op(node.name, node.type) for node in ops),
+        kernel=", ".join(kernels) or None,
+        fused=tuple(name for kernel in location.kernels if len(kernel.ops) > 1 for name in kernel.ops) or None,
+        fix=cure.edit.data if cure else None,
+        rank=Rank.BLOCKING if is_overflow else Rank.LAYER,
+    )
+
+
+_NOT_ALONE = "Taken out of the model, with plain attention, these ops are right. So they were not narrowed down further."
+
+
+def _summary(location: Location, module: str, device: str) -> str:
+    fault, ops = location.fault, location.ops
+    types = Counter(node.type for node in ops)
+    if fault is None or len(types) > _NAMED_TYPES:
+        subject, one = (module, True) if module else (counted(len(ops), "op"), False)
+    else:
+        subject = joined([kind if count == 1 else f"{count} {kind} ops" for kind, count in types.items()])
+        subject, one = subject + f" in {module}" * bool(module), len(ops) == 1
+    s, together = "s" * one, "" if one else "together "
+    what = {
+        Kind.OVERFLOW: f"overflow{s} f16",
+        Kind.UNSTEADY: f"give{s} other values in every run",
+        Kind.NOT_FINITE: f"give{s} NaN or Inf from values that are in range",
+        Kind.WRONG: f"{together}give{s} wrong values",
+    }
+    return f"{subject} {what[fault.kind if fault else Kind.WRONG]} on {device}"
+
+
+def _of_the_fault(location: Location, fault: Fault) -> list[str]:
+    region, names = location.isolation, listing([short_name(node.name) for node in fault.ops], 8)
+    lines = [f"Alone, on the CPU's values: {names}, with {fault.outcome.gap}."]
+    lines[0] += " No op can be left out." * (len(fault.ops) > 1)
+    if fault.further:
+        lines.append(f"So are {listing([short_name(node.name) for ops in fault.further for node in ops])}.")
+    if fault.over:
+        what = f"{short_name(fault.over.node.name)} reaches {region.peak(fault.over):,.0f}"
+        lines.append(f"In f32, {what}; f16 ends at {F16_MAX:,.0f}.")
+    elif not fault.outcome.gap.finite:
+        ports = [*region.parts.inputs(fault.outcome.part), *(port for node in fault.ops for port in node.outputs)]
+        lines.append(f"It is no overflow of these values, which reach {max(map(region.peak, ports)):.3g}.")
+    if fault.again:
+        lines.append("A second run gives other values, as memory does that nobody wrote, or a race.")
+    if fault.in_f32 is not None:
+        lines.append(f"On the same device in f32 they are {'right' if fault.is_right_in_f32 else 'wrong too'}.")
+    return lines
+
+
+def _of_the_kernels(location: Location) -> list[str]:
+    said = []
+    for kernel in location.kernels:
+        names = joined([*map(short_name, kernel.ops)])
+        how = "only a view" if kernel.name is None else f"{'fused into ' * (len(kernel.ops) > 1)}{kernel.name}"
+        said.append(f"{names}: {how}")
+    return [f"Kernels: {'; '.join(said[:6])}{'; and more' * (len(said) > 6)}."] if said else []
+
+
+def _proof(location: Location) -> Proof | None:
+    """An edit that cures the untouched model is the best. Else the region must be at fault, and in it these ops."""
+    if location.cure and location.cure.proof.holds:
+        return location.cure.proof
+    region, fault = location.region, location.fault
+    is_whole = region.stage is None and {*region.ops} == {*location.isolation.parts.behind(region.ends)}
+    if fault is None or not (is_whole or (region.proof and region.proof.holds)):
+        return region.proof
+    return fault.proof
+
+
+def _with_workarounds(finding: Finding, replaced: list[Finding]) -> Finding:
+    """A setting that was shown to cure the fault is still a way round it."""
+    known = [one for one in replaced if one.confirmed and one.fix and "properties" in one.fix]
+    ways = [f"{key}={value}" for one in known for key, value in (one.fix or {})["properties"].items()]
+    if not ways:
+        return replace(finding, advice=finding.advice or "Rescale the weights so that this value fits.")
+    return replace(
+        finding,
+        advice=f"Pass {' or '.join(dict.fromkeys(ways))}. {'Or: ' * bool(finding.fix)}{finding.advice}".strip(),
+        setting=finding.setting or known[0].setting,
+        fix=finding.fix or known[0].fix,
+    )

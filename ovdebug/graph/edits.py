@@ -1,0 +1,60 @@
+"""Edits that change how a plugin compiles a model, and not what the model means. They touch the XML alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from ovdebug.checks.precision import SCALE
+from ovdebug.graph.extraction import OURS, Parts
+from ovdebug.graph.xml_model import XmlModel
+from ovdebug.text import counted, listing
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`ops` are labels. They stay in "f32", or their values become an "output" or pass through a "copy".
+
+    A "scale" has a `factor` instead, by which the plugin divides activations.
+    """
+
+    kind: Literal["f32", "output", "copy", "scale"]
+    ops: tuple[str, ...] = ()
+    factor: float = 1.0
+
+    @property
+    def data(self) -> dict[str, Any]:
+        return {"edit": self.kind, **({"factor": self.factor} if self.kind == "scale" else {"ops": list(self.ops)})}
+
+    @classmethod
+    def of(cls, data: dict[str, Any]) -> "Edit":
+        return cls(data["edit"], tuple(data.get("ops", ())), data.get("factor", 1.0))
+
+    def __str__(self) -> str:
+        if self.kind == "scale":
+            return f"scaling the activations by {self.factor:g}"
+        if self.kind == "f32":
+            return f"keeping {counted(len(self.ops), 'op')} in f32"
+        what = "an extra output" if self.kind == "output" else "a copy"
+        return f"{what} behind {listing([short_name(label) for label in self.ops], 2)}"
+
+
+def short_name(name: str) -> str:
+    """Return an op's name without what tracing puts into every one."""
+    module, *_, last = name.split("/") if "/" in name else ("", name)
+    return f"{module.removeprefix('__module.')}/{last}" if module.startswith("__module") else name
+
+
+def write_edited(parts: Parts, edit: Edit, path: Path) -> None:
+    """Write the edited XML, which reads the same weights file."""
+    assert parts.graph.path is not None
+    xml = XmlModel(parts.graph.path)
+    if edit.kind == "scale":
+        xml.set_runtime_option(SCALE, str(edit.factor))
+    for number, node in enumerate(parts.nodes[label] for label in edit.ops):
+        if edit.kind == "f32":
+            xml.keep_precise(node)
+            continue
+        for port in filter(lambda port: port.readers, node.outputs):
+            add = xml.add_last_result if edit.kind == "output" else xml.add_copy
+            add(xml.end(port), f"{OURS}boundary.{number}.{port.number}")
+    xml.write(path)
