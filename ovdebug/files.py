@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -40,6 +41,35 @@ def replacing(path: StrPath) -> Iterator[Path]:
     except OSError as error:
         raise OvdebugError(
             f"Cannot write {target}: {error.strerror or error}. Free some space or choose another place."
+        ) from error
+
+
+def check_new_folder(folder: Path, purpose: str) -> None:
+    """Refuse, before any work is done, a folder that `new_folder` could not make."""
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise OvdebugError(f"{folder} exists and is not empty. Give a new folder for {purpose}.")
+    parent = next(one for one in folder.absolute().parents if one.exists())
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise OvdebugError(f"Cannot make {folder}, since nothing can be written in {parent}. Choose another place.")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Yield a draft that becomes `folder`, which may be there but empty, only when the block succeeds."""
+    folder = folder.resolve()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
+            (draft := Path(scratch, "draft")).mkdir()
+            yield draft
+            if folder.is_dir():
+                for path in draft.iterdir():
+                    path.rename(folder / path.name)
+            else:
+                draft.rename(folder)
+    except OSError as error:
+        raise OvdebugError(
+            f"Cannot write {folder}: {error.strerror or error}. Free some space or choose another place."
         ) from error
 
 

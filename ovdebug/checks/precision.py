@@ -73,3 +73,5 @@ AGREEMENT = output_limit(LEAST_NOISE)
 F32_AGREEMENT = 8192 * unit("f32")
 # The same sum where its errors add as a random walk, as they do in a layer whose siblings show no worse.
 F32_TYPICAL = SIGMAS * math.sqrt(8192) * unit("f32")
+# A GPU's kernels also keep their sums in f16, and so round at every term. It may then stray as far as bf16 does.
+SUMMED_IN_F16 = output_limit(unit("bf16"))

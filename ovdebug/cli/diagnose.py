@@ -37,7 +37,10 @@ Generation = Annotated[
 ]
 Sweep = Annotated[str | None, typer.Option(metavar="LENGTHS", help="Stretch the prompt to these lengths: 64,256,1024.")]
 Reproducer = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Write a faulty layer, its inputs and a script for a bug report.")
+    Path | None, typer.Option(metavar="DIR", help="Write the faulty ops, their inputs, a script and a bug report.")
+]
+Private = Annotated[
+    bool, typer.Option("--private", help="Keep prompts, values and weights out of a reproducer or a bundle.")
 ]
 
 
@@ -61,6 +64,9 @@ def diagnose(
     generation: Generation = None,
     sweep: Sweep = None,
     reproducer: Reproducer = None,
+    fix: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write a copy of the model that is right on the device.")
+    ] = None,
     portable: options.Portable = False,
     emulate: options.Emulate = None,
     partial: options.Partial = False,
@@ -69,7 +75,7 @@ def diagnose(
     bundle: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write one ZIP file, to be diagnosed on another machine.")
     ] = None,
-    private: Annotated[bool, typer.Option("--private", help="Keep prompts and values out of the bundle.")] = False,
+    private: Private = False,
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
@@ -110,6 +116,7 @@ def bisect(
     generation: Generation = None,
     sweep: Sweep = None,
     reproducer: Reproducer = None,
+    private: Private = False,
     portable: options.Portable = False,
     partial: options.Partial = False,
     html: options.Html = None,

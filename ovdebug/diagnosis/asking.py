@@ -10,7 +10,7 @@ from ovdebug.cases.folder import is_case
 from ovdebug.errors import OvdebugError, caveats
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.lab import Lab
-from ovdebug.files import StrPath
+from ovdebug.files import StrPath, check_new_folder
 from ovdebug.models.exports import Export
 from ovdebug.releases.release import Release
 from ovdebug.traces.layout import is_trace
@@ -39,6 +39,7 @@ class Asking:
     moved_model: StrPath | None = None
     sweep: Sequence[int] = ()
     reproducer: StrPath | None = None
+    private: bool = False
     portable: bool = False
     emulate: str | None = None
     weights: str | None = None
@@ -58,6 +59,8 @@ class Asking:
         asks = any((self.prompt, self.batch, self.sweep, self.generation, *given))
         if (self.max_new_tokens is not None and self.max_new_tokens < 1) or any(length < 1 for length in self.sweep):
             raise OvdebugError("max_new_tokens and the lengths of a sweep must be 1 or more.")
+        if self.reproducer is not None:
+            check_new_folder(Path(self.reproducer), "the reproducer")
         if self.is_received:
             running = (self.inputs, self.device, self.properties, self.emulate, self.reproducer, self.call is not None)
             if asks or any(running):
@@ -90,10 +93,12 @@ class Asking:
     def put_to(self, lab: Lab, release: Release | None) -> "Job":
         """Run the diagnosis. This process loads OpenVINO only now, while a worker that was started does the same."""
         from ovdebug.diagnosis.job import Job
+        from ovdebug.diagnosis.reporting import Reporter
 
         lab.warnings = []
+        reporter = None if self.reproducer is None else Reporter(lab, Path(self.reproducer), self.private)
         with caveats() as warned:
-            job = Job(lab, self.model, self.reference, self.max_new_tokens, self.portable, self.reproducer, release)
+            job = Job(lab, self.model, self.reference, self.max_new_tokens, self.portable, reporter, release)
             try:
                 self._run(job)
             except WorkerDied as death:

@@ -10,7 +10,7 @@ from ovdebug.diagnosis.bundles.archive import check_target
 from ovdebug.diagnosis.findings import Diagnosis
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.lab import open_lab
-from ovdebug.files import StrPath
+from ovdebug.files import StrPath, check_new_folder
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
 from ovdebug.releases.choosing import choose_release
@@ -34,6 +34,7 @@ def diagnose(
     moved_model: StrPath | None = None,
     sweep: Sequence[int] = (),
     reproducer: StrPath | None = None,
+    fix: StrPath | None = None,
     portable: bool = False,
     emulate: str | None = None,
     weights: str | None = None,
@@ -55,11 +56,12 @@ def diagnose(
 
     `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's source where the
     model is an id, else the same IR on the CPU at full precision. `device` is the CPU, or the case's. `reproducer` is
-    a folder for a faulty layer's bug report. `max_new_tokens` is 32, or the steps of a shorter trace. `partial` accepts
-    a reference that lacks steps, outputs or all layers. Other keywords are the pipeline's properties.
+    a folder for a bug report, and `fix` one for a mended copy of the model. `max_new_tokens` is 32, or the steps of a
+    shorter trace. `partial` accepts a reference that lacks steps, outputs or all layers. Other keywords are the
+    pipeline's properties.
 
     The subject runs under the installed OpenVINO, under a `release` such as "2025.2", or under another `python`.
-    `bundle` is a file to write for another machine, which if `private` has neither prompts nor values.
+    `bundle` is a file to write for another machine. If `private`, neither it nor a reproducer has prompts or values.
     """
     asking = Asking(
         model,
@@ -77,16 +79,19 @@ def diagnose(
         moved_model=moved_model,
         sweep=sweep,
         reproducer=reproducer,
+        private=private,
         portable=portable,
         emulate=emulate,
         weights=weights,
         partial=partial,
         properties=properties,
     )
-    if private and bundle is None:
-        raise OvdebugError("--private applies to a bundle. Add --bundle FILE.")
-    if asking.is_received and (release or python or bundle):
-        raise OvdebugError(f"{model} is a run that is over. Leave --release, --python and --bundle out.")
+    if private and bundle is None and reproducer is None:
+        raise OvdebugError("--private applies to a bundle or a reproducer. Add --bundle FILE or --reproducer DIR.")
+    if asking.is_received and (release or python or bundle or fix):
+        raise OvdebugError(f"{model} is a run that is over. Leave --release, --python, --bundle and --fix out.")
+    if fix is not None:
+        _check_fix(Path(fix), reproducer)
     if bundle is not None:
         check_target(Path(bundle))
     is_elsewhere = asking.is_received or release is not None or python is not None
@@ -98,8 +103,18 @@ def diagnose(
             return diagnose_received(lab, asking)
         job = asking.put_to(lab, choose_release(release, python, not inputs, lab.progress))
         result = job.result(partial)
+        if fix is not None:
+            from ovdebug.diagnosis.mending import mend
+
+            result = mend(lab, job, result, Path(fix))
         if bundle is None:
             return result
         from ovdebug.diagnosis.bundles.sending import send
 
         return replace(result, bundled=send(lab, job.shown(result), result, Path(bundle), private))
+
+
+def _check_fix(folder: Path, reproducer: StrPath | None) -> None:
+    check_new_folder(folder, "the mended model")
+    if reproducer is not None and Path(reproducer).resolve().is_relative_to(folder.resolve()):
+        raise OvdebugError(f"The reproducer would lie in {folder}, the mended model. Give each its own folder.")

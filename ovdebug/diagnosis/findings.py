@@ -165,6 +165,20 @@ class Trial:
     call: int | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Mended:
+    """A copy of the model in `folder`, with the edit in `fix`. `slowdown` is its time over the original's, if known."""
+
+    folder: str
+    fix: dict[str, Any] = field(hash=False)
+    summary: str
+    evidence: tuple[str, ...]
+    slowdown: float | None
+
+    def __str__(self) -> str:
+        return "\n".join(map(visible, [f"mended: {self.summary}", *(f"  - {line}" for line in self.evidence)]))
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Diagnosis(Displayed):
     """The findings, most important first, and what they rest on. Of several prompts it shows the most telling.
@@ -203,6 +217,7 @@ class Diagnosis(Displayed):
     release: str | None = None
     # What the bundle holds, where one was written.
     bundled: tuple[str, ...] = ()
+    mended: Mended | None = None
     steps: tuple[StepDetail, ...] = field(default=(), repr=False)
     layers: tuple[LayerDetail, ...] = field(default=(), repr=False)
 
@@ -239,7 +254,8 @@ class Diagnosis(Displayed):
 
     def __str__(self) -> str:
         bill = [self.clean_bill, f"checked: {self.extent}", f"not checked: {self.beyond}"]
+        mended = [str(self.mended)] if self.mended else []
         notes = [visible(f"note: {note}") for note in self.notes]
-        return "\n".join([*(map(str, self.findings) if self.findings else bill), *notes])
+        return "\n".join([*(map(str, self.findings) if self.findings else bill), *mended, *notes])
 
     __repr__ = __str__

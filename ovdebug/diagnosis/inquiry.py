@@ -71,6 +71,8 @@ class Inquiry:
     gaps: list[str] = field(default_factory=list)
     # Distances from the IR in f32 that an experiment has shown to be a default's rounding.
     accepted: list[float] = field(default_factory=list)
+    # The same for a device's own arithmetic, with nothing quantised.
+    summed: list[float] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.gap = self.example.gap(self.outputs)
@@ -94,7 +96,8 @@ class Inquiry:
     @property
     def agreement(self) -> float:
         """How far the subject's arithmetic takes the outputs, and the reference's own."""
-        return max([output_limit(noise([self.precision])), *(stage.agreement for stage in self.stages)])
+        measured = [*(stage.agreement for stage in self.stages), *(CLEARLY_MORE * one for one in self.summed)]
+        return max([output_limit(noise([self.precision])), *measured])
 
     @property
     def allowance(self) -> float:
@@ -282,7 +285,7 @@ class TextInquiry(Inquiry):
         return self.plainest.answer(self.request, **settings).tokens or []
 
     def in_the_pipeline(self, setup: Setup) -> tuple[bool, str] | None:
-        """The untapped pipeline must take the tokens that the stepper ranks first, as far as both have read the same."""
+        """The untapped pipeline must take the tokens that the stepper ranks first, while both have read the same."""
         if self.plainest.tapped:
             return None
         example, own = self.example, self.plainest.pipeline

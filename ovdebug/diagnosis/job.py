@@ -11,9 +11,9 @@ from ovdebug.diagnosis.bundles.sending import Sent
 from ovdebug.diagnosis.calls.padding import ask_of_batching
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
 from ovdebug.diagnosis.ladder import Ladder
-from ovdebug.diagnosis.layers.reproducer import check_folder
 from ovdebug.diagnosis.merging import concluded, merged
 from ovdebug.diagnosis.plain import diagnose_plain, plain_inputs
+from ovdebug.diagnosis.reporting import Reporter
 from ovdebug.diagnosis.subjects import TextSubject, as_prompts, case_subjects, describe_properties, prompt_workload
 from ovdebug.diagnosis.sweep import stretch
 from ovdebug.diagnosis.text import TextDiagnoser
@@ -52,17 +52,15 @@ class Job:
         reference: Trace | Export | StrPath | None,
         steps: int | None,
         portable: bool,
-        reproducer: StrPath | None,
+        reporter: Reporter | None,
         release: Release | None,
     ) -> None:
-        if reproducer is not None:
-            check_folder(Path(reproducer))
         self._lab, self._model, self._portable, self._release = lab, model, portable, release
         self._reference = None if reference is None else resolve_reference(reference)
         # Unless told how far to go, go as far as a trace does.
         recorded = self._reference.steps[-1] + 1 if isinstance(self._reference, Trace) else _STEPS
         self._steps = min(recorded, _STEPS) if steps is None else steps
-        self._ladder = Ladder(None if reproducer is None else Path(reproducer))
+        self._ladder = Ladder(reporter)
         self._describe = Describer(lab.kept)
         name = model.name if isinstance(model, Export) else str(model)
         self._blank = Diagnosis(name, "none was reached", "", None, "", (), versions=versions())
@@ -73,6 +71,8 @@ class Job:
         self._calls_checked: int | None = None
         # What each of the results is of, by its call and its prompt. None is for whatever was begun last.
         self._sent: dict[tuple[int | None, str] | None, Sent] = {}
+        # Every subject so far, by its IR.
+        self._subjects: list[tuple[str, TextSubject | Sent]] = []
 
     def setup(
         self, device: str | None, properties: Mapping[str, Any], emulate: str | None, weights: str | None
@@ -151,8 +151,29 @@ class Job:
         self._blank = replace(self._blank, reference=describe_reference(reference))
         setup, graph = replace(setup, kind=IR), Graph.read(Path(setup.model))
         feed = plain_inputs(graph, inputs)
-        self._begin(Sent(setup, setup.model, inputs=feed))
+        self._begin(sent := Sent(setup, setup.model, inputs=feed))
+        self._subjects.append((sent.model, sent))
         self._results.append(diagnose_plain(self._lab, setup, graph, reference, feed, self._ladder, self._blank))
+
+    def again(self, model: str, edited: Path) -> Diagnosis:
+        """Put all that was asked of one IR to an edited copy of it."""
+        job = Job(self._lab, edited, self._reference, self._steps, self._portable, None, self._release)
+        try:
+            for subject in (subject for own, subject in self._subjects if own == model):
+                setup = replace(subject.setup, model=str(edited))
+                if isinstance(subject, Sent):
+                    job.of_inputs(setup, subject.inputs or {})
+                elif diagnoser := job._diagnoser(setup, str(edited), None):
+                    diagnoser.diagnose(replace(subject, setup=setup, is_exact=False))
+        except WorkerDied as death:
+            job.note_crash(death)
+        return job.result(partial=True)
+
+    def sent(self, finding: Finding) -> Sent:
+        """Return what a finding of this job's result is of."""
+        same = (one for one in self._results if any(other.fix == finding.fix for other in one.findings))
+        result = next((one for one in same if one.call == finding.call), self._results[0])
+        return replace(self._sent.get((result.call, result.prompt), self._sent[None]), reply=result.expected)
 
     def note_crash(self, death: WorkerDied) -> None:
         """Of a run that is not the user's calls, for which there is a search."""
@@ -164,8 +185,13 @@ class Job:
         self._unchecked.append("Nothing after the crash was checked.")
 
     def result(self, partial: bool) -> Diagnosis:
+        """Conclude, and write the report that was asked for."""
+        result, reporter = self._concluded(partial), self._ladder.reporter
+        return replace(result, notes=(*result.notes, *reporter.report(result, self._release))) if reporter else result
+
+    def _concluded(self, partial: bool) -> Diagnosis:
         result, lab = concluded(merged(self._results), self._unchecked, partial), self._lab
-        notes = dict.fromkeys([*result.notes, *self._ladder.notes, *lab.warnings, *([_KEPT] if lab.kept else [])])
+        notes = dict.fromkeys([*result.notes, *lab.warnings, *([_KEPT] if lab.kept else [])])
         trials = tuple(self._trials) or result.trials
         result = replace(result, notes=tuple(notes), trials=trials, calls_checked=self._calls_checked)
         if self._release is None:
@@ -216,6 +242,7 @@ class Job:
 
     def _diagnose(self, diagnoser: TextDiagnoser, subject: TextSubject, calls: Path | Workload) -> None:
         self._sent[None] = sent = Sent(subject.setup, diagnoser.plainest.pipeline.model, calls)
+        self._subjects.append((sent.model, subject))
         diagnoser.diagnose(subject)
         self._sent |= {key: replace(sent, request=request) for key, request in diagnoser.shown.items()}
 

@@ -1,28 +1,21 @@
 """Climbing from the reference to the plainest run, for any kind of model."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ovdebug.diagnosis import details
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis
 from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
 from ovdebug.diagnosis.kernels.regions import is_made_by_cuts
 from ovdebug.diagnosis.layers.stage import Stage
-from ovdebug.diagnosis.layers.reproducer import write_reproducer
 from ovdebug.diagnosis.questions import cache, compression, kernels, layers, overflow, remainder, settings
+from ovdebug.diagnosis.reporting import Reporter
 
 
 @dataclass
 class Ladder:
-    """`reproducer` is the folder that the first faulty layer is written to."""
+    """The first finding that names a layer goes to the `reporter`, while the values that show it are at hand."""
 
-    reproducer: Path | None = None
-    # What became of the reproducer.
-    _outcome: str | None = None
-
-    @property
-    def notes(self) -> list[str]:
-        return [self._outcome or "No reproducer was written: no layer is at fault."] if self.reproducer else []
+    reporter: Reporter | None = None
 
     def climb_text(self, inquiry: TextInquiry, blank: Diagnosis) -> Diagnosis:
         return replace(
@@ -48,8 +41,8 @@ class Ladder:
         blamed = next((finding for finding in findings if finding.layer), None)
         stages = sorted(inquiry.stages, key=lambda one: not (blamed and one.origin == blamed.origin))
         shown = stages[0] if stages else None
-        if self.reproducer and blamed and blamed.layer and shown and not self._outcome:
-            self._outcome = write_reproducer(shown, blamed.layer, self.reproducer)
+        if self.reporter and blamed:
+            self.reporter.reproduce(blamed, located[1] if located and located[0] is blamed else shown)
         # Where a device is compared with the CPU, its outputs alone can show that it is right.
         gaps = inquiry.gaps + ["No layer was judged."] * (shown is not None and not shown.verdicts)
         properties = {key: value for key, value in inquiry.run.properties.items() if key != "enable_prefix_caching"}

@@ -14,26 +14,30 @@ from ovdebug.text import counted, listing
 class Edit:
     """`ops` are labels. They stay in "f32", or their values become an "output" or pass through a "copy".
 
-    A "scale" has a `factor` instead, by which the plugin divides activations.
+    Of those in f32, the ones kept `apart` get a copy too. A "scale" has a `factor` instead, by which the plugin divides
+    activations.
     """
 
     kind: Literal["f32", "output", "copy", "scale"]
     ops: tuple[str, ...] = ()
     factor: float = 1.0
+    apart: tuple[str, ...] = ()
 
     @property
     def data(self) -> dict[str, Any]:
-        return {"edit": self.kind, **({"factor": self.factor} if self.kind == "scale" else {"ops": list(self.ops)})}
+        if self.kind == "scale":
+            return {"edit": self.kind, "factor": self.factor}
+        return {"edit": self.kind, "ops": list(self.ops), **({"apart": list(self.apart)} if self.apart else {})}
 
     @classmethod
     def of(cls, data: dict[str, Any]) -> "Edit":
-        return cls(data["edit"], tuple(data.get("ops", ())), data.get("factor", 1.0))
+        return cls(data["edit"], tuple(data.get("ops", ())), data.get("factor", 1.0), tuple(data.get("apart", ())))
 
     def __str__(self) -> str:
         if self.kind == "scale":
-            return f"scaling the activations by {self.factor:g}"
+            return f"an activation scale of {self.factor:g}"
         if self.kind == "f32":
-            return f"keeping {counted(len(self.ops), 'op')} in f32"
+            return f"{counted(len(self.ops), 'op')} kept in f32" + " and out of a fused norm" * bool(self.apart)
         what = "an extra output" if self.kind == "output" else "a copy"
         return f"{what} behind {listing([short_name(label) for label in self.ops], 2)}"
 
@@ -50,11 +54,12 @@ def write_edited(parts: Parts, edit: Edit, path: Path) -> None:
     xml = XmlModel(parts.graph.path)
     if edit.kind == "scale":
         xml.set_runtime_option(SCALE, str(edit.factor))
-    for number, node in enumerate(parts.nodes[label] for label in edit.ops):
-        if edit.kind == "f32":
-            xml.keep_precise(node)
-            continue
-        for port in filter(lambda port: port.readers, node.outputs):
-            add = xml.add_last_result if edit.kind == "output" else xml.add_copy
-            add(xml.end(port), f"{OURS}boundary.{number}.{port.number}")
+    for label in edit.ops if edit.kind == "f32" else ():
+        xml.keep_precise(parts.nodes[label])
+    nodes = [parts.nodes[label] for label in (edit.apart if edit.kind == "f32" else edit.ops)]
+    for number, port in enumerate(port for node in nodes for port in node.outputs if port.readers):
+        if edit.kind == "output":
+            xml.add_last_result(xml.end(port), f"{OURS}boundary.{number}")
+        else:
+            xml.add_copy(xml.end(port), f"{OURS}boundary.{number}", precise=edit.kind == "f32")
     xml.write(path)

@@ -71,7 +71,7 @@ class XmlModel:
         source[1].set("names", source[1].get("names") or name)
         self._connect(source, layer, 0)
 
-    def add_copy(self, source: End, name: str) -> None:
+    def add_copy(self, source: End, name: str, precise: bool) -> None:
         """Give a port's readers the maximum of it and itself, which no plugin sees through."""
         layer = self._add_layer("Maximum", "opset1", name, auto_broadcast="numpy")
         ET.SubElement(layer, "input").extend(_port_like(source[1], number) for number in (0, 1))
@@ -79,12 +79,12 @@ class XmlModel:
         self._redirect(source, (layer, output))
         for number in (0, 1):
             self._connect(source, layer, number)
+        if precise:
+            _mark_precise(layer)
 
     def keep_precise(self, node: Node) -> None:
         """Mark an op as one that plugins leave in f32."""
-        marks = _child(self._layer(node), "rt_info")
-        if marks.find("attribute[@name='precise']") is None:
-            ET.SubElement(marks, "attribute", name="precise", version="0")
+        _mark_precise(self._layer(node))
 
     def set_runtime_option(self, name: str, value: str) -> None:
         _child(_child(_child(self._tree.getroot(), "rt_info"), "runtime_options"), name).set("value", value)
@@ -127,6 +127,12 @@ class XmlModel:
             edge.attrib.update({"from-layer": new_key[0], "from-port": new_key[1]})
             self._leaving[old_key].remove(edge)
             self._leaving[new_key].append(edge)
+
+
+def _mark_precise(layer: ET.Element) -> None:
+    marks = _child(layer, "rt_info")
+    if marks.find("attribute[@name='precise']") is None:
+        ET.SubElement(marks, "attribute", name="precise", version="0")
 
 
 def _child(parent: ET.Element, tag: str) -> ET.Element:

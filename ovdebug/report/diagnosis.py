@@ -20,6 +20,9 @@ def diagnosis_text(result: Diagnosis) -> str:
         sections.append(_body(findings[0]))
     sections += [f"Also {_headline(finding)}\n{_body(finding)}" for finding in findings[1:_IN_FULL]]
     sections.append("\n".join(f"Also {_headline(finding)}" for finding in findings[_IN_FULL:]))
+    if mended := result.mended:
+        lines = [_wrap(line, "  - ", "    ") for line in mended.evidence]
+        sections.append("\n".join([_wrap(mended.summary, "Mended: ", "  "), *lines]))
     if result.trials:
         sections.append(_trials(result.trials))
     setup = " ".join(filter(None, [result.device, result.backend, *(f"{k}={v}" for k, v in _settings(result).items())]))

@@ -160,7 +160,7 @@ def _gather_before(model: Any, head: Any) -> None:
     """Compute logits for the last token only, as GenAI does."""
     rows = ops.parameter([-1], ov.Type.i64, name=_SAMPLED)
     rows.output(0).set_names({_SAMPLED})
-    head.input(0).replace_source_output(ops.gather(head.input_value(0), rows, np.int64([0])).output(0))
+    head.input(0).replace_source_output(ops.gather(head.input_value(0), rows, np.array([0])).output(0))
     model.add_parameters([rows])
 
 

@@ -318,6 +318,7 @@ def open_follower(model: Export, device: str, **options: Any) -> Stepper:
     try:
         return Stepper(model, device, **options)
     except NoPagedForm as error:
-        stepper = Stepper(model, device, **options | {"ATTENTION_BACKEND": "SDPA"})
+        options["ATTENTION_BACKEND"] = "SDPA"
+        stepper = Stepper(model, device, **options)
         stepper.notes.append(f"Logits and layers are those of SDPA. {error}")
         return stepper

@@ -52,7 +52,7 @@ def send(lab: Lab, sent: Sent, result: Diagnosis, path: Path, private: bool) -> 
     folders, unchecked = dict[str, Path](), list(result.unchecked)
     lab.progress("Hashing the model's files")
     files = hashes(model)
-    environment = lab.compute("Describing the machine", _environment, Setup(IR, "", release=sent.setup.release))
+    environment = lab.compute("Describing the machine", environment_of, Setup(IR, "", release=sent.setup.release))
     graph = [name for name in (model.name, model.with_suffix(".bin").name) if name in files]
     bundle = Bundle(str(model), result.device, graph, files, environment, result.versions, result.findings)
     contents = [
@@ -87,7 +87,7 @@ def send(lab: Lab, sent: Sent, result: Diagnosis, path: Path, private: bool) -> 
     return tuple(contents)
 
 
-def _environment(bench: Bench, setup: Setup) -> dict[str, Any]:
+def environment_of(bench: Bench, setup: Setup) -> dict[str, Any]:
     return asdict(describe_environment())
 
 

@@ -34,19 +34,20 @@ def boundaries(region: Isolation, fault: Fault, edited: Callable[[Edit], str]) -
 def against_overflow(parts: Parts, fault: Fault, peaks: Mapping[str, float]) -> Iterator[Edit]:
     """Keep in f32 whatever makes or reads a value that is too large, here and wherever a matrix does the same."""
     large = {parts.ports[label] for label, peak in peaks.items() if peak > F16_MAX / _ROOM}
-    pending = [port for port in large if port.node in fault.ops or port.node.type in ("MatMul", "Convolution")]
-    pending += [port for node in twins(parts, fault.ops) for port in node.outputs if port in large]
-    reached: set[Port] = set()
-    while pending:
-        if (port := pending.pop()) not in reached:
-            reached.add(port)
-            pending += [one for reader in port.readers for one in reader.outputs if one in large]
+    alike = twins(parts, fault.ops)
+    first = [port for port in large if port.node in alike or port.node.type in ("MatMul", "Convolution")]
+    reached = _onward(first, large)
     kept = {*fault.ops, *(node for port in reached for node in (port.node, *port.readers))}
     # Between two such ops lie values that are too small instead, as a norm's factor is.
     kept |= {node for node in parts.labels if _lies_between(node, kept)}
-    yield Edit("f32", _labels(parts, kept))
-    if products := [peaks[parts.values[port]] for port in reached if port.node.type != "Power"]:
-        yield Edit("scale", factor=2.0 ** math.ceil(math.log2(max(products) * _ROOM / F16_MAX)))
+    # A fused norm takes f16 whatever its ops are marked with, and squares in f32 by itself.
+    squares = {port for port in reached if port.node.type == "Power"}
+    yield (in_f32 := Edit("f32", _labels(parts, kept)))
+    if scaled := _onward([port for port in first if port not in squares], large - squares):
+        peak = max(peaks[parts.values[port]] for port in scaled)
+        yield Edit("scale", factor=2.0 ** math.ceil(math.log2(peak * _ROOM / F16_MAX)))
+    if squares:
+        yield replace(in_f32, apart=_labels(parts, (port.node for port in squares)))
 
 
 def against_rounding(parts: Parts, fault: Fault) -> Iterator[Edit]:
@@ -79,7 +80,17 @@ def control_of(parts: Parts, edit: Edit, fault: Fault) -> Edit | None:
         return None
     types = {parts.nodes[label].type for label in edit.ops}
     others.sort(key=lambda node: node.type not in types)
-    return replace(edit, ops=_labels(parts, others[: len(edit.ops)]))
+    return Edit(edit.kind, _labels(parts, others[: len(edit.ops)]))
+
+
+def _onward(start: Iterable[Port], among: Collection[Port]) -> set[Port]:
+    """Return these values, and those `among` some others that they flow into."""
+    reached, pending = set[Port](), list(start)
+    while pending:
+        if (port := pending.pop()) not in reached:
+            reached.add(port)
+            pending += [one for reader in port.readers for one in reader.outputs if one in among]
+    return reached
 
 
 def _feeds_an_op(parts: Parts, node: Node) -> bool:

@@ -64,7 +64,7 @@ def isolate(region: Isolation) -> Fault | None:
     figures = whole.gap.worst, rest, control.gap.worst if control else 0.0, region.limit
     proof = Proof("leaving these ops to the CPU", "leaving it the ops before them", *figures)
     is_right_in_f32 = wide is not None and not region.is_wrong(wide)
-    return Fault(ops, outcome, kind, wide and wide.gap, is_right_in_f32, again, over, further, proof)
+    return Fault(ops, outcome, kind, wide.gap if wide else None, is_right_in_f32, again, over, further, proof)
 
 
 def _in_the_rest(region: Isolation, found: list[Node]) -> tuple[list[list[Node]], float]:

@@ -191,7 +191,9 @@ class Isolation:
     def _rounded(self, call: int, labels: Sequence[str]) -> dict[str, np.ndarray]:
         pairs = zip(labels, read([self._truth.folder], call, labels), strict=True)
         is_narrow = self.precision in EMULATED
-        return {label: round_through(x, self.precision) if is_narrow and x.dtype.kind == "f" else x for label, x in pairs}
+        return {
+            label: round_through(x, self.precision) if is_narrow and x.dtype.kind == "f" else x for label, x in pairs
+        }
 
 
 def _used(ops: Sequence[Node]) -> list[Port]:

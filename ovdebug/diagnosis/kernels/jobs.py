@@ -55,8 +55,8 @@ def find_peaks(bench: Bench, setup: Setup, passes: list[ForwardPass]) -> dict[st
     parts = _parts(bench, setup)
     ports = [port for port in parts.values if port.is_float and port.readers and port.node in parts.labels]
     model, first = parts.graph.model, len(parts.graph.outputs)
-    flat = (ops.reshape(ops.abs(port.output), np.int64([-1]), False) for port in ports)
-    model.add_results([ops.result(ops.reduce_max(values, np.int64([0]))) for values in flat])
+    flat = (ops.reshape(ops.abs(port.output), np.array([-1]), False) for port in ports)
+    model.add_results([ops.result(ops.reduce_max(values, np.array([0]))) for values in flat])
     request = _request(bench, setup, model)
     peaks = [_infer(request, setup, [one.inputs[name] for name in parts.graph.inputs])[first:] for one in passes]
     return dict(zip((parts.values[port] for port in ports), np.max(peaks, axis=0).tolist(), strict=True))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from ovdebug.checks.precision import SCALE
+from ovdebug.checks.precision import CLEARLY_MORE, SCALE, SUMMED_IN_F16
 from ovdebug.diagnosis.inquiry import BACKEND, Inquiry
 from ovdebug.diagnosis.kernels import cures
 from ovdebug.diagnosis.kernels.faults import Fault, Kind, isolate
@@ -24,14 +24,14 @@ from ovdebug.runners.kernels import Kernel
 
 # Each edit that is tried costs a compile of the whole model.
 _MOST_BOUNDARIES = 3
+_FAR_LESS = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Cure:
-    """An edit, the `model` that has it, its `gap` on the device, and that of the control."""
+    """An edit, the `gap` that it leaves on the device, and that of the control."""
 
     edit: Edit
-    model: str
     gap: Gap
     control: Gap
     proof: Proof
@@ -64,20 +64,27 @@ class Search:
         self._device = replace(own, kind=IR).changed(
             **unquantised(own.device, own.properties), **({SCALE: scale} if float(scale) > 0 else {})
         )
-        first_wrong = int((inquiry.gap.distances > inquiry.agreement).argmax())
+        # What a GPU's sums in f16 would cost this model without the fault cannot be measured. Far less than it, then.
+        summed = min(SUMMED_IN_F16, inquiry.gap.worst / _FAR_LESS) / CLEARLY_MORE
+        self._rough = replace(inquiry, summed=[summed]) if inquiry.precision == "f16" else inquiry
+        first_wrong = int((inquiry.gap.distances > self._rough.agreement).argmax())
         self._passes = [one for one in inquiry.example.passes if inquiry.gap.kl is None or one.step <= first_wrong]
 
     def locate(self) -> Location | None:
         inquiry, parts = self._inquiry, self._parts
         example = inquiry.example if inquiry.is_self else inquiry.example.against_itself(self._lab, self._probe.model)
-        cutter = Cutter(self._lab, parts, self._probe, example, inquiry.gap, inquiry.agreement)
+        cutter = Cutter(self._lab, parts, self._probe, example, inquiry.gap, self._rough.agreement)
         region = cutter.by_blocks()
         if not region.ops:
             return None
         isolation = Isolation(self._lab, parts, self._device, inquiry.precision, self._passes, region.ops, region.ends)
         if fault := isolate(isolation):
             ops = sorted({*fault.ops, *(node for more in fault.further for node in more)}, key=lambda node: node.index)
-            kernels = self._kernels(ops) or [one for one in fault.outcome.kernels if _runs_any(one, ops)]
+            kernels = self._kernels(ops)
+            if not any(kernel.name for kernel in kernels):
+                # A pass that moves an op makes a new one, which is named after its type.
+                types = tuple(node.type for node in ops)
+                kernels += [one for one in fault.outcome.kernels if one.name and one.ops[0].startswith(types)]
             return Location(inquiry.gap, region, ops, kernels, isolation, fault, self._cure(region, isolation, fault))
         found = cutter.by_modules(region) or region
         if found.proof is None or not (found.stage and (found.stage.suspects or found.stage.survey.non_finite)):
@@ -87,22 +94,28 @@ class Search:
     def _kernels(self, ops: list[Node]) -> list[Kernel]:
         """Return those of the untouched model, which may not be the ones that the ops get alone."""
         every = self._lab.compute("Asking which kernels run", find_kernels, self._probe, self._passes)
-        return [kernel for kernel in every if _runs_any(kernel, ops)]
+        return [kernel for kernel in dict.fromkeys(every) if _runs_any(kernel, ops)]
 
     def _cure(self, region: Region, isolation: Isolation, fault: Fault) -> Cure | None:
-        inquiry = self._inquiry
+        """Take the first edit that leaves no more than one rounding a value does, or else the best within `_rough`."""
+        inquiry, rough, gaps = self._inquiry, self._rough, dict[Edit, Gap]()
         try:
-            for edit in dict.fromkeys(self._edits(region, isolation, fault)):
-                if (gap := self._gap_with(edit)) is None or inquiry.excess(gap) > 1:
-                    continue
-                innocent = cures.control_of(self._parts, edit, fault)
-                control = (innocent and self._gap_with(innocent)) or inquiry.example.gap(inquiry.repeated)
-                other = "the same for innocent ops" if innocent else "running it again"
-                proof = Proof(str(edit), other, *map(inquiry.excess, (inquiry.gap, gap, control)), 1.0)
-                return Cure(edit, self._edited(edit), gap, control, proof)
+            for edit in self._edits(region, isolation, fault):
+                if (gap := self._gap_with(edit)) is not None and rough.excess(gap) <= 1:
+                    gaps[edit] = gap
+                    if inquiry.excess(gap) <= 1:
+                        break
         except OvdebugError as error:
-            inquiry.notes.append(f"No edit of the model could be tried. {error}")
-        return None
+            inquiry.notes.append(f"Not every edit of the model could be tried. {error}")
+        if not gaps:
+            return None
+        edit = min(gaps, key=lambda one: inquiry.excess(gaps[one]))
+        innocent = cures.control_of(self._parts, edit, fault)
+        control = self._gap_with(innocent) if innocent else None
+        other = "the same edit of innocent ops" if control else "running it again"
+        control = control or inquiry.example.gap(inquiry.repeated)
+        before, after, after_control = map(rough.excess, (inquiry.gap, gaps[edit], control))
+        return Cure(edit, gaps[edit], control, Proof(str(edit), other, before, after, after_control, 1.0))
 
     def _edits(self, region: Region, isolation: Isolation, fault: Fault) -> Iterator[Edit]:
         parts = self._parts

@@ -1,8 +1,6 @@
 """A folder for a bug report: one module's IR, its real inputs, the expected output, and a script to run them."""
 
 import json
-import shutil
-import tempfile
 from importlib import resources
 from pathlib import Path
 
@@ -11,15 +9,11 @@ import openvino as ov
 
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.errors import OvdebugError
+from ovdebug.files import new_folder
 from ovdebug.graph.extraction import extract
 from ovdebug.graph.ir import Graph, within
 from ovdebug.graph.layers import find_layers
 from ovdebug.runners.devices import plugin_properties, property_text
-
-
-def check_folder(folder: Path) -> None:
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise OvdebugError(f"{folder} exists and is not empty. Give a new folder for the reproducer.")
 
 
 def write_reproducer(stage: Stage, module: str, folder: Path) -> str:
@@ -72,17 +66,11 @@ def _channel(test: str, channels: np.ndarray | None, excess: float, tokens: int)
 
 
 def _write(folder: Path, model: ov.Model, arrays: dict[str, np.ndarray], description: dict[str, object]) -> None:
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (draft := Path(scratch, "draft")).mkdir()
+    with new_folder(folder) as draft:
+        try:
             ov.save_model(model, draft / "module.xml", compress_to_fp16=False)
-            np.savez(draft / "tensors.npz", allow_pickle=False, **arrays)
-            (draft / "case.json").write_text(json.dumps(description, indent=2), encoding="utf-8")
-            with resources.as_file(resources.files(__package__) / "reproduce.py") as script:
-                shutil.copyfile(script, draft / "reproduce.py")
-            if folder.is_dir():
-                folder.rmdir()
-            draft.rename(folder)
-    except (OSError, RuntimeError) as error:
-        raise OvdebugError(f"Cannot write the reproducer to {folder}: {error}. Choose another place.") from error
+        except RuntimeError as error:
+            raise OvdebugError(f"Cannot write the reproducer to {folder}: {error}. Choose another place.") from error
+        np.savez(draft / "tensors.npz", allow_pickle=False, **arrays)
+        (draft / "case.json").write_text(json.dumps(description, indent=2), encoding="utf-8")
+        (draft / "reproduce.py").write_bytes((resources.files(__package__) / "reproduce.py").read_bytes())

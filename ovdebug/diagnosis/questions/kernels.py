@@ -15,7 +15,7 @@ from ovdebug.runners.devices import is_npu
 from ovdebug.text import counted, joined, listing
 
 _REPORT = "Write a reproducer with --reproducer DIR, and report it to OpenVINO."
-_NAMED_TYPES = 4
+_NAMED_TYPES, _MOST_KERNELS = 4, 6
 
 
 def ask(inquiry: Inquiry) -> tuple[Finding, Location] | None:
@@ -31,6 +31,9 @@ def ask(inquiry: Inquiry) -> tuple[Finding, Location] | None:
     if (stage := location.region.stage) and not inquiry.is_probed:
         inquiry.stages.append(stage)
     finding = _finding(own, location)
+    in_f32 = next((one for one in vague if one.setting == PRECISION and one.confirmed), None)
+    if finding.cause == "overflow" and not finding.confirmed and in_f32:
+        finding = replace(finding, proof=in_f32.proof, evidence=(*finding.evidence, *in_f32.evidence[-1:]))
     replaced = [one for one in vague if finding.confirmed or not one.confirmed]
     inquiry.findings[:] = [one for one in inquiry.findings if one not in replaced]
     inquiry.findings.append(finding := _with_workarounds(finding, replaced))
@@ -49,7 +52,9 @@ def _is_vague(inquiry: Inquiry, finding: Finding) -> bool:
 def _finding(inquiry: Inquiry, location: Location) -> Finding:
     fault, cure, ops = location.fault, location.cure, location.ops
     device, has_modules = inquiry.subject.device, location.isolation.parts.graph.has_modules
-    named = [fault.over.node] if fault and fault.kind == Kind.OVERFLOW and fault.over and fault.over.node in ops else ops
+    named = (
+        [fault.over.node] if fault and fault.kind == Kind.OVERFLOW and fault.over and fault.over.node in ops else ops
+    )
     module = common_module(node.module for node in named if node.module is not None) if has_modules else ""
     evidence = [
         f"Untouched, on {device} in {inquiry.precision}, against the same IR on the CPU in f32: {location.gap}.",
@@ -58,7 +63,7 @@ def _finding(inquiry: Inquiry, location: Location) -> Finding:
         *_of_the_kernels(location),
     ]
     if cure:
-        evidence.append(f"With {cure.edit}, and no other change: {cure.gap}. With {cure.proof.control}: {cure.control}.")
+        evidence.append(f"With {cure.edit}: {cure.gap}. As a control, {cure.proof.control}: {cure.control}.")
     is_overflow = fault is not None and fault.kind == Kind.OVERFLOW
     kernels = dict.fromkeys(kernel.name for kernel in location.kernels if kernel.name)
     advice = "" if is_overflow else _REPORT
@@ -73,27 +78,30 @@ def _finding(inquiry: Inquiry, location: Location) -> Finding:
         origin="plugin",
         op=tuple(Op(node.name, node.type) for node in ops),
         kernel=", ".join(kernels) or None,
-        fused=tuple(name for kernel in location.kernels if len(kernel.ops) > 1 for name in kernel.ops) or None,
+        fused=_fused(location) or None,
         fix=cure.edit.data if cure else None,
         rank=Rank.BLOCKING if is_overflow else Rank.LAYER,
     )
 
 
-_NOT_ALONE = "Taken out of the model, with plain attention, these ops are right. So they were not narrowed down further."
+_NOT_ALONE = (
+    "Taken out of the model, with plain attention, these ops are right. So they were not narrowed down further."
+)
 
 
 def _summary(location: Location, module: str, device: str) -> str:
     fault, ops = location.fault, location.ops
     types = Counter(node.type for node in ops)
     if fault is None or len(types) > _NAMED_TYPES:
-        subject, one = (module, True) if module else (counted(len(ops), "op"), False)
+        span = f"{counted(len(ops), 'op')}, from {ops[0].type} to {ops[-1].type},"
+        subject, one = (module, True) if module else (span, False)
     else:
         subject = joined([kind if count == 1 else f"{count} {kind} ops" for kind, count in types.items()])
         subject, one = subject + f" in {module}" * bool(module), len(ops) == 1
     s, together = "s" * one, "" if one else "together "
     what = {
         Kind.OVERFLOW: f"overflow{s} f16",
-        Kind.UNSTEADY: f"give{s} other values in every run",
+        Kind.UNSTEADY: f"give{s} values that change from run to run",
         Kind.NOT_FINITE: f"give{s} NaN or Inf from values that are in range",
         Kind.WRONG: f"{together}give{s} wrong values",
     }
@@ -102,10 +110,10 @@ def _summary(location: Location, module: str, device: str) -> str:
 
 def _of_the_fault(location: Location, fault: Fault) -> list[str]:
     region, names = location.isolation, listing([short_name(node.name) for node in fault.ops], 8)
-    lines = [f"Alone, on the CPU's values: {names}, with {fault.outcome.gap}."]
+    lines = [f"With only {names}, fed the CPU's values: {fault.outcome.gap}."]
     lines[0] += " No op can be left out." * (len(fault.ops) > 1)
     if fault.further:
-        lines.append(f"So are {listing([short_name(node.name) for ops in fault.further for node in ops])}.")
+        lines.append(f"Wrong alone too: {listing([short_name(node.name) for ops in fault.further for node in ops])}.")
     if fault.over:
         what = f"{short_name(fault.over.node.name)} reaches {region.peak(fault.over):,.0f}"
         lines.append(f"In f32, {what}; f16 ends at {F16_MAX:,.0f}.")
@@ -125,7 +133,20 @@ def _of_the_kernels(location: Location) -> list[str]:
         names = joined([*map(short_name, kernel.ops)])
         how = "only a view" if kernel.name is None else f"{'fused into ' * (len(kernel.ops) > 1)}{kernel.name}"
         said.append(f"{names}: {how}")
-    return [f"Kernels: {'; '.join(said[:6])}{'; and more' * (len(said) > 6)}."] if said else []
+    if said and location.fault and (gone := _absorbed(location)):
+        said.append(f"none of their own: {listing([*map(short_name, gone)], 8)}")
+    return [f"Kernels: {'; '.join(said[:_MOST_KERNELS])}{'; and more' * (len(said) > _MOST_KERNELS)}."] if said else []
+
+
+def _absorbed(location: Location) -> list[str]:
+    """Return the ops that a pass has replaced, so that no kernel names them."""
+    return [node.name for node in location.ops if not any(node.name in kernel.ops for kernel in location.kernels)]
+
+
+def _fused(location: Location) -> tuple[str, ...]:
+    if location.fault and len(location.kernels) == 1 and (gone := _absorbed(location)):
+        return *gone, *location.kernels[0].ops
+    return tuple(name for kernel in location.kernels if len(kernel.ops) > 1 for name in kernel.ops)
 
 
 def _proof(location: Location) -> Proof | None:

@@ -60,7 +60,9 @@ def ask_of_headroom(inquiry: Inquiry) -> Iterator[Finding]:
     stage, subject = inquiry.stages[0], inquiry.subject
     over = [name for name, peak in peaks.items() if peak > F16_MAX]
     if over and inquiry.precision == "f16" and not inquiry.is_probed:
-        inquiry.notes.append(f"{over[0]} reaches {peaks[over[0]]:,.0f}, beyond f16, but {subject.device} copes with it.")
+        inquiry.notes.append(
+            f"{over[0]} reaches {peaks[over[0]]:,.0f}, beyond f16, but {subject.device} copes with it."
+        )
         return
     if not over:
         name = max(peaks, key=peaks.__getitem__)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ovdebug.checks.precision import CACHE, PRECISION, bits
+from ovdebug.checks.precision import CACHE, PRECISION, SUMMED_IN_F16, bits
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import BACKEND, Change, Inquiry
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
@@ -66,7 +66,7 @@ def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:
     restored = best is not None and not _worse(inquiry, trials[best].gap, floor)
     together = inquiry.changing(**exact) if len(trials) > 1 and not restored else None
     if best is None or not (restored or (together and not _worse(inquiry, together.gap, floor))):
-        yield from _ask_of_backend(inquiry) if inquiry.is_probed else _ask_of_the_device(inquiry.unquantised())
+        yield from _ask_of_backend(inquiry) if inquiry.is_probed else _ask_of_the_device(inquiry)
         return
     if (cure := together or trials[best]).switched and not _worse(inquiry, cure.control, floor):
         yield from _ask_of_backend(inquiry)  # GenAI changed the backend too, and that alone does it.
@@ -91,7 +91,7 @@ def _ask_against_the_same_weights(inquiry: Inquiry) -> Iterator[Finding]:
         return
     for finding in _ask_of_quantising(own):
         if inquiry.is_compressed and finding.cause == "runtime-setting":
-            evidence = (*finding.evidence, "These are against the same weights in f32.")
+            evidence: tuple[str, ...] = (*finding.evidence, "These are against the same weights in f32.")
             is_minor = finding.origin != "application" and own.gap.loss < 2 * inquiry.floor.loss
             finding = replace(finding, evidence=evidence, rank=Rank.MINOR if is_minor else Rank.SETTING)
         if finding.confirmed or not inquiry.is_probed:
@@ -100,8 +100,25 @@ def _ask_against_the_same_weights(inquiry: Inquiry) -> Iterator[Finding]:
 
 def _ask_of_the_device(inquiry: Inquiry) -> Iterator[Finding]:
     """Without a probe, what is left is the precision, the backend, or a kernel."""
-    found = [*_ask_of_precision(inquiry)]
-    yield from found if any(one.confirmed for one in found) else _ask_of_backend(inquiry)
+    exact = inquiry.unquantised()
+    if _is_summed_in_f16(exact):
+        # What the cache and the activations cost can be told only now.
+        yield from _ask_of_quantising(inquiry) if _worse(inquiry, inquiry.gap, inquiry.floor) else ()
+        return
+    found = [*_ask_of_precision(exact)]
+    yield from found if any(one.confirmed for one in found) else _ask_of_backend(exact)
+
+
+def _is_summed_in_f16(inquiry: Inquiry) -> bool:
+    """Whether a gap is that of a healthy GPU, which is then allowed from here on. It must be gone in f32."""
+    gap = inquiry.gap
+    if inquiry.precision != "f16" or inquiry.summed or gap.worst > SUMMED_IN_F16 or gap.loss >= TOLERABLE_LOSS:
+        return False
+    if (wide := inquiry.in_f32()) is None or wide.switched or inquiry.excess(wide.gap) > 1:
+        return False
+    inquiry.summed.append(gap.worst)
+    inquiry.notes.append(f"In f16, {inquiry.subject.device} gives {gap}. That is its rounding; in f32: {wide.gap}.")
+    return True
 
 
 def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:

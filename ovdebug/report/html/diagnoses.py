@@ -13,10 +13,11 @@ def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
     layers = [_layer(one, one.name in blamed or one.module in blamed) for one in result.layers] if with_layers else []
     focus = (one.name for name in blamed for one in result.layers if name in (one.name, one.module))
     run = {"model": result.model, "reference": result.reference, "device": result.device}
+    mended = [Statement(result.mended.summary, ["mended"], result.mended.evidence)] if result.mended else []
     return Page(
         subject=result.model,
         fine=result.healthy,
-        statements=[*map(_statement, result.findings)] or [_healthy(result)],
+        statements=[*map(_statement, result.findings), *mended] or [_healthy(result)],
         sides=("model", "reference"),
         setup={
             "Run": run | {"backend": result.backend or "unknown"},
