@@ -2,11 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+ON_GPU := $(BIN)/python -m tests.soft_gpu $(BIN)/python -m pytest tests/gpu
 
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint bench accuracy
+.PHONY: demo test test-gpu lint bench accuracy
 
 # int4 weights do change this model's text, so exit status 1, "a cause was found", is the demo's success.
 demo: $(READY)
@@ -17,6 +18,11 @@ test: $(READY)
 	$(BIN)/python -m compileall -q ovdebug
 	$(BIN)/python -m tests.models
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# The GPU plugin's own kernels, run by the CPU. `make accuracy` has the slow tests.
+test-gpu: $(READY)
+	$(BIN)/python -m tests.models
+	$(ON_GPU) -m "not slow" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,6 +35,7 @@ bench: $(READY)
 
 accuracy: $(READY)
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+	$(ON_GPU) -m slow
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

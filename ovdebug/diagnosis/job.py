@@ -157,7 +157,8 @@ class Job:
 
     def again(self, model: str, edited: Path) -> Diagnosis:
         """Put all that was asked of one IR to an edited copy of it."""
-        job = Job(self._lab, edited, self._reference, self._steps, self._portable, None, self._release)
+        job = Job(self._lab, edited, None, self._steps, self._portable, None, self._release)
+        job._reference, job._blank = self._reference or find_export(Path(model)), self._blank
         try:
             for subject in (subject for own, subject in self._subjects if own == model):
                 setup = replace(subject.setup, model=str(edited))

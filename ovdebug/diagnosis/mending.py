@@ -14,13 +14,14 @@ from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.bundles.sending import Sent
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Mended, Rank
 from ovdebug.diagnosis.job import Job
+from ovdebug.diagnosis.kernels.twins import edited_twin
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.files import new_folder
-from ovdebug.graph.edits import Edit, write_edited
+from ovdebug.graph.edits import Edit
 from ovdebug.graph.extraction import Parts
 from ovdebug.graph.ir import Graph
 from ovdebug.kinds.text.plainest import FEATURES
@@ -41,7 +42,7 @@ def mend(lab: Lab, job: Job, result: Diagnosis, folder: Path) -> Diagnosis:
     edit, sent = Edit.of(finding.fix), job.sent(finding)
     original, is_plain = Path(sent.model), sent.inputs is not None
     try:
-        write_edited(Parts(Graph.read(original)), edit, edited := lab.twin(original, alone=is_plain))
+        edited = edited_twin(lab, Parts(Graph.read(original)), edit, sent.setup.release, is_plain)
         after = job.again(sent.model, edited)
     except OvdebugError as error:
         return replace(result, notes=(*result.notes, f"{_NONE}: with {edit}, it could not be checked. {error}"))
@@ -102,12 +103,15 @@ def _cost(lab: Lab, sent: Sent, edited: Path) -> tuple[float | None, str]:
     except OvdebugError as error:
         return None, f"Its cost in speed is not known. {error}"
     what = counted(len(reply.tokens), "token") if reply else "an inference"
-    times = f"{after * 1e3:,.3g} ms against {before * 1e3:,.3g} ms for {what}" if after < 1 else None
-    times = times or f"{after:,.1f} s against {before:,.1f} s for {what}"
-    return after / before, f"It takes {after / before:.2f} times as long here: {times}, the best of {_REPEATS} runs."
+    slowdown, spread = min(after) / min(before), max(max(times) / min(times) for times in (before, after)) - 1
+    is_noise = max(slowdown, 1 / slowdown) - 1 < spread
+    return slowdown, (
+        f"It takes {slowdown:.2f} times as long here: {min(after):.3g} s against {min(before):.3g} s for {what}. "
+        f"Each is the best of {_REPEATS} runs, which differ by up to {spread:.0%}{', so that is noise' * is_noise}."
+    )
 
 
-def _seconds(bench: Bench, setup: Setup, inputs: Any, tokens: int) -> float:
+def _seconds(bench: Bench, setup: Setup, inputs: Any, tokens: int) -> list[float]:
     bench.release()
     properties = Reviver(bench.kept)(setup.properties)
     try:
@@ -122,7 +126,7 @@ def _seconds(bench: Bench, setup: Setup, inputs: Any, tokens: int) -> float:
         # The first runs choose and compile kernels.
         run()
         number = timeit.Timer(run).autorange()[0]
-        return min(timeit.repeat(run, number=number, repeat=_REPEATS)) / number
+        return [total / number for total in timeit.repeat(run, number=number, repeat=_REPEATS)]
     except RuntimeError as error:
         raise OvdebugError(f"{native_reason(error)}.") from error
 

@@ -7,10 +7,14 @@ from ovdebug.diagnosis import details
 from ovdebug.diagnosis.calls import captured
 from ovdebug.diagnosis.calls.rung import CallsRung
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank
+from ovdebug.diagnosis.inquiry import TextInquiry
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.lowering import lower_request, open_inquiry, question_key, text_examples
 from ovdebug.diagnosis.questions import capacity
 from ovdebug.diagnosis.subjects import TextSubject
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.channel import WorkerDied
+from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.kinds.text.requests import Request
 from ovdebug.models.references import Reference, describe_reference
@@ -111,13 +115,10 @@ class TextDiagnoser:
                     last = index
                     break
         questions = [one for one in questions if last is None or one.first <= last]
-        inquiries = {
-            one: open_inquiry(rung, one.first, one.request, examples[one], self.reference)
-            for one in questions
-            if not one.refusal
-        }
+        inquiries = {one: self._open(rung, one, examples[one]) for one in questions if not one.refusal}
         for question in questions:
-            result = question.refusal or self.ladder.climb_text(inquiries[question], self.blank(question.request))
+            inquiry, blank = inquiries.get(question), self.blank(question.request)
+            result = self.ladder.climb_text(inquiry, blank) if inquiry else question.refusal or blank
             call = subject.number(question.request.call) if subject.is_case else None
             result = replace(result, findings=tuple(replace(one, call=call) for one in result.findings), call=call)
             is_decisive = _is_decisive(result)
@@ -129,6 +130,16 @@ class TextDiagnoser:
         self.checked |= {subject.number(rung.judged[index].call) for index in group if last is None or index <= last}
         self._recorded = found[0].reference if found and not isinstance(self.reference, Trace) else None
         return last is not None
+
+    def _open(self, rung: CallsRung, question: _Question, example: TextExample) -> TextInquiry | None:
+        """Return None where what makes the user's call fail keeps its logits from being read too."""
+        try:
+            return open_inquiry(rung, question.first, question.request, example, self.reference)
+        except OvdebugError as error:
+            if question.wrong is None or isinstance(error, WorkerDied):
+                raise
+            self.unchecked.append(f"The model was not compared with the reference. {error}")
+            return None
 
 
 def _is_decisive(result: Diagnosis) -> bool:
@@ -152,6 +163,11 @@ def _joined(lower: Diagnosis, top: Diagnosis | None) -> Diagnosis:
     if _is_the_plainest_that_errs(lower, top):
         note = "Your calls gave the reference's token. The findings are of the plainest pipeline, with no prefix cache."
         return replace(lower, notes=(*lower.notes, note))
+    if any(one.op and one.confirmed for one in lower.findings) and top.findings[0].cause != "crash":
+        note = (
+            f"Your calls differ from the plainest pipeline too, which the fault may explain: {top.findings[0].summary}."
+        )
+        return replace(lower, notes=(*lower.notes, note), unchecked=(*lower.unchecked, note))
     findings = tuple(sorted((*top.findings, *lower.findings), key=lambda one: one.rank))
     if findings[0] is not top.findings[0]:
         return replace(lower, findings=findings)

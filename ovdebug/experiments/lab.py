@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -44,7 +45,8 @@ class Lab:
         # Whose worker may hold a build.
         self._last: Release | None = None
         self._here: Bench | None = None
-        self._said = ""
+        # A search goes back and forth between two releases.
+        self._said = deque[str](maxlen=2)
         self._twins: list[Path] = []
 
     def run(
@@ -92,9 +94,9 @@ class Lab:
     ) -> Result:
         order, release = [qualified(job), *arguments], self._release_of(arguments)
         if (key := digest([release, *order])) not in self._results:
-            if (line := f"{doing} (under {release.name})" if release else doing) != self._said:
+            if (line := f"{doing} (under {release.name})" if release else doing) not in self._said:
                 self.progress(line)
-                self._said = line
+                self._said.append(line)
             self._results[key] = self._do_here(job, arguments) if self.kept else self._ask(release, doing, order)
         result, warned = self._results[key]
         self.warnings += warned

@@ -38,7 +38,7 @@ class Edit:
             return f"an activation scale of {self.factor:g}"
         if self.kind == "f32":
             return f"{counted(len(self.ops), 'op')} kept in f32" + " and out of a fused norm" * bool(self.apart)
-        what = "an extra output" if self.kind == "output" else "a copy"
+        what = "an extra output" if self.kind == "output" else "a pass-through op"
         return f"{what} behind {listing([short_name(label) for label in self.ops], 2)}"
 
 

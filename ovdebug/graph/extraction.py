@@ -78,7 +78,9 @@ def extract(graph: Graph, outputs: Sequence[Port], cut: dict[Port, str]) -> tupl
                 if cut[port] not in inputs:
                     inputs[cut[port]] = ops.parameter(port.output.get_partial_shape(), port.output.get_element_type())
                 node.op.input(number).replace_source_output(inputs[cut[port]].output(0))
-    results = [ops.result(port.output) for port in outputs]
+    # The GPU plugin crashes on a cache of which only the shape is read, so that is an output too, after the others.
+    unread = [sink.inputs[0] for sink in sinks if not any(one in nodes for one in {*sink.inputs[0].readers} - {sink})]
+    results = [ops.result(port.output) for port in (*outputs, *unread)]
     return ov.Model(results, [sink.op for sink in sinks], list(inputs.values()), "module"), list(inputs)
 
 

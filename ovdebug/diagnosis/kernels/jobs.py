@@ -46,7 +46,7 @@ def run_part(bench: Bench, setup: Setup, part: Part, sources: list[str], calls: 
     request = _request(bench, setup, model)
     for call in range(calls):
         outputs = _infer(request, setup, read(sources, call, inputs))
-        write_arrays(_file(target, call), dict(zip(part.ends, outputs, strict=True)))
+        write_arrays(_file(target, call), dict(zip(part.ends, outputs, strict=False)))
     return executed_kernels(request.get_compiled_model())
 
 

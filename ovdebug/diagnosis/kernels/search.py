@@ -12,12 +12,13 @@ from ovdebug.diagnosis.kernels.faults import Fault, Kind, isolate
 from ovdebug.diagnosis.kernels.isolation import Isolation
 from ovdebug.diagnosis.kernels.jobs import find_kernels, find_peaks
 from ovdebug.diagnosis.kernels.regions import Cutter, Region
+from ovdebug.diagnosis.kernels.twins import edited_twin
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import IR, Setup
-from ovdebug.graph.edits import Edit, write_edited
+from ovdebug.graph.edits import Edit
 from ovdebug.graph.extraction import Parts
-from ovdebug.graph.ir import Graph, Node
+from ovdebug.graph.ir import Graph, Node, within
 from ovdebug.kinds.gap import Gap
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, unquantised
 from ovdebug.runners.kernels import Kernel
@@ -89,7 +90,9 @@ class Search:
         found = cutter.by_modules(region) or region
         if found.proof is None or not (found.stage and (found.stage.suspects or found.stage.survey.non_finite)):
             return None
-        return Location(inquiry.gap, found, found.ops, self._kernels(found.ops), isolation, None, None)
+        # What other modules compute for it, such as a mask, comes along with a region.
+        ops = [node for node in found.ops if within(node.module, found.ends[0].node.module or "")]
+        return Location(inquiry.gap, found, ops, self._kernels(ops), isolation, None, None)
 
     def _kernels(self, ops: list[Node]) -> list[Kernel]:
         """Return those of the untouched model, which may not be the ones that the ops get alone."""
@@ -141,9 +144,8 @@ class Search:
 
     def _edited(self, edit: Edit) -> str:
         if edit not in self._models:
-            xml = self._lab.twin(Path(self._probe.model), alone=self._inquiry.gap.kl is None)
-            write_edited(self._parts, edit, xml)
-            self._models[edit] = str(xml)
+            is_plain = self._inquiry.gap.kl is None
+            self._models[edit] = str(edited_twin(self._lab, self._parts, edit, self._probe.release, is_plain))
         return self._models[edit]
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from ovdebug.checks.precision import F16_MAX, PRECISION
 from ovdebug.diagnosis.findings import Finding, Op, Rank
-from ovdebug.diagnosis.inquiry import Inquiry
+from ovdebug.diagnosis.inquiry import BACKEND, Inquiry
 from ovdebug.diagnosis.kernels.faults import Fault, Kind
 from ovdebug.diagnosis.kernels.search import Location, Search
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.graph.edits import short_name
 from ovdebug.graph.ir import common_module
 from ovdebug.runners.devices import is_npu
-from ovdebug.text import counted, joined, listing
+from ovdebug.text import joined, listing
 
 _REPORT = "Write a reproducer with --reproducer DIR, and report it to OpenVINO."
 _NAMED_TYPES, _MOST_KERNELS = 4, 6
@@ -31,6 +31,9 @@ def ask(inquiry: Inquiry) -> tuple[Finding, Location] | None:
     if (stage := location.region.stage) and not inquiry.is_probed:
         inquiry.stages.append(stage)
     finding = _finding(own, location)
+    if location.fault is None and (paged := next((one for one in vague if _is_of_paging(one)), None)):
+        inquiry.findings[inquiry.findings.index(paged)] = (finding := _placed(paged, finding))
+        return finding, location
     in_f32 = next((one for one in vague if one.setting == PRECISION and one.confirmed), None)
     if finding.cause == "overflow" and not finding.confirmed and in_f32:
         finding = replace(finding, proof=in_f32.proof, evidence=(*finding.evidence, *in_f32.evidence[-1:]))
@@ -47,6 +50,18 @@ def _is_vague(inquiry: Inquiry, finding: Finding) -> bool:
         # Where every layer was measured and none stands out, the precision's cost is spread over all of them.
         return finding.setting == PRECISION and (not inquiry.is_probed or inquiry.found("layer"))
     return finding.cause in ("layer", "overflow", "state", "unknown")
+
+
+def _is_of_paging(finding: Finding) -> bool:
+    return finding.setting == BACKEND and finding.confirmed
+
+
+def _placed(paged: Finding, found: Finding) -> Finding:
+    """Say where paged attention goes wrong, if the cuts have shown it."""
+    if not found.confirmed:
+        return paged
+    summary, evidence = f"{paged.summary}, from {found.layer} on", (*paged.evidence, *found.evidence[1:])
+    return replace(paged, summary=summary, evidence=evidence, layer=found.layer, op=found.op, kernel=found.kernel)
 
 
 def _finding(inquiry: Inquiry, location: Location) -> Finding:
@@ -92,12 +107,12 @@ _NOT_ALONE = (
 def _summary(location: Location, module: str, device: str) -> str:
     fault, ops = location.fault, location.ops
     types = Counter(node.type for node in ops)
-    if fault is None or len(types) > _NAMED_TYPES:
-        span = f"{counted(len(ops), 'op')}, from {ops[0].type} to {ops[-1].type},"
-        subject, one = (module, True) if module else (span, False)
+    if fault is None:
+        subject, one = module or "the model", True
     else:
-        subject = joined([kind if count == 1 else f"{count} {kind} ops" for kind, count in types.items()])
-        subject, one = subject + f" in {module}" * bool(module), len(ops) == 1
+        named = joined([kind if count == 1 else f"{count} {kind} ops" for kind, count in types.items()])
+        span = f"{len(ops)} ops from {ops[0].type} to {ops[-1].type}"
+        subject, one = (named if len(types) <= _NAMED_TYPES else span) + f" in {module}" * bool(module), len(ops) == 1
     s, together = "s" * one, "" if one else "together "
     what = {
         Kind.OVERFLOW: f"overflow{s} f16",

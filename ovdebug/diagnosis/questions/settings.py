@@ -91,7 +91,7 @@ def _ask_against_the_same_weights(inquiry: Inquiry) -> Iterator[Finding]:
         return
     for finding in _ask_of_quantising(own):
         if inquiry.is_compressed and finding.cause == "runtime-setting":
-            evidence: tuple[str, ...] = (*finding.evidence, "These are against the same weights in f32.")
+            evidence = (*finding.evidence, "These are against the same weights in f32.")
             is_minor = finding.origin != "application" and own.gap.loss < 2 * inquiry.floor.loss
             finding = replace(finding, evidence=evidence, rank=Rank.MINOR if is_minor else Rank.SETTING)
         if finding.confirmed or not inquiry.is_probed:
@@ -154,10 +154,10 @@ def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:
         summary, advice = f"{inquiry.subject.device} gives other values than the CPU", "Report it with `ovdebug env`."
         yield Finding("unknown", summary, evidence, advice, origin="plugin", rank=Rank.SYMPTOM)
     else:
-        evidence = (f"As you run it: {gap}, which no setting explains.", f"With every layer an output: {floor}.")
+        both = (f"As you run it: {gap}, which no setting explains.", f"With every layer an output: {floor}.")
         advice = "Extra outputs undo fusions and buffer reuse, so suspect those. Report it with `ovdebug env`."
         summary = "the error vanishes when the layers are looked at"
-        yield Finding("unknown", summary, evidence, advice, origin="plugin", rank=Rank.SYMPTOM)
+        yield Finding("unknown", summary, both, advice, origin="plugin", rank=Rank.SYMPTOM)
 
 
 def _beside_a_layer(finding: Finding) -> Finding:

@@ -28,7 +28,7 @@ from ovdebug.traces.trace import Trace
 
 FEATURES = ("scheduler_config", "draft_model", "prompt_lookup", "adapters", "CACHE_DIR", "enable_save_ov_model")
 FOLLOWING = "Reading logits with given tokens forced"
-_LOADING = "Loading the tokenizer"
+LOADING = "Loading the tokenizer"
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,9 +108,9 @@ def logits_of(trace: Trace, steps: Sequence[object]) -> Iterator[np.ndarray]:
 def open_plainest(lab: Lab, setup: Setup, name: str, portable: bool) -> Plainest:
     """Read the model's files. The worker tries the tokenizer first, since one of another release can crash."""
     trying = Setup("LLMPipeline", setup.model, release=setup.release)
-    model, loadable = lab.compute(_LOADING, try_model, trying)
+    model, loadable = lab.compute(LOADING, try_model, trying)
     if setup.release:
-        loadable = lab.compute(_LOADING, try_model, Setup("LLMPipeline", model))[1]
+        loadable = lab.compute(LOADING, try_model, Setup("LLMPipeline", model))[1]
     export = replace(find_export(Path(model)), name=name)
     loaded = replace(export, folder=Path(loadable))
     graph = Graph.read(export.xml)

@@ -1,0 +1,94 @@
+"""Whole language models on the GPU plugin. GenAI's own pipeline on the CPU in f32 is the oracle."""
+
+import numpy as np
+import openvino.opset13 as ops
+import openvino_genai as genai
+import pytest
+
+import ovdebug as od
+from tests import models, plants
+from tests.gpu.bugs import normed
+from tests.models import F32, PROMPT
+
+MLP = "model.layers.2.mlp"
+slow = pytest.mark.slow
+
+
+def with_default_cache(variant, folder):
+    """Return a tiny Llama that takes 2,048 tokens. A compressed one leaves its cache to the plugin, as exports do."""
+
+    def edit(model):
+        if variant != "fp32":
+            model.set_rt_info({}, "runtime_options")
+
+    edited = plants.edit_graph(models.tiny(variant=variant), folder / "edited", edit)
+    return plants.edit_json(edited, folder / "model", "config.json", max_position_embeddings=2048)
+
+
+def text_of(folder, device, **properties):
+    return genai.LLMPipeline(folder, device, **properties).generate(PROMPT, max_new_tokens=8)
+
+
+@pytest.mark.parametrize("backend", ["PA", "SDPA"])
+@pytest.mark.parametrize("words", [0, pytest.param(750, marks=slow)], ids=["short", "long"])
+@pytest.mark.parametrize("variant", ["fp32", pytest.param("int8", marks=slow), pytest.param("int4", marks=slow)])
+def test_a_healthy_llama_gets_no_blame(variant, words, backend, tmp_path):
+    prompt = " ".join([*np.random.default_rng(0).choice(models.CORPUS[0].split(), words), PROMPT])
+    model = with_default_cache(variant, tmp_path)
+    result = od.diagnose(model, prompt, device="GPU", max_new_tokens=8, ATTENTION_BACKEND=backend)
+    assert [str(one) for one in result.findings if one.cause != "near-tie"] == []
+    assert len(result.actual.prompt_ids) >= (1000 if words else 17)
+    cache = "f16" if variant == "fp32" or backend == "SDPA" else {"int8": "i8", "int4": "u4"}[variant]
+    assert (result.backend, result.properties["KV_CACHE_PRECISION"]) == (backend, cache)
+
+
+@pytest.mark.parametrize(
+    ("edit", "layer"),
+    [
+        pytest.param(plants.trade_scale(f"{MLP}.up_proj", f"{MLP}.down_proj", 2.0**14), MLP, id="inside an MLP"),
+        pytest.param(plants.scale_weight(f"{MLP}.down_proj", 2.0**16), f"{MLP}.down_proj", id="residual", marks=slow),
+    ],
+)
+def test_a_llama_that_overflows_gives_the_references_text_once_mended(edit, layer, tiny, tmp_path):
+    model = plants.edit_graph(tiny, tmp_path / "m", edit)
+    before = {path.name: path.read_bytes() for path in model.iterdir()}
+    result = od.diagnose(model, PROMPT, device="GPU", max_new_tokens=8, fix=tmp_path / "fix")
+    [finding] = result.findings
+    assert (finding.cause, finding.layer, finding.origin, finding.confirmed) == ("overflow", layer, "plugin", True)
+    assert text_of(tmp_path / "fix", "GPU") == text_of(model, "CPU", **F32) != text_of(model, "GPU")
+    assert result.mended.slowdown > 0
+    assert before == {path.name: path.read_bytes() for path in model.iterdir()}
+
+
+def norm_of_each_head(x):
+    heads = ops.reshape(x, np.array([0, 0, 4, 16]), True)
+    return ops.reshape(normed(heads, np.float32([1.5])), np.array([0, 0, 64]), True)
+
+
+def gated_by_a_gather(x):
+    pairs = ops.reshape(x, np.array([-1, 2, 2, 2, 16]), False)
+    gate = ops.sigmoid(ops.reduce_sum(pairs, np.array([1])))
+    half = ops.reshape(ops.multiply(ops.gather(pairs, np.int64(1), np.int64(1)), gate), np.array([-1, 64]), False)
+    return ops.add(x, ops.reshape(ops.tile(half, np.array([1, 2])), ops.shape_of(x), False))
+
+
+@slow
+@pytest.mark.parametrize(
+    ("module", "build", "release", "backend", "kernel"),
+    [
+        ("model.layers.1.self_attn.q_proj", norm_of_each_head, "2026.3", "SDPA", "rms"),
+        (f"{MLP}.up_proj", gated_by_a_gather, "2026.0", "PA", "gather"),
+    ],
+)
+def test_a_faulty_fusion_is_found_inside_a_llama(module, build, release, backend, kernel, tiny, tmp_path):
+    model = plants.edit_graph(tiny, tmp_path / "m", plants.behind_output(module, build))
+    asked = {"device": "GPU", "max_new_tokens": 8, "ATTENTION_BACKEND": backend}
+    result = od.diagnose(model, PROMPT, release=release, fix=tmp_path / "fix", **asked)
+    finding = result.findings[0]
+    assert (finding.cause, finding.origin, finding.confirmed) == ("layer", "plugin", True)
+    assert module.startswith(finding.layer)
+    assert finding.kernel.startswith(kernel)
+    assert len(finding.op) <= 7
+    mended = od.diagnose(tmp_path / "fix", PROMPT, model, release=release, **asked)
+    assert mended.actual.text == text_of(model, "CPU", **F32)
+    assert od.diagnose(model, PROMPT, **asked).healthy
