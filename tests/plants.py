@@ -239,3 +239,12 @@ def two_steps(path, factor):
     output = ops.relu(ops.multiply(x, np.float32(factor), name="scale"), name="drop")
     output.output(0).tensor.set_names({"y"})
     ov.save_model(ov.Model([output], [x]), path, compress_to_fp16=False)
+
+
+def folded_to_zero(x, first, second):
+    """Multiply by four factors that come to 1. The plugin folds the middle two into one constant, which underflows."""
+    for place, (power, module) in enumerate([(90, first), (-90, first), (-90, second), (90, second)]):
+        x = ops.multiply(x, np.float32(2.0**power), name=f"__module.{module}/aten::mul/Multiply_{place + 10}")
+        if place % 2 == 0:
+            x = ops.clamp(x, -3e38, 3e38, name=f"__module.{module}/aten::clamp/Clamp")
+    return x

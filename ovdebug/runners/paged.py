@@ -13,7 +13,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ovdebug.errors import OvdebugError, native_reason
-from ovdebug.graph.ir import Graph, core
+from ovdebug.graph.ir import Graph, core, dims_of
 from ovdebug.graph.language import head_path
 from ovdebug.graph.layers import Point
 from ovdebug.runners.decoder import Decoder
@@ -64,6 +64,8 @@ class PagedDecoder(Decoder):
         known = (*_CACHES, "ovdebug.", *self._scheduled({}, 0, 1))
         if unknown := [name for name in self._inputs if not name.startswith(known)]:
             raise NoPagedForm(f"With paged attention, {graph.path} takes {listing(unknown)}, which only GenAI feeds.")
+        if any(port.get_partial_shape().rank != 4 for port in self._cache_ports().values()):
+            raise NoPagedForm(f"With paged attention, {graph.path} has a cache that only GenAI can lay out.")
         self.properties = settings_in_force(model, request.compiled, device, properties)
         executing = executing_devices(device)[0]
         self._context = core().get_default_context(executing) if executing.startswith("GPU") else None
@@ -149,11 +151,24 @@ def _page(graph: Graph) -> None:
 
     model = graph.model
     transform(model, **({"allow_score_aggregation": True} if "allow_score_aggregation" in transform.__doc__ else {}))
+    for parameter in model.get_parameters():
+        if parameter.get_friendly_name().startswith(_CACHES) and parameter.get_partial_shape().rank == 3:
+            _leave_layout_to_the_plugin(parameter)
     model.validate_nodes_and_infer_types()
     before = [node.name for node in graph.nodes if node.type == "ScaledDotProductAttention"]
     after = [op for op in model.get_ordered_ops() if op.get_type_name() == "PagedAttentionExtension"]
     for op, name in zip(after, before, strict=True) if len(before) == len(after) else ():
         op.set_friendly_name(name)
+
+
+def _leave_layout_to_the_plugin(cache: Any) -> None:
+    """Older releases leave this step to GenAI. The plugin then takes a cache's sizes from its attention op."""
+    half, (_, heads, size) = cache.get_friendly_name()[0], dims_of(cache.output(0)) or ()
+    for reader in cache.output(0).get_target_inputs():
+        facts = reader.get_node().get_rt_info()
+        facts[f"num_{half}_heads"], facts[f"{half}_head_size"] = str(heads), str(size)
+    cache.set_element_type(ov.Type.dynamic)
+    cache.set_partial_shape(ov.PartialShape.dynamic(4))
 
 
 def _gather_before(model: Any, head: Any) -> None:

@@ -123,3 +123,15 @@ def test_stop_tokens_come_from_the_config_and_may_be_zero(tiny, tmp_path):
 def test_misuse_is_refused(stepper, misuse, message):
     with pytest.raises(od.OvdebugError, match=message):
         misuse(stepper)
+
+
+@pytest.mark.parametrize("cache", ["f16", "u8"])
+def test_the_paged_form_gives_the_default_pipelines_tokens_over_several_blocks(tiny, cache):
+    properties = {"ATTENTION_BACKEND": "PA", "KV_CACHE_PRECISION": cache, **F32}
+    stepper = od.Stepper(tiny, **properties).start(PROMPT)
+    steps = [stepper.step() for _ in range(80)]
+    pipeline = genai.LLMPipeline(tiny, "CPU", **properties)
+    ids = od.to_tensor([stepper.prompt_ids])
+    assert stepper.tokens == pipeline.generate(ids, max_new_tokens=80, ignore_eos=True).tokens[0]
+    stepper.rewind(40)
+    np.testing.assert_array_equal(stepper.step().logits, steps[40].logits)
