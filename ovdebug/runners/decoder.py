@@ -1,14 +1,22 @@
 """Feeding tokens to a stateful language model, and reaching its KV cache."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import head_path, language_inputs, slice_head, vocabulary_size
 from ovdebug.graph.layers import Point, state_name
-from ovdebug.runners.devices import Properties, is_npu, npu_limits, plugin_properties, settings_in_force
+from ovdebug.runners.devices import (
+    Properties,
+    executing_devices,
+    is_npu,
+    npu_limits,
+    plugin_properties,
+    settings_in_force,
+)
 from ovdebug.runners.request import Request, Visit
 from ovdebug.tensors.convert import to_numpy, to_tensor
 
@@ -37,7 +45,13 @@ class Decoder:
         variables = [node.op.get_variable_id() for node in graph.nodes if node.type == "ReadValue"]
         # The NPU keeps its cache to itself, and other state, such as a recurrent layer's, has no token axis.
         self.can_truncate = not is_npu(device) and all(map(state_name, variables))
-        self.truncates_exactly = self.can_truncate and self.properties.get("KV_CACHE_PRECISION", "u")[0] in "fb"
+        is_compressed = self.properties.get("KV_CACHE_PRECISION", "u")[0] not in "fb"
+        self.truncates_exactly = self.can_truncate and not is_compressed
+        self._is_gpu = executing_devices(device)[0].startswith("GPU")
+        # A GPU may refuse to show a cache that it has compressed.
+        self.can_truncate &= not (self._is_gpu and is_compressed)
+        # Where the last pass began and ended.
+        self._last: tuple[int, int] | None = None
 
     def _prepare(self, graph: Graph, device: str, properties: Properties) -> None:
         self.graph, self.length = graph, 0
@@ -71,35 +85,67 @@ class Decoder:
         """Run the inputs, and return the last token's logits as [1, 1, vocabulary]."""
         start, end = self.length, self.length + feed["input_ids"].shape[1]
         # State without a token axis cannot be cut back for a second pass, so it is kept beforehand.
-        repeats = visit is not None and self._request.cuts and start and not self.can_truncate
+        repeats = visit is not None and self._request.cuts and start and not self.can_truncate and not self._hides_state
         kept = [(state, state.state) for state in self._request.native.query_state()] if repeats else []
 
         def undo() -> None:
-            for state, tensor in kept:
-                state.state = tensor
-            if not kept:
+            if kept:
+                self._change_shapes(start)
+                for state, tensor in kept:
+                    state.state = tensor
+            else:
                 self.truncate(start)
+            self._last = start, end
 
+        self._last = start, end
         self._request.run(feed, visit, preset, undo)
         self.length = end
         return self._request.output(self._logits)[:, -1:].astype(np.float32)
 
     def truncate(self, length: int) -> None:
         """Forget the tokens from `length` on. Only zero is allowed without `can_truncate`."""
+        self._change_shapes(length)
         if length == 0:
             self._request.native.reset_state()
         else:
             for state in self._request.native.query_state():
-                state.state = to_tensor(to_numpy(state.state)[:, :, :length])
+                state.state = to_tensor(_values(state)[:, :, :length])
         self.length = length
 
     def cache(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         """Return copies of these parts of the KV cache."""
         states = {state_name(state.name): state for state in self._request.native.query_state()}
-        return {name: to_numpy(states[name].state) for name in names}
+        return {name: _values(states[name]) for name in names}
 
     def set_cache(self, name: str, values: np.ndarray) -> None:
         # The CPU plugin grows a block's keys and values together. Setting one alone makes it write out of bounds.
         for state in self._request.native.query_state():
             if (own := state_name(state.name)) and own.rpartition(".")[0] == name.rpartition(".")[0]:
                 state.state = to_tensor(values if own == name else state.state)
+
+    @property
+    def _hides_state(self) -> bool:
+        try:
+            return any(state.state is None for state in self._request.native.query_state()[:1])
+        except RuntimeError:
+            return True
+
+    def _change_shapes(self, length: int) -> None:
+        """Run a spare token before going back to where the last pass began.
+
+        After its state was set or reset, the GPU plugin gives wrong values in a pass with the shapes of the last one.
+        """
+        last, self._last = self._last, None
+        if self._is_gpu and last and last[0] == length:
+            spare = language_inputs([0], last[1])
+            self._request.infer({name: spare[name] for name in self.graph.inputs if name in spare}, {})
+
+
+def _values(state: Any) -> np.ndarray:
+    try:
+        return to_numpy(state.state)
+    except RuntimeError as error:
+        raise OvdebugError(
+            f"The device does not show its cache: {native_reason(error)}. Reading it, and assigning a layer after the "
+            "first step, need KV_CACHE_PRECISION=f16."
+        ) from error

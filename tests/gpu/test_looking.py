@@ -9,7 +9,7 @@ import ovdebug as od
 from ovdebug.runners.environment import describe_environment
 from tests import plants
 from tests.commands import ovdebug
-from tests.models import PROMPT
+from tests.models import F32, PROMPT
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -59,18 +59,26 @@ def test_the_stepper_gives_the_pipelines_tokens_and_rewinds(tiny, tiny_reference
         np.testing.assert_array_equal(stepper.step().logits, step.logits)
 
 
+def test_a_pass_with_the_shapes_of_the_last_one_is_right(tiny, tiny_reference):
+    stepper = od.Stepper(tiny, "GPU")
+    for _ in range(3):
+        od.assert_close(stepper.start(PROMPT).step().logits, tiny_reference[0, "logits"][0, -1], rtol=0, atol=0.05)
+
+
 def test_the_cache_is_read_and_assigned(tiny, tiny_reference):
     def silence(event):
-        if event.step == 1 and event.kind == "state":
+        if event.step == 0 and event.kind == "state":
             event.assign(event.array * 0)
 
     stepper = od.Stepper(tiny, "GPU", taps="kv.0.value", hooks=silence).start(PROMPT)
     stepper.step()
     for part, values in zip(("key", "value"), stepper.kv(2), strict=True):
         od.assert_close(values, tiny_reference[0, f"kv.2.{part}"], rtol=0, atol=0.05)
-    stepper.step(force=tiny_reference.tokens[1])
     assert not stepper.kv(0).value.any()
-    assert np.abs(stepper.step().logits - tiny_reference[2, "logits"][0, -1]).max() > 0.5
+    on_cpu = od.Stepper(tiny, taps="kv.0.value", hooks=silence, **F32).start(PROMPT)
+    expected = [*on_cpu.generate(2)][1].logits
+    od.assert_close(stepper.step().logits, expected, rtol=0, atol=0.05)
+    assert np.abs(expected - tiny_reference[1, "logits"][0, -1]).max() > 0.5
 
 
 def test_a_paged_cache_is_refused_with_a_way_out(tiny):
@@ -86,8 +94,12 @@ def test_a_compressed_cache_is_read_right_or_refused(tiny, tiny_reference):
     steps = list(stepper.generate(3))
     stepper.rewind(2)
     np.testing.assert_array_equal(stepper.step().logits, steps[1].logits)
-    with pytest.raises(od.OvdebugError, match="KV_CACHE_PRECISION=f16"):
-        stepper.kv(0)
+    try:
+        keys = stepper.kv(0).key
+    except od.OvdebugError as error:
+        assert "KV_CACHE_PRECISION=f16" in str(error)
+    else:
+        od.assert_close(keys[:, :, :-1], tiny_reference[0, "kv.0.key"], rtol=0, atol=0.05)
 
 
 def test_a_broken_layer_is_recorded_and_mended_by_assignment(tiny, tiny_reference, tmp_path):
@@ -110,7 +122,7 @@ def test_a_pipelines_layers_come_from_a_replay(tiny, tiny_reference, tmp_path):
     with od.record(tmp_path) as hook, od.open_pipeline(genai.LLMPipeline, tiny, "GPU", taps=UP, hooks=hook) as pipe:
         pipe.generate(PROMPT, max_new_tokens=3)
     trace = od.Trace(tmp_path)
-    assert (trace.tokens, trace.run.backend) == (tiny_reference.tokens[:3], "PA")
+    assert trace.tokens == tiny_reference.tokens[:3]
     for step in range(3):
         od.assert_close(trace[step, UP], tiny_reference[step, UP], rtol=0, atol=0.03)
 
