@@ -67,6 +67,9 @@ def diagnose_plain(
     if lone := [name for name, partner in zip(example.names, example.expected, strict=True) if partner is None]:
         inquiry.gaps.append(f"The reference has no partner for these outputs: {listing(lone)}.")
     inquiry.gaps += ["The recording of the reference did not finish."] * (not example.reference.complete)
+    inquiry.unchecked += [
+        "The model keeps state. Neither that nor a second inference was compared."
+    ] * graph.is_stateful
     return ladder.climb(inquiry, blank)
 
 

@@ -83,18 +83,18 @@ class Reporter:
             "## What goes wrong",
             _block([*found, *_pairs(facts)]),
             "## How to reproduce it",
-            *self._steps(result),
+            *self._steps(result, machine["versions"].get("openvino", "")),
             "## Environment",
             _block(_pairs(run | settings | {"system": machine["system"]} | machine["versions"] | devices)),
         ]
         return "\n\n".join(sections) + "\n"
 
-    def _steps(self, result: Diagnosis) -> list[str]:
+    def _steps(self, result: Diagnosis, version: str) -> list[str]:
         if self._has_script:
             weights = " Its weights and inputs are random." * self.private
             return [
-                f"The attached folder has the faulty ops alone, as `module.xml`.{weights} It needs only `openvino`.",
-                _block(["python reproduce.py    # ends in FAULT REPRODUCED"]),
+                f"The attached folder has the faulty ops alone, as `module.xml`.{weights}",
+                _block([f"pip install openvino=={version}", "python reproduce.py    # ends in FAULT REPRODUCED"]),
             ]
         if self.private or not result.prompt:
             return ["The fault needs the whole model, which is not attached."]

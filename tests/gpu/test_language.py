@@ -62,14 +62,13 @@ def test_a_llama_that_overflows_gives_the_references_text_once_mended(edit, laye
 
 def test_a_prompt_as_long_as_the_last_goes_wrong_after_a_reply_of_one_token(tiny, tmp_path):
     """A fault of the plugin in 2026.4.1, with nothing planted."""
-    ids = od.to_tensor([list(range(10, 27))])
+    ids = od.to_tensor([list(range(80, 97))])
     with od.capture(tmp_path / "case"):
         pipeline = genai.LLMPipeline(tiny, "GPU", ATTENTION_BACKEND="SDPA")
         first, second = (pipeline.generate(ids, max_new_tokens=1).tokens for _ in range(2))
     findings = od.diagnose(tmp_path / "case").findings
     expected = [] if first == second else [("state", 1, True, {"fresh_pipeline": True})]
     assert [(one.cause, one.call, one.confirmed, one.fix) for one in findings] == expected
-    print(*findings)
 
 
 def norm_of_each_head(x):

@@ -50,8 +50,9 @@ def write_ops(region: Isolation, fault: Fault, folder: Path, private: bool) -> s
         return f"No reproducer was written. {which} do not show this fault." + " Leave --private out." * private
     with new_folder(folder) as target:
         shutil.copytree(draft, target, dirs_exist_ok=True)
-    checked = f"It fails on {device.device}" + " and passes on the CPU" * (not is_cpu(device.device))
-    holds = "random weights and inputs" if private else "their real weights and inputs"
+    checked = f"It fails on {device.device}" + (f" under {device.release.name}" if device.release else "")
+    checked += " and passes on the CPU" * (not is_cpu(device.device))
+    holds = f"{'random' if private else 'real'} weights and inputs"
     return f"Wrote a reproducer of {counted(len(fault.ops), 'op')} to {folder}, with {holds}. {checked}."
 
 
