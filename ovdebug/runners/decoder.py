@@ -11,7 +11,7 @@ from ovdebug.graph.language import head_path, language_inputs, slice_head, vocab
 from ovdebug.graph.layers import Point, state_name
 from ovdebug.runners.devices import (
     Properties,
-    executing_devices,
+    is_gpu,
     is_npu,
     npu_limits,
     plugin_properties,
@@ -47,7 +47,7 @@ class Decoder:
         self.can_truncate = not is_npu(device) and all(map(state_name, variables))
         is_compressed = self.properties.get("KV_CACHE_PRECISION", "u")[0] not in "fb"
         self.truncates_exactly = self.can_truncate and not is_compressed
-        self._is_gpu = executing_devices(device)[0].startswith("GPU")
+        self._is_gpu = is_gpu(device)
         # A GPU may refuse to show a cache that it has compressed.
         self.can_truncate &= not (self._is_gpu and is_compressed)
         # Where the last pass began and ended.

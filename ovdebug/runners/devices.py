@@ -52,6 +52,10 @@ def is_cpu(device: str) -> bool:
     return set(executing_devices(device)) == {"CPU"}
 
 
+def is_gpu(device: str) -> bool:
+    return any(one.startswith("GPU") for one in executing_devices(device)[:1])
+
+
 def has_taps(device: str, release: Release | None = None) -> bool:
     """Whether in-line taps run under a release, by default this process's. Only the CPU can call back into Python."""
     return is_cpu(device) and (release.number if release else loaded()) >= FIRST_WITH_TAPS

@@ -117,5 +117,7 @@ def _round_alike(actual: Run, expected: Run, versions: tuple[Mapping[str, str], 
     """Whether one program ran on one kind of machine with one input, so that even 16 bits give the same values."""
     if not (actual.build and expected.build) or actual.prompt != expected.prompt:
         return False
+    if "GPU" in actual.build.get("processor", ""):
+        return False  # It changes kernels as it learns the shapes.
     beside_the_point = {"model", "ovdebug", "python", "numpy", "torch", "transformers", *actual.generation}
     return not {*setup_differences(actual, expected, versions)} - (beside_the_point - {"num_beams"})

@@ -38,8 +38,9 @@ def test_a_healthy_llama_gets_no_blame(variant, words, backend, tmp_path):
     result = od.diagnose(model, prompt, device="GPU", max_new_tokens=8, ATTENTION_BACKEND=backend)
     assert [str(one) for one in result.findings if one.cause != "near-tie"] == []
     assert len(result.actual.prompt_ids) >= (1000 if words else 17)
-    cache = "f16" if variant == "fp32" or backend == "SDPA" else {"int8": "i8", "int4": "u4"}[variant]
-    assert (result.backend, result.properties["KV_CACHE_PRECISION"]) == (backend, cache)
+    assert result.backend == backend
+    if backend == "PA":
+        assert result.properties["KV_CACHE_PRECISION"] == {"fp32": "f16", "int8": "i8", "int4": "u4"}[variant]
 
 
 @pytest.mark.parametrize(

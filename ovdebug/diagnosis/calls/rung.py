@@ -18,7 +18,7 @@ from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.describing import defaults
 from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.kinds.text.requests import GREEDY, SHAPING, Request, answers, requests, with_settings
-from ovdebug.runners.devices import is_npu, unquantised
+from ovdebug.runners.devices import is_gpu, is_npu, unquantised
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import settings_text
 from ovdebug.text import first_difference, listing
@@ -162,8 +162,8 @@ class CallsRung:
         if not self.subject.is_case and (request.call % 2 or not self.plainest.tapped):
             return None  # The lower rungs measure a lone prompt's logits themselves.
         try:
-            if "CACHE_DIR" in setup.properties:
-                # A compiled model from the cache must not differ in a single bit.
+            if "CACHE_DIR" in setup.properties and not is_gpu(setup.device):
+                # A compiled model from the cache must not differ in a single bit. On a GPU, any two runs may.
                 search = Search(self._judge, self._is_paged())
                 if search.observe(attempt.with_properties(CACHE_DIR=None), "Trying without CACHE_DIR") is None:
                     return self._explain(self._judge, attempt, request, symptom)

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ovdebug.checks.precision import AGREEMENT, F16_MAX, PRECISION, noise, output_limit
+from ovdebug.checks.precision import F16_MAX, PRECISION, noise, output_limit
 from ovdebug.diagnosis.kernels.jobs import Values, read, run_part
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import IR, Setup
@@ -105,7 +105,7 @@ class Isolation:
             return None
         first, second = (self.read([one.actual.folder], outcome.part.ends) for one in (outcome, again))
         gap = Gap.of_outputs(*([_tamed(values) for values in side] for side in (second, first)))
-        return gap if gap.worst > AGREEMENT else None
+        return gap if gap.worst > self.limit else None
 
     def in_f32(self, part: Part) -> Outcome | None:
         """Run it on the device in f32, if that is another precision than its own."""

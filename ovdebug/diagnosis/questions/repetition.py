@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 
-from ovdebug.checks.precision import AGREEMENT
+from ovdebug.checks.precision import AGREEMENT, SUMMED_IN_F16, noise, output_limit
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.kinds.gap import Gap
+from ovdebug.runners.devices import is_gpu
+from ovdebug.traces.runs import roundings
 
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
-    example = inquiry.example
-    if not inquiry.gap.finite or (again := example.gap(inquiry.repeated, inquiry.outputs)).worst <= AGREEMENT:
+    example, limit = inquiry.example, _limit(inquiry)
+    if not inquiry.gap.finite or (again := example.gap(inquiry.repeated, inquiry.outputs)).worst <= limit:
         return
 
     def once_more(attempt: int) -> Gap:
@@ -20,7 +22,7 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
     control = once_more(2)
     inquiry.lab.stop()
     fresh = once_more(3)
-    proof = Proof.of_gaps("building it anew", "asking the same build again", again, fresh, control, AGREEMENT)
+    proof = Proof.of_gaps("building it anew", "asking the same build again", again, fresh, control, limit)
     cause = "State leaks from one request to the next" if proof.holds else "A kernel may not be deterministic"
     yield Finding(
         "state",
@@ -31,3 +33,10 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         origin="plugin",
         rank=Rank.STATE,
     )
+
+
+def _limit(inquiry: Inquiry) -> float:
+    """A GPU changes to kernels for the shapes that it has met, once they are compiled. Those round otherwise."""
+    if not is_gpu(inquiry.subject.device):
+        return AGREEMENT
+    return max(output_limit(noise(*roundings(inquiry.run))), SUMMED_IN_F16 * (inquiry.precision == "f16"))
