@@ -7,8 +7,9 @@ import pytest
 
 import ovdebug as od
 from tests import models, plants
+from tests.gpu import PROMPT
 from tests.gpu.bugs import normed
-from tests.models import F32, PROMPT
+from tests.models import F32
 
 MLP = "model.layers.2.mlp"
 slow = pytest.mark.slow

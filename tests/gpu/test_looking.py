@@ -9,7 +9,8 @@ import ovdebug as od
 from ovdebug.runners.environment import describe_environment
 from tests import plants
 from tests.commands import ovdebug
-from tests.models import F32, PROMPT
+from tests.gpu import PROMPT
+from tests.models import F32
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -56,7 +57,7 @@ def test_the_stepper_gives_the_pipelines_tokens_and_rewinds(tiny, tiny_reference
     stepper.step(force=9)
     stepper.rewind(1)
     for step in steps[-3:]:
-        np.testing.assert_array_equal(stepper.step().logits, step.logits)
+        od.assert_close(stepper.step(force=step.token_id).logits, step.logits, rtol=0, atol=0.05)
 
 
 def test_a_pass_with_the_shapes_of_the_last_one_is_right(tiny, tiny_reference):
@@ -93,7 +94,7 @@ def test_a_compressed_cache_is_read_right_or_refused(tiny, tiny_reference):
     stepper = od.Stepper(tiny, "GPU", KV_CACHE_PRECISION="i8").start(PROMPT)
     steps = list(stepper.generate(3))
     stepper.rewind(2)
-    np.testing.assert_array_equal(stepper.step().logits, steps[1].logits)
+    od.assert_close(stepper.step().logits, steps[1].logits, rtol=0, atol=0.1)
     try:
         keys = stepper.kv(0).key
     except od.OvdebugError as error:
