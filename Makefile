@@ -35,6 +35,7 @@ bench: $(READY)
 
 accuracy: $(READY)
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
+	$(BIN)/python -m benchmarks.architectures
 	$(ON_GPU) -m slow
 
 $(READY): pyproject.toml

@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ovdebug import telemetry
-from ovdebug.models import hub
+from ovdebug.models import exporters, hub
 from tests.commands import ROOT, python
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,7 +23,9 @@ F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 F32_FLAG = "--property=INFERENCE_PRECISION_HINT=f32"
 
 # Raise it when a tiny model's recipe changes.
-RECIPE = 1
+RECIPE = 2
+# The last version under which optimum-intel exports Gemma.
+GEMMA_TRANSFORMERS = "5.0.0"
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message['role'] }}\n{{ message['content'] }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -117,13 +120,18 @@ def randomised(model):
 
 def export_source(source, target, task="text-generation-with-past", dtype="fp32"):
     from optimum.exporters.openvino import main_export
-    from optimum.exporters.openvino.model_configs import GemmaOpenVINOConfig
     from optimum.intel import OVConfig
 
-    # optimum-intel vouches for Gemma only up to transformers 5.0. The tests compare this export with its source.
-    GemmaOpenVINOConfig.MAX_TRANSFORMERS_VERSION = None
     main_export(str(source), target, task=task, convert_tokenizer=True, ov_config=OVConfig(dtype=dtype))
     return target
+
+
+def run_under(version, code):
+    """Run Python code with a version of transformers from the cache, or with None the installed one."""
+    if version and not exporters.folder_of(version).is_dir():
+        subprocess.run([*exporters.install_command(version), "--quiet"], check=True)
+    done = exporters.run_with(version, ["-c", f"import sys; sys.path.append({str(ROOT)!r}); {code}"])
+    assert done.returncode == 0, done.stderr[-3000:]
 
 
 def compress(export, target, **options):
@@ -144,7 +152,11 @@ def build_language_model(folder, family, tokenizer):
     config = AutoConfig.for_model(family, **SIZES, **ids, **FAMILIES[family])
     randomised(AutoModelForCausalLM.from_config(config)).save_pretrained(folder / "source")
     tokenizer.save_pretrained(folder / "source")
-    export_source(folder / "source", folder / "fp32")
+    if family == "gemma3_text":
+        paths = str(folder / "source"), str(folder / "fp32")
+        run_under(GEMMA_TRANSFORMERS, f"from tests.models import export_source; export_source{paths}")
+    else:
+        export_source(folder / "source", folder / "fp32")
     compress(folder / "fp32", folder / "int8", mode=nncf.CompressWeightsMode.INT8_ASYM)
     compress(folder / "fp32", folder / "int4", mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=32)
 

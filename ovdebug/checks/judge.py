@@ -1,6 +1,7 @@
 """Whether a tensor of one run is the same as its partner in another."""
 
 import math
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -60,6 +61,8 @@ class Judge:
             if self._by_value or result or not (result.tolerance.rtol or result.tolerance.atol):
                 return _with_logits(result, a, e) if is_logits(name) else result
         judge = self._widened(a, e)
+        if re.fullmatch(r"kv\.\d+\.(conv|recurrent)", plain_name(name)):
+            return judge._of_rows(a, e, False, whole=True)
         return judge._of_logits(a, e) if is_logits(name) and a.shape else judge._of_rows(a, e, _is_head(name))
 
     def statistics(self, name: str, actual: Statistics, expected: Statistics) -> Comparison:
@@ -92,8 +95,9 @@ class Judge:
             return self
         return replace(self, noise=unit(coarsest), basis=str(coarsest))
 
-    def _of_rows(self, actual: View, expected: View, centred: bool) -> Comparison:
-        a, e = actual.array(), expected.array()
+    def _of_rows(self, actual: View, expected: View, centred: bool, whole: bool = False) -> Comparison:
+        """A `whole` value has no tokens, and is one row."""
+        a, e = (view.array().reshape(1, -1) if whole else view.array() for view in (actual, expected))
         errors = row_errors(a, e)
         if centred and a.ndim and np.isfinite(errors).all():
             errors = np.minimum(errors, row_errors(a - (a - e).mean(axis=-1, keepdims=True), e))

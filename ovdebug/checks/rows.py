@@ -6,6 +6,8 @@ from ovdebug.tensors.view import CHUNK
 
 # A channel is huge if it is this many times larger than all but a tenth of the row.
 _HUGE = 10
+# A row of fewer values is often near zero by chance, so its error is held against the size of a typical row.
+NARROW = 8
 
 
 def row_errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:

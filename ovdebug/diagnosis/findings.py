@@ -69,8 +69,9 @@ class Op:
 class Finding:
     """One cause. It is `confirmed` if its `proof` holds.
 
-    `kernel` runs the ops in `op`, and `fused` names all that the plugin has fused into it. `call` is the number of a
-    case's call, and `fix` the change that was tested. What does not apply is None.
+    `kernel` runs the ops in `op`, and `fused` names all that the plugin has fused into it. `expert` is the one of a
+    mixture that is at fault, `call` the number of a case's call, and `fix` the change that was tested. What does not
+    apply is None.
     """
 
     cause: Cause
@@ -85,6 +86,7 @@ class Finding:
     op: tuple[Op, ...] | None = None
     kernel: str | None = None
     fused: tuple[str, ...] | None = None
+    expert: int | None = None
     call: int | None = None
     fix: dict[str, Any] | None = field(default=None, hash=False)
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
@@ -220,6 +222,8 @@ class Diagnosis(Displayed):
     mended: Mended | None = None
     steps: tuple[StepDetail, ...] = field(default=(), repr=False)
     layers: tuple[LayerDetail, ...] = field(default=(), repr=False)
+    # The share of the model's layers that the reference has too.
+    paired: float | None = None
 
     @property
     def healthy(self) -> bool:
@@ -233,7 +237,8 @@ class Diagnosis(Displayed):
         if self.mean_kl is None:
             layers = f"{counted(len(self.layers), 'layer')}{weights}, " * bool(self.layers or weights)
             return f"{layers}outputs within {self.distance or 0:.1g}"
-        layers = f"{counted(len(self.layers), 'layer')} over" if self.layers else "the logits of"
+        share = f" ({self.paired:.0%} paired)" if self.paired is not None and self.paired < 1 else ""
+        layers = f"{counted(len(self.layers), 'layer')}{share} over" if self.layers else "the logits of"
         layers += f" {counted(len(self.steps), 'step')}"
         return f"{calls}{layers}{weights}, mean KL {self.mean_kl:.2g}"
 

@@ -73,6 +73,8 @@ class Inquiry:
     accepted: list[float] = field(default_factory=list)
     # The same for a device's own arithmetic, with nothing quantised.
     summed: list[float] = field(default_factory=list)
+    # What to say if the replies part, where ties in a router have been taken out of `outputs`.
+    router_tie: Finding | None = None
 
     def __post_init__(self) -> None:
         self.gap = self.example.gap(self.outputs)
@@ -153,6 +155,7 @@ class Inquiry:
         """Run the subject with other properties, or with another `emulate`, and read back what GenAI built."""
         said = ", ".join(f"{key}={value}" for key, value in changes.items())
         setup = replace(self.subject, emulate=changes.pop("emulate", self.subject.emulate)).changed(**changes)
+        setup = setup.changed(scheduler_config=None) if changes.get(BACKEND) == "SDPA" else setup
         outputs, run = self.example.measure(self.lab, setup, f"Trying {said}")
         if run.backend == self.run.backend or BACKEND in changes:
             return Change(f"passing {said}", self.example.gap(outputs), self.example.gap(self.repeated), setup=setup)

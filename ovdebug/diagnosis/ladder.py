@@ -1,5 +1,6 @@
 """Climbing from the reference to the plainest run, for any kind of model."""
 
+from copy import copy
 from dataclasses import dataclass, replace
 
 from ovdebug.diagnosis import details
@@ -7,7 +8,17 @@ from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis
 from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
 from ovdebug.diagnosis.kernels.regions import is_made_by_cuts
 from ovdebug.diagnosis.layers.stage import Stage
-from ovdebug.diagnosis.questions import cache, compression, kernels, layers, overflow, remainder, settings
+from ovdebug.diagnosis.questions import (
+    cache,
+    compression,
+    kernels,
+    layers,
+    overflow,
+    paging,
+    remainder,
+    routing,
+    settings,
+)
 from ovdebug.diagnosis.reporting import Reporter
 
 
@@ -18,8 +29,10 @@ class Ladder:
     reporter: Reporter | None = None
 
     def climb_text(self, inquiry: TextInquiry, blank: Diagnosis) -> Diagnosis:
+        # The questions may take ties out of what they measure. What is shown is the run as it was.
+        result = self.climb(copy(inquiry), blank)
         return replace(
-            self.climb(inquiry, blank),
+            result,
             backend=inquiry.run.backend if inquiry.plainest.tapped or inquiry.run.backend == "PA" else blank.backend,
             first_divergent_step=inquiry.divergence,
             actual=details.reply(inquiry.plainest.vocabulary, inquiry.request, inquiry.fed_ids, inquiry.answer),
@@ -31,10 +44,20 @@ class Ladder:
 
     def climb(self, inquiry: Inquiry, blank: Diagnosis) -> Diagnosis:
         """Ask the questions about layers and settings, and fill a diagnosis in."""
+        gap = inquiry.gap
+        if inquiry.is_self:
+            routing.settle(inquiry)
         for stage in inquiry.climb_stages():
             _ask_of_stage(inquiry, stage)
-        inquiry.findings += settings.ask(inquiry)
-        located = kernels.ask(inquiry)
+            if stage.origin == "export":
+                routing.settle(inquiry)
+        located = None
+        if paged := paging.is_doubtful(inquiry) and paging.ask(inquiry):
+            inquiry.findings.append(paged)
+        else:
+            inquiry.findings += settings.ask(inquiry)
+            located = kernels.ask(inquiry)
+            paging.refine(inquiry)
         for ask in (overflow.ask_of_headroom, compression.ask, remainder.ask):
             inquiry.findings += ask(inquiry)
         findings = sorted(inquiry.findings, key=lambda finding: finding.rank)
@@ -55,9 +78,10 @@ class Ladder:
             gaps=tuple(gaps),
             self_reference=inquiry.is_self,
             weights_checked=sum(one.status != "unknown" for one in (shown and inquiry.stages[0].weights) or ()),
-            mean_kl=inquiry.gap.kl,
-            top1_agreement=inquiry.gap.top1,
-            distance=inquiry.gap.distance,
+            mean_kl=gap.kl,
+            top1_agreement=gap.top1,
+            distance=gap.distance,
+            paired=shown.survey.paired if shown and shown.probe.cuts is None else None,
             layers=details.layer_details(shown) if shown else (),
         )
 

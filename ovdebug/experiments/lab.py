@@ -67,11 +67,14 @@ class Lab:
         from ovdebug.experiments import running  # It loads OpenVINO, for which starting a worker need not wait.
 
         arguments = setup, workload, None if taps is None else list(taps), follow
-        release = self._release_of(arguments)
-        folder = self.scratch / f"trace-{digest((release, arguments, attempt))[:16]}"
+        release, folder = self._release_of(arguments), self.folder_for((*arguments, attempt))
         self._traces[folder] = digest([release, qualified(running.run), *arguments, str(folder)])
         self.compute(doing, running.run, *arguments, str(folder))
         return Trace(folder)
+
+    def folder_for(self, arguments: Sequence[Any]) -> Path:
+        """Return where the trace of a job with these arguments goes."""
+        return self.scratch / f"trace-{digest((self._release_of(arguments), arguments))[:16]}"
 
     def forget(self, trace: Trace) -> None:
         """Free the disk space of a trace that `run` gave."""

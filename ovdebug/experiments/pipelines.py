@@ -49,7 +49,7 @@ class _Build:
 def run_pipeline(
     bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str] | None, tokens: list[int] | None, hook: Hook
 ) -> None:
-    """A tapped pipeline has no prefix cache, so it is kept where the calls leave no other trace in it either."""
+    """A tapped pipeline is kept where it has no prefix cache, and the calls leave no other trace in it either."""
     alone = all(call.method == "generate" and not isinstance(call.arguments["inputs"], Chat) for call in workload.calls)
     keep = taps is not None and alone and "scheduler_config" not in setup.properties
     with ExitStack() as stack:
@@ -59,6 +59,8 @@ def run_pipeline(
         shares_tokenizer = all(call.method != "set_chat_template" for call in workload.calls)
         build = partial(_build, bench, setup, taps, shares_tokenizer, stack)
         built = bench.hold((setup, taps), build)
+        if keep and built.pipeline.last_run.properties.get("enable_prefix_caching") == "True":
+            stack.callback(bench.release)
         if tokens is None:
             _Replay(bench, setup, built).play(workload, hook)
             return

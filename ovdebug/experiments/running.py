@@ -16,14 +16,20 @@ from ovdebug.runners.plain import infer
 from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.references import infer_reference, open_reference
 from ovdebug.runners.stepper import Stepper, open_follower
-from ovdebug.traces.event import Event
+from ovdebug.traces.event import Event, Hook
 from ovdebug.traces.recorder import record
 
 
 def run(
-    bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str] | None, tokens: list[int] | None, folder: str
+    bench: Bench,
+    setup: Setup,
+    workload: Workload,
+    taps: Sequence[str] | None,
+    tokens: list[int] | None,
+    folder: str,
+    *first: Hook,
 ) -> None:
-    """Record a run for each call that gives a result. See `Lab.run`."""
+    """Record a run for each call that gives a result. The hooks in `first` get each event before. See `Lab.run`."""
 
     def note_step(event: Event) -> None:
         if event.ends_step:
@@ -31,7 +37,9 @@ def run(
 
     shutil.rmtree(folder, ignore_errors=True)  # An earlier try may have failed half way.
     with record(Path(folder)) as hook:
-        bench.hooks[:] = [] if taps is None and setup.kind not in (IR, STEPPER, REFERENCE) else [hook, note_step]
+        bench.hooks[:] = (
+            [] if taps is None and setup.kind not in (IR, STEPPER, REFERENCE) else [*first, hook, note_step]
+        )
         try:
             if workload.calls and workload.calls[0].method == "infer":
                 _infer(bench, setup, workload, taps or ())

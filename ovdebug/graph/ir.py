@@ -34,6 +34,8 @@ class Node:
     consumers: list[tuple["Node", int]] = field(default_factory=list, repr=False)
     # Whether export folded the next module, such as a batch norm, into this op's weights, and dropped the op's name.
     folded: bool = False
+    # Whether its value is one that no module gave: export has shared the op between two, or moved it across their edge.
+    blurred: bool = False
 
     @property
     def outputs(self) -> list["Port"]:
@@ -103,8 +105,11 @@ class Graph:
             for i, port in enumerate(model.outputs)
         }
         self.has_modules = any(node.module for node in self.nodes if node.role == "data")
+        # What the IR's names have before the source's paths.
+        self.wrapper = self._unwrap()
         if self.has_modules:
             self._adopt_unnamed()
+            self._release_shared()
 
     @classmethod
     def read(cls, xml: Path) -> "Graph":
@@ -120,6 +125,33 @@ class Graph:
     def is_stateful(self) -> bool:
         return any(node.type == "ReadValue" for node in self.nodes)
 
+    def _unwrap(self) -> str:
+        """Some language models are traced inside another module, which then holds even their head."""
+        if not ("logits" in self.outputs and "input_ids" in self.inputs) or "encoder_hidden_states" in self.inputs:
+            return ""
+        behind = upstream(self.outputs["logits"], lambda port: port.node.role == "data")
+        head = next((node.module for node in behind if node.type == "MatMul"), None) or ""
+        top, dot, _ = head.partition(".")
+        named = [node for node in self.nodes if node.module]
+        if not (dot and self.is_stateful and all(within(node.module, top) for node in named)):
+            return ""
+        for node in named:
+            node.module = (node.module or "").partition(".")[2]
+        return top + dot
+
+    def _release_shared(self) -> None:
+        """Export keeps one of two equal ops, as in two norms of one value. Both modules then go on from it alike."""
+        for node in self.nodes:
+            readers = Port(node, 0).readers if node.module and node.role == "data" and node.outputs else []
+            modules = {reader.module or ROOT for reader in readers}
+            alike = len({reader.type for reader in readers}) == 1 and all(len(x.data_inputs) == 1 for x in readers)
+            if not (alike and node.module in modules and len(modules) > 1 and readers[0].type == "Multiply"):
+                continue
+            own, parent = node.module, common_module(modules)
+            if parent not in modules:
+                for one in [*upstream(node, lambda port, own=own: port.node.module == own)]:  # type: ignore[misc]
+                    one.module, one.blurred = parent, True
+
     def _adopt_unnamed(self) -> None:
         """Give a module to the nodes that transformations and edits have added under names of their own."""
         boundary = ("Parameter", "Result", "ReadValue", "Assign")
@@ -132,6 +164,9 @@ class Graph:
             node.folded = weighted and all(reader.module for reader, _ in node.consumers if reader.role == "data")
             if len(sources) == 1 and alone and not node.folded:
                 node.module = sources.pop()
+            # A parent's factor has changed places with its child's bias, whose Add took over the factor's name.
+            after = Port(node, 0).readers if node.type == "Multiply" and len(node.data_inputs) == 1 else []
+            node.blurred = any(one.type == "Add" and re.search(r"/Multiply(_\d+)?$", one.name) for one in after)
         for node in reversed(orphans):
             if node.module is None:
                 near = [reader for reader, _ in node.consumers if reader.role == "data"]

@@ -8,8 +8,8 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ovdebug.errors import OvdebugError
-from ovdebug.graph.ir import Graph, Node
-from ovdebug.graph.layers import cache_writes
+from ovdebug.graph.ir import Graph, Node, Port
+from ovdebug.graph.states import find_states
 from ovdebug.text import listing
 
 STEP_INPUTS = ("input_ids", "attention_mask", "position_ids", "beam_idx", "token_type_ids")
@@ -19,13 +19,24 @@ _SLICEABLE_TAILS: tuple[list[str], ...] = ([], ["Add"], ["Multiply", "Tanh", "Di
 
 def require_language_model(graph: Graph) -> None:
     """Refuse an IR that cannot be run token by token."""
-    if "input_ids" not in graph.inputs or "logits" not in graph.outputs or set(graph.inputs) - set(STEP_INPUTS):
+    is_generator, unfed = "input_ids" in graph.inputs and "logits" in graph.outputs, {*graph.inputs} - {*STEP_INPUTS}
+    if is_generator and graph.is_stateful and unfed == {"cache_position"}:
+        raise OvdebugError(
+            f"GenAI cannot run {graph.path}: it takes cache_position, as plain Mamba does, and LLMPipeline does not "
+            "feed that. Run it with optimum-intel's OVModelForCausalLM."
+        )
+    if not is_generator or unfed:
         raise OvdebugError(
             f"{graph.path} is not a text-generation model: it takes {listing(list(graph.inputs))} and gives "
             f"{listing(list(graph.outputs))}. Run it with `--input NAME=FILE`, or in its pipeline with open_pipeline."
         )
     if not graph.is_stateful:
         raise OvdebugError(f"{graph.path} keeps no KV cache. Export it with `--task text-generation-with-past`.")
+
+
+def reads_positions(graph: Graph) -> bool:
+    """Whether `position_ids` is an input that some op takes."""
+    return "position_ids" in graph.inputs and bool(Port(graph.inputs["position_ids"], 0).readers)
 
 
 def vocabulary_size(graph: Graph) -> int | None:
@@ -63,7 +74,7 @@ def slice_head(head: Node) -> None:
 
 def without_cache(graph: Graph, last: Any) -> Any:
     """Return the model as one that reads a whole sequence at once, and gives the logits of the row `last`."""
-    writes = set(cache_writes(graph).values())
+    writes = {state.written for state in find_states(graph) if not state.whole}
     for node in graph.nodes:
         if node.type == "ReadValue" and not node.inputs:
             raise OvdebugError(f"{graph.path} has state that is not a KV cache, so it has no static-shape copy.")

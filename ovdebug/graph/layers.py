@@ -1,15 +1,15 @@
-"""The places in a graph that have a name: module outputs, module inputs and what enters the KV cache."""
+"""The places in a graph that have a name: module outputs and inputs, routers' scores, and states."""
 
-import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ovdebug.graph.ir import ROOT, Graph, Node, Port, ancestry, upstream, within
+from ovdebug.graph.routers import Router, find_routers
+from ovdebug.graph.states import find_states
 from ovdebug.traces.event import Kind
-from ovdebug.traces.patterns import EVERY_LAYER, INPUT_SUFFIX, Patterns, as_patterns, kv_name, matches, select
+from ovdebug.traces.patterns import EVERY_LAYER, INPUT_SUFFIX, Patterns, as_patterns, is_whole_state, matches, select
 
 _MOVING = ("Gather", "Concat", "Unsqueeze", "Broadcast", "Reshape", "Transpose", "Convert")
-_KV_STATE = re.compile(r"past_key_values\.(\d+)\.(?:decoder\.)?(key|value)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +21,10 @@ class Layer:
     module: str
     shared: bool = False
     kind: Kind = "layer"
+    # Its name with the IR's wrapper, which patterns and traces may have.
+    wrapped: str | None = None
+    # Of a router's scores: how many experts they choose.
+    chosen: int = 0
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -36,19 +40,32 @@ class Point:
     def token_axis(self) -> int | None:
         """The axis that counts tokens: the second open one, or the first where the batch is folded into it."""
         open_axes = [axis for axis, size in enumerate(self.dims or ()) if size is None]
-        return open_axes[min(len(open_axes), 2) - 1] if open_axes else None
+        return open_axes[min(len(open_axes), 2) - 1] if open_axes and not self.is_whole_state else None
+
+    @property
+    def is_whole_state(self) -> bool:
+        return any(layer.kind == "state" and is_whole_state(layer.name) for layer in self.layers)
+
+    @property
+    def routing(self) -> Layer | None:
+        return next((layer for layer in self.layers if layer.chosen), None)
 
 
 def find_layers(graph: Graph) -> list[Layer]:
     """Return every named value of a graph, in the order of execution."""
     layers = _module_layers(graph) if graph.has_modules else _node_layers(graph)
-    layers += [Layer(name, port, port.node.module or ROOT, kind="state") for name, port in cache_writes(graph).items()]
+    layers = _with_routers(layers, find_routers(graph))
+    layers = [replace(layer, wrapped=graph.wrapper + layer.name) for layer in layers] if graph.wrapper else layers
+    layers += [Layer(state.name, state.written, state.module, kind="state") for state in find_states(graph)]
     return sorted(layers, key=lambda layer: layer.port.node.index)
 
 
 def choose(layers: Sequence[Layer], patterns: Patterns) -> list[Layer]:
     """Return the layers that the patterns select. A pattern that selects none is an error."""
     wanted = as_patterns(patterns)
+    unmatched = (pattern for pattern in wanted if not any(matches(layer.name, [pattern]) for layer in layers))
+    if any(layer.wrapped and matches(layer.wrapped, [pattern]) for pattern in unmatched for layer in layers):
+        layers = [replace(layer, name=layer.wrapped or layer.name) for layer in layers]
     chosen = set(select(wanted, [layer.name for layer in layers]))
     specific = [pattern for pattern in wanted if pattern not in EVERY_LAYER]
     return [layer for layer in layers if layer.name in chosen and (not layer.shared or matches(layer.name, specific))]
@@ -79,21 +96,12 @@ def group(layers: Iterable[Layer], also: Iterable[Layer] = ()) -> list[Point]:
     return sorted(points, key=lambda point: (point.port.node.index, point.port.number))
 
 
-def state_name(variable_id: str) -> str | None:
-    """Return the layer name of a state variable that is part of the KV cache."""
-    match = _KV_STATE.match(variable_id)
-    return kv_name(int(match[1]), match[2]) if match else None
-
-
-def cache_writes(graph: Graph) -> dict[str, Port]:
-    """Return the new keys and values of each block, where they enter the cache."""
-    writes = {}
-    for node in graph.nodes:
-        if node.type == "Assign" and (name := state_name(node.op.get_variable_id())):
-            joins = (n for n in upstream(node, lambda port: port.node.role == "data") if n.type == "Concat")
-            if (join := next(joins, None)) is not None and len(join.inputs) == 2:
-                writes[name] = join.inputs[1]
-    return writes
+def _with_routers(layers: list[Layer], routers: Sequence[Router]) -> list[Layer]:
+    """What lies between a router and the sum of its experts is not as the source has it, so `**` leaves it out."""
+    inside, mixtures = {node for router in routers for node in router.within}, {one.mixture for one in routers}
+    ends = {layer.port for layer in layers if layer.name in mixtures}
+    layers = [replace(x, shared=True) if x.port.node in inside and x.port not in ends else x for x in layers]
+    return layers + [Layer(x.name, x.scores, x.scores.node.module or x.mixture, chosen=x.chosen) for x in routers]
 
 
 def _module_layers(graph: Graph) -> list[Layer]:
@@ -103,7 +111,7 @@ def _module_layers(graph: Graph) -> list[Layer]:
     for node in owned:
         for port in node.outputs:
             readers = [reader for reader in port.readers if reader.type != "Assign"]
-            if not readers or not port.is_float:
+            if not readers or not port.is_float or node.blurred:
                 continue
             for module in ancestry(node.module or ROOT):
                 if any(not within(reader.module, module) for reader in readers):

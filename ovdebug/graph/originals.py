@@ -7,6 +7,7 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.graph.ir import Graph, block, role
+from ovdebug.graph.strays import find_source
 from ovdebug.graph.weights import Weight, find_vectors, find_weights
 from ovdebug.models.checkpoint import Checkpoint
 from ovdebug.models.exports import Export
@@ -18,16 +19,23 @@ _SHIFTED_NORMS = ("gemma", "nemotron", "qwen3_next", "qwen3_5")
 
 @dataclass(frozen=True, eq=False)
 class Original:
-    """`values` have the shape of the weight in the IR. `slack` is how far the reference has itself rounded them."""
+    """`values` have the shape of the weight in the IR. `slack` is how far the reference has itself rounded them.
+
+    `module` is the one that holds it in the source, where the IR names another, and `expert` its place in a stack.
+    """
 
     values: np.ndarray
     slack: np.ndarray | float = 0.0
+    module: str | None = None
+    expert: int | None = None
 
 
 class Originals:
     def __init__(self, reference: Reference) -> None:
         self._checkpoint = Checkpoint(reference.name) if isinstance(reference, Source) else None
         self._weights: dict[str, Weight] = {}
+        # The checkpoint's tensors that were paired by their values.
+        self._found: set[str] = set()
         if isinstance(reference, Export):
             graph = Graph.read(reference.xml)
             self._weights = find_weights(graph) | find_vectors(graph)
@@ -52,7 +60,7 @@ class Originals:
         else:
             keys = (self._checkpoint.key(one.name if one.is_vector else f"{one.name}.weight") for one in weights)
             paired = {*filter(None, keys)}
-            others = self._checkpoint.parameters_besides(paired)
+            others = self._checkpoint.parameters_besides(paired | self._found)
         kinds = {role(block(name)) for name in paired} - {""}
         return {name: is_matrix for name, is_matrix in others.items() if role(block(name)) in kinds}
 
@@ -70,7 +78,12 @@ class Originals:
                 slack = np.maximum(high - values, values - low)
             return Original(values.T, slack.T) if turned else Original(values, slack)
         module, _, part = weight.name.rpartition(".") if weight.is_vector else (weight.name, "", "weight")
-        if self._checkpoint.get(f"{module}.running_var") or not (view := self._checkpoint.get(f"{module}.{part}")):
+        if self._checkpoint.get(f"{module}.running_var"):
+            return None
+        view = self._checkpoint.get(f"{module}.{part}")
+        if not weight.is_vector and (view is None or (view.size != weight.type.size and len(view.shape) == 3)):
+            return self._stray(weight, self._checkpoint)
+        if view is None:
             return None
         if view.element.kind != "float" or view.element.bits < 16:
             return None  # It is quantised, with scales of its own.
@@ -81,3 +94,13 @@ class Originals:
         values = view.array().T if is_conv1d != weight.is_transposed else view.array()
         grouped = weight.reader.type == "GroupConvolution" and values.size == weight.type.size
         return Original(values.reshape(weight.type.shape) if grouped else values)
+
+    def _stray(self, weight: Weight, checkpoint: Checkpoint) -> Original | None:
+        where = block(weight.name)
+        if not where or (source := find_source(weight, checkpoint, checkpoint.unquantised_in(where))) is None:
+            return None
+        self._found.update(source.keys)
+        # A file may name experts as an older transformers did, so only a convolution takes its module from there.
+        inner = source.keys[0].partition(f".{where.rpartition('.')[2]}.")[2].rpartition(".")[0]
+        module = f"{where}.{inner}" if "Convolution" in weight.reader.type else None
+        return Original(source.values(weight.type.shape), module=module, expert=source.expert)

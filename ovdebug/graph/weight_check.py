@@ -11,6 +11,7 @@ from ovdebug.graph.ir import Graph, Node, block, role
 from ovdebug.graph.originals import Original, Originals
 from ovdebug.graph.scaling import scaling_ports
 from ovdebug.graph.weights import Weight, compressed_with, find_vectors, find_weights
+from ovdebug.text import counted
 
 Status = Literal["same", "rounded", "rescaled", "wrong", "unknown"]
 _NEAREST = "within half a step of the reference"
@@ -29,6 +30,8 @@ class WeightVerdict:
     wrong_share: float = 0.0
     is_matrix: bool = True
     partners: tuple[str, ...] = ()
+    # Of a wrong weight in a mixture: the experts that are wrong.
+    experts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +58,7 @@ def other_checkpoint(verdicts: list[WeightVerdict]) -> str | None:
 class _Check:
     def __init__(self, graph: Graph, originals: Originals) -> None:
         self._originals, self._tuned = originals, compressed_with(graph, "gptq")
+        self._has_awq = compressed_with(graph, "awq")
         self._calibrated = any(node.type == "FakeQuantize" for node in graph.nodes)
         weights = [*find_weights(graph).values(), *find_vectors(graph).values()]
         self._weights = sorted(weights, key=lambda weight: weight.reader.index)
@@ -93,6 +97,7 @@ class _Check:
             return None if weight.is_vector else blank
         if original.values.shape != weight.type.shape:
             return replace(blank, detail=f"the reference's is {list(original.values.shape)}")
+        blank = replace(blank, module=original.module or module)
         feeders, fit = self._feeders(weight), _misfit(weight, original)
         if fit.count and weight.is_vector and weight.reader.type == "Multiply":
             shifted = replace(original, values=1 + original.values.astype(np.float32))
@@ -109,7 +114,15 @@ class _Check:
             return replace(blank, status="rounded" if fit.error else "same", detail=_NEAREST if fit.error else "equal")
         if self._calibrated and weight.reader.type == "Add":
             return replace(blank, detail="quantising activations corrects biases by design")
-        return self._of_scales(weight, original, feeders, blank, fit)
+        is_stack = weight.reader.type == "MatMul" and weight.type.rank == 3
+        if self._has_awq and (is_stack or original.expert is not None):
+            return replace(blank, detail="AWQ trades scales within an expert")
+        verdict = self._of_scales(weight, original, feeders, blank, fit)
+        if verdict.status == "wrong" and is_stack:
+            return _of_experts(weight, original, verdict)
+        if verdict.status == "wrong" and original.expert is not None:
+            return replace(verdict, experts=(original.expert,), detail=f"in expert {original.expert}, {verdict.detail}")
+        return verdict
 
     def _of_scales(
         self, weight: Weight, original: Original, feeders: list[_Factors], blank: WeightVerdict, fit: Misfit
@@ -183,6 +196,24 @@ class _Check:
         return replace(
             verdict, detail=f"{verdict.detail}, which {next(iter(readers))} does not undo", partners=partners
         )
+
+
+def _of_experts(weight: Weight, original: Original, verdict: WeightVerdict) -> WeightVerdict:
+    """Say which experts of a stack are wrong, unless all are."""
+    stored, wrong = weight.rounded(), dict[int, str]()
+    for expert, theirs in enumerate(original.values):
+        rows, slack = slice(expert, expert + 1), original.slack
+        low, high = (side.reshape(theirs.shape) for side in stored.cells(rows))
+        slack = slack if isinstance(slack, float) else slack[expert]
+        if off := np.count_nonzero(~((low - slack <= theirs) & (theirs <= high + slack))):
+            least, greatest = row_factors(*(one.reshape(1, -1) for one in (low - slack, high + slack, theirs)))
+            scaled = f"it is the reference's times {(least[0] + greatest[0]) / 2:.4g}"
+            wrong[expert] = scaled if least <= greatest else f"{off:,} values are more than half a step off"
+    if not 0 < len(wrong) < len(original.values):
+        return verdict
+    first, detail = next(iter(wrong.items()))
+    more = f"; {counted(len(wrong) - 1, 'more expert')} of {len(original.values)} too" * (len(wrong) > 1)
+    return replace(verdict, experts=(*wrong,), detail=f"in expert {first}, {detail}{more}")
 
 
 def _misfit(weight: Weight, original: Original) -> Misfit:

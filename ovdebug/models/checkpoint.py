@@ -18,14 +18,25 @@ class Checkpoint:
     """Tensors by the name that the loaded model gives them, such as `model.norm.weight`."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._archives = name, dict[str, Archive]()
+        self._name, self._archives, self._stored = name, dict[str, Archive](), dict[str, str]()
         for path in self._files():
             with reading(path):
                 archive = Archive(path)
-            self._archives |= dict.fromkeys(archive.names, archive)
+            # A text model that also comes with vision is saved under that one's names.
+            stored = {key.replace("language_model.", "", 1): key for key in archive.names}
+            self._archives, self._stored = self._archives | dict.fromkeys(stored, archive), self._stored | stored
 
     def get(self, name: str) -> View | None:
-        return self._archives[key].view(key) if (key := self.key(name)) else None
+        return self.view(key) if (key := self.key(name)) else None
+
+    def view(self, key: str) -> View:
+        return self._archives[key].view(self._stored[key])
+
+    def unquantised_in(self, block: str) -> list[str]:
+        """Return the keys of a block's float tensors. They may lack the first part of its path, or have one more."""
+        starts = (f"{block}.", f"{block.partition('.')[2]}.")
+        keys = (key for key in self._archives if key.startswith(starts) or key.partition(".")[2].startswith(starts[0]))
+        return [key for key in keys if (kind := self.view(key).element).kind == "float" and kind.bits >= 16]
 
     def key(self, name: str) -> str | None:
         """A file may lack the model's first part of a name, or have one more, or hold a tied head only once."""
@@ -45,7 +56,7 @@ class Checkpoint:
             module, _, part = key.rpartition(".")
             if key in keys or part not in ("weight", "bias") or f"{module}.running_var" in self._archives:
                 continue
-            view = self._archives[key].view(key)
+            view = self.view(key)
             if len(view.shape) > 1 and part == "weight":  # GPT-2 calls its mask a bias.
                 found[module] = True
             elif len(view.shape) == 1 and not any((view.array() == neutral).all() for neutral in {0, part == "weight"}):

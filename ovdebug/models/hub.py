@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from ovdebug.errors import OvdebugError, require_hf
 from ovdebug.files import cache_root, file_stem
+from ovdebug.models import exporters
 from ovdebug.releases.processes import home
 
 Progress = Callable[[str], object]
@@ -62,17 +62,16 @@ def _export(model_id: str, config: dict[str, Any], weights: str, folder: Path, *
     folder.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
     try:
-        command = [
-            home().python,
-            "-P",
-            "-m",
-            "optimum.commands.optimum_cli",
-            "export",
-            "openvino",
-            "--model",
-            model_id,
-        ]
-        done = subprocess.run([*command, *options, str(scratch)], capture_output=True, errors="replace", check=False)
+        command = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", model_id, *options]
+        done = exporters.run_with(None, [*command, str(scratch)])
+        if done.returncode and (version := exporters.wanted_by(done.stderr)):
+            if not exporters.folder_of(version).is_dir():
+                raise OvdebugError(
+                    f"optimum-intel exports {model_id} only with transformers {version.removesuffix('.*')}. Put that "
+                    "into ovdebug's cache, where only such exports use it, and run this again: "
+                    + exporters.as_typed(exporters.install_command(version))
+                )
+            done = exporters.run_with(version, [*command, str(scratch)])
         if done.returncode or not any(scratch.glob("*.xml")):
             cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")
             raise OvdebugError(

@@ -8,7 +8,8 @@ import numpy as np
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import head_path, language_inputs, slice_head, vocabulary_size
-from ovdebug.graph.layers import Point, state_name
+from ovdebug.graph.layers import Point
+from ovdebug.graph.states import find_states, is_cache
 from ovdebug.runners.devices import (
     Properties,
     is_gpu,
@@ -19,6 +20,7 @@ from ovdebug.runners.devices import (
 )
 from ovdebug.runners.request import Request, Visit
 from ovdebug.tensors.convert import to_numpy, to_tensor
+from ovdebug.traces.patterns import is_whole_state
 
 
 class Decoder:
@@ -44,7 +46,7 @@ class Decoder:
         self.properties = settings_in_force(graph.model, self._request.compiled, device, properties)
         variables = [node.op.get_variable_id() for node in graph.nodes if node.type == "ReadValue"]
         # The NPU keeps its cache to itself, and other state, such as a recurrent layer's, has no token axis.
-        self.can_truncate = not is_npu(device) and all(map(state_name, variables))
+        self.can_truncate = not is_npu(device) and all(map(is_cache, variables))
         is_compressed = self.properties.get("KV_CACHE_PRECISION", "u")[0] not in "fb"
         self.truncates_exactly = self.can_truncate and not is_compressed
         self._is_gpu = is_gpu(device)
@@ -58,6 +60,7 @@ class Decoder:
         self.capacity = npu_limits(properties)[1] if is_npu(device) else None
         self._logits = list(graph.outputs).index("logits")
         self.vocabulary_size = vocabulary_size(graph)
+        self._states = {state.variable: state for state in find_states(graph)}
 
     @property
     def request(self) -> Request:
@@ -86,13 +89,13 @@ class Decoder:
         start, end = self.length, self.length + feed["input_ids"].shape[1]
         # State without a token axis cannot be cut back for a second pass, so it is kept beforehand.
         repeats = visit is not None and self._request.cuts and start and not self.can_truncate and not self._hides_state
-        kept = [(state, state.state) for state in self._request.native.query_state()] if repeats else []
+        kept = [(state, _values(state).copy()) for state in self._request.native.query_state()] if repeats else []
 
         def undo() -> None:
             if kept:
                 self._change_shapes(start)
-                for state, tensor in kept:
-                    state.state = tensor
+                for state, values in kept:
+                    state.state = to_tensor(values.copy())
             else:
                 self.truncate(start)
             self._last = start, end
@@ -113,15 +116,20 @@ class Decoder:
         self.length = length
 
     def cache(self, names: Sequence[str]) -> dict[str, np.ndarray]:
-        """Return copies of these parts of the KV cache."""
-        states = {state_name(state.name): state for state in self._request.native.query_state()}
-        return {name: _values(states[name]) for name in names}
+        """Return copies of these parts of the KV cache, or of other states."""
+        states = self._named_states()
+        return {name: _values(states[name]).copy() if is_whole_state(name) else _values(states[name]) for name in names}
 
     def set_cache(self, name: str, values: np.ndarray) -> None:
         # The CPU plugin grows a block's keys and values together. Setting one alone makes it write out of bounds.
-        for state in self._request.native.query_state():
-            if (own := state_name(state.name)) and own.rpartition(".")[0] == name.rpartition(".")[0]:
-                state.state = to_tensor(values if own == name else state.state)
+        for own, state in self._named_states().items():
+            if own == name:
+                state.state = to_tensor(values.copy())
+            elif own.rpartition(".")[0] == name.rpartition(".")[0] and not is_whole_state(own):
+                state.state = to_tensor(state.state)
+
+    def _named_states(self) -> dict[str, Any]:
+        return {self._states[x.name].name: x for x in self._request.native.query_state() if x.name in self._states}
 
     @property
     def _hides_state(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ovdebug.checks.routing import choice, favouring
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.layers import Layer, Point, find_layers, group
 from ovdebug.runners.decoder import Decoder
@@ -105,7 +106,7 @@ class Probe:
             added = shifts(number)
             self._model.shift({point: added[key(point)] for point in self.points if key(point) in added})
             expected = _expected(reference, one, points) if reference else {}
-            preset = {point: outermost(values) for point, values in expected.items() if key(point) in assigned}
+            preset = {point: _stand_in(point, values) for point, values in expected.items() if key(point) in assigned}
             visit = (lambda *seen, one=one, expected=expected: observe(one, expected, *seen)) if observe else None
             result = self._model.forward(one.inputs, visit, preset)
             outputs[one.step] = result if isinstance(result, list) else [result[0, 0]]
@@ -157,6 +158,12 @@ def outermost(values: Mapping[Layer, np.ndarray]) -> np.ndarray:
     return next(reversed(list(values.values())))
 
 
+def _stand_in(point: Point, values: Mapping[Layer, np.ndarray]) -> np.ndarray:
+    """A router must choose the reference's experts, even where the device rounds two of its scores to one."""
+    last = outermost(values)
+    return favouring(last, choice(last, point.routing.chosen)) if point.routing else last
+
+
 def _expected(reference: Trace, one: ForwardPass, points: Collection[Point]) -> Expected:
     """Return the reference's values at the points where it has some of the right shape."""
     entries = reference.entries(one.step)
@@ -166,7 +173,8 @@ def _expected(reference: Trace, one: ForwardPass, points: Collection[Point]) -> 
         if one.total is not None:
             wanted = tuple(one.total if index == axis else size or 1 for index, size in enumerate(wanted or ()))
         for layer in point.layers:
-            if (entry := entries.get(layer.name)) is None or (shape := _fitted(entry.shape, wanted)) is None:
+            entry = entries.get(layer.name) or entries.get(layer.wrapped or "")
+            if entry is None or (shape := _fitted(entry.shape, wanted)) is None:
                 continue
             values, wanted = entry.open(None).view.array().reshape(shape), shape
             if one.total is not None:

@@ -1,6 +1,7 @@
 """Running a model as a reference: an export on the CPU at full precision, or its source in f32."""
 
 from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -52,6 +53,8 @@ def layers_held(graph: Graph, reference: Trace, names: Mapping[str, str]) -> lis
         layer for layer in find_layers(graph) if not layer.shared or reference.run.build or not reference.recorded
     ]
     step = reference.steps[0]
+    if any(layer.wrapped and reference.find(step, layer.wrapped) for layer in layers):
+        layers = [replace(layer, name=layer.wrapped or layer.name) for layer in layers]
     found = ((layer, reference.find(step, rename(layer.name, names))) for layer in layers)
     ends = {*graph.inputs, *graph.outputs}
     return [

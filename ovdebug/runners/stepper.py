@@ -1,14 +1,14 @@
 """Generation, one token at a time."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from operator import index as as_index
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError, OvdebugWarning, TapWarning
+from ovdebug.errors import OvdebugError, TapWarning
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model
@@ -23,11 +23,12 @@ from ovdebug.runners.paged import NoPagedForm, PagedDecoder
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import check_prompt, encode_prompt, non_greedy, settings_text
 from ovdebug.runners.step import Step, added_text
+from ovdebug.text import listing
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
-from ovdebug.traces.patterns import Patterns, as_patterns, kv_name
+from ovdebug.traces.patterns import Patterns, as_patterns, is_whole_state, kv_name
 
 # A quantised cache is rounded again when it is cut short. Up to this many steps are replayed instead, which is exact.
 _REPLAY_LIMIT = 128
@@ -38,6 +39,14 @@ class KeysAndValues(NamedTuple):
 
     key: np.ndarray
     value: np.ndarray
+
+
+class _Pass(NamedTuple):
+    """A step's inputs and, where going back must replay it, what hooks assigned to layers and to states."""
+
+    feed: dict[str, np.ndarray]
+    layers: dict[Point, np.ndarray]
+    states: dict[str, np.ndarray]
 
 
 class Stepper:
@@ -107,7 +116,7 @@ class Stepper:
                 TapWarning,
             )
         self.steps: list[Step] = []
-        self._fed: list[dict[str, np.ndarray]] = []
+        self._fed: list[_Pass] = []
         self._sequence = Tokens([])
         self._busy = self._stale = False
         self._assigned_at: int | None = None
@@ -171,14 +180,14 @@ class Stepper:
             self._restore()
         self._busy = self._stale = True
         try:
-            feed, logits = self._forward()
+            fed, logits = self._forward()
         finally:
             self._busy = False
         token = best_token(logits) if forced is None else forced
         is_stop = token in self.stop_token_ids and not self.config.ignore_eos
         text = added_text(self.vocabulary, self._sequence.tokens, token)
         step = Step(len(self.steps), token, text, logits, force is not None, is_stop, self.vocabulary)
-        self._fed.append(feed)
+        self._fed.append(fed)
         self._sequence.tokens.append(token)
         self.steps.append(step)
         self._stale = False
@@ -208,6 +217,12 @@ class Stepper:
             raise OvdebugError("The cache is empty until the first step has run.")
         names = [kv_name(layer, "key"), kv_name(layer, "value")]
         known = [one.name for one in find_layers(self._decoder.graph) if one.kind == "state"]
+        if names[0] not in known and (whole := [name for name in known if is_whole_state(name)]):
+            keyed = sorted(int(name.split(".")[1]) for name in known if name.endswith(".key"))
+            raise OvdebugError(
+                f"Block {layer} has no KV cache. These have: {listing(keyed, 12)}. Tap 'kv.**' for the other states, "
+                f"such as {min(whole)}."
+            )
         if names[0] not in known:
             raise OvdebugError(f"The KV cache has no layer {layer}. It has {len(known) // 2}, counted from 0.")
         if self._stale:
@@ -237,7 +252,7 @@ class Stepper:
         if kind is None:
             self.close()
 
-    def _forward(self) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    def _forward(self) -> tuple[_Pass, np.ndarray]:
         emitter, start = self._emitter, self._decoder.length
         emitter.step, emitter.assigned = len(self.steps), False
         ids = self._sequence.tokens[-1:] or self._sequence.prompt_ids
@@ -250,20 +265,31 @@ class Stepper:
                 feed[name] = changed
                 rows = replace(rows, token_ids=tuple(feed["input_ids"][0].tolist()))
 
+        fed, replays = _Pass(feed, {}, {}), not self._decoder.can_truncate
+
         def visit(point: Point, values: np.ndarray) -> np.ndarray | None:
-            return emitter.send_point(point, values, rows)
+            if (changed := emitter.send_point(point, values, rows)) is not None and replays:
+                fed.layers[point] = changed.copy()
+            return changed
 
         logits = self._decoder.forward(feed, visit if self._points else None)
         for name, cached in self._decoder.cache(self._states).items() if self._states else ():
-            if (changed := emitter.send("state", name, cached[:, :, start:].copy(), rows)) is not None:
-                self._decoder.set_cache(name, np.concatenate([cached[:, :, :start], changed], axis=2))
+            new, whose = (cached, Rows()) if is_whole_state(name) else (cached[:, :, start:].copy(), rows)
+            if (changed := emitter.send("state", name, new, whose)) is not None:
+                self._set_state(name, cached, changed)
+                fed.states.update({name: changed} if replays else {})
         if not self.steps:
             emitter.report_silent(self._points)
         if emitter.assigned and self._assigned_at is None:
             self._assigned_at = len(self.steps)
         last = Rows(0, (start + len(ids) - 1,), (rows.token_ids or ())[-1:])
         changed = emitter.send("output", "logits", logits, last, ends_step=True)
-        return feed, (logits if changed is None else changed)[0, 0]
+        return fed, (logits if changed is None else changed)[0, 0]
+
+    def _set_state(self, name: str, cached: np.ndarray, new: np.ndarray) -> None:
+        """Replace a whole state, or the last tokens of a cache."""
+        earlier = [] if is_whole_state(name) else [cached[:, :, : cached.shape[2] - new.shape[2]]]
+        self._decoder.set_cache(name, np.concatenate([*earlier, new], axis=2))
 
     def _restore(self) -> None:
         """Bring the cache back to the steps that stand, after a rewind or a step that failed."""
@@ -273,13 +299,13 @@ class Stepper:
             self._assigned_at = None
         unedited = self._assigned_at is None
         if decoder.truncates_exactly or (decoder.can_truncate and not (unedited and steps <= _REPLAY_LIMIT)):
-            decoder.truncate(sum(feed["input_ids"].shape[1] for feed in self._fed))
+            decoder.truncate(sum(fed.feed["input_ids"].shape[1] for fed in self._fed))
         else:
-            if not unedited and self._points:
-                warnings.warn("Going back replays this model, without earlier assignments.", OvdebugWarning, 3)
             decoder.truncate(0)
-            for feed in self._fed:
-                decoder.forward(feed)
+            for fed in self._fed:
+                decoder.forward(fed.feed, partial(_assigned, fed) if fed.layers else None)
+                for name, cached in decoder.cache([*fed.states]).items() if fed.states else ():
+                    self._set_state(name, cached, fed.states[name])
         self._stale = False
 
     def _replayed_cache(self) -> Decoder:
@@ -291,7 +317,7 @@ class Stepper:
             self._cache_reader = static.StaticDecoder(graph, points, self.device, self._given)
             self._emitter.warn("The NPU's cache cannot be read. This one is recomputed by a static-shape copy.")
         self._cache_reader.truncate(0)
-        ids = [token for feed in self._fed for token in feed["input_ids"][0].tolist()]
+        ids = [token for fed in self._fed for token in fed.feed["input_ids"][0].tolist()]
         self._cache_reader.forward(self._cache_reader.feed(ids))
         return self._cache_reader
 
@@ -311,6 +337,10 @@ class Stepper:
     def _require_idle(self) -> None:
         if self._busy:
             raise OvdebugError("The stepper is in the middle of a step. A hook can use its event, not the stepper.")
+
+
+def _assigned(fed: _Pass, point: Point, _: np.ndarray) -> np.ndarray | None:
+    return fed.layers.get(point)
 
 
 def open_follower(model: Export, device: str, **options: Any) -> Stepper:

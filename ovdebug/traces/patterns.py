@@ -11,6 +11,9 @@ Patterns = str | Iterable[str]
 
 INPUT_SUFFIX = ":input"
 KV_PREFIX = "kv."
+KV_PARTS = ("key", "value")
+# What a hybrid's other layers keep. These have no token axis.
+WHOLE_PARTS = ("conv", "recurrent")
 # Every module's output, and each value that enters a module without being another's output.
 EVERY_LAYER = ("**", f"**{INPUT_SUFFIX}")
 
@@ -40,8 +43,17 @@ def select(patterns: Patterns, names: Sequence[str], *, optional: Iterable[str] 
 
 
 def kv_name(layer: int, part: str) -> str:
-    """Return the name of the keys or the values that one block caches."""
+    """Return the name of the keys, the values or another state that one block keeps."""
     return f"{KV_PREFIX}{layer}.{part}"
+
+
+def is_whole_state(name: str) -> bool:
+    return name.startswith(KV_PREFIX) and name.rpartition(".")[2] in WHOLE_PARTS
+
+
+def routing_name(block: str, call: int = 0) -> str:
+    """Return the name of the scores by which a block chooses its experts."""
+    return f"{block}.routing:{call}" if call else f"{block}.routing"
 
 
 @lru_cache(maxsize=4096)
@@ -49,5 +61,6 @@ def _compile(pattern: str) -> re.Pattern[str]:
     parts = re.split(r"(\*+)", pattern)
     body = "".join("[^.]*" if part == "*" else ".*" if part.startswith("*") else re.escape(part) for part in parts)
     guards = "" if pattern.endswith(INPUT_SUFFIX) else f"(?!.*{INPUT_SUFFIX}$)"
-    guards += "" if pattern.startswith(KV_PREFIX) else rf"(?!{re.escape(KV_PREFIX)}\d+\.(key|value)$)"
+    states = "|".join((*KV_PARTS, *WHOLE_PARTS))
+    guards += "" if pattern.startswith(KV_PREFIX) else rf"(?!{re.escape(KV_PREFIX)}\d+\.({states})$)"
     return re.compile(guards + body, re.DOTALL)

@@ -12,14 +12,12 @@ from ovdebug.diagnosis.findings import Cause, Origin
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import defaults
 from ovdebug.experiments.documents import digest
-from ovdebug.kinds.text.plainest import Plainest
+from ovdebug.graph.states import is_hybrid
+from ovdebug.kinds.text.plainest import PLAIN_SCHEDULER, Plainest, scheduler_of
 from ovdebug.kinds.text.requests import SPECULATION, Request, requests, with_settings
 from ovdebug.models.gguf import is_gguf
 from ovdebug.tokens.chat import Chat
 
-# What `LLMPipeline` schedules with unless it is told otherwise.
-_DEFAULT_SCHEDULER = Native("SchedulerConfig", {"enable_prefix_caching": True, "max_num_batched_tokens": sys.maxsize})
-_PLAIN_SCHEDULER = {"enable_prefix_caching": False, "max_num_batched_tokens": sys.maxsize}
 _SCHEDULER_PHRASES = {
     "enable_prefix_caching": "the prefix cache (enable_prefix_caching)",
     "max_num_batched_tokens": "a limit on batched tokens (max_num_batched_tokens)",
@@ -183,7 +181,7 @@ def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: boo
         undo = lambda one: replace(one, setup=replace(one.setup, model=plainest.pipeline.model))  # noqa: E731
         yield Difference("gguf", "loading from GGUF", undo, advice, {"model": "the saved IR"}, 2)
     if paged:
-        yield from _of_scheduler(setup)
+        yield from _of_scheduler(setup, plainest)
     if paged and not plainest.tapped and setup.kind == "LLMPipeline":
         sdpa = {"ATTENTION_BACKEND": "SDPA", "scheduler_config": None}
         undo = lambda one: one.with_properties(**sdpa)  # noqa: E731
@@ -200,14 +198,10 @@ def _backend(attempt: Attempt, plainest: Plainest) -> str | None:
     )
 
 
-def scheduler_of(setup: Setup) -> Native:
-    """Return the scheduler that a setup has under paged attention."""
-    default = _DEFAULT_SCHEDULER if setup.kind == "LLMPipeline" else Native("SchedulerConfig")
-    return setup.properties.get("scheduler_config", default)
-
-
-def _of_scheduler(setup: Setup) -> Iterator[Difference]:
-    plain, given = defaults("SchedulerConfig") | _PLAIN_SCHEDULER, scheduler_of(setup)
+def _of_scheduler(setup: Setup, plainest: Plainest) -> Iterator[Difference]:
+    plain, given = defaults("SchedulerConfig") | PLAIN_SCHEDULER, scheduler_of(setup)
+    if is_hybrid(plainest.graph):
+        plain |= scheduler_of(plainest.pipeline).fields
     for key, value in (defaults("SchedulerConfig") | given.fields).items():
         if isinstance(value, Native) or value == plain.get(key, value) or (key in _ROOM and value >= sys.maxsize):
             continue
@@ -219,5 +213,5 @@ def _of_scheduler(setup: Setup) -> Iterator[Difference]:
         advice = f"Pass a scheduler_config with {key}={wanted}."
         fix = {"properties": {"scheduler_config": {key: plain[key]}}}
         cause: Cause = "state" if key == "enable_prefix_caching" else "pipeline"
-        phrase = _SCHEDULER_PHRASES.get(key, f"{key}={value}")
+        phrase = (value and _SCHEDULER_PHRASES.get(key)) or f"{key}={value}"
         yield Difference(key, phrase, undo, advice, fix, 1, cause, is_room=key in _ROOM)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.calls import captured
-from ovdebug.diagnosis.calls.differences import Attempt, scheduler_of
+from ovdebug.diagnosis.calls.differences import Attempt
 from ovdebug.diagnosis.calls.search import Search, crash_symptom
 from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
@@ -16,7 +16,8 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.describing import defaults
-from ovdebug.kinds.text.plainest import Plainest
+from ovdebug.graph.routers import find_routers
+from ovdebug.kinds.text.plainest import Plainest, scheduler_of
 from ovdebug.kinds.text.requests import GREEDY, SHAPING, Request, answers, requests, with_settings
 from ovdebug.runners.devices import is_gpu, is_npu, unquantised
 from ovdebug.runners.pipelines.building import asked_backend
@@ -73,6 +74,13 @@ class CallsRung:
             )
         elif symptom and symptom.sign == Sign.TIE:
             return self._look_closer(attempt, request, symptom) or self._against_captured(index)
+        elif symptom and symptom.sign == Sign.WRONG and self._may_reroute():
+            if finding := self._at_full_precision(attempt, request, symptom):
+                return finding
+            self.unchecked.append(
+                f"{self._name(request)} differs from the plainest pipeline, but not at full precision, as after a tie "
+                f"in a router. {symptom.evidence}"
+            )
         elif symptom:
             return self._explain(judge, attempt, request, symptom)
         return self._against_captured(index)
@@ -158,9 +166,17 @@ class CallsRung:
 
     def _look_closer(self, attempt: Attempt, request: Request, symptom: Symptom) -> Finding | None:
         """A tie that rounding made is gone at full precision, where limits are tight. A small fault is not."""
-        setup = attempt.setup
         if not self.subject.is_case and (request.call % 2 or not self.plainest.tapped):
             return None  # The lower rungs measure a lone prompt's logits themselves.
+        return self._at_full_precision(attempt, request, symptom)
+
+    def _may_reroute(self) -> bool:
+        """Whether rounding can send a token to another expert, which moves logits by more than any limit."""
+        setup = self._setup
+        return bool(find_routers(self.plainest.graph)) and not (is_npu(setup.device) or setup.emulate)
+
+    def _at_full_precision(self, attempt: Attempt, request: Request, symptom: Symptom) -> Finding | None:
+        setup = attempt.setup
         try:
             if "CACHE_DIR" in setup.properties and not is_gpu(setup.device):
                 # A compiled model from the cache must not differ in a single bit. On a GPU, any two runs may.

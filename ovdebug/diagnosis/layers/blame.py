@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ovdebug.checks.precision import SIGMAS
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import Verdict, rms
-from ovdebug.graph.ir import ancestry, block, common_module, role
+from ovdebug.graph.ir import ancestry, block, common_module, role, within
 from ovdebug.traces.patterns import INPUT_SUFFIX
 
 # One cause leaves errors that are each within the limit for siblings of the one in the middle.
@@ -32,6 +32,10 @@ class Place:
         widespread = len({block(module) for module in modules}) > 1
         verdict = group[0] if widespread else max(group, key=lambda one: one.excess)
         module = (modules[0] if widespread else common_module(modules)) or verdict.reading.name
+        # Where export has run a child's weight in its parent, the weight says which child it is.
+        holders = {one.module for member in group for one in member.weights}
+        if len(group) == len(holders) == 1 and within(holder := holders.pop(), module):
+            module = holder
         return cls(module, modules, verdict, widespread)
 
     def __str__(self) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ovdebug.checks.rows import row_errors
+from ovdebug.checks.rows import NARROW, row_errors
 from ovdebug.diagnosis.findings import Op
 from ovdebug.diagnosis.layers.rounding import Rounding
 from ovdebug.diagnosis.layers.segments import Segment
@@ -35,6 +35,7 @@ class Traits:
     sources: tuple[str, ...] = ()
     scaled_by: tuple[str, ...] = ()
     weights: tuple[str, ...] = ()
+    router: tuple[str, int] | None = None
 
     @property
     def is_rounded(self) -> bool:
@@ -64,6 +65,8 @@ class Reading:
     gain_explained: list[float] = field(default_factory=list)
     channels: np.ndarray | None = None
     worst: tuple[int, np.ndarray, np.ndarray] | None = None
+    # Of a narrow value: the squared norm of a typical row.
+    typical: float = 0.0
 
 
 class OwnError:
@@ -134,6 +137,10 @@ def _add(
     own = row_errors(actual, expected) if variance is None else relative(*difference(actual, expected))
     error, expected = difference(actual, expected)
     size = np.vecdot(expected, expected)
+    if one.total is not None and expected.shape[1] < NARROW:
+        reading.typical = max(reading.typical, float(size.mean()))
+        size = np.maximum(size, reading.typical)
+        own = relative(error, np.sqrt(size)[:, None])
     at = int(own.argmax())
     if reading.worst is None or own[at] > reading.own[reading.worst[0]]:
         shown = slice(None)
@@ -169,6 +176,7 @@ def _traits(segment: Segment) -> Traits:
         tuple(map(key, segment.sources)),
         tuple(map(key, segment.scaled_by)),
         segment.weights,
+        segment.router,
     )
 
 

@@ -38,6 +38,8 @@ class Segment:
     weights: tuple[str, ...]
     # Whether it only multiplies value by value, as a gate does.
     is_product: bool
+    # Where it sums experts: the name of the scores that chose them, and how many they choose.
+    router: tuple[str, int] | None
 
 
 def find_segments(graph: Graph, points: Collection[Point]) -> dict[Point, Segment]:
@@ -66,7 +68,12 @@ def _segment(
 ) -> Segment:
     nodes = list(upstream(point.port.node, lambda port: port.node.role == "data" and port not in cut))
     # The mask is computed from the inputs alone, far from the attention that it serves: it does not widen the blame.
-    modules = [node.module for node in nodes if node in fed and node.type not in _LAYOUT and node.module is not None]
+    own = [node for node in nodes if node in fed and node.type not in _LAYOUT and not node.blurred]
+    # Nor does what the router makes of its scores.
+    choosers = (cut.get(node.inputs[0]) for node in nodes if node.type == "TopK")
+    router = next((one.routing for one in choosers if one and one.routing), None)
+    chooser = next((node.module for node in nodes if router and node.inputs[:1] == [router.port]), None)
+    modules = [node.module for node in own if node.module is not None and (node.module != chooser or node in weights)]
     # A folded op belongs to a sibling of the module that it was given to.
     modules += [(node.module or "").rpartition(".")[0] for node in nodes if node.folded]
     tables = (table for node in nodes for table in upstream(node, _is_of_shapes) if table is not node)
@@ -77,6 +84,7 @@ def _segment(
         len(quantised) == 1
         and quantised[0].reader.type == "MatMul"
         and quantised[0].reader.module == point.layers[0].module
+        and not (point.routing and any(node.type in ("Softmax", "Sigmoid") for node in nodes))
     ):
         port = quantised[0].reader.inputs[0]
         while port not in cut and port.node.type in ("Reshape", "Convert"):
@@ -103,4 +111,5 @@ def _segment(
         tuple(cut[port] for port in reached if port in cut and port != point.port),
         (*(weight.name for weight in read), *(vectors[node] for node in nodes if node in vectors)),
         types <= {"Multiply", "Convert"},
+        (router.name, router.chosen) if router else None,
     )

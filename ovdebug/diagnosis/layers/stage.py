@@ -68,7 +68,8 @@ class Stage:
         return self.lab.compute(self._doing, jobs.replay, self.probe, list(passes), recording, set(assigned))
 
     def gap_assigning(self, keys: Collection[str]) -> Gap:
-        """Run the probe with the reference's values at these points."""
+        """Run the probe with the reference's values at these points. On a device, it has its routing too."""
+        keys = {*keys, *(self.survey.routers.values() if self.origin != "export" else ())}
         return self.example.gap(self.replay(self.example.passes, keys))
 
     def gap_undoing(self, keys: Collection[str], kept: Mapping[str, float] | None = None) -> Gap:
@@ -157,7 +158,7 @@ class Stage:
         return jobs.Recording.of(self.example.reference)
 
     def _measure(self, passed: set[str]) -> None:
-        arguments = self.probe, self.example.passes, self._recording, passed
+        arguments = self.probe, self.example.passes, self._recording, passed, self.origin != "export"
         self.survey = self.lab.compute(self._doing, jobs.take_survey, *arguments)
         self.settings = precisions(self.probe.device, self.survey.properties, self.probe.emulate)
         sides = [self.settings, self.reference_settings]
@@ -175,13 +176,16 @@ class Stage:
         if reading.name != reading.key or reading.module in self.traded:
             return verdict
         wrong = (one for one in self.weights if one.status == "wrong" and one.name in reading.traits.weights)
+        kept = []
         for weight in wrong:
-            would_show = weight.wrong_share > 0.5 and (weight.error or 0) > precision.SIGMAS * verdict.limits.max()
+            # An expert shows only in the tokens that go to it.
+            would_show = weight.wrong_share > 0.5 and not weight.experts
+            would_show &= (weight.error or 0) > precision.SIGMAS * verdict.limits.max()
             # A norm or a bias takes part in every token, so none of its error is left for another input to show.
             negligible = not weight.is_matrix and max(reading.own) <= F32_AGREEMENT
             if verdict.excess > 1 or not (would_show or negligible):
-                return replace(verdict, weight=weight)
-        return verdict
+                kept.append(weight)
+        return replace(verdict, weights=tuple(kept)) if kept else verdict
 
 
 def precisions(device: str, properties: dict[str, str], emulate: str | None) -> dict[str, str]:

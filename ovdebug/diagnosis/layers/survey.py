@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ovdebug.checks.routing import Flip, find_flips
 from ovdebug.diagnosis.layers.readings import OwnError, Reading, difference, relative, rows
 from ovdebug.diagnosis.layers.segments import find_segments
 from ovdebug.experiments.bench import Bench
@@ -66,10 +67,18 @@ class Survey:
     # Whether the graph rounds its activations. Such a model's biases are corrected too, so none of its ops is exact.
     fake_quantised: bool = False
 
+    # The keys of the routers' scores by their names, and the tokens that a plain run sends to other experts.
+    routers: dict[str, str] = field(default_factory=dict)
+    flips: list[Flip] = field(default_factory=list)
+
+    @property
+    def paired(self) -> float:
+        """The share of the model's values that the reference has too."""
+        return (len({reading.key for reading in self.readings}) + self.passed) / max(len(self.modules), 1)
+
     @property
     def complete(self) -> bool:
-        """Whether the reference has nearly all of the model's values."""
-        return len({reading.key for reading in self.readings}) + self.passed >= 0.8 * len(self.modules)
+        return self.paired >= 0.8
 
 
 def open_probe(bench: Bench, setup: Setup) -> Probe:
@@ -87,17 +96,22 @@ def replay(
 
 
 def take_survey(
-    bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording, passed: set[str]
+    bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording, passed: set[str], routed: bool
 ) -> Survey:
-    """The points that are `passed` keep their own values, so that the next one is judged on both."""
+    """The points that are `passed` keep their own values, so that the next one is judged on both.
+
+    If it is `routed`, the plain replay takes the reference's experts too.
+    """
     probe, reference = open_probe(bench, setup), recording.open()
     survey = Survey(properties=probe.properties, passed=len(passed), awq=compressed_with(probe.graph, "awq"))
     survey.fake_quantised = any(node.type == "FakeQuantize" for node in probe.graph.nodes)
     survey.modules = {key(point): point.layers[0].module for point in probe.points}
     survey.names = {layer.name for point in probe.points for layer in point.layers}
+    survey.routers = {point.routing.name: key(point) for point in probe.points if point.routing}
     paired: dict[Point, None] = {}
     with np.errstate(all="ignore"):
-        survey.outputs = probe.run(passes, reference, observe=lambda *seen: _note_plain(survey, paired, *seen))
+        assigned = [*survey.routers.values()] if routed else []
+        survey.outputs = probe.run(passes, reference, assigned, lambda *seen: _note_plain(survey, paired, *seen))
         if paired:
             meter = OwnError(find_segments(probe.graph, paired), passed)
             survey.own_outputs = probe.run(passes, reference, {key(point) for point in paired} - passed, meter)
@@ -125,6 +139,9 @@ def _note_plain(
     if expected is not None and expected.shape == values.shape and values.size:
         if not one.step:
             paired[point] = None
+        if (router := point.routing) and np.isfinite(values).all():
+            ours, theirs = (rows(side, point, one) for side in (values, expected))
+            survey.flips += find_flips(router.name, one.step, one.position, ours, theirs, router.chosen)
         error, reference = difference(rows(values, point, one), rows(expected, point, one))
         survey.accumulated.setdefault(name, []).extend(relative(error, reference).tolist())
         survey.reference_peaks[name] = max(float(np.abs(expected).max()), survey.reference_peaks.get(name, 0.0))

@@ -34,7 +34,7 @@ _MOST = math.sqrt(0.5)
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Verdict:
-    """`excess` is how many times a reading is over its limit, by the test named. `weight` is one that is wrong."""
+    """`excess` is how many times a reading is over its limit, by the test named. `weights` are those that are wrong."""
 
     reading: Reading
     excess: float
@@ -43,7 +43,11 @@ class Verdict:
     # For each token: the own error that is expected at most, and whether this test finds it wrong.
     limits: np.ndarray
     over: np.ndarray
-    weight: WeightVerdict | None = None
+    weights: tuple[WeightVerdict, ...] = ()
+
+    @property
+    def weight(self) -> WeightVerdict | None:
+        return next(iter(self.weights), None)
 
     @property
     def suspect(self) -> bool:
@@ -69,7 +73,7 @@ def judge(readings: Sequence[Reading], settings: Sequence[Mapping[str, str]], sa
             verdicts.append(_against_prediction(reading, min(max(ratio or 1, 1), _HALF_STEP), floor, siblings))
             continue
         limit = _ceiling(reading, settings, rounded, same_weights)
-        if rounded and reading.traits.quantised > 1:
+        if rounded and reading.traits.quantised > 1 and not reading.traits.router:
             limit *= reading.traits.quantised  # Whole blocks differ too much for their siblings to say anything.
         elif siblings is not None:
             limit = min(limit, max(SIGMAS * siblings, F32_TYPICAL))

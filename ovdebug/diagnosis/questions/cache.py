@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ovdebug.checks.precision import LEAST_NOISE
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.proof import Proof
@@ -44,6 +45,9 @@ def _ask(stage: Stage) -> Iterator[Finding]:
     readers = [reading.module for reading in in_decode if reading.traits.reads_cache]
     if stage.suspects and not readers:
         return  # A module that never touches the cache is wrong for one token or for many, and is named as a layer.
+    if stage.survey.routers and not readers and stage.noise > LEAST_NOISE:
+        stage.unchecked.append("Cached decoding differs from a recompute on the device, as a router's tie makes it.")
+        return
     with_cache, without = (Gap.of_logits(logits, [example.logits[step]]) for logits in (cached, whole))
     # The control reads all but the last token again, so only that one comes from the cache.
     halves = [ForwardPass(0, language_inputs(part, at)) for part, at in ((ids[:-1], 0), (ids[-1:], len(ids) - 1))]

@@ -11,6 +11,7 @@ from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import compression_ratio, rms
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.kinds.gap import TOLERABLE_LOSS
+from ovdebug.text import counted
 
 # Every step's own errors have been judged. The experiment costs three more replays, so it takes only the first few.
 _STEPS = 8
@@ -40,6 +41,11 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
     if judged := [one for one in stage.weights if one.status in ("rounded", "rescaled")]:
         evidence.append(
             f"{len(judged)} rounded weights were compared with the reference's: all are within half a step."
+        )
+    if flips := stage.survey.flips:
+        evidence.append(
+            f"Their rounding changes the experts in {counted(len(flips), 'choice')} of a router. The first, at "
+            f"position {flips[0].position} in {flips[0].name}, has a margin of {flips[0].margin:.2g}."
         )
     proof = _test(stage.shortened(_STEPS), evidence) if stage.survey.complete and not opaque else None
     if proof and proof.after > proof.healthy and proof.after_control >= proof.before / 2 <= proof.after:

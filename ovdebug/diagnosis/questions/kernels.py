@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from ovdebug.checks.precision import F16_MAX, PRECISION
 from ovdebug.diagnosis.findings import Finding, Op, Rank
-from ovdebug.diagnosis.inquiry import BACKEND, Inquiry
+from ovdebug.diagnosis.inquiry import BACKEND, Inquiry, TextInquiry
 from ovdebug.diagnosis.kernels.faults import Fault, Kind
 from ovdebug.diagnosis.kernels.search import Location, Search
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.graph.edits import short_name
 from ovdebug.graph.ir import common_module
+from ovdebug.graph.states import is_hybrid
 from ovdebug.runners.devices import is_npu
 from ovdebug.text import joined, listing
 
@@ -22,7 +23,9 @@ def ask(inquiry: Inquiry) -> tuple[Finding, Location] | None:
     """Put a finding that names the ops in the place of those that only say that the plugin is at fault."""
     vague = [finding for finding in inquiry.findings if _is_vague(inquiry, finding)]
     # An NPU's language model cannot be taken apart, and emulation has no kernels.
-    is_whole = inquiry.subject.emulate or (is_npu(inquiry.subject.device) and inquiry.gap.kl is not None)
+    is_whole = bool(inquiry.subject.emulate) or (is_npu(inquiry.subject.device) and inquiry.gap.kl is not None)
+    # Only GenAI can feed a hybrid's paged form.
+    is_whole |= isinstance(inquiry, TextInquiry) and inquiry.run.backend == "PA" and is_hybrid(inquiry.plainest.graph)
     if not vague or is_whole or not inquiry.example.gap(inquiry.outputs_in_f32).finite:
         return None
     own = inquiry.against_the_same_weights().unquantised()

@@ -9,6 +9,7 @@ import numpy as np
 from ovdebug.checks.precision import CLEARLY_MORE, SIGMAS
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.layers.blame import MOST_FINDINGS, Place, grouped, keys, missing_modules
+from ovdebug.diagnosis.layers.experts import faulty_expert
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.layers.suspects import Verdict, rms
 from ovdebug.diagnosis.proof import Proof
@@ -34,7 +35,10 @@ def ask(stage: Stage) -> Iterator[Finding]:
         yield from () if stage.survey.non_finite else _ask_of_weights(stage)
         return
     if not stage.survey.complete:
-        stage.unchecked.append("The reference has only some of the layers, so a fault may be missed or named loosely.")
+        stage.unchecked.append(
+            f"The reference has only some of the layers, {stage.survey.paired:.0%}, so a fault may be missed or named "
+            "loosely."
+        )
     if refusal := _ask_of_the_reference(stage):
         yield refusal
         return
@@ -120,6 +124,8 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
     modules, widespread, verdict = place.modules, place.widespread, place.verdict
     evidence = [f"The reference runs {missing}, but the IR has none of its ops."] if missing else []
     evidence += _describe(verdict, with_siblings=not widespread)
+    expert, shown = (not widespread and faulty_expert(stage, verdict)) or (None, [])
+    evidence += shown
     advice = _ADVICE[stage.origin]
     if widespread:
         numbers = listing([block(one).rpartition(".")[2] for one in modules], 8)
@@ -142,9 +148,11 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
     evidence.append(f"With {others}: {control}.")
     return Finding(
         "layer",
-        f"{place} {'compute' if widespread else 'computes'} wrong values",
+        f"{place} {'compute' if widespread else 'computes'} wrong values"
+        + f" in expert {expert}" * (expert is not None),
         tuple(evidence),
         advice,
+        expert=expert,
         proof=Proof.of_gaps(undoing, others, stage.gap, alone, control, healthy),
         layer=place.module,
         origin=stage.origin,

@@ -37,7 +37,7 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         if inquiry.answer.error:
             advice, raised = "Check the generation settings and the properties.", (f"{inquiry.answer.error}.",)
             yield Finding("unknown", "GenAI's generate failed", raised, advice, rank=Rank.INPUT)
-        elif (step := inquiry.divergence) is not None and (tie := _near_tie(inquiry, step)):
+        elif (step := inquiry.divergence) is not None and (tie := _tie(inquiry, step)):
             yield tie
         elif step is not None and not numeric:
             advice = "Check how the reference was generated: it may have sampled, or been given other tokens."
@@ -45,6 +45,14 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
             yield Finding(
                 "unknown", summary, (measured, "The flipped token was no near tie."), advice, rank=Rank.UNEXPLAINED
             )
+
+
+def _tie(inquiry: TextInquiry, step: int) -> Finding | None:
+    """A router's tie comes first where the token is the reference's without it."""
+    router, wanted = inquiry.router_tie, inquiry.example.tokens[step : step + 1]
+    if router and wanted and best_token(inquiry.outputs[step]) == wanted[0]:
+        return router
+    return _near_tie(inquiry, step) or router
 
 
 def _near_tie(inquiry: TextInquiry, step: int) -> Finding | None:

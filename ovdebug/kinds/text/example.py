@@ -15,6 +15,7 @@ from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.plainest import Plainest, follow_ids, logits_of
 from ovdebug.kinds.text.requests import Request
+from ovdebug.kinds.text.routing import Routing, follow_routed
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Source
 from ovdebug.runners.probe import ForwardPass, float_points
@@ -32,7 +33,10 @@ _PASS_BYTES = 1 << 30
 
 @dataclass(frozen=True, eq=False)
 class TextExample:
-    """`text` is None where the reference does not have it. `piece` is how many tokens a pass may read."""
+    """`text` is None where the reference does not have it. `piece` is how many tokens a pass may read.
+
+    With `routing`, each run that is measured has its routers' ties broken that way.
+    """
 
     reference: Trace
     prompt_ids: list[int]
@@ -40,6 +44,7 @@ class TextExample:
     text: str | None
     logits: list[np.ndarray]
     piece: int
+    routing: Routing | None = None
     probe_kind: ClassVar[str] = STEPPER
     same_input: ClassVar[str] = "With the reference's tokens forced"
 
@@ -86,7 +91,10 @@ class TextExample:
         return language_inputs(self.tokens[step - 1 : step], len(self.prompt_ids) + step - 1)
 
     def measure(self, lab: Lab, setup: Setup, doing: str, attempt: int = 0) -> tuple[list[np.ndarray], Run]:
-        trace = follow_ids(lab, doing, setup, self.prompt_ids, self.tokens, attempt)
+        if self.routing:
+            trace = follow_routed(lab, doing, setup, self.prompt_ids, self.tokens, self.routing, attempt)[0]
+        else:
+            trace = follow_ids(lab, doing, setup, self.prompt_ids, self.tokens, attempt)
         logits = list(logits_of(trace, self.tokens))
         if logits[0].shape != self.logits[0].shape:
             raise OvdebugError(

@@ -1,5 +1,6 @@
 """GenAI's plainest pipeline for a setup: its device, precisions and backend, and none of its features."""
 
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +17,7 @@ from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model
+from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.text.requests import Answer, Request, answers
 from ovdebug.models.exports import MAIN_IR, Export, find_export
 from ovdebug.models.gguf import convert_gguf, is_gguf
@@ -29,6 +31,9 @@ from ovdebug.traces.trace import Trace
 FEATURES = ("scheduler_config", "draft_model", "prompt_lookup", "adapters", "CACHE_DIR", "enable_save_ov_model")
 FOLLOWING = "Reading logits with given tokens forced"
 LOADING = "Loading the tokenizer"
+PLAIN_SCHEDULER = {"enable_prefix_caching": False, "max_num_batched_tokens": sys.maxsize}
+# What `LLMPipeline` schedules with unless it is told otherwise.
+_DEFAULT_SCHEDULER = Native("SchedulerConfig", PLAIN_SCHEDULER | {"enable_prefix_caching": True})
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +93,12 @@ class Plainest:
         return follow_ids(self.lab, FOLLOWING, setup, ids, tokens, adapters=request.adapters)
 
 
+def scheduler_of(setup: Setup) -> Native:
+    """Return the scheduler that a setup has under paged attention."""
+    default = _DEFAULT_SCHEDULER if setup.kind == "LLMPipeline" else Native("SchedulerConfig")
+    return setup.properties.get("scheduler_config", default)
+
+
 def follow_ids(
     lab: Lab,
     doing: str,
@@ -121,10 +132,14 @@ def open_plainest(lab: Lab, setup: Setup, name: str, portable: bool) -> Plainest
     backend = asked_backend(setup.kind, setup.device, setup.properties)
     pipeline = replace(setup, kind="LLMPipeline", model=str(export.xml)).changed(**dict.fromkeys(FEATURES))
     pipeline = pipeline.changed(ATTENTION_BACKEND="PA") if backend == "PA" else pipeline
+    tapped = has_taps(setup.device, setup.release) and not portable
+    if tapped and is_hybrid(graph) and not scheduler_of(setup).fields.get("enable_prefix_caching"):
+        # A hybrid's states take another path without prefix caching, so that is part of what runs the model.
+        pipeline = pipeline.changed(scheduler_config=Native("SchedulerConfig", PLAIN_SCHEDULER))
     stepper = replace(pipeline, kind=STEPPER).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
     # Left to itself, GenAI takes paged attention where it can, and so does the stepper that stands in for it.
     stepper = stepper.changed(ATTENTION_BACKEND=None if backend == "SDPA" else "PA")
-    follower = pipeline if has_taps(setup.device, setup.release) and not portable else stepper
+    follower = pipeline if tapped else stepper
     own = Describer().fields(loaded.generation_config())
     return Plainest(lab, export, graph, tokenizer, own, pipeline, follower, setup.properties.get("adapters"))
 

@@ -20,6 +20,11 @@ KINDS = ("LLMPipeline", "ContinuousBatchingPipeline", "VLMPipeline", "WhisperPip
 TWO_BACKENDS = ("LLMPipeline", "VLMPipeline")
 _NOT_WITH_TAPS = ("CACHE_DIR", "enable_save_ov_model")
 TEXT_KINDS = ("LLMPipeline", "ContinuousBatchingPipeline")
+# So many blocks between two saved states that no prompt has one.
+_NEVER = 1 << 20
+_HYBRID_PREFIX = (
+    "Prefix caching stays on for this hybrid. A prompt that goes on from an earlier reply reuses that, with any edits."
+)
 # Builds a pipeline of a known kind and device from a path and properties.
 Constructor = Callable[[Path, Mapping[str, Any]], Any]
 
@@ -70,7 +75,7 @@ def construct(pipeline_class: Any, kind: str, device: str, folder: Path, propert
 
 
 def tapped_properties(
-    kind: str, backend: str, properties: Mapping[str, Any], prefix_caching: bool
+    kind: str, backend: str, properties: Mapping[str, Any], prefix_caching: bool, hybrid: bool = False
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the properties for a tapped pipeline, and a note for each that differs from what the user would get."""
     result, notes = {key: value for key, value in properties.items() if key not in _NOT_WITH_TAPS}, []
@@ -86,6 +91,12 @@ def tapped_properties(
             notes.append(
                 "Prefix caching is on: step 0 lacks the tokens that were cached, and only logits can be assigned."
             )
+        elif given is None and kind in TWO_BACKENDS and hybrid:
+            # Without prefix caching, a hybrid's states take another path, on which Granite 4 H loses them.
+            config.enable_prefix_caching = True
+            if hasattr(config, "cache_interval_multiplier"):
+                config.cache_interval_multiplier = _NEVER
+            notes.append(_HYBRID_PREFIX)
         elif given is None and kind in TWO_BACKENDS:
             notes.append("Prefix caching was turned off, so that taps see every token and edits reach no later run.")
         if (given is not None or kind not in TWO_BACKENDS) and config.max_num_batched_tokens < sys.maxsize:

@@ -10,6 +10,7 @@ from typing import Any
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import read_graphs
 from ovdebug.graph.layers import choose_among
+from ovdebug.graph.states import is_hybrid
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export
 from ovdebug.runners.devices import describe_build, predicted_properties
@@ -19,6 +20,7 @@ from ovdebug.runners.pipelines.tapped import TappedModel
 from ovdebug.traces.event import Hook, Run
 
 NO_PAGED_ATTENTION = "This model cannot use paged attention with these settings, so GenAI runs it with SDPA."
+_STATES_HIDDEN = 'Paged attention keeps conv and recurrent states to itself. ATTENTION_BACKEND="SDPA" shows them.'
 _PREFIX_CACHE_EDIT_ERROR = (
     "With prefix caching on, the edit would stay in the cache and change later runs. Turn prefix caching off."
 )
@@ -63,10 +65,11 @@ class TappedSession:
         weakref.finalize(self, shadow.remove, folder)
         asked = building.asked_backend(kind, self._device, properties)
         evicts = getattr(properties.get("scheduler_config"), "use_cache_eviction", False)
+        hybrid = is_hybrid(main.graph)
         for backend in [asked] if asked else ["PA", "SDPA"]:
             for model in self._models:
                 model.write(folder, backend == "PA", evicts)
-            options, notes = building.tapped_properties(kind, backend, properties, self._prefix_caching)
+            options, notes = building.tapped_properties(kind, backend, properties, self._prefix_caching, hybrid)
             try:
                 pipeline = construct(folder, options)
                 break
@@ -74,12 +77,14 @@ class TappedSession:
                 self._explain(error, kind, backend, asked, properties)
         shadow.remove(folder)
         self.run.producer, self.run.backend = kind, backend
-        self.run.notes += notes
+        self.run.notes += notes + [_STATES_HIDDEN] * any(model.hides_states for model in self._models)
         scheduler = options.get("scheduler_config")
         if scheduler:
             self.run.properties["enable_prefix_caching"] = str(scheduler.enable_prefix_caching)
+        is_asked = self._prefix_caching or "scheduler_config" in properties
         for model in self._models:
-            model.refusal = _PREFIX_CACHE_EDIT_ERROR if scheduler and scheduler.enable_prefix_caching else None
+            reuses = is_asked and scheduler and scheduler.enable_prefix_caching
+            model.refusal = _PREFIX_CACHE_EDIT_ERROR if reuses else None
         return pipeline
 
     def call(self, pipeline: Any, call: LiveCall, method: Callable[..., Any]) -> Any:

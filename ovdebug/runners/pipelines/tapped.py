@@ -25,6 +25,7 @@ _BEAMS_UNKNOWN = (
     "Under paged attention, which beam continues which cannot be known, so these events have no sequence. "
     'ATTENTION_BACKEND="SDPA" shows it.'
 )
+_POSITIONS_FIXED = 'Paged attention hands this model its positions past any tap. Pass ATTENTION_BACKEND="SDPA".'
 
 
 class TappedModel:
@@ -38,7 +39,7 @@ class TappedModel:
         self.board = Switchboard()
         self.emitter = Emitter(hooks, Run("pipeline"), label)
         rounded = [layer for layer in find_layers(graph) if layer.port.is_float] if emulate else []
-        self.points = group(layers, rounded)
+        self.points = self._asked = group(layers, rounded)
         self._emulate = emulate
         self._outputs = {name: group([], [Layer(name, n.inputs[0], "")])[0] for name, n in graph.outputs.items()}
         self._by_token = graph.is_stateful or {"input_ids", "attention_mask"} <= {*graph.inputs}
@@ -46,6 +47,7 @@ class TappedModel:
         self.refusal: str | None = None
         self._paged = False
         self._inputs: list[str] = []
+        self._read_only: list[str] = []
         self._tracker: Tracker | None = None
         self._slots: list[Slot] = []
         self._width = self.calls = 0
@@ -56,7 +58,12 @@ class TappedModel:
         """Write the tapped XML for one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
         graph, xml = self.graph, XmlModel(self.path)
         self._paged = paged and graph.is_stateful
+        # Paged attention replaces the ops that write a hybrid's states, and fails to if a tap is among them.
+        self.points = [point for point in self._asked if not (self._paged and point.is_whole_state)]
         shown = [name for name in graph.inputs if not graph.is_stateful or name in _TOKEN_INPUTS]
+        # It also replaces whichever op stands before a table of positions.
+        self._read_only = ["position_ids"] if self._paged and _looks_positions_up(graph) else []
+        shown = [name for name in shown if name not in self._read_only]
         if graph.is_stateful and not self._paged and "attention_mask" in graph.inputs:
             shown.append("attention_mask")
         watched = list(PAGED_INPUTS) if self._paged else ["beam_idx"] if "beam_idx" in graph.inputs else []
@@ -66,8 +73,9 @@ class TappedModel:
             xml.add_parameter(renamed.get(name, name)) if self._paged else xml.end(Port(graph.inputs[name], 0))
             for name in watched
         ]
+        observed += [xml.end(Port(graph.inputs[name], 0)) for name in self._read_only]
         xml.tap([xml.end(Port(graph.inputs[name], 0)) for name in shown], self.board.key(0), observed=observed)
-        self._inputs = shown + watched
+        self._inputs = shown + watched + self._read_only
         ends: dict[Port, End] = {}
         for number, point in enumerate([*self.points, *self._outputs.values()], start=1):
             [ends[point.port]] = xml.tap([ends.get(point.port) or xml.end(point.port)], self.board.key(number))
@@ -76,6 +84,10 @@ class TappedModel:
         if path and not any(point.port.node in path for point in self.points):
             xml.add_first_result(xml.end(Port(path[0], 0)), "ovdebug.head")
         xml.write(folder / self.path.name)
+
+    @property
+    def hides_states(self) -> bool:
+        return len(self.points) < len(self._asked)
 
     def begin(self, run: Run) -> None:
         """Start counting steps anew."""
@@ -101,7 +113,6 @@ class TappedModel:
     def _on_inputs(self, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
         inputs = dict(zip(self._inputs, arrays, strict=True))
         self.calls += 1
-        self.emitter.refusal = self.refusal
         self._slots = self._tracker.slots(inputs) if self._tracker else [Slot(Rows(), self.calls - 1, None, 0, 0)]
         if self._tracker:
             self._width = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
@@ -111,6 +122,7 @@ class TappedModel:
         for number, name in enumerate(self._inputs):
             if self.graph.is_stateful and name not in _TOKEN_INPUTS:
                 continue
+            self.emitter.refusal = _POSITIONS_FIXED if name in self._read_only else self.refusal
             whole = declared(inputs[name], self.graph.inputs[name].op.get_element_type())
             for slot in self._each_slot():
                 part = self._cut(slot, whole, 1 if whole.ndim == 2 or name == "inputs_embeds" else None)
@@ -119,6 +131,7 @@ class TappedModel:
                     if name in ("input_ids", "position_ids") and self._tracker:
                         field = "token_ids" if name == "input_ids" else "positions"
                         slot.rows = replace(slot.rows, **{field: tuple(values.reshape(-1).tolist())})  # type: ignore[arg-type]
+        self.emitter.refusal = self.refusal
         self._note_tokens()
         return changes
 
@@ -128,8 +141,10 @@ class TappedModel:
         changed = rounds
         self.emitter.nan_in_padding = self._nan_in_padding(whole, point.token_axis) if point.layers else 0
         for slot in self._each_slot() if point.layers else ():
-            part = self._cut(slot, whole, point.token_axis)
-            if (values := self.emitter.send_point(point, part.copy(), slot.rows)) is not None:
+            part, rows = self._cut(slot, whole, point.token_axis), slot.rows
+            if point.is_whole_state:
+                part, rows = whole[slot.row or 0 :][:1], replace(rows, positions=None, token_ids=None)
+            if (values := self.emitter.send_point(point, part.copy(), rows)) is not None:
                 part[...], changed = values, True
         self.emitter.nan_in_padding = 0
         return whole if changed else None
@@ -195,3 +210,9 @@ class TappedModel:
                 sequences.append(Tokens(list(rows.token_ids)))
             elif slot.step and rows.sequence < len(sequences):
                 sequences[rows.sequence].tokens += rows.token_ids
+
+
+def _looks_positions_up(graph: Graph) -> bool:
+    """Whether the positions get an offset and then index a table, as OPT's do."""
+    readers = Port(graph.inputs["position_ids"], 0).readers if "position_ids" in graph.inputs else []
+    return any(reader.type == "Add" and len(reader.data_inputs) == 1 for reader in readers)

@@ -58,6 +58,8 @@ class Transformers:
         with loading(name) as options:
             import transformers
 
+            # Eager attention is the one that a model's authors wrote. The others drop what they cannot do.
+            options["attn_implementation"] = "eager"
             self.model = transformers.AutoModelForCausalLM.from_pretrained(self.name, **options).eval()
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
         config = self.model.generation_config
@@ -104,5 +106,5 @@ class Transformers:
     def positions(self) -> float:
         """How far the model can count. Rotary positions have no table to run out of."""
         config = self.model.config.get_text_config()
-        rotary = hasattr(config, "rope_parameters")
+        rotary = hasattr(config, "rope_parameters") or hasattr(config, "rope_theta")
         return float("inf") if rotary else getattr(config, "max_position_embeddings", float("inf"))

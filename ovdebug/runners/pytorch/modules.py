@@ -9,22 +9,41 @@ from typing import Any
 import numpy as np
 
 from ovdebug.errors import OvdebugError, require_hf
+from ovdebug.graph.ir import block
+from ovdebug.runners.pytorch.routers import watching_routers
 from ovdebug.tensors.convert import assign, to_numpy
 from ovdebug.traces.event import Event, Hook, Kind, Rows, Run, as_hooks, emit, finish
-from ovdebug.traces.patterns import EVERY_LAYER, INPUT_SUFFIX, KV_PREFIX, Patterns, as_patterns, matches, select
+from ovdebug.traces.patterns import (
+    EVERY_LAYER,
+    INPUT_SUFFIX,
+    KV_PREFIX,
+    Patterns,
+    as_patterns,
+    matches,
+    routing_name,
+    select,
+)
 
 
 class ModuleTaps:
     """Forward hooks on a module's descendants. The owner keeps `run`, `step` and `rows` current."""
 
-    def __init__(self, root: Any, taps: Patterns, hooks: Iterable[Hook], run: Run) -> None:
+    def __init__(self, root: Any, taps: Patterns, hooks: Iterable[Hook], run: Run, is_language: bool = False) -> None:
         self.run, self.step, self.rows = run, 0, Rows()
         self._hooks = tuple(hooks)
         self._modules = {name: module for name, module in root.named_modules() if name}
         run.taps = list(as_patterns(taps))
         self._patterns = [pattern for pattern in run.taps if not pattern.startswith(KV_PREFIX)]
         names = [name + suffix for name in self._modules for suffix in ("", ":1", INPUT_SUFFIX)]
-        select(self._patterns, names, optional=EVERY_LAYER)
+        self._blocks = [name for name in self._modules if block(name) == name]
+        select(self._patterns, [*names, *map(routing_name, self._blocks)], optional=EVERY_LAYER)
+        # Whether to look for routers, which slows every op. It ends with a step that has none.
+        self._routes = is_language and any(matches(routing_name(name), self._patterns) for name in self._blocks)
+        self._block = ""
+        # In a pass that reads earlier tokens again: how many it reads, of which the hooks get the last.
+        self.total: int | None = None
+        # What a hook has raised, to tell it from the model's own errors.
+        self.raised: BaseException | None = None
         self._specific = [pattern for pattern in self._patterns if pattern not in EVERY_LAYER]
         self._counts: Counter[str] = Counter()
         self._tables: dict[tuple[Any, ...], tuple[Any, Any]] = {}
@@ -40,7 +59,12 @@ class ModuleTaps:
                 stack.enter_context(module.register_forward_hook(self._after(name, leaf)))
                 if leaf:
                     stack.enter_context(module.register_forward_pre_hook(self._before(name)))
+            for name in self._blocks if self._routes else ():
+                stack.enter_context(self._modules[name].register_forward_pre_hook(self._entering(name)))
+            if self._routes:
+                stack.enter_context(watching_routers(self._route))
             yield
+        self._routes &= any(self._counts[routing_name(name)] for name in self._blocks)
 
     def next_step(self, step: int, rows: Rows) -> None:
         self.step, self.rows = step, rows
@@ -49,11 +73,34 @@ class ModuleTaps:
 
     def send(self, kind: Kind, name: str, tensor: Any, *, ends_step: bool = False, rows: Rows | None = None) -> Any:
         """Emit a tensor. Return it, or a copy with the values that a hook assigned."""
-        event = Event(kind, name, self.step, np.array(to_numpy(tensor)), self.run, rows or self.rows, None, ends_step)
-        if emit(self._hooks, event):
+        new = self._new_rows(tensor.shape) if kind == "layer" else ()
+        values = np.array(to_numpy(tensor[new]))
+        event = Event(kind, name, self.step, values, self.run, rows or self.rows, None, ends_step)
+        try:
+            assigned = emit(self._hooks, event)
+        except BaseException as error:
+            self.raised = error
+            raise
+        if assigned:
             tensor = tensor.clone()
-            assign(tensor, event.array)
+            assign(tensor[new], event.array)
         return tensor
+
+    def _new_rows(self, shape: tuple[int, ...]) -> tuple[slice, ...]:
+        if self.total is None or self.total not in shape:
+            return ()
+        return (slice(None),) * shape.index(self.total) + (slice(-len(self.rows.positions or ()), None),)
+
+    def _entering(self, name: str) -> Any:
+        def hook(*_: Any) -> None:
+            self._block = name
+
+        return hook
+
+    def _route(self, scores: Any) -> Any:
+        label = routing_name(self._block, self._counts[first := routing_name(self._block)])
+        self._counts[first] += 1
+        return self.send("layer", label, scores) if self._block and matches(label, self._patterns) else scores
 
     def _before(self, name: str) -> Any:
         def hook(module: Any, args: tuple[Any, ...]) -> tuple[Any, ...] | None:

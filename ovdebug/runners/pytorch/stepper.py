@@ -1,21 +1,24 @@
 """Stepping a transformers model, with the events and the methods of `Stepper`."""
 
+import inspect
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.files import StrPath
 from ovdebug.runners.following import follow
-from ovdebug.runners.pytorch.language import Transformers
+from ovdebug.runners.pytorch.caches import fault_of, held, unsliding_cache
+from ovdebug.runners.pytorch.language import Transformers, first_line
 from ovdebug.runners.pytorch.modules import ModuleTaps
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
-from ovdebug.traces.patterns import EVERY_LAYER, KV_PREFIX, Patterns, as_patterns, kv_name, matches
+from ovdebug.traces.patterns import EVERY_LAYER, KV_PARTS, KV_PREFIX, Patterns, as_patterns, kv_name, matches
 
 
 class Taken(NamedTuple):
@@ -31,7 +34,13 @@ class SourceStepper:
         self.run = Run(
             "transformers", -1, source.name, "CPU", properties={"dtype": "f32"}, generation=source.generation
         )
-        self._layers = ModuleTaps(source.model, taps, self._hooks, self.run)
+        self._layers = ModuleTaps(source.model, taps, self._hooks, self.run, is_language=True)
+        self._taps_states = any(pattern.startswith(KV_PREFIX) for pattern in self._patterns)
+        self._caches = (fault := fault_of(source.model)) is None
+        if fault:
+            note = f"transformers' own cache {fault} in {source.name}, so each step reads all tokens again."
+            self.run.notes.append(note)
+            warnings.warn(note + " It shows no states." * self._taps_states, OvdebugWarning, stacklevel=2)
         self._sequence = Tokens([])
         self._cache: Any = None
 
@@ -56,32 +65,21 @@ class SourceStepper:
             self._begin(Tokens(self.prompt_ids, self.tokens[:-n]), self.run.prompt)
 
     def step(self, force: int | None = None) -> Taken:
-        import torch
-
-        model, layers, tokens = self.source.model, self._layers, self._sequence.tokens
+        tokens = self._sequence.tokens
         fed = tokens[-1:] or self.prompt_ids
         earlier = [*self.prompt_ids, *tokens[:-1]] if tokens else []
-        positions = range(len(earlier), len(earlier) + len(fed))
-        self._check([] if force is None else [force], positions.stop)
-        # A pass extends the cache in place, so one that is interrupted must not leave it behind.
-        cache, self._cache = self._cache, None
-        layers.next_step(len(tokens), Rows(0, tuple(positions), tuple(fed)))
-        with torch.no_grad():
-            if cache is None:
-                cache = _first_cache(model, self._patterns)
-                if earlier:
-                    again = model(torch.tensor([earlier]), past_key_values=cache, use_cache=True, logits_to_keep=1)
-                    cache = again.past_key_values
-            inputs = {"input_ids": torch.tensor([fed]), "position_ids": torch.tensor([positions])}
-            inputs = {name: layers.send("input", name, value) for name, value in inputs.items()}
-            with layers.attached():
-                kept = int(not matches("lm_head", self._patterns))
-                result = model(**inputs, past_key_values=cache, use_cache=True, logits_to_keep=kept)
-            _send_cache(layers, result.past_key_values, len(fed), self._patterns)
-            last = Rows(0, (positions[-1],), (fed[-1],))
-            logits = layers.send("output", "logits", result.logits[:, -1:], ends_step=True, rows=last)[0, 0].numpy()
+        self._check([] if force is None else [force], len(earlier) + len(fed))
+        self._layers.raised = None
+        try:
+            logits = self._forward(earlier, fed)
+        except Exception as error:  # A model's code raises what it likes.
+            if error is self._layers.raised:
+                raise
+            raise OvdebugError(
+                f"transformers fails to run {self.source.name}: {type(error).__name__}: {first_line(error)}. "
+                "Try the version of transformers that its config.json names, or an fp32 export as the reference."
+            ) from error
         tokens.append(best_token(logits) if force is None else force)
-        self._cache = result.past_key_values
         return Taken(tokens[-1], logits)
 
     def generate(self, max_new_tokens: int) -> Iterator[Taken]:
@@ -96,6 +94,49 @@ class SourceStepper:
     def close(self) -> None:
         self.run.text = self.source.decode(self.tokens)
         finish(self._hooks)
+
+    def _forward(self, earlier: list[int], fed: list[int]) -> np.ndarray:
+        import torch
+
+        layers, positions = self._layers, range(len(earlier), len(earlier) + len(fed))
+        # A pass extends the cache in place, so one that is interrupted must not leave it behind.
+        cache, self._cache = self._cache, None
+        layers.next_step(len(self._sequence.tokens), Rows(0, tuple(positions), tuple(fed)))
+        with torch.no_grad():
+            if cache is None and self._caches:
+                cache = unsliding_cache(self.source.model) if self._taps_states else None
+                if earlier:
+                    cache = self._call(1, input_ids=torch.tensor([earlier]), past_key_values=cache).past_key_values
+            inputs = {"input_ids": torch.tensor([fed]), "position_ids": torch.tensor([positions])}
+            inputs = {name: layers.send("input", name, value) for name, value in inputs.items()}
+            layers.total = None if self._caches or not earlier else positions.stop
+            if layers.total:
+                before = {"input_ids": earlier, "position_ids": range(len(earlier))}
+                inputs = {name: torch.cat([torch.tensor([before[name]]), new], 1) for name, new in inputs.items()}
+            with layers.attached():
+                result = self._call(int(not matches("lm_head", self._patterns)), **inputs, past_key_values=cache)
+            cache = result.past_key_values if self._caches else None
+            self._send_states(cache, len(fed))
+            last = Rows(0, (positions[-1],), (fed[-1],))
+            logits = layers.send("output", "logits", result.logits[:, -1:], ends_step=True, rows=last)
+        self._cache = cache
+        return logits[0, 0].numpy()
+
+    def _call(self, logits_to_keep: int, **inputs: Any) -> Any:
+        """Call the model with those arguments that it takes."""
+        inputs |= {"use_cache": self._caches, "logits_to_keep": logits_to_keep}
+        taken = inspect.signature(self.source.model.forward).parameters
+        return self.source.model(**{name: value for name, value in inputs.items() if name in taken})
+
+    def _send_states(self, cache: Any, count: int) -> None:
+        blocks = self.source.model.config.get_text_config().num_hidden_layers if self._taps_states else 0
+        for index, part, values in held(cache, blocks):
+            if not matches(name := kv_name(index, part), self._patterns):
+                continue
+            if part in KV_PARTS:
+                values[:, :, -count:] = self._layers.send("state", name, values[:, :, -count:])
+            else:
+                values[...] = self._layers.send("state", name, values, rows=Rows())
 
     def _begin(self, sequence: Tokens, prompt: str | list[str] | None) -> None:
         self._sequence, self._cache = sequence, None
@@ -127,26 +168,3 @@ def run_transformers(
         pass
     stepper.close()
     return stepper.run
-
-
-def _first_cache(model: Any, patterns: Sequence[str]) -> Any:
-    """A sliding window drops the start of a long prompt, which a tap must see. Its mask alone hides that as well."""
-    from transformers import DynamicCache, DynamicLayer
-
-    if not any(pattern.startswith(KV_PREFIX) for pattern in patterns):
-        return None
-    cache = DynamicCache(config=model.config)
-    if not any(cache.is_sliding):
-        return None
-    cache.layers = [
-        DynamicLayer() if slides else layer for layer, slides in zip(cache.layers, cache.is_sliding, strict=True)
-    ]
-    return cache
-
-
-def _send_cache(layers: ModuleTaps, cache: Any, count: int, patterns: Sequence[str]) -> None:
-    for index, layer in enumerate(getattr(cache, "layers", ())):
-        for part in ("key", "value"):
-            values = getattr(layer, f"{part}s", None)
-            if values is not None and matches(kv_name(index, part), patterns):
-                values[:, :, -count:] = layers.send("state", kv_name(index, part), values[:, :, -count:])

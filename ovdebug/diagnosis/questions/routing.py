@@ -1,0 +1,85 @@
+"""Do the logits differ only because a router's choice of experts was a tie? Then go on with the ties taken out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ovdebug.checks.precision import bits, noise, token_limit
+from ovdebug.checks.routing import Flip
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.experiments.data import REFERENCE, Setup, Workload
+from ovdebug.graph.routers import find_routers
+from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.text.routing import Routing, follow_routed
+from ovdebug.runners.devices import is_npu
+from ovdebug.text import counted, joined
+from ovdebug.traces.runs import roundings
+
+_ADVICE = "The flip itself is not a bug. Compare layers with `diagnose`, which judges experts on the same routing."
+_STEERING = "Running it with the routers' ties broken as in f32"
+
+
+def settle(inquiry: Inquiry) -> None:
+    """Where ties explain a gap, the inquiry's `outputs` and `gap` become those without them."""
+    if isinstance(inquiry, TextInquiry) and (routers := find_routers(inquiry.plainest.graph)):
+        _of_the_export(inquiry)
+        if not is_npu(inquiry.subject.device):
+            _of_the_subject(inquiry, {router.name: router.chosen for router in routers})
+
+
+def _of_the_export(inquiry: TextInquiry) -> None:
+    stage = inquiry.export_stage
+    if not stage or not stage.survey.flips or stage.suspects or stage.compressed or stage.gap.worst <= stage.agreement:
+        return
+    routed, first = stage.gap_assigning(stage.survey.routers.values()), stage.survey.flips[0]
+    if first.error > token_limit(stage.noise) or routed.worst > stage.agreement:
+        return
+    flipped = {flip.name for flip in stage.survey.flips}
+    control = stage.gap_assigning([key for name, key in stage.survey.routers.items() if name not in flipped])
+    proof = Proof.of_gaps(
+        "routing as the reference", "doing so only where they agree", stage.gap, routed, control, stage.agreement
+    )
+    _note(inquiry, [first], "the reference", stage.gap, routed, proof)
+    inquiry.example = inquiry.example.expecting(inquiry.outputs_in_f32)
+    inquiry.gap = inquiry.example.gap(inquiry.outputs)
+
+
+def _of_the_subject(inquiry: TextInquiry, chosen: dict[str, int]) -> None:
+    example, lab, subject, in_f32 = inquiry.example, inquiry.lab, inquiry.subject, inquiry.outputs_in_f32
+    if not (before := example.gap(inquiry.outputs, in_f32)).finite or before.worst <= inquiry.agreement:
+        return
+    asking, doing = Workload.of("generate", inputs=example.prompt_ids), "Reading the routers' scores in f32"
+    trusted = lab.run(doing, Setup(REFERENCE, subject.model), asking, taps=[*chosen], follow=example.tokens)
+    types, caches = roundings(inquiry.run)
+    routing = Routing(str(trusted.folder), chosen, token_limit(noise(types, [x for x in caches if bits(x) >= 8])))
+    if not (ties := follow_routed(lab, _STEERING, subject, example.prompt_ids, example.tokens, routing)[1]):
+        return
+    steered = replace(example, routing=routing)
+    outputs = steered.measure(lab, subject, _STEERING)[0]
+    # A tap can undo a faulty fusion. Then it cures with no tie broken too.
+    idle = replace(example, routing=replace(routing, limit=-1.0)).measure(lab, subject, "Trying those taps alone")[0]
+    after, control = example.gap(outputs, in_f32), example.gap(idle, in_f32)
+    if after.worst >= before.worst or control.worst <= after.worst:
+        return
+    if control.worst <= inquiry.allowance < before.worst / 2:
+        return
+    proof = Proof.of_gaps(
+        "breaking the ties as in f32", "only tapping the routers", before, after, control, inquiry.allowance
+    )
+    _note(inquiry, ties, "the same IR in f32", before, after, proof)
+    inquiry.example, inquiry.outputs, inquiry.gap = steered, outputs, example.gap(outputs)
+
+
+def _note(inquiry: TextInquiry, ties: Sequence[Flip], trusted: str, before: Gap, after: Gap, proof: Proof) -> None:
+    """The widest tie is the one to show: every other is closer."""
+    tie = max(ties, key=lambda one: one.margin)
+    lost, won = (joined([*map(str, experts)]) for experts in (tie.lost, tie.won))
+    evidence = (
+        f"At position {tie.position}, {tie.name} takes expert {won} for {lost}, which leads it by {tie.margin:.2g} in "
+        f"{trusted}. The scores agree within {tie.error:.1g} (relative L2).",
+        f"Against {trusted}: {before}. With {counted(len(ties), 'such tie')} broken its way: {after}.",
+    )
+    inquiry.notes.append(" ".join([*evidence, "The other questions were asked with that routing."]))
+    summary = "a router's choice of experts is a toss-up"
+    inquiry.router_tie = Finding("near-tie", summary, evidence, _ADVICE, proof=proof, rank=Rank.TIE)

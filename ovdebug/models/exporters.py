@@ -1,0 +1,47 @@
+"""Which transformers exports an architecture. optimum-intel vouches for each under some versions only."""
+
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from ovdebug.files import cache_root
+from ovdebug.releases.processes import home
+
+_LIMIT = re.compile(r"(?:Minimum|Maximum) required is (\d+\.\d+)(\.[\d*]+)?")
+
+
+def wanted_by(refusal: str) -> str | None:
+    """Return the version that optimum-intel's refusal names, in pip's words."""
+    if not (match := _LIMIT.search(refusal)):
+        return None
+    return match[1] + (".*" if "Minimum" in match[0] else match[2] or ".0")
+
+
+def folder_of(version: str) -> Path:
+    return cache_root() / "transformers" / version.removesuffix(".*")
+
+
+def install_command(version: str) -> list[str]:
+    """Return the command that puts a version into the cache folder, and leaves the installed one alone."""
+    packages = [f"transformers=={version}"]
+    if version.startswith("4."):
+        # Version 4 refuses to start beside the newer ones of these.
+        packages += ["huggingface_hub<1", "tokenizers<0.22" if int(version.split(".")[1]) < 56 else "tokenizers<0.23"]
+    return [home().python, "-m", "pip", "install", "--no-deps", "--target", str(folder_of(version)), *packages]
+
+
+def as_typed(command: list[str]) -> str:
+    quoted: Callable[[str], str] = shlex.quote if os.name == "posix" else lambda word: f'"{word}"'
+    return " ".join(word if re.fullmatch(r"[\w./\\:-]+", word) else quoted(word) for word in command)
+
+
+def run_with(version: str | None, arguments: list[str]) -> subprocess.CompletedProcess[str]:
+    """Run Python with a version from the cache folder, or else with the installed one."""
+    paths = [str(folder_of(version))] if version else []
+    paths += filter(None, [os.environ.get("PYTHONPATH")])
+    environment = os.environ | ({"PYTHONPATH": os.pathsep.join(paths)} if version else {})
+    command = [home().python, "-P", *arguments]
+    return subprocess.run(command, capture_output=True, errors="replace", env=environment, check=False)
