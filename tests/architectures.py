@@ -2,7 +2,6 @@
 
 import copy
 import shutil
-import sys
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,7 +43,6 @@ _MAMBA2 |= {"layer_types": ["mamba", "mamba", "attention", "mamba"], "shared_int
 _DELTA = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
 _DELTA |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
 _CONV = {"layer_types": ["conv", "conv", "full_attention", "conv"]}
-_LATENT = {"kv_lora_rank": 16, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
 _ZAMBA = {"layers_block_type": ["mamba", "mamba", "hybrid", "mamba"], "mamba_d_state": 16, "chunk_size": 16}
 _NEO = {"num_layers": 4, "num_heads": 4, "attention_types": [[["global", "local"], 2]], "window_size": 16}
 
@@ -56,9 +54,6 @@ ARCHITECTURES = {
     "codegen": Architecture(_SIZES | {"rotary_dim": 8, "n_positions": 512}, "attn.out_proj"),
     "cohere": Architecture(_GROUPED | {"logit_scale": 1.0}, "mlp.gate_proj"),
     "cohere2": Architecture(_GROUPED | _WINDOW | {"logit_scale": 1.0}, "self_attn.v_proj"),
-    "deepseek_v3": Architecture(
-        _DENSE | _LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 4}, "self_attn.kv_b_proj", "4.53.3"
-    ),
     "exaone4": Architecture(_HEADS | _WINDOW, "self_attn.k_norm", "4.57.6"),
     "falcon": Architecture(_SIZES | {"new_decoder_architecture": True, "num_kv_heads": 2}, "ln_mlp"),
     "gemma": Architecture(_HEADS, "mlp.down_proj", "5.0.0"),
@@ -102,6 +97,8 @@ ARCHITECTURES = {
     "xglm": Architecture(_SIZES | {"ffn_dim": 128}, "self_attn.out_proj"),
     "zamba2": Architecture(_DENSE | _ZAMBA, "mamba.in_proj", "4.57.6"),
 }
+# Those that the tests use. The benchmark has them all.
+TESTED = ("gpt_neox", "qwen3_moe", "granitemoehybrid", "qwen3_5_text")
 
 
 def folder_of(name):
@@ -171,7 +168,3 @@ def build_all(names):
             scratch.rename(folder_of(name))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    prepare(sys.argv[1:] or ARCHITECTURES)

@@ -261,8 +261,11 @@ def build_tiny():
 
 
 if __name__ == "__main__":
+    from tests import architectures
+
     print("Preparing the models for the tests, which takes minutes the first time.", flush=True)
     real = [(SMOLLM, "int4"), (SMOLLM, "int8"), (SMOLLM,), (DISTILGPT2,), (WHISPER,), (MINILM,), (RESNET,)]
     with ThreadPoolExecutor(2) as pool:
-        for job in [pool.submit(tiny), *(pool.submit(hub.export, *model) for model in real)]:
+        made = [pool.submit(tiny), pool.submit(architectures.prepare, architectures.TESTED)]
+        for job in [*made, *(pool.submit(hub.export, *model) for model in real)]:
             job.result()

@@ -1,7 +1,6 @@
 """Whether a tensor of one run is the same as its partner in another."""
 
 import math
-import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +20,8 @@ _ENOUGH_FOR_A_MEDIAN = 8
 # In a long prompt a rare token sits where an activation switches, and coarse rounding tips it. So one token in this
 # many may be this many times over the limit.
 _RARE, _TIPPED = 64, 4
+# What a hybrid's layers keep besides keys and values. These have no token axis.
+WHOLE_PARTS = ("conv", "recurrent")
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +62,7 @@ class Judge:
             if self._by_value or result or not (result.tolerance.rtol or result.tolerance.atol):
                 return _with_logits(result, a, e) if is_logits(name) else result
         judge = self._widened(a, e)
-        if re.fullmatch(r"kv\.\d+\.(conv|recurrent)", plain_name(name)):
+        if is_whole_state(name):
             return judge._of_rows(a, e, False, whole=True)
         return judge._of_logits(a, e) if is_logits(name) and a.shape else judge._of_rows(a, e, _is_head(name))
 
@@ -140,6 +141,10 @@ def plain_name(name: str) -> str:
 
 def is_logits(name: str) -> bool:
     return plain_name(name) == "logits"
+
+
+def is_whole_state(name: str) -> bool:
+    return (own := plain_name(name)).startswith("kv.") and own.rpartition(".")[2] in WHOLE_PARTS
 
 
 def last_token_alike(actual: View, expected: View) -> tuple[View, View]:

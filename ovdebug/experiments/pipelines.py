@@ -197,6 +197,7 @@ class _Replay:
         backend = building.asked_backend(setup.kind, setup.device, setup.properties)
         run, scores = Run(setup.kind, number, setup.model, setup.device, backend), list[float]()
         self._bench.reached(number, 0)
+        earlier = getattr(pipeline, "last_run", None)
         inputs, config = arguments.pop("inputs"), arguments.pop("generation_config", None)
         try:
             if method == "add_request":
@@ -207,6 +208,8 @@ class _Replay:
                 call = LiveCall(method, (inputs,) if config is None else (inputs, config), arguments)
                 run, scores = self._generate(call, run)
         except (RuntimeError, ValueError, TypeError) as error:
+            # A tapped pipeline may have recorded the start of the call already.
+            run = last if (last := getattr(pipeline, "last_run", None)) is not earlier and last else run
             run.error = native_reason(error)
         self._results.append((run, scores))
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from ovdebug.checks.judge import is_whole_state
 from ovdebug.graph.ir import ROOT, Graph, Node, Port, ancestry, upstream, within
 from ovdebug.graph.routers import Router, find_routers
 from ovdebug.graph.states import find_states
 from ovdebug.traces.event import Kind
-from ovdebug.traces.patterns import EVERY_LAYER, INPUT_SUFFIX, Patterns, as_patterns, is_whole_state, matches, select
+from ovdebug.traces.patterns import EVERY_LAYER, INPUT_SUFFIX, Patterns, as_patterns, matches, select
 
 _MOVING = ("Gather", "Concat", "Unsqueeze", "Broadcast", "Reshape", "Transpose", "Convert")
 

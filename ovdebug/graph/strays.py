@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import permutations
 from statistics import median
 
@@ -55,11 +56,13 @@ def find_source(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> 
 
 
 def _singles(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> Iterator[Source]:
-    """A filter has the same values in another shape. A matrix may be one expert of a stack."""
+    """A filter has the same values in another shape. A matrix may have another parent, or be one expert of a stack."""
     shape = weight.type.shape
     for key in keys:
         view = checkpoint.view(key)
-        if "Convolution" in weight.reader.type and view.size == weight.type.size and view.shape[0] == shape[0]:
+        is_filter = "Convolution" in weight.reader.type and (view.size, view.shape[:1]) == (weight.type.size, shape[:1])
+        is_namesake = key.split(".")[-2:] == [weight.name.rpartition(".")[2], "weight"] and not _EXPERT.search(key)
+        if is_filter or (is_namesake and view.shape == shape):
             yield Source((key,), 1, _always(view.array()))
         elif len(view.shape) == 3 and view.shape[1:] == (shape[::-1] if weight.is_transposed else shape):
             for index, matrix in enumerate(view.array()):
@@ -77,21 +80,24 @@ def _stacks(checkpoint: Checkpoint, keys: Sequence[str]) -> list[Source]:
             spread.setdefault(_EXPERT.sub("*", key), {})[int(number[0])] = key
     for group in spread.values():
         names = tuple(group[number] for number in sorted(group))
-        stacks.append(Source(names, len(names), lambda index, names=names: checkpoint.view(names[index]).array()))  # type: ignore[misc]
+        stacks.append(Source(names, len(names), partial(_one_of, checkpoint, names)))
     return stacks
+
+
+def _one_of(checkpoint: Checkpoint, keys: Sequence[str], index: int) -> np.ndarray:
+    return checkpoint.view(keys[index]).array()
 
 
 def _forms(stacks: list[Source]) -> Iterator[Source]:
     """Gate and up projections are joined or apart, on either side, and a matrix is stored either way round."""
-    halves = [
-        one.changed(lambda matrix, axis=axis, half=half: np.array_split(matrix, 2, axis)[half])  # type: ignore[misc]
-        for one in stacks
-        for axis in (0, 1)
-        for half in (0, 1)
-    ]
+    halves = [one.changed(partial(_half, axis, half)) for one in stacks for axis in (0, 1) for half in (0, 1)]
     joined = [_joined(a, b) for a, b in permutations(stacks, 2) if _fits(b, (a.count, *a.part(0).shape))]
     for one in (*stacks, *halves, *joined):
         yield from (one, one.changed(np.transpose))
+
+
+def _half(axis: int, half: int, matrix: np.ndarray) -> np.ndarray:
+    return np.array_split(matrix, 2, axis)[half]
 
 
 def _joined(first: Source, second: Source) -> Source:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ovdebug.checks.judge import is_whole_state
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import head_path, language_inputs, slice_head, vocabulary_size
@@ -20,7 +21,6 @@ from ovdebug.runners.devices import (
 )
 from ovdebug.runners.request import Request, Visit
 from ovdebug.tensors.convert import to_numpy, to_tensor
-from ovdebug.traces.patterns import is_whole_state
 
 
 class Decoder:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ovdebug.checks.judge import is_whole_state
 from ovdebug.errors import OvdebugError, TapWarning
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph
@@ -28,7 +29,7 @@ from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
-from ovdebug.traces.patterns import Patterns, as_patterns, is_whole_state, kv_name
+from ovdebug.traces.patterns import Patterns, as_patterns, kv_name
 
 # A quantised cache is rounded again when it is cut short. Up to this many steps are replayed instead, which is exact.
 _REPLAY_LIMIT = 128

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ovdebug.checks.files import open_pair
-from ovdebug.checks.judge import Judge, is_logits, last_token_alike, plain_name
+from ovdebug.checks.judge import Judge, is_logits, is_whole_state, last_token_alike, plain_name
 from ovdebug.checks.rows import row_errors
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath, file_stem
@@ -17,7 +17,7 @@ from ovdebug.formats.stored import Stored, UndecodableError, UntypedError
 from ovdebug.tensors.statistics import Statistics, measure
 from ovdebug.text import listing
 from ovdebug.traces.coverage import Coverage, has_infinite_row, needs_partner, only_fed, unmatched, was_requested
-from ovdebug.traces.patterns import Patterns, as_patterns, is_whole_state, matches
+from ovdebug.traces.patterns import Patterns, as_patterns, matches
 from ovdebug.traces.results import Diff, Pair
 from ovdebug.traces.runs import judge_of, result_differences, setup_differences
 from ovdebug.traces.trace import Entry, Trace, as_trace
@@ -179,7 +179,7 @@ def _compare(
     actual, result = first.view, judge(ours.name, first, stored)
     note(ours.name, result, (actual.shape or (1,))[-1], has_infinite_row(actual))
     pair = Pair(step, ours.name, ours.kind, result, partner=theirs.name)
-    is_cache = ours.kind == "state" and not is_whole_state(plain_name(ours.name))
+    is_cache = ours.kind == "state" and not is_whole_state(ours.name)
     if is_cache and len(actual.shape) == 4 and actual.element.kind == "float" and not result.problem:
         errors = row_errors(actual.array(), stored.view.array())[0]
         return replace(pair, head_errors=errors, position=ours.position or 0)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from ovdebug.checks.judge import WHOLE_PARTS
 from ovdebug.errors import OvdebugError
 from ovdebug.text import nearest
 
@@ -12,8 +13,6 @@ Patterns = str | Iterable[str]
 INPUT_SUFFIX = ":input"
 KV_PREFIX = "kv."
 KV_PARTS = ("key", "value")
-# What a hybrid's other layers keep. These have no token axis.
-WHOLE_PARTS = ("conv", "recurrent")
 # Every module's output, and each value that enters a module without being another's output.
 EVERY_LAYER = ("**", f"**{INPUT_SUFFIX}")
 
@@ -45,10 +44,6 @@ def select(patterns: Patterns, names: Sequence[str], *, optional: Iterable[str] 
 def kv_name(layer: int, part: str) -> str:
     """Return the name of the keys, the values or another state that one block keeps."""
     return f"{KV_PREFIX}{layer}.{part}"
-
-
-def is_whole_state(name: str) -> bool:
-    return name.startswith(KV_PREFIX) and name.rpartition(".")[2] in WHOLE_PARTS
 
 
 def routing_name(block: str, call: int = 0) -> str:

@@ -44,11 +44,12 @@ def test_a_healthy_llama_gets_no_blame(variant, words, backend, tmp_path):
         assert result.properties["KV_CACHE_PRECISION"] == {"fp32": "f16", "int8": "i8", "int4": "u4"}[variant]
 
 
+@slow
 @pytest.mark.parametrize(
     ("edit", "layer"),
     [
         pytest.param(plants.trade_scale(f"{MLP}.up_proj", f"{MLP}.down_proj", 2.0**14), MLP, id="inside an MLP"),
-        pytest.param(plants.scale_weight(f"{MLP}.down_proj", 2.0**16), f"{MLP}.down_proj", id="residual", marks=slow),
+        pytest.param(plants.scale_weight(f"{MLP}.down_proj", 2.0**16), f"{MLP}.down_proj", id="residual"),
     ],
 )
 def test_a_llama_that_overflows_gives_the_references_text_once_mended(edit, layer, tiny, tmp_path):

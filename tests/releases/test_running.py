@@ -56,7 +56,7 @@ def test_bisect_finds_where_paged_attention_stops_dropping_the_system_message(ch
     assert finding["summary"].endswith("paged attention: the system message is lost")
     assert document["versions"]["openvino"] == "2025.2.0"
     assert document["reference"].endswith("under 2025.3")
-    assert any("no in-line taps" in note for note in document["notes"])
+    assert any("logits come from the model's paged form" in note for note in document["notes"])
 
 
 def test_a_tokenizer_that_is_converted_again_pads_a_batch_as_before(tiny):

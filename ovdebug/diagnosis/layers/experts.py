@@ -1,5 +1,7 @@
 """Which expert of a mixture is at fault?"""
 
+from math import comb
+
 import numpy as np
 
 from ovdebug.checks.routing import choice
@@ -24,7 +26,9 @@ def faulty_expert(stage: Stage, verdict: Verdict) -> tuple[int, list[str]] | Non
     if routed is None or len(routed) != len(over):
         return None
     shared = np.flatnonzero(routed[over].all(axis=0))
-    if len(shared) != 1 or routed.shape[1] * routed[:, shared[0]].mean() ** over.sum() > _CHANCE:
+    wrong, taken = int(over.sum()), routed.sum(axis=0).tolist()
+    chances = {int(one): len(taken) * (comb(taken[one], wrong) / comb(len(over), wrong)) for one in shared}
+    if len(telling := [expert for expert, chance in chances.items() if chance <= _CHANCE]) != 1:
         return None
-    expert, others = int(shared[0]), int((~routed[:, shared[0]]).sum())
-    return expert, [f"All {over.sum()} wrong tokens went to expert {expert}. The {others} that did not are right."]
+    expert, others = telling[0], len(over) - taken[telling[0]]
+    return expert, [f"All {wrong} wrong tokens went to expert {expert}. The {others} that did not are right."]

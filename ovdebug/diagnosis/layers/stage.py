@@ -10,6 +10,7 @@ from ovdebug.checks import precision
 from ovdebug.checks.precision import F32_AGREEMENT, GROUP, PRECISION, bits
 from ovdebug.diagnosis.findings import Origin
 from ovdebug.diagnosis.layers import survey as jobs
+from ovdebug.diagnosis.layers.edges import find_edges, moved
 from ovdebug.diagnosis.layers.suspects import SAME_WEIGHTS, Verdict, compression_ratio, judge
 from ovdebug.diagnosis.layers.trades import find_trades, holding
 from ovdebug.diagnosis.layers.undoing import replay_undoing
@@ -44,6 +45,8 @@ class Stage:
     verdicts: list[Verdict] = field(init=False)
     # The modules whose scales were shown to cancel.
     traded: list[str] = field(default_factory=list)
+    # The keys of the values that are not what the reference has under their names.
+    unpaired: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         run = self.example.reference.run
@@ -61,6 +64,12 @@ class Stage:
             trades = held
         members = {key for trade in trades for key in trade.passed | trade.ends}
         self.traded = list(dict.fromkeys(one.reading.module for one in alone if one.reading.key in members))
+        if self.origin == "export" and not self.survey.non_finite and (edges := find_edges(self.verdicts)):
+            passed, self.unpaired = {key for trade in trades for key in trade.passed}, {*edges}
+            self._measure(passed)
+            if (shown := moved(edges, self.verdicts)) != self.unpaired:
+                self.unpaired = shown
+                self._measure(passed)
         self.verdicts = [self._with_its_weight(verdict) for verdict in self.verdicts]
 
     def replay(self, passes: Sequence[ForwardPass], assigned: Collection[str] = ()) -> list[np.ndarray]:
@@ -158,7 +167,7 @@ class Stage:
         return jobs.Recording.of(self.example.reference)
 
     def _measure(self, passed: set[str]) -> None:
-        arguments = self.probe, self.example.passes, self._recording, passed, self.origin != "export"
+        arguments = self.probe, self.example.passes, self._recording, passed, {*self.unpaired}, self.origin != "export"
         self.survey = self.lab.compute(self._doing, jobs.take_survey, *arguments)
         self.settings = precisions(self.probe.device, self.survey.properties, self.probe.emulate)
         sides = [self.settings, self.reference_settings]

@@ -1,6 +1,7 @@
 """The probe's jobs. A survey is a plain replay for accumulated error and range, and one for each layer's own error."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ovdebug.graph.layers import Point
 from ovdebug.graph.originals import Originals
 from ovdebug.graph.weight_check import WeightVerdict, compare_weights
 from ovdebug.graph.weights import compressed_with
+from ovdebug.models.exports import read_json
 from ovdebug.models.references import Source, is_source
 from ovdebug.runners.probe import Expected, ForwardPass, Probe, key, outermost
 from ovdebug.traces.trace import Trace
@@ -67,6 +69,8 @@ class Survey:
     # Whether the graph rounds its activations. Such a model's biases are corrected too, so none of its ops is exact.
     fake_quantised: bool = False
 
+    # Whether the config caps attention's logits, which the graph's attention op cannot do.
+    drops_cap: bool = False
     # The keys of the routers' scores by their names, and the tokens that a plain run sends to other experts.
     routers: dict[str, str] = field(default_factory=dict)
     flips: list[Flip] = field(default_factory=list)
@@ -96,15 +100,23 @@ def replay(
 
 
 def take_survey(
-    bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording, passed: set[str], routed: bool
+    bench: Bench,
+    setup: Setup,
+    passes: list[ForwardPass],
+    recording: Recording,
+    passed: set[str],
+    unpaired: set[str],
+    routed: bool,
 ) -> Survey:
     """The points that are `passed` keep their own values, so that the next one is judged on both.
 
-    If it is `routed`, the plain replay takes the reference's experts too.
+    The `unpaired` ones are treated as if the reference lacked them. If it is `routed`, the plain replay takes the
+    reference's experts too.
     """
     probe, reference = open_probe(bench, setup), recording.open()
     survey = Survey(properties=probe.properties, passed=len(passed), awq=compressed_with(probe.graph, "awq"))
     survey.fake_quantised = any(node.type == "FakeQuantize" for node in probe.graph.nodes)
+    survey.drops_cap = _drops_cap(probe.graph)
     survey.modules = {key(point): point.layers[0].module for point in probe.points}
     survey.names = {layer.name for point in probe.points for layer in point.layers}
     survey.routers = {point.routing.name: key(point) for point in probe.points if point.routing}
@@ -112,7 +124,7 @@ def take_survey(
     with np.errstate(all="ignore"):
         assigned = [*survey.routers.values()] if routed else []
         survey.outputs = probe.run(passes, reference, assigned, lambda *seen: _note_plain(survey, paired, *seen))
-        if paired:
+        if paired := {point: None for point in paired if key(point) not in unpaired}:
             meter = OwnError(find_segments(probe.graph, paired), passed)
             survey.own_outputs = probe.run(passes, reference, {key(point) for point in paired} - passed, meter)
             survey.readings = list(meter.readings.values())
@@ -124,6 +136,12 @@ def take_survey(
 def check_weights(bench: Bench, model: str, reference: str) -> list[WeightVerdict]:
     originals = Originals(Source(reference) if is_source(reference) else bench.export(reference))
     return compare_weights(Graph.read(bench.export(model).xml), originals, lambda _: True)
+
+
+def _drops_cap(graph: Graph) -> bool:
+    path = (graph.path or Path()).parent / "config.json"
+    attends = any(node.type == "ScaledDotProductAttention" for node in graph.nodes)
+    return attends and path.is_file() and bool(read_json(path).get("attn_logit_softcapping"))
 
 
 def _note_plain(

@@ -137,6 +137,9 @@ def _ceiling(reading: Reading, settings: Sequence[Mapping[str, str]], rounded: b
         types += cache_types(side) if traits.reads_cache else []
         types += ["i8"] if traits.storage and side.get(GROUP, "0") != "0" else []
     limits = [F32_AGREEMENT, *map(_type_ceiling, types)]
+    if traits.storage and rounded and traits.reads_cache:
+        # A recurrence sums the errors of a rounded filter once more.
+        limits.append(token_limit(unit(traits.storage)))
     if not same_weights or bits(traits.constants) < 16:
         # Only a sum can amplify a constant's rounding. Where anything else does, that is the fault.
         summed = traits.has_weights or bits(traits.constants) < 16

@@ -25,6 +25,7 @@ _ADVICE = {
     "and report it to OpenVINO.",
 }
 _TABLE = "Export with --weight-format fp32, or with int8 weights, which leaves this table in f32."
+_CAP = "config.json has attn_logit_softcapping, which the export's attention leaves out."
 _CHECKPOINT = "The reference may be another checkpoint, such as the base of a fine-tuned model."
 
 
@@ -45,10 +46,16 @@ def ask(stage: Stage) -> Iterator[Finding]:
     if stage.traded:
         how = "AWQ moved scales between these modules" if stage.survey.awq else "These modules trade a scale"
         stage.notes.append(f"{how}. Judged in pairs, the scales cancel: {listing(stage.traded, 3)}.")
+    if stage.unpaired:
+        stage.notes.append(
+            f"The reference draws the edge of {listing(sorted(stage.unpaired), 3)} elsewhere, as another version of "
+            "transformers may. The values after it were judged instead."
+        )
+    uncapped = _excuse_the_cap(stage)
     groups = grouped(stage, stage.suspects)
     # Rounding is no fault, so in a compressed model it is taken out of every experiment, where it would hide the rest.
     innocent = keys(stage.verdicts) - keys(stage.suspects)
-    rounding = keys(stage.rounded) & innocent
+    rounding = (keys(stage.rounded) | uncapped) & innocent
     for group in groups[:MOST_FINDINGS]:
         alone = stage.gap_undoing(keys(group) | rounding)
         mended = stage.gap_undoing(keys(stage.suspects) | rounding)
@@ -63,6 +70,23 @@ def ask(stage: Stage) -> Iterator[Finding]:
     if others := [group[0].reading.module for group in groups[MOST_FINDINGS:]]:
         stage.notes.append(f"More modules have unexplained own error: {listing(others)}.")
     yield from _ask_of_tail(stage)
+
+
+def _is_uncapped(stage: Stage, verdict: Verdict) -> bool:
+    traits = verdict.reading.traits
+    return stage.origin == "export" and stage.survey.drops_cap and traits.reads_cache and not traits.has_weights
+
+
+def _excuse_the_cap(stage: Stage) -> set[str]:
+    """Export drops the cap on attention's logits. Where that does not reach the outputs, return its points."""
+    uncapped = keys(one for one in stage.verdicts if _is_uncapped(stage, one))
+    if not uncapped & keys(stage.suspects):
+        return uncapped
+    if (cost := stage.gap_undoing(keys(stage.verdicts) - uncapped)).worst > stage.agreement:
+        return set()
+    stage.notes.append(f"{_CAP} That costs little here: {cost}.")
+    stage.verdicts = [replace(one, excess=0.0) if one.reading.key in uncapped else one for one in stage.verdicts]
+    return uncapped
 
 
 def _ask_of_the_reference(stage: Stage) -> Finding | None:
@@ -139,6 +163,7 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
             f"Its frequencies are stored as {verdict.reading.traits.constants}, and positions multiply that."
         )
         advice = _TABLE if not stage.quantised else "Export with --weight-format fp32, and compress that."
+    evidence += [_CAP] * _is_uncapped(stage, verdict)
     undoing = "taking its own error out" if stage.origin == "export" else "assigning the reference there"
     undoing += ", and the other weights' rounding" * stage.compressed
     evidence.append(f"After {undoing}: {stage.gap} becomes {alone}.")

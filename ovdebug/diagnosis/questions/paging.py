@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ovdebug.checks.judge import WHOLE_PARTS
 from ovdebug.checks.precision import AGREEMENT, LEAST_NOISE, token_limit
 from ovdebug.checks.rows import row_errors
 from ovdebug.diagnosis.findings import Finding, Rank
@@ -23,7 +24,7 @@ from ovdebug.runners.devices import FULL_PRECISION, unquantised
 from ovdebug.runners.following import follow
 from ovdebug.runners.stepper import Stepper
 from ovdebug.traces.event import Event
-from ovdebug.traces.patterns import INPUT_SUFFIX, WHOLE_PARTS
+from ovdebug.traces.patterns import INPUT_SUFFIX
 from ovdebug.traces.trace import Trace
 
 _SDPA = {BACKEND: "SDPA", "scheduler_config": None}

@@ -1,0 +1,109 @@
+"""One dense model, one mixture of experts and two hybrids, with the real faults of GenAI's paged attention."""
+
+import numpy as np
+import openvino_genai as genai
+
+import ovdebug as od
+from tests import plants
+from tests.architectures import PLANTED_EXPERT, PROMPT, model
+from tests.commands import assert_refused, ovdebug
+from tests.models import F32, precision
+
+EXPERTS = "model.layers.1.mlp.experts"
+
+
+def diagnose(name, variant="fp32", reference="source", **options):
+    reference = model(name, reference) if isinstance(reference, str) else reference
+    return od.diagnose(model(name, variant), PROMPT, reference, max_new_tokens=6, **options)
+
+
+def verdicts(result):
+    return [(one.cause, one.layer, one.confirmed) for one in result.findings if one.cause != "near-tie"]
+
+
+def test_a_fault_is_given_to_the_right_one_of_two_norms_that_share_an_op():
+    result = diagnose("gpt_neox", reference="planted", **F32)
+    assert verdicts(result) == [("layer", "gpt_neox.layers.1.post_attention_layernorm", True)]
+    assert result.paired == 1
+
+
+def test_compressed_experts_in_16_bits_get_no_blame():
+    result = diagnose("qwen3_moe", "int8", **precision(16))
+    assert {cause for cause, _, _ in verdicts(result)} <= {"weight-compression"}
+    assert (result.paired, result.weights_checked, result.unchecked) == (1, 51, ())
+
+
+def test_the_faulty_expert_is_named_by_its_weight():
+    [finding] = diagnose("qwen3_moe", "int8", "planted", **F32).findings
+    assert (finding.cause, finding.layer, finding.expert, finding.confirmed) == ("layer", EXPERTS, PLANTED_EXPERT, True)
+    assert f"in expert {PLANTED_EXPERT}, it is the reference's times 1.5" in str(finding)
+
+
+def test_against_a_trace_it_is_named_by_the_tokens_that_went_to_it(tmp_path):
+    def weaken(weights):
+        weights[f"{EXPERTS}.3.up_proj.weight"] = weights[f"{EXPERTS}.3.up_proj.weight"] / 2
+
+    source = plants.edit_checkpoint(model("qwen3_moe", "source"), tmp_path / "source", weaken)
+    with od.record(tmp_path / "trace") as hook:
+        od.run_transformers(source, PROMPT, 6, hooks=hook)
+    [finding] = diagnose("qwen3_moe", reference=tmp_path / "trace", **F32).findings
+    assert (finding.layer, finding.expert, finding.confirmed) == (EXPERTS, 3, True)
+
+
+def test_a_tie_in_a_router_is_shown_with_its_margin_and_blames_nobody(tmp_path):
+    """Three experts score alike, but for a last digit that puts them in one order here and in the other there."""
+    gate = "model.layers.1.mlp.gate"
+
+    def tied(order):
+        return lambda rows: np.float32(np.stack([rows[0] * (1 + 2e-6 * step) for step in order] + [rows[3]]))
+
+    def edit_source(weights):
+        weights[f"{gate}.weight"] = tied([0, 1, 2])(weights[f"{gate}.weight"])
+
+    source = plants.edit_checkpoint(model("qwen3_moe", "source"), tmp_path / "source", edit_source)
+    edit = lambda graph: plants.rewrite(plants.weight_constant(graph, gate), tied([2, 1, 0]))  # noqa: E731
+    with od.record(tmp_path / "trace") as hook:
+        od.run_transformers(source, PROMPT, 6, hooks=hook)
+    export = plants.edit_graph(model("qwen3_moe"), tmp_path / "export", edit)
+    result = od.diagnose(export, PROMPT, tmp_path / "trace", max_new_tokens=6, **F32)
+    assert verdicts(result) == []
+    assert result.mean_kl > 1e-4
+    [note] = [note for note in result.notes if "model.layers.1.routing takes expert" in note]
+    assert 0 < float(note.split("leads it by ")[1].split()[0]) < 1e-5
+
+
+def test_granites_default_pipeline_is_healthy():
+    result = diagnose("granitemoehybrid", **precision(16))
+    assert (verdicts(result), result.backend) == ([], "PA")
+
+
+def test_without_prefix_caching_granite_loses_its_mamba_state():
+    """A fault of OpenVINO 2026.4.1, with nothing planted. The pipelines themselves say whether it is still there."""
+    path, exact = model("granitemoehybrid"), F32 | {"KV_CACHE_PRECISION": "f32"}
+    plain, default = (
+        genai.LLMPipeline(path, "CPU", **exact, **more).generate(PROMPT, max_new_tokens=32, ignore_eos=True)
+        for more in ({"scheduler_config": genai.SchedulerConfig()}, {})
+    )
+    result = od.diagnose(path, PROMPT, max_new_tokens=6, scheduler_config=genai.SchedulerConfig(), **precision(16))
+    assert verdicts(result) == [("state", "model.layers.0.mamba", True)] * (plain != default)
+    for finding in result.findings[: plain != default]:
+        assert "does not carry the recurrent state" in finding.summary
+        assert finding.fix == {"properties": {"scheduler_config": {"enable_prefix_caching": True}}}
+
+
+def test_the_export_of_qwen3_5_ignores_position_ids():
+    """A fault of optimum-intel 2.2, with nothing planted. Its IR also has a `model.` too many in every name."""
+    result = diagnose("qwen3_5_text", **precision(16))
+    assert verdicts(result) == [("state", "model.layers.3.self_attn", True)]
+    assert (result.findings[0].origin, result.findings[0].setting) == ("export", "ATTENTION_BACKEND")
+    assert "ignores position_ids" in result.findings[0].summary
+    assert result.paired > 0.9
+    assert result.weights_checked > 40
+
+
+def test_a_model_that_genai_cannot_run_is_refused_with_the_reason(tiny, tmp_path):
+    def as_mamba(graph):
+        graph.input("position_ids").get_tensor().set_names({"cache_position"})
+
+    result = ovdebug("diagnose", plants.edit_graph(tiny, tmp_path / "m", as_mamba), "-p", "Hi")
+    assert_refused(result, "GenAI cannot run", "cache_position")
