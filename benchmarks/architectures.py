@@ -62,7 +62,8 @@ def row(name):
         verdict += " (real)" if backends_differ(name) else " (**not** seen in GenAI)"
     names = "; ".join(dict.fromkeys(naming(result, name) for result in planted))
     confirmed = sum(any(x.cause == "layer" and x.confirmed for x in result.findings) for result in planted)
-    return f"| `{name}` | {healthy[0][0].paired:.0%} | {verdict} | {names} | {confirmed} of {len(planted)} |"
+    paired = "" if (share := healthy[0][0].paired) is None else f"{share:.0%}"
+    return f"| `{name}` | {paired} | {verdict} | {names} | {confirmed} of {len(planted)} |"
 
 
 def main():
