@@ -11,7 +11,7 @@ from ovdebug.models import hub
 from tests import models
 
 # Raise it when a recipe changes.
-RECIPE = 1
+RECIPE = 2
 # Longer than every window, and than the original context of llama and phi3.
 PROMPT = "Why is the sky blue? Tell me a story about the sea, the ship and the storm, then count from one to ten."
 PLANTED_EXPERT = 2
@@ -57,8 +57,8 @@ ARCHITECTURES = {
     "exaone4": Architecture(_HEADS | _WINDOW, "self_attn.k_norm", "4.57.6"),
     "falcon": Architecture(_SIZES | {"new_decoder_architecture": True, "num_kv_heads": 2}, "ln_mlp"),
     "gemma": Architecture(_HEADS, "mlp.down_proj", "5.0.0"),
-    "gemma2": Architecture(_HEADS | _WINDOW | {"query_pre_attn_scalar": 24}, "pre_feedforward_layernorm", "5.0.0"),
-    "gemma3_text": Architecture(_HEADS | _WINDOW | {"query_pre_attn_scalar": 24}, "self_attn.v_proj", "5.0.0"),
+    "gemma2": Architecture(_HEADS | _WINDOW | {"query_pre_attn_scalar": 24}, "pre_feedforward_layernorm"),
+    "gemma3_text": Architecture(_HEADS | _WINDOW | {"query_pre_attn_scalar": 24}, "self_attn.v_proj"),
     "glm": Architecture(_HEADS, "mlp.gate_up_proj", "5.0.0"),
     "glm4": Architecture(_HEADS, "post_mlp_layernorm"),
     "gpt2": Architecture(_SIZES, "attn.c_proj"),
@@ -71,10 +71,10 @@ ARCHITECTURES = {
     "granitemoe": Architecture(_GROUPED | _GRANITE | _EXPERTS, "output_linear"),
     "granitemoehybrid": Architecture(_GROUPED | _GRANITE | _EXPERTS | _MAMBA2, "mamba.conv1d"),
     "hunyuan_v1_dense": Architecture(_HEADS, "query_layernorm"),
-    "lfm2": Architecture(_GROUPED | _CONV | {"block_auto_adjust_ff_dim": False}, "conv.conv", "5.2.*"),
-    "lfm2_moe": Architecture(_GROUPED | _CONV | _ROUTED | {"num_dense_layers": 1}, "feed_forward.gate.", "5.2.*"),
+    "lfm2": Architecture(_GROUPED | _CONV | {"block_auto_adjust_ff_dim": False}, "conv.conv", "5.4.0"),
+    "lfm2_moe": Architecture(_GROUPED | _CONV | _ROUTED | {"num_dense_layers": 1}, "feed_forward.gate.", "5.4.0"),
     "llama": Architecture(_GROUPED | {"rope_scaling": _LLAMA3 | _SHORT}, "mlp.up_proj"),
-    "mamba": Architecture({"hidden_size": 64, "num_hidden_layers": 4}, "mixer.conv1d", "5.2.*"),
+    "mamba": Architecture({"hidden_size": 64, "num_hidden_layers": 4}, "mixer.conv1d", "5.3.0"),
     "mistral": Architecture(_GROUPED | {"sliding_window": 16}, "self_attn.o_proj"),
     "mixtral": Architecture(_GROUPED | _EXPERTS, "experts.gate_up_proj"),
     "mpt": Architecture(_SIZES, "ffn.up_proj"),
@@ -87,8 +87,8 @@ ARCHITECTURES = {
     "qwen2": Architecture(_GROUPED, "self_attn.k_proj"),
     "qwen2_moe": Architecture(_GROUPED | _SHARED, "shared_expert_gate"),
     "qwen3": Architecture(_HEADS, "self_attn.q_norm"),
-    "qwen3_5_moe_text": Architecture(_HEADS | _DELTA | _SHARED, "experts.down_proj", "5.2.*"),
-    "qwen3_5_text": Architecture(_HEADS | _DELTA, "linear_attn.conv1d", "5.2.*"),
+    "qwen3_5_moe_text": Architecture(_HEADS | _DELTA | _SHARED, "experts.down_proj"),
+    "qwen3_5_text": Architecture(_HEADS | _DELTA, "linear_attn.conv1d"),
     "qwen3_moe": Architecture(_HEADS | _ROUTED | {"norm_topk_prob": True}, "experts.down_proj"),
     "qwen3_next": Architecture(_HEADS | _DELTA | _SHARED, "linear_attn.conv1d", "4.57.6"),
     "smollm3": Architecture(_GROUPED, "post_attention_layernorm"),

@@ -23,9 +23,7 @@ F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 F32_FLAG = "--property=INFERENCE_PRECISION_HINT=f32"
 
 # Raise it when a tiny model's recipe changes.
-RECIPE = 2
-# The last version under which optimum-intel exports Gemma.
-GEMMA_TRANSFORMERS = "5.0.0"
+RECIPE = 3
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message['role'] }}\n{{ message['content'] }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -126,10 +124,16 @@ def export_source(source, target, task="text-generation-with-past", dtype="fp32"
     return target
 
 
+def transformers_folder(version):
+    if not exporters.folder_of(version).is_dir():
+        subprocess.run([*exporters.install_command(version), "--quiet"], check=True)
+    return exporters.folder_of(version)
+
+
 def run_under(version, code):
     """Run Python code with a version of transformers from the cache, or with None the installed one."""
-    if version and not exporters.folder_of(version).is_dir():
-        subprocess.run([*exporters.install_command(version), "--quiet"], check=True)
+    if version:
+        transformers_folder(version)
     done = exporters.run_with(version, ["-c", f"import sys; sys.path.append({str(ROOT)!r}); {code}"])
     assert done.returncode == 0, done.stderr[-3000:]
 
@@ -152,11 +156,7 @@ def build_language_model(folder, family, tokenizer):
     config = AutoConfig.for_model(family, **SIZES, **ids, **FAMILIES[family])
     randomised(AutoModelForCausalLM.from_config(config)).save_pretrained(folder / "source")
     tokenizer.save_pretrained(folder / "source")
-    if family == "gemma3_text":
-        paths = str(folder / "source"), str(folder / "fp32")
-        run_under(GEMMA_TRANSFORMERS, f"from tests.models import export_source; export_source{paths}")
-    else:
-        export_source(folder / "source", folder / "fp32")
+    export_source(folder / "source", folder / "fp32")
     compress(folder / "fp32", folder / "int8", mode=nncf.CompressWeightsMode.INT8_ASYM)
     compress(folder / "fp32", folder / "int4", mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=32)
 

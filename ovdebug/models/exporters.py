@@ -10,14 +10,16 @@ from pathlib import Path
 from ovdebug.files import cache_root
 from ovdebug.releases.processes import home
 
-_LIMIT = re.compile(r"(?:Minimum|Maximum) required is (\d+\.\d+)(\.[\d*]+)?")
+# As optimum-intel 2.2 says it, and as later ones do, whose last bound is the upper one.
+_LIMIT = re.compile(r"(?:(?:Minimum|Maximum) required is |requires `transformers\S*[<>=]=)(\d+\.\d+)(\.[\d*]+)?")
 
 
 def wanted_by(refusal: str) -> str | None:
     """Return the version that optimum-intel's refusal names, in pip's words."""
     if not (match := _LIMIT.search(refusal)):
         return None
-    return match[1] + (".*" if "Minimum" in match[0] else match[2] or ".0")
+    is_floor = "Minimum" in match[0] or (">=" in match[0] and "<=" not in match[0])
+    return match[1] + (".*" if is_floor else match[2] or ".0")
 
 
 def folder_of(version: str) -> Path:
