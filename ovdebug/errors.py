@@ -38,13 +38,17 @@ def caveats() -> Iterator[list[str]]:
         yield said
 
 
-def require_hf(purpose: str, *modules: str) -> None:
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Refuse, naming the extra, when a module that `purpose` needs is not installed."""
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
         raise OvdebugError(
-            f"{purpose} needs {', '.join(missing)}. Install ovdebug's `hf` extra: "
-            'pip install ".[hf]" in a clone of ovdebug.'
+            f"{purpose} needs {', '.join(missing)}. Install ovdebug's `{extra}` extra: "
+            f'pip install ".[{extra}]" in a clone of ovdebug.'
         )
+
+
+def require_hf(purpose: str, *modules: str) -> None:
+    require_extra("hf", purpose, *modules)
 
 
 def native_reason(error: BaseException) -> str:

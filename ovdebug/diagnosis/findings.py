@@ -23,6 +23,8 @@ Cause = Literal[
     "weight-compression",
     "near-tie",
     "pipeline",
+    "preprocessing",
+    "postprocessing",
     "crash",
     "unknown",
 ]
@@ -70,7 +72,8 @@ class Finding:
     """One cause. It is `confirmed` if its `proof` holds.
 
     `kernel` runs the ops in `op`, and `fused` names all that the plugin has fused into it. `expert` is the one of a
-    mixture that is at fault, `call` the number of a case's call, and `fix` the change that was tested. What does not
+    mixture that is at fault, `call` the number of a case's call, and `fix` the change that was tested. In a pipeline
+    of several stages, `model` is the IR that has the `layer`, and `file` the one that has the `setting`. What does not
     apply is None.
     """
 
@@ -87,6 +90,9 @@ class Finding:
     kernel: str | None = None
     fused: tuple[str, ...] | None = None
     expert: int | None = None
+    stage: str | None = None
+    model: str | None = None
+    file: str | None = None
     call: int | None = None
     fix: dict[str, Any] | None = field(default=None, hash=False)
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
@@ -168,6 +174,24 @@ class Trial:
 
 
 @dataclass(frozen=True, slots=True)
+class StageResult:
+    """One stage of a pipeline. One whose weights are compressed, and that has no other fault, is `rounded`."""
+
+    name: str
+    verdict: Literal["right", "rounded", "wrong", "not checked"]
+    detail: str = ""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Exhibit:
+    """Something to look at, as u8 [height, width, 3] on each side."""
+
+    title: str
+    actual: np.ndarray
+    expected: np.ndarray
+
+
+@dataclass(frozen=True, slots=True)
 class Mended:
     """A copy of the model in `folder`, with the edit in `fix`. `slowdown` is its time over the original's, if known."""
 
@@ -224,6 +248,10 @@ class Diagnosis(Displayed):
     layers: tuple[LayerDetail, ...] = field(default=(), repr=False)
     # The share of the model's layers that the reference has too.
     paired: float | None = None
+    # Of a pipeline other than text: its stages in order, and the model whose layers are in `layers`.
+    stages: tuple[StageResult, ...] = ()
+    layers_of: str | None = None
+    exhibits: tuple[Exhibit, ...] = field(default=(), repr=False)
 
     @property
     def healthy(self) -> bool:
@@ -234,6 +262,9 @@ class Diagnosis(Displayed):
         """How much was compared."""
         calls = "" if self.calls_checked is None else f"{counted(self.calls_checked, 'call')}; "
         weights = f", {counted(self.weights_checked, 'weight')}" * bool(self.weights_checked)
+        if self.stages:
+            stages = counted(sum(one.verdict != "not checked" for one in self.stages), "stage")
+            return f"{calls}{stages} of {len(self.stages)}{weights}"
         if self.mean_kl is None:
             layers = f"{counted(len(self.layers), 'layer')}{weights}, " * bool(self.layers or weights)
             return f"{layers}outputs within {self.distance or 0:.1g}"

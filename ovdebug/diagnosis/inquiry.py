@@ -63,6 +63,8 @@ class Inquiry:
     outputs: list[np.ndarray]
     run: Run
     gap: Gap = field(init=False)
+    # The verdicts on the weights, where they were compared already.
+    weights: list[WeightVerdict] | None = None
     stages: list[Stage] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -235,7 +237,8 @@ class Inquiry:
             self.notes.append("A trace has no weights, so they were judged only by what they did to this input.")
             return []
         doing = "Comparing the weights with the reference's"
-        verdicts = self.lab.compute(doing, check_weights, self.subject.model, location(self.reference))
+        if (verdicts := self.weights) is None:
+            verdicts = self.lab.compute(doing, check_weights, self.subject.model, location(self.reference))
         if unknown := [one for one in verdicts if one.status == "unknown"]:
             self.notes.append(
                 f"{counted(len(unknown), 'weight')} of {len(verdicts)}, such as {unknown[0].name}, could be judged "

@@ -13,12 +13,12 @@ def merged(results: Sequence[Diagnosis]) -> Diagnosis:
     if len(results) == 1:
         return results[0]
     ordered = sorted(results, key=_importance)
-    findings: dict[tuple[str, str | None, str | None], Finding] = {}
+    findings: dict[tuple[str | None, ...], Finding] = {}
     for result in ordered:
         for finding in result.findings:
             is_known = result is ordered[0] or result.call is not None or not result.prompt
             source = () if is_known else (f"Found with the prompt {result.prompt[:60]!r}.",)
-            identity = finding.cause, finding.layer, finding.setting
+            identity = finding.cause, finding.layer, finding.setting, finding.model
             findings.setdefault(identity, replace(finding, evidence=(*finding.evidence, *source)))
     trials = [
         Trial(

@@ -4,7 +4,7 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, reduce
 from pathlib import Path
 from typing import Any
 
@@ -116,7 +116,7 @@ class Describer:
 @cache
 def defaults(config: str) -> dict[str, Any]:
     """Return the fields of an empty config."""
-    return Describer().fields(getattr(genai.py_openvino_genai, config)())
+    return Describer().fields(reduce(getattr, config.split("."), genai.py_openvino_genai)())
 
 
 def adapter_file(path: str) -> Native:

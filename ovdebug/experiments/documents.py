@@ -44,6 +44,8 @@ def read_document(path: Path, classes: Classes) -> Any:
     except OvdebugError as error:
         raise OvdebugError(f"Cannot read {beside}: {error}") from error
 
+    read: dict[str, np.ndarray] = {}
+
     def unpacked(entry: dict[str, Any]) -> Any:
         match entry.pop(_TAG, None):
             case None:
@@ -51,7 +53,8 @@ def read_document(path: Path, classes: Classes) -> Any:
             case "array" | "floats" as tag:
                 if archive is None:
                     raise FileNotFoundError(f"{beside.name} is missing")
-                values = np.array(archive.view(entry["name"]).array())
+                if (values := read.get(entry["name"])) is None:
+                    values = read[entry["name"]] = np.array(archive.view(entry["name"]).array())
                 return values if tag == "array" else values.tolist()
             case "float":
                 return float(entry["value"])
@@ -86,7 +89,9 @@ def _packed(value: Any, arrays: dict[str, np.ndarray], naming: Naming) -> Any:
         case list() if len(value) < _LONG or not all(type(item) is float for item in value):
             return [pack(item) for item in value]
         case np.ndarray() | list():
-            arrays[name := str(len(arrays))] = np.asarray(value)
+            # An array that a value holds many times is stored once.
+            name = next((name for name, known in arrays.items() if known is value), str(len(arrays)))
+            arrays[name] = np.asarray(value)
             return {_TAG: "floats" if isinstance(value, list) else "array", "name": name}
         case tuple():
             return {_TAG: "tuple", "items": [pack(item) for item in value]}

@@ -83,10 +83,14 @@ class Lab:
 
     def twin(self, xml: Path, alone: bool) -> Path:
         """Return a copy of an IR's XML that may be edited, beside its weights and, unless `alone`, its other files."""
+        return self.twin_folder(xml.parent, xml.stem if alone else None) / xml.name
+
+    def twin_folder(self, folder: Path, stem: str | None = None) -> Path:
+        """Return a twin of an export, whose files may be replaced, but not written to."""
         from ovdebug.runners.pipelines.shadow import shadow_of
 
-        self._twins.append(shadow_of(xml.parent, xml.stem if alone else None))
-        return self._twins[-1] / xml.name
+        self._twins.append(shadow_of(folder, stem))
+        return self._twins[-1]
 
     def compute(
         self,

@@ -74,7 +74,7 @@ def run_pipeline(
 
 def _build(bench: Bench, setup: Setup, taps: Sequence[str] | None, shares_tokenizer: bool, stack: ExitStack) -> _Build:
     revive, kind = Reviver(bench.kept), getattr(genai, setup.kind)
-    properties = revive(_with_copied_caches(_guard_blobs(bench, setup), bench, stack))
+    properties = revive(with_copied_caches(_guard_blobs(bench, setup), bench, stack))
     if shares_tokenizer and "CACHE_DIR" not in properties and not is_gguf(Path(setup.model)):
         properties.setdefault("tokenizer", bench.export(setup.model).tokenizer)
     if taps is not None or setup.emulate:
@@ -138,13 +138,13 @@ def _without_exports(value: Any) -> Any:
     return {key: _without_exports(item) for key, item in kept.items()}
 
 
-def _with_copied_caches(value: Any, bench: Bench, stack: ExitStack) -> Any:
+def with_copied_caches(value: Any, bench: Bench, stack: ExitStack) -> Any:
     """Point every CACHE_DIR at a copy. OpenVINO writes to it, which would also destroy the evidence."""
     if isinstance(value, Native):
-        return replace(value, fields=_with_copied_caches(value.fields, bench, stack))
+        return replace(value, fields=with_copied_caches(value.fields, bench, stack))
     if not isinstance(value, dict):
         return value
-    result = {key: _with_copied_caches(item, bench, stack) for key, item in value.items()}
+    result = {key: with_copied_caches(item, bench, stack) for key, item in value.items()}
     if cache := value.get("CACHE_DIR"):
         result["CACHE_DIR"] = copy = tempfile.mkdtemp(prefix="cache-", dir=bench.scratch)
         stack.callback(shutil.rmtree, copy, ignore_errors=True)

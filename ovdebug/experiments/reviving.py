@@ -29,11 +29,16 @@ _GRAMMAR_PARTS = {
 # Each class with the fields that its constructor takes. The others are set afterwards.
 _CLASSES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(CONFIGS, ()),
+    **dict.fromkeys(("WhisperGenerationConfig", "ImageGenerationConfig"), ()),
+    **dict.fromkeys(("TextEmbeddingPipeline.Config", "TextRerankPipeline.Config"), ()),
     **{f"StructuredOutputConfig.{name}": fields for name, fields in _GRAMMAR_PARTS.items()},
     "CacheEvictionConfig": ("start_size", "recent_size", "max_cache_size", "aggregation_mode"),
     "TokenizedInputs": ("input_ids", "attention_mask"),
 }
-_ENUMS = ("StopCriteria", "AggregationMode", "SparseAttentionMode", "KVCrushAnchorPointMode", "AdapterConfig.Mode")
+_ENUMS = (
+    *("StopCriteria", "AggregationMode", "SparseAttentionMode", "KVCrushAnchorPointMode", "AdapterConfig.Mode"),
+    "TextEmbeddingPipeline.PoolingType",
+)
 # Has the fields `takes` ("text" or "tokens") and, if it ended the reply, `status` and after how many `writes`.
 STREAMER = "streamer"
 REVIVABLE = (*_CLASSES, *_ENUMS, "AdapterConfig", "Tokenizer", "draft_model", STREAMER)

@@ -1,6 +1,6 @@
 """The parts that every exported language model has: its inputs, its head and its cache."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def require_language_model(graph: Graph) -> None:
     if not is_generator or unfed:
         raise OvdebugError(
             f"{graph.path} is not a text-generation model: it takes {listing(list(graph.inputs))} and gives "
-            f"{listing(list(graph.outputs))}. Run it with `--input NAME=FILE`, or in its pipeline with open_pipeline."
+            f"{listing(list(graph.outputs))}. Run it with `--input NAME=FILE`, or give its whole folder."
         )
     if not graph.is_stateful:
         raise OvdebugError(f"{graph.path} keeps no KV cache. Export it with `--task text-generation-with-past`.")
@@ -54,6 +54,19 @@ def language_inputs(ids: Sequence[int], start: int) -> dict[str, np.ndarray]:
         "token_type_ids": np.zeros((1, len(ids)), np.int64),
         "beam_idx": np.zeros(1, np.int32),
     }
+
+
+def fed_length(feed: Mapping[str, np.ndarray]) -> int:
+    """Return how many tokens a pass appends, as ids or as embeddings."""
+    return feed["inputs_embeds" if "inputs_embeds" in feed else "input_ids"].shape[1]
+
+
+def one_more(feed: Mapping[str, np.ndarray], length: int) -> dict[str, np.ndarray]:
+    """Return the inputs that append the last token of a pass once more, to `length` cached ones."""
+    following = {"attention_mask": np.ones((1, length + 1), np.int64)}
+    following |= {name: feed[name][:, -1:] for name in ("input_ids", "inputs_embeds", "token_type_ids") if name in feed}
+    following |= {name: feed[name][..., -1:] + 1 for name in ("position_ids", "cache_position") if name in feed}
+    return {name: following.get(name, values) for name, values in feed.items()}
 
 
 def head_path(graph: Graph) -> list[Node]:

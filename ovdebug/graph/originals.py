@@ -31,15 +31,16 @@ class Original:
 
 
 class Originals:
-    def __init__(self, reference: Reference) -> None:
-        self._checkpoint = Checkpoint(reference.name) if isinstance(reference, Source) else None
+    def __init__(self, reference: Reference | Checkpoint) -> None:
+        reference = Checkpoint(reference.name) if isinstance(reference, Source) else reference
+        self._checkpoint = reference if isinstance(reference, Checkpoint) else None
         self._weights: dict[str, Weight] = {}
         # The checkpoint's tensors that were paired by their values.
         self._found: set[str] = set()
         if isinstance(reference, Export):
             graph = Graph.read(reference.xml)
             self._weights = find_weights(graph) | find_vectors(graph)
-        elif not isinstance(reference, Source):
+        elif not isinstance(reference, Checkpoint):
             raise OvdebugError(
                 f"{reference.folder} is not a model, so it has no weights. Give an export or its source."
             )

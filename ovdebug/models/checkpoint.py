@@ -1,46 +1,49 @@
 """A source's tensors, mapped from its safetensors files. Nothing is run, so this needs no torch."""
 
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property, partial
 from pathlib import Path
 
-from ovdebug.errors import OvdebugError, require_hf
+import numpy as np
+
+from ovdebug.errors import OvdebugError
 from ovdebug.formats.registry import reading
 from ovdebug.formats.safetensors import Archive
 from ovdebug.models.exports import read_json
-from ovdebug.models.hub import is_hub_id
+from ovdebug.models.hub import source_file
 from ovdebug.tensors.view import View
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Checkpoint:
-    """Tensors by the name that the loaded model gives them, such as `model.norm.weight`."""
+    """Tensors by the name that the model gives them, such as `model.norm.weight`: its files', or the `loaded`."""
 
-    def __init__(self, name: str) -> None:
-        self._name, self._archives, self._stored = name, dict[str, Archive](), dict[str, str]()
-        for path in self._files():
+    def __init__(self, name: str, loaded: Mapping[str, np.ndarray] | None = None) -> None:
+        self._name, self._tensors = name, dict[str, Callable[[], View]]()
+        for key, values in loaded.items() if loaded is not None else ():
+            self._tensors[key] = partial(View.of_array, values)
+        for path in self._files() if loaded is None else ():
             with reading(path):
                 archive = Archive(path)
             # A text model that also comes with vision is saved under that one's names.
-            stored = {key.replace("language_model.", "", 1): key for key in archive.names}
-            self._archives, self._stored = self._archives | dict.fromkeys(stored, archive), self._stored | stored
+            self._tensors |= {x.replace("language_model.", "", 1): partial(archive.view, x) for x in archive.names}
 
     def get(self, name: str) -> View | None:
         return self.view(key) if (key := self.key(name)) else None
 
     def view(self, key: str) -> View:
-        return self._archives[key].view(self._stored[key])
+        return self._tensors[key]()
 
     def unquantised_in(self, block: str) -> list[str]:
         """Return the keys of a block's float tensors. They may lack the first part of its path, or have one more."""
         starts = (f"{block}.", f"{block.partition('.')[2]}.")
-        keys = (key for key in self._archives if key.startswith(starts) or key.partition(".")[2].startswith(starts[0]))
+        keys = (key for key in self._tensors if key.startswith(starts) or key.partition(".")[2].startswith(starts[0]))
         return [key for key in keys if (kind := self.view(key).element).kind == "float" and kind.bits >= 16]
 
     def key(self, name: str) -> str | None:
         """A file may lack the model's first part of a name, or have one more, or hold a tied head only once."""
-        keys = self._archives.keys()
+        keys = self._tensors.keys()
         found = [name] if name in keys else [key for key in keys if name.partition(".")[2] == key]
         found = found or [key for key in keys if key.partition(".")[2] == name]
         if not found and name.endswith("lm_head.weight"):
@@ -52,9 +55,9 @@ class Checkpoint:
     def parameters_besides(self, keys: Collection[str]) -> dict[str, bool]:
         """Return whether each other parameter is a matrix. Export folds batch norms, and drops what changes nothing."""
         found = {}
-        for key in self._archives:
+        for key in self._tensors:
             module, _, part = key.rpartition(".")
-            if key in keys or part not in ("weight", "bias") or f"{module}.running_var" in self._archives:
+            if key in keys or part not in ("weight", "bias") or f"{module}.running_var" in self._tensors:
                 continue
             view = self.view(key)
             if len(view.shape) > 1 and part == "weight":  # GPT-2 calls its mask a bias.
@@ -65,33 +68,19 @@ class Checkpoint:
 
     @cached_property
     def family(self) -> str:
-        return str(read_json(path).get("model_type", "")) if (path := self._file("config.json")) else ""
+        return str(read_json(path).get("model_type", "")) if (path := source_file(self._name, "config.json")) else ""
 
     @property
     def has_batch_norms(self) -> bool:
-        return any(key.endswith(".running_var") for key in self._archives)
+        return any(key.endswith(".running_var") for key in self._tensors)
 
     def _files(self) -> list[Path]:
-        if whole := self._file(_WHOLE):
+        if whole := source_file(self._name, _WHOLE):
             return [whole]
-        if not (index := self._file(_INDEX)):
+        if not (index := source_file(self._name, _INDEX)):
             raise OvdebugError(f"{self._name} has no {_WHOLE}. Save it with `save_pretrained`, or check the name.")
         names = sorted({Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()})
-        files = {name: self._file(name) for name in names}
+        files = {name: source_file(self._name, name) for name in names}
         if missing := [name for name, path in files.items() if path is None]:
             raise OvdebugError(f"{self._name} lacks {missing[0]}, which its index names. Download it again.")
         return list(filter(None, files.values()))
-
-    def _file(self, name: str) -> Path | None:
-        if not is_hub_id(self._name):
-            return path if (path := Path(self._name, name)).is_file() else None
-        require_hf(f"Reading {self._name} from Hugging Face", "huggingface_hub")
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self._name, name))
-        except errors.EntryNotFoundError:
-            return None
-        except Exception as error:  # The hub raises its own errors and its HTTP client's.
-            cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
-            raise OvdebugError(f"Hugging Face did not give {self._name}: {cause}. Check the name.") from error

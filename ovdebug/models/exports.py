@@ -17,6 +17,8 @@ from ovdebug.models.tokenizers import TOKENIZER_IRS, suited
 from ovdebug.text import listing
 
 MAIN_IR = "openvino_model.xml"
+# A diffusion model has this file, and a folder for each of its parts.
+DIFFUSION_INDEX = "model_index.json"
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -35,8 +37,8 @@ class Export:
     def xml(self) -> Path:
         """The one model of the export."""
         if len(self.irs) > 1:
-            names = listing([path.name for path in self.irs])
-            raise OvdebugError(f"{self.name} holds several models: {names}. Give one .xml, or use open_pipeline.")
+            names = listing([path.relative_to(self.folder).as_posix() for path in self.irs])
+            raise OvdebugError(f"{self.name} holds several models: {names}. Give one .xml.")
         return self.irs[0]
 
     @cached_property
@@ -56,7 +58,8 @@ class Export:
 
     def require_tokenizer(self) -> None:
         # GenAI builds a Tokenizer from any folder, and fails only when it is used.
-        needed = [self.folder / name for xml in TOKENIZER_IRS for name in (xml, xml.replace(".xml", ".bin"))]
+        folder = self.folder / "tokenizer" if (self.folder / DIFFUSION_INDEX).is_file() else self.folder
+        needed = [folder / name for xml in TOKENIZER_IRS for name in (xml, xml.replace(".xml", ".bin"))]
         if missing := [path.name for path in needed if not path.is_file()]:
             raise OvdebugError(
                 f"{self.name} has no tokenizer: {missing[0]} is missing. Export the model again with optimum-cli, "
@@ -135,17 +138,20 @@ def model_irs(folder: Path) -> tuple[Path, ...]:
     """Return the IRs of a folder, without the tokenizer's."""
     if (folder / MAIN_IR).is_file():
         return (folder / MAIN_IR,)
+    if (folder / DIFFUSION_INDEX).is_file():
+        return tuple(sorted(folder.glob(f"*/{MAIN_IR}")))
     return tuple(sorted(path for path in folder.glob("*.xml") if path.name not in TOKENIZER_IRS))
 
 
 def part_name(xml: Path) -> str:
-    """Return what events call one model of several: 'encoder_model' for openvino_encoder_model.xml."""
-    return xml.stem.removeprefix("openvino_")
+    """Return what events call one model of several: 'encoder_model' for openvino_encoder_model.xml, or 'unet'."""
+    is_in_own_folder = xml.name == MAIN_IR and (xml.absolute().parent.parent / DIFFUSION_INDEX).is_file()
+    return xml.absolute().parent.name if is_in_own_folder else xml.stem.removeprefix("openvino_")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     """Read a settings file; empty when there is none."""
     try:
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+        return kind(json.loads(path.read_bytes())) if path.is_file() else kind()
     except (OSError, ValueError, TypeError) as error:
         raise OvdebugError(f"Cannot read {path}: {error}. Mend it, or export the model again.") from error

@@ -41,7 +41,10 @@ def export(model_id: str, weights: str = "fp32", progress: Progress | None = Non
     require_hf(f"No folder is called {model_id}, and exporting it from Hugging Face", "optimum", "torch")
     if progress:
         progress(f"Downloading and exporting {model_id} as {weights} (once)")
-    return _export(model_id, _download_config(model_id), weights, folder)
+    config = _download_config(model_id)
+    # The hub calls a cross-encoder's task by a name that the exporter does not know.
+    ranks = any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    return _export(model_id, config, weights, folder, *(["--task", "text-classification"] if ranks else []))
 
 
 def export_folder(source: Path, weights: str, folder: Path, progress: Progress) -> Path:
@@ -56,7 +59,8 @@ def export_folder(source: Path, weights: str, folder: Path, progress: Progress) 
 
 
 def _export(model_id: str, config: dict[str, Any], weights: str, folder: Path, *more: str) -> Path:
-    options = ["--weight-format", weights, "--library", "transformers", *more]
+    library = "diffusers" if "_diffusers_version" in config else "transformers"
+    options = ["--weight-format", weights, "--library", library, *more]
     if weights == "int4":
         options += ["--group-size", str(group_size(config))]
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -72,7 +76,7 @@ def _export(model_id: str, config: dict[str, Any], weights: str, folder: Path, *
                     + exporters.as_typed(exporters.install_command(version))
                 )
             done = exporters.run_with(version, [*command, str(scratch)])
-        if done.returncode or not any(scratch.glob("*.xml")):
+        if done.returncode or not any(scratch.rglob("*.xml")):
             cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")
             raise OvdebugError(
                 f"Exporting {model_id} failed: {cause[:400].rstrip('.')}. "
@@ -94,13 +98,36 @@ def group_size(config: dict[str, Any]) -> int:
     return next((size for size in (128, 64, 32, 16) if all(width % size == 0 for width in widths)), -1)
 
 
-def _download_config(model_id: str) -> dict[str, Any]:
-    from huggingface_hub import hf_hub_download
+def source_file(source: str, name: str) -> Path | None:
+    """Return a file of a Hugging Face id or folder, or None where it has no such file."""
+    if not is_hub_id(source):
+        return path if (path := Path(source, name)).is_file() else None
+    require_hf(f"Reading {source} from Hugging Face", "huggingface_hub")
+    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return json.loads(Path(hf_hub_download(model_id, "config.json")).read_bytes())
+        return Path(hf_hub_download(source, name))
+    except errors.EntryNotFoundError:
+        return None
     except Exception as error:  # The hub raises its own errors and its HTTP client's.
-        cause = str(error).strip().partition("\n")[0][:200].rstrip(".")
+        raise OvdebugError(f"Hugging Face did not give {source}: {_cause(error)}. Check the name.") from error
+
+
+def _download_config(model_id: str) -> dict[str, Any]:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        try:
+            path = hf_hub_download(model_id, "config.json")
+        except errors.EntryNotFoundError:
+            path = hf_hub_download(model_id, "model_index.json")
+        return json.loads(Path(path).read_bytes())
+    except Exception as error:  # The hub raises its own errors and its HTTP client's.
         raise OvdebugError(
-            f"{model_id} is no folder here, and Hugging Face did not give it: {cause}. Check the name and the network."
+            f"{model_id} is no folder here, and Hugging Face did not give it: {_cause(error)}. "
+            "Check the name and the network."
         ) from error
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:200].rstrip(".")

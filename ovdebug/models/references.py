@@ -5,14 +5,14 @@ from pathlib import Path
 
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
-from ovdebug.models.exports import Export, find_export, is_export
+from ovdebug.models.exports import DIFFUSION_INDEX, Export, find_export, is_export, model_irs
 from ovdebug.models.hub import is_hub_id
 from ovdebug.traces.trace import Trace
 
 
 @dataclass(frozen=True)
 class Source:
-    """A Hugging Face id, or a folder that transformers saved."""
+    """A Hugging Face id, or a folder that transformers or diffusers saved."""
 
     name: str
 
@@ -22,7 +22,8 @@ Reference = Trace | Export | Source
 
 def is_source(name: StrPath) -> bool:
     folder = Path(name)
-    return is_hub_id(name) or ((folder / "config.json").is_file() and not any(folder.glob("*.xml")))
+    is_saved = (folder / "config.json").is_file() or (folder / DIFFUSION_INDEX).is_file()
+    return is_hub_id(name) or (is_saved and not any(folder.glob("*.xml")) and not model_irs(folder))
 
 
 def resolve_reference(given: Reference | StrPath | None, subject: Export | None = None) -> Reference:

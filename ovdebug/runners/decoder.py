@@ -8,7 +8,7 @@ import numpy as np
 from ovdebug.checks.judge import is_whole_state
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import Graph
-from ovdebug.graph.language import head_path, language_inputs, slice_head, vocabulary_size
+from ovdebug.graph.language import fed_length, head_path, language_inputs, one_more, slice_head, vocabulary_size
 from ovdebug.graph.layers import Point
 from ovdebug.graph.states import find_states, is_cache
 from ovdebug.runners.devices import (
@@ -52,8 +52,8 @@ class Decoder:
         self._is_gpu = is_gpu(device)
         # A GPU may refuse to show a cache that it has compressed.
         self.can_truncate &= not (self._is_gpu and is_compressed)
-        # Where the last pass began and ended.
-        self._last: tuple[int, int] | None = None
+        # Where the last pass began and ended, and its inputs.
+        self._last: tuple[int, int, Mapping[str, np.ndarray]] | None = None
 
     def _prepare(self, graph: Graph, device: str, properties: Properties) -> None:
         self.graph, self.length = graph, 0
@@ -86,7 +86,7 @@ class Decoder:
         preset: Mapping[Point, np.ndarray] | None = None,
     ) -> np.ndarray:
         """Run the inputs, and return the last token's logits as [1, 1, vocabulary]."""
-        start, end = self.length, self.length + feed["input_ids"].shape[1]
+        start, end = self.length, self.length + fed_length(feed)
         # State without a token axis cannot be cut back for a second pass, so it is kept beforehand.
         repeats = visit is not None and self._request.cuts and start and not self.can_truncate and not self._hides_state
         kept = [(state, _values(state).copy()) for state in self._request.native.query_state()] if repeats else []
@@ -98,9 +98,9 @@ class Decoder:
                     state.state = to_tensor(values.copy())
             else:
                 self.truncate(start)
-            self._last = start, end
+            self._last = start, end, feed
 
-        self._last = start, end
+        self._last = start, end, feed
         self._request.run(feed, visit, preset, undo)
         self.length = end
         return self._request.output(self._logits)[:, -1:].astype(np.float32)
@@ -145,8 +145,7 @@ class Decoder:
         """
         last, self._last = self._last, None
         if self._is_gpu and last and last[0] == length:
-            spare = language_inputs([0], last[1])
-            self._request.infer({name: spare[name] for name in self.graph.inputs if name in spare}, {})
+            self._request.infer(one_more(last[2], last[1]), {})
 
 
 def _values(state: Any) -> np.ndarray:

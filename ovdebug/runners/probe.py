@@ -34,7 +34,8 @@ class ForwardPass:
     """One inference on recorded inputs. The last pass of a step gives that step's outputs.
 
     Where a model keeps state, a pass may be the `count` rows from `first` of the `total` that its step has, and the
-    first of them is at `position` in the sequence. Otherwise `total` is None.
+    first of them is at `position` in the sequence. Otherwise `total` is None. A pass that is `whole` has all rows of
+    its step, and may hold values whose rows are no tokens, such as the keys of cross-attention.
     """
 
     step: int
@@ -43,6 +44,7 @@ class ForwardPass:
     first: int = 0
     count: int = 0
     position: int = 0
+    whole: bool = False
 
 
 Observer = Callable[[ForwardPass, Expected, Point, np.ndarray], None]
@@ -166,18 +168,18 @@ def _stand_in(point: Point, values: Mapping[Layer, np.ndarray]) -> np.ndarray:
 
 def _expected(reference: Trace, one: ForwardPass, points: Collection[Point]) -> Expected:
     """Return the reference's values at the points where it has some of the right shape."""
-    entries = reference.entries(one.step)
+    entries, is_piece = reference.entries(one.step), one.total is not None and not one.whole
     found: Expected = {}
     for point in points:
         wanted, axis = point.dims, point.token_axis
-        if one.total is not None:
+        if is_piece:
             wanted = tuple(one.total if index == axis else size or 1 for index, size in enumerate(wanted or ()))
         for layer in point.layers:
             entry = entries.get(layer.name) or entries.get(layer.wrapped or "")
             if entry is None or (shape := _fitted(entry.shape, wanted)) is None:
                 continue
             values, wanted = entry.open(None).view.array().reshape(shape), shape
-            if one.total is not None:
+            if is_piece:
                 values = values[(slice(None),) * (axis or 0) + (slice(one.first, one.first + one.count),)]
             found.setdefault(point, {})[layer] = values.astype(np.float32, copy=False)
     return found

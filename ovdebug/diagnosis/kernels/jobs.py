@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import openvino.opset13 as ops
 
-from ovdebug.diagnosis.layers.survey import open_probe
+from ovdebug.experiments.probes import open_probe
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup

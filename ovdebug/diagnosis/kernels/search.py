@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from ovdebug.checks.precision import CLEARLY_MORE, SCALE, SUMMED_IN_F16
-from ovdebug.diagnosis.inquiry import BACKEND, Inquiry
+from ovdebug.diagnosis.inquiry import BACKEND, Inquiry, TextInquiry
 from ovdebug.diagnosis.kernels import cures
 from ovdebug.diagnosis.kernels.faults import Fault, Kind, isolate
 from ovdebug.diagnosis.kernels.isolation import Isolation
@@ -144,7 +144,7 @@ class Search:
 
     def _edited(self, edit: Edit) -> str:
         if edit not in self._models:
-            is_plain = self._inquiry.gap.kl is None
+            is_plain = not isinstance(self._inquiry, TextInquiry)
             self._models[edit] = str(edited_twin(self._lab, self._parts, edit, self._probe.release, is_plain))
         return self._models[edit]
 

@@ -9,8 +9,8 @@ from ovdebug.checks.routing import Flip, find_flips
 from ovdebug.diagnosis.layers.readings import OwnError, Reading, difference, relative, rows
 from ovdebug.diagnosis.layers.segments import find_segments
 from ovdebug.experiments.bench import Bench
-from ovdebug.experiments.data import STEPPER, Setup
-from ovdebug.experiments.reviving import Reviver
+from ovdebug.experiments.data import Setup
+from ovdebug.experiments.probes import open_probe
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.layers import Point
 from ovdebug.graph.originals import Originals
@@ -18,7 +18,7 @@ from ovdebug.graph.weight_check import WeightVerdict, compare_weights
 from ovdebug.graph.weights import compressed_with
 from ovdebug.models.exports import read_json
 from ovdebug.models.references import Source, is_source
-from ovdebug.runners.probe import Expected, ForwardPass, Probe, key, outermost
+from ovdebug.runners.probe import Expected, ForwardPass, key, outermost
 from ovdebug.traces.trace import Trace
 
 
@@ -83,14 +83,6 @@ class Survey:
     @property
     def complete(self) -> bool:
         return self.paired >= 0.8
-
-
-def open_probe(bench: Bench, setup: Setup) -> Probe:
-    def build() -> Probe:
-        graph, properties = Graph.read(bench.export(setup.model).xml), Reviver(bench.kept)(setup.properties)
-        return Probe(graph, setup.device, properties, setup.emulate, setup.kind == STEPPER, setup.cuts)
-
-    return bench.hold(("probe", setup), build)
 
 
 def replay(

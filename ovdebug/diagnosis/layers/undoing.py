@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from ovdebug.diagnosis.layers.survey import Recording, open_probe
+from ovdebug.diagnosis.layers.survey import Recording
+from ovdebug.experiments.probes import open_probe
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.documents import digest

@@ -11,15 +11,16 @@ from typing import Any
 
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.graph.inline import extension
+from ovdebug.models.pipelines import EMBEDDING, RERANK, STAGED
 from ovdebug.releases import genai
 from ovdebug.runners.devices import NPU_LIMITS, is_npu
 from ovdebug.traces.event import Run
 
-KINDS = ("LLMPipeline", "ContinuousBatchingPipeline", "VLMPipeline", "WhisperPipeline", "TextEmbeddingPipeline")
+TEXT_KINDS = ("LLMPipeline", "ContinuousBatchingPipeline")
+KINDS = (*TEXT_KINDS, *STAGED)
 # The kinds that can run on either attention backend.
 TWO_BACKENDS = ("LLMPipeline", "VLMPipeline")
 _NOT_WITH_TAPS = ("CACHE_DIR", "enable_save_ov_model")
-TEXT_KINDS = ("LLMPipeline", "ContinuousBatchingPipeline")
 # So many blocks between two saved states that no prompt has one.
 _NEVER = 1 << 20
 _HYBRID_PREFIX = (
@@ -67,7 +68,7 @@ def construct(pipeline_class: Any, kind: str, device: str, folder: Path, propert
         if "tokenizer" in options:
             return pipeline_class(folder, options.pop("tokenizer"), scheduler, device, **options)
         return pipeline_class(folder, scheduler, device, options)
-    if kind == "TextEmbeddingPipeline":
+    if kind in (EMBEDDING, RERANK):
         return pipeline_class(folder, device, options.pop("config", None), **options)
     if kind == "LLMPipeline" and "tokenizer" in options:
         return pipeline_class(folder, options.pop("tokenizer"), device, **options)

@@ -2,8 +2,9 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -68,7 +69,7 @@ class TappedSession:
         hybrid = is_hybrid(main.graph)
         for backend in [asked] if asked else ["PA", "SDPA"]:
             for model in self._models:
-                model.write(folder, backend == "PA", evicts)
+                model.write(folder / model.path.relative_to(self._export.folder), backend == "PA", evicts)
             options, notes = building.tapped_properties(kind, backend, properties, self._prefix_caching, hybrid)
             try:
                 pipeline = construct(folder, options)
@@ -120,9 +121,21 @@ class TappedSession:
         for model in self._models:
             model.begin(self.run)
 
-    def _listening(self, work: Callable[[], Any]) -> Any:
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        """Let the taps act on whatever the pipeline does."""
         for model in self._models:
             model.board.listener = model.listen
+        try:
+            yield
+        finally:
+            errors = [error for model in self._models if (error := model.board.take_error()) is not None]
+            for model in self._models:
+                model.board.listener = None
+        if errors:
+            raise errors[0]
+
+    def _listening(self, work: Callable[[], Any]) -> Any:
         future: Future[Any] = Future()
 
         def run() -> None:
@@ -131,23 +144,19 @@ class TappedSession:
             except BaseException as error:
                 future.set_exception(error)
 
-        # Python sees Ctrl-C only on the main thread, which GenAI would keep in C++ until the reply is complete.
-        if threading.current_thread() is threading.main_thread() and threading.main_thread().is_alive():
-            (thread := threading.Thread(target=run)).start()
-            try:
-                while not wait([future], timeout=0.1).done:
-                    pass
-            except BaseException as interrupt:
-                for model in self._models:
-                    model.board.abort(interrupt)
-            thread.join()
-        else:
-            run()
-        errors = [error for model in self._models if (error := model.board.take_error()) is not None]
-        for model in self._models:
-            model.board.listener = None
-        if errors:
-            raise errors[0]
+        with self.attached():
+            # Python sees Ctrl-C only on the main thread, which GenAI would keep in C++ until the reply is complete.
+            if threading.current_thread() is threading.main_thread() and threading.main_thread().is_alive():
+                (thread := threading.Thread(target=run)).start()
+                try:
+                    while not wait([future], timeout=0.1).done:
+                        pass
+                except BaseException as interrupt:
+                    for model in self._models:
+                        model.board.abort(interrupt)
+                thread.join()
+            else:
+                run()
         return future.result()
 
     def _conclude(self, result: Any) -> None:

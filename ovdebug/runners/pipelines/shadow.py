@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ovdebug.errors import OvdebugError
 from ovdebug.files import link
+from ovdebug.models.exports import DIFFUSION_INDEX
 
 _COPIED_BELOW = 1 << 20
 _SETTINGS = (".xml", ".json", ".jinja")
@@ -13,7 +14,8 @@ _SETTINGS = (".xml", ".json", ".jinja")
 
 def shadow_of(folder: Path, stem: str | None = None) -> Path:
     """Return a new folder with the same files, or those of one `stem`. Every XML is a copy. The caller removes it."""
-    files = [path for path in folder.iterdir() if path.is_file() and path.suffix.lower() in (".bin", *_SETTINGS)]
+    nested = folder.glob("*/*") if stem is None and (folder / DIFFUSION_INDEX).is_file() else ()
+    files = [x for x in (*folder.iterdir(), *nested) if x.is_file() and x.suffix.lower() in (".bin", *_SETTINGS)]
     files = [path for path in files if stem in (None, path.stem)]
     failure = None
     # A hard link needs no privilege on Windows, but cannot cross drives. Then the twin goes beside the original.
@@ -22,7 +24,7 @@ def shadow_of(folder: Path, stem: str | None = None) -> Path:
         try:
             shadow = Path(tempfile.mkdtemp(prefix=".ovdebug-", dir=parent))
             for path in files:
-                _mirror(path.resolve(), shadow / path.name)
+                _mirror(path.resolve(), shadow / path.relative_to(folder))
             return shadow
         except OSError as error:
             failure = error
@@ -39,6 +41,7 @@ def remove(shadow: Path) -> None:
 
 
 def _mirror(source: Path, target: Path) -> None:
+    target.parent.mkdir(exist_ok=True)
     if target.suffix.lower() != ".xml":
         if link(source, target):
             return

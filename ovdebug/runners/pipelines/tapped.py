@@ -54,7 +54,7 @@ class TappedModel:
         # Each sequence's likeliest next token.
         self.best: dict[int, int] = {}
 
-    def write(self, folder: Path, paged: bool, evicts: bool) -> None:
+    def write(self, target: Path, paged: bool, evicts: bool) -> None:
         """Write the tapped XML for one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
         graph, xml = self.graph, XmlModel(self.path)
         self._paged = paged and graph.is_stateful
@@ -83,7 +83,7 @@ class TappedModel:
         path = head_path(graph)
         if path and not any(point.port.node in path for point in self.points):
             xml.add_first_result(xml.end(Port(path[0], 0)), "ovdebug.head")
-        xml.write(folder / self.path.name)
+        xml.write(target)
 
     @property
     def hides_states(self) -> bool:

@@ -1,0 +1,248 @@
+"""`TextEmbeddingPipeline` and `TextRerankPipeline`, against transformers and the sentence-transformers files."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.describing import Describer, defaults
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, Suspect
+from ovdebug.kinds.staged.kind import Kind, Parts, Stage, by_position
+from ovdebug.models.exports import Export, read_json
+from ovdebug.models.hub import source_file
+from ovdebug.models.pipelines import EMBEDDING, RERANK
+from ovdebug.releases import genai
+from ovdebug.runners.pipelines.ends import Pass
+from ovdebug.runners.pytorch.language import loading
+from ovdebug.runners.pytorch.parts import SourcePart, array, tensors
+from ovdebug.text import listing
+
+_MODEL, _MODULES = "model", "modules.json"
+# How sentence-transformers and GenAI name the ways of pooling that both have.
+_POOLINGS = {"cls": "CLS", "cls_token": "CLS", "mean": "MEAN", "mean_tokens": "MEAN", "lasttoken": "LAST_TOKEN"}
+_BATCHING = ("batch_size", "pad_to_max_length", "padding_side", "top_n")
+# Beyond this, a score is within 2% of 0 or 1. Smaller logits are sums of terms as large, and have their errors.
+_TYPICAL_LOGIT = 4.0
+
+
+class _Texts(Kind):
+    """A request has `texts`. Alone, each is a call of its own, which needs no padding."""
+
+    takes = ("prompts", "documents")
+
+    @property
+    def _defaults(self) -> dict[str, Any]:
+        return defaults(f"{self.pipeline}.Config")
+
+    def prepared(self, setup: Setup, calls: Sequence[Call]) -> Setup:
+        config = setup.properties.get("config")
+        fields = config.fields if isinstance(config, Native) else {}
+        setup = setup.changed(config=None, **{k: v for k, v in fields.items() if v != self._defaults.get(k)})
+        if isinstance(pooling := setup.properties.get("pooling_type"), Native):
+            pooling = pooling.fields["name"]
+        if pooling is not None and str(pooling).upper() not in _POOLINGS.values():
+            raise OvdebugError(f"GenAI has no pooling_type {pooling!r}. Choose CLS, MEAN or LAST_TOKEN.")
+        return setup.changed(pooling_type=pooling and str(pooling).upper())
+
+    def plain_setup(self, setup: Setup) -> Setup:
+        return setup.changed(**dict.fromkeys(_BATCHING))
+
+    def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
+        config = getattr(genai, self.pipeline).Config()
+        for key, value in properties.items():
+            if key in self._defaults:
+                pooling = genai.TextEmbeddingPipeline.PoolingType.__members__
+                setattr(config, key, pooling[value] if key == "pooling_type" else value)
+        others = {key: value for key, value in properties.items() if key not in self._defaults}
+        return super().construct(folder, device, others | {"config": config})
+
+    def alone(self, request: Call) -> list[Call]:
+        return [request.changed(texts=[text]) for text in request.arguments["texts"]]
+
+    def gathered(self, flows: Sequence[Flow]) -> Flow:
+        failed = next((one.outcome for one in flows if one.outcome.error), None)
+        outcome = failed or Outcome(np.concatenate([np.asarray(one.outcome.values) for one in flows]))
+        return Flow([one for flow in flows for one in flow.passes], outcome)
+
+    def stage_of(self, model: str, name: str, number: int) -> str | None:
+        return "tokens"
+
+    def prompt(self, request: Call) -> str:
+        return request.arguments.get("query") or request.arguments["texts"][0]
+
+    def _checked(self, call: Call) -> Call:
+        texts = call.arguments.get("texts")
+        if not (isinstance(texts, list) and texts and all(isinstance(text, str) for text in texts)):
+            raise ValueError("it has no texts")
+        return call
+
+    def _run(self, model: Any, encoded: Sequence[Mapping[str, Any]], output: str) -> tuple[list[Pass], Parts]:
+        def replay(passes: Sequence[Pass]) -> Iterator[Any]:
+            return (model(**tensors(one.inputs)) for one in passes)
+
+        passes = [Pass(_MODEL, {name: np.array([row], np.int64) for name, row in one.items()}) for one in encoded]
+        passes = [replace(x, outputs={output: array(y[output])}) for x, y in zip(passes, replay(passes), strict=True)]
+        return passes, {_MODEL: SourcePart(model, replay)}
+
+    def _property_suspects(self, setup: Setup, wanted: Mapping[str, tuple[Any, str]]) -> list[Suspect]:
+        ours = self._defaults | {"pooling_type": "CLS"} | setup.properties
+        return [Suspect(k, ours[k], value, file, "property") for k, (value, file) in wanted.items() if ours[k] != value]
+
+
+class Embedding(_Texts):
+    pipeline = EMBEDDING
+    usage = "Give a query with -p, or texts with --document."
+    stages: ClassVar = (
+        Stage("tokens", "the ids of a text"),
+        Stage("model", models=(_MODEL,)),
+        Stage("pooling", "the embeddings"),
+    )
+
+    def _ask(self, given: Given) -> list[Call]:
+        queries = [Call("embed_query", {"texts": [prompt]}) for prompt in given.prompts]
+        return queries + [Call("embed_documents", {"texts": [*given.documents]})] * bool(given.documents)
+
+    def named(self, call: Call) -> Call:
+        method = call.method.removeprefix("start_").removesuffix("_async")
+        call = by_position(replace(call, method=method), "text" if method == "embed_query" else "texts", "prompt")
+        text = call.arguments.get("text")
+        return self._checked(call if text is None else call.changed(text=None, texts=[text]))
+
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+        texts, prompt = arguments["texts"], [arguments["prompt"]] if method == "embed" else []
+        result = getattr(pipeline, method)(texts[0] if method == "embed_query" else texts, *prompt)
+        return self.captured(Call(method), result)
+
+    def captured(self, call: Call, result: Any) -> Outcome:
+        return Outcome(np.atleast_2d(np.array(result, np.float32)))
+
+    def files_of(self, folder: Path) -> dict[str, dict[str, Any]]:
+        return {_MODULES: _sentence_settings(lambda name: source_file(str(folder), name))[0]}
+
+    def suspects(self, export: Export, setup: Setup, request: Call, files: Mapping[str, Any]) -> list[Suspect]:
+        """An instruction that the user has given, or has put before the texts, is the user's choice."""
+        wanted = {key: value for key, value in files.get(_MODULES, {}).items() if not key.endswith("_instruction")}
+        key = _instruction_key(request)
+        if key not in setup.properties and (known := files.get(_MODULES, {}).get(key)):
+            wanted |= {} if all(text.startswith(known[0]) for text in request.arguments["texts"]) else {key: known}
+        return self._property_suspects(setup, wanted)
+
+    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+        with loading(name) as options:
+            import transformers
+
+            model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", **options).eval()
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        settings, lacking = _sentence_settings(lambda file: source_file(name, file))
+        unchecked = [f"{name} has no {_MODULES}, so your pooling and normalisation were taken as right."] * (not settings)
+        settings.setdefault("max_length", (_longest(model, tokenizer), "tokenizer_config.json"))
+        changes = {one.setting: one.theirs for one in self.suspects(export, setup, request, {_MODULES: settings})}
+        used = self._defaults | {"pooling_type": "CLS"} | setup.properties | changes
+        start = request.arguments.get("prompt") or used.get(_instruction_key(request)) or ""
+        encoded = [tokenizer(start + x, truncation=True, max_length=used["max_length"]) for x in request.arguments["texts"]]
+        passes, parts = self._run(model, encoded, "last_hidden_state")
+        states = [one.outputs["last_hidden_state"][0] for one in passes]
+        values = np.array([{"CLS": x[0], "MEAN": x.mean(0), "LAST_TOKEN": x[-1]}[used["pooling_type"]] for x in states])
+        values /= np.linalg.norm(values, axis=1, keepdims=True) if used["normalize"] else 1
+        return Expected(Flow(passes, Outcome(values)), {_MODULES: settings}, {}, lacking, [], unchecked), parts
+
+    def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
+        sizes = [np.linalg.norm(side, axis=1).clip(1e-30) for side in (ours, theirs)]
+        cosine, ratio = (np.vecdot(ours, theirs) / sizes[0] / sizes[1]).min(), (sizes[0] / sizes[1])[0]
+        length = f", at {ratio:.3g} times the length" * (abs(ratio - 1) > 0.01)
+        return f"off by {distance:.2g} (relative L2), with a cosine of {cosine:.4g}{length}"
+
+
+class Rerank(_Texts):
+    """A result has each document's score, and -1 for one that `top_n` leaves out."""
+
+    pipeline = RERANK
+    usage = "Give a query with -p, and what to rank with --document."
+    stages: ClassVar = (
+        Stage("tokens", "the ids of a pair"),
+        Stage("model", models=(_MODEL,)),
+        Stage("scores", "the scores"),
+    )
+
+    def _ask(self, given: Given) -> list[Call]:
+        queries = given.prompts if given.documents else ()
+        return [Call("rerank", {"query": query, "texts": [*given.documents]}) for query in queries]
+
+    def named(self, call: Call) -> Call:
+        return self._checked(by_position(replace(call, method="rerank"), "query", "texts"))
+
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+        return self.captured(Call(method, arguments), Describer()(pipeline.rerank(arguments["query"], arguments["texts"])))
+
+    def captured(self, call: Call, result: Any) -> Outcome:
+        scores = dict(result)
+        return Outcome(np.array([scores.get(place, -1) for place in range(len(call.arguments["texts"]))], np.float32))
+
+    def has_source(self, export: Export) -> bool:
+        return any(str(name).endswith("ForSequenceClassification") for name in export.config.get("architectures") or ())
+
+    def suspects(self, export: Export, setup: Setup, request: Call, files: Mapping[str, Any]) -> list[Suspect]:
+        return self._property_suspects(setup, files.get(_MODULES, {}))
+
+    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+        with loading(name) as options:
+            import transformers
+
+            kind = transformers.AutoModelForSequenceClassification
+            model = kind.from_pretrained(name, attn_implementation="eager", **options).eval()
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        limit, query = _longest(model, tokenizer), request.arguments["query"]
+        encoded = [tokenizer(query, text, truncation=True, max_length=limit) for text in request.arguments["texts"]]
+        passes, parts = self._run(model, encoded, "logits")
+        logits = np.concatenate([one.outputs["logits"] for one in passes])
+        shares = np.exp(np.pad(logits, ((0, 0), (int(logits.shape[1] == 1), 0))).astype(np.float64))
+        outcome = Outcome((shares[:, 1] / shares.sum(axis=1)).astype(np.float32))
+        return Expected(Flow(passes, outcome), {_MODULES: {"max_length": (limit, "tokenizer_config.json")}}), parts
+
+    def _distance(self, ours: np.ndarray, theirs: np.ndarray) -> float:
+        """Scores are compared as logits. One that was left out must be no better than the worst that was returned."""
+        ours = np.where(ours < 0, np.minimum(theirs, ours[ours >= 0].min(initial=1)), ours)
+        # Near 1, a score in 16 bits has few digits left of its logit.
+        slack = np.minimum(np.abs(ours - theirs), 2.0**-8 * theirs) * (theirs > 0.5)
+        a, e = (np.log(x.clip(1e-7, 1 - 1e-7) / (1 - x).clip(1e-7)) for x in (ours + np.sign(theirs - ours) * slack, theirs))
+        return float((np.abs(a - e) / np.maximum(np.abs(e), _TYPICAL_LOGIT)).max())
+
+    def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
+        scores = (listing(["none" if score < 0 else f"{score:.3g}" for score in side], 5) for side in (ours, theirs))
+        return "the scores {}, against {}".format(*scores)
+
+
+def _instruction_key(request: Call) -> str:
+    return {"embed_query": "query_instruction", "embed_documents": "embed_instruction"}.get(request.method, "")
+
+
+def _longest(model: Any, tokenizer: Any) -> int:
+    return min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 1 << 20))
+
+
+def _sentence_settings(find: Callable[[str], Path | None]) -> tuple[dict[str, Any], list[str]]:
+    """Return the properties that a model's files call for, each with its file, and the steps that GenAI lacks."""
+
+    def read(name: str) -> dict[str, Any]:
+        return read_json(path) if (path := find(name)) else {}
+
+    if (path := find(_MODULES)) is None:
+        return {}, []
+    modules = {str(one.get("type")).rpartition(".")[2]: one.get("path") for one in read_json(path, list)}
+    lacking = [f"{_MODULES} has a {name} module" for name in modules if name not in ("Transformer", "Pooling", "Normalize")]
+    settings: dict[str, Any] = {"normalize": ("Normalize" in modules, _MODULES)}
+    if pooling := read(file := f"{modules.get('Pooling')}/config.json") if "Pooling" in modules else {}:
+        flags = [key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True and "_mode_" in key]
+        if (mode := " and ".join(flags) or str(pooling.get("pooling_mode"))) in _POOLINGS:
+            settings["pooling_type"] = _POOLINGS[mode], file
+        else:
+            lacking.append(f"{file} pools by {mode}")
+    if limit := read(file := "sentence_bert_config.json").get("max_seq_length"):
+        settings["max_length"] = limit, file
+    prompts = read(file := "config_sentence_transformers.json").get("prompts") or {}
+    starts = {"query": prompts.get("query"), "embed": prompts.get("document") or prompts.get("passage")}
+    return settings | {f"{use}_instruction": (text, file) for use, text in starts.items() if text}, lacking

@@ -1,0 +1,183 @@
+"""`Text2ImagePipeline`, against diffusers, from the same noise."""
+
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+from unittest.mock import patch
+
+import numpy as np
+
+from ovdebug.errors import require_hf
+from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome
+from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, gives_result
+from ovdebug.models.exports import DIFFUSION_INDEX, Export, read_json
+from ovdebug.models.pipelines import IMAGE
+from ovdebug.releases import genai
+from ovdebug.runners.pipelines.ends import Pass
+from ovdebug.runners.pytorch.language import loading
+from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
+
+_TEXT, _UNET, _VAE = "text_encoder", "unet", "vae_decoder"
+_SCHEDULER, _SHAPE = "scheduler/scheduler_config.json", ("num_images_per_prompt", "height", "width", "guidance_scale")
+# The steps and the guidance that GenAI takes unless told, for the pipelines whose source can be run beside it.
+_DEFAULTS = {
+    "StableDiffusionPipeline": {"num_inference_steps": 50, "guidance_scale": 7.5},
+    "LatentConsistencyModelPipeline": {"num_inference_steps": 4, "guidance_scale": 8.5},
+}
+_SEED = 42
+
+
+class Image(Kind):
+    """A request has a `prompt`. The property `reshape` has the sizes that the pipeline is fixed to."""
+
+    pipeline, accumulates = IMAGE, True
+    takes, usage = ("prompts",), "Give a prompt with -p."
+    files = (
+        SettingsFile(_SCHEDULER),
+        SettingsFile(f"{_VAE}/config.json", ("scaling_factor", "shift_factor"), source="vae/config.json"),
+    )
+    stages: ClassVar = (
+        Stage("prompt", "the ids of the prompts"),
+        Stage("text encoder", models=(_TEXT, f"{_TEXT}_2", f"{_TEXT}_3")),
+        Stage("scheduler", "what the denoiser gets at each step"),
+        Stage("denoiser", models=(_UNET, "transformer")),
+        Stage("latents", "what the VAE gets"),
+        Stage("VAE", models=(_VAE,)),
+        Stage("picture", "the picture"),
+    )
+
+    def _ask(self, given: Given) -> list[Call]:
+        settings = {k: v for k, v in given.settings.items() if k not in ("apply_chat_template", "max_new_tokens")}
+        return [Call("generate", {"prompt": prompt, **settings}) for prompt in given.prompts]
+
+    def named(self, call: Call) -> Call:
+        devices = len(call.arguments.get("args", ())) * ("device",)
+        names = {"generate": ("prompt",), "reshape": _SHAPE, "compile": devices}.get(call.method, ("config",))
+        if call.method == "compile" and len({*call.arguments.get("args", ())}) > 1:
+            raise ValueError("it has several devices")
+        return by_position(call, *names)
+
+    def prepared(self, setup: Setup, calls: Sequence[Call]) -> Setup:
+        for call in calls:
+            if call.method == "reshape":
+                setup = setup.changed(reshape=[call.arguments[key] for key in _SHAPE])
+            elif call.method == "compile":
+                setup = replace(setup, device=call.arguments["device"]).changed(**call.changed(device=None).arguments)
+        return setup
+
+    def plain_setup(self, setup: Setup) -> Setup:
+        return setup.changed(reshape=None)
+
+    def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
+        if "reshape" not in properties:
+            return super().construct(folder, device, properties)
+        pipeline = genai.Text2ImagePipeline(folder)
+        pipeline.reshape(*properties["reshape"])
+        pipeline.compile(device, **{key: value for key, value in properties.items() if key != "reshape"})
+        return pipeline
+
+    def requests(self, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> list[Call]:
+        found, settings = [], dict[str, Any]()
+        for call in calls:
+            if call.method == "reshape":
+                settings |= call.arguments
+            elif isinstance(config := call.arguments.get("config"), Native):
+                settings = {key: value for key, value in config.fields.items() if value not in (None, -1)}
+            elif gives_result(call):
+                found.append(Call("generate", settings | call.arguments))
+        return found
+
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+        return Outcome(np.array(pipeline.generate(arguments.pop("prompt"), **arguments).data))
+
+    def captured(self, call: Call, result: Any) -> Outcome:
+        return Outcome(np.asarray(result))
+
+    def stage_of(self, model: str, name: str, number: int) -> str | None:
+        return "prompt" if model.startswith(_TEXT) else "latents" if model == _VAE else "scheduler"
+
+    def has_source(self, export: Export) -> bool:
+        return _class_of(export) in _DEFAULTS
+
+    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+        require_hf(f"Running {name} with diffusers", "diffusers")
+        with loading(name) as options:
+            import diffusers
+
+            checks = {"safety_checker": None, "requires_safety_checker": False}
+            source = diffusers.DiffusionPipeline.from_pretrained(name, **checks, **options)
+        source.set_progress_bar_config(disable=True)
+        known = (*_SHAPE, "prompt", "negative_prompt", "num_inference_steps")
+        arguments = _DEFAULTS[_class_of(export)] | {k: v for k, v in request.arguments.items() if k in known}
+        noise, passes = genai.CppStdGenerator(request.arguments.get("rng_seed", _SEED)), list[Pass]()
+
+        def draw(shape: Sequence[int], *_: Any, **__: Any) -> Any:
+            return tensors({"": np.array(noise.randn_tensor(_shape(shape)).data)})[""]
+
+        def note(model: str, output: str, arguments: dict[str, Any], result: Any) -> None:
+            inputs = {key: array(value) for key, value in arguments.items() if hasattr(value, "shape")}
+            inputs |= {"timestep": inputs["timestep"].reshape(1)} if "timestep" in inputs else {}
+            passes.append(Pass(model, inputs, {output: array(result[0])}))
+
+        def decode(original: Any, latents: Any, *args: Any, **kwargs: Any) -> Any:
+            note(_VAE, "", {"": latents}, result := original(latents, *args, **kwargs))
+            return result
+
+        with ExitStack() as stack:
+            for owner in (source, source.scheduler):
+                stack.enter_context(patch.object(sys.modules[type(owner).__module__], "randn_tensor", draw, create=True))
+            stack.enter_context(patch.object(source.vae, "decode", partial(decode, source.vae.decode)))
+            # GenAI gives the denoiser whole timesteps.
+            stack.enter_context(source.unet.register_forward_pre_hook(lambda _, x: (x[0], x[1].long(), *x[2:])))
+            stack.enter_context(calls_of(source.text_encoder, partial(note, _TEXT, "last_hidden_state")))
+            stack.enter_context(calls_of(source.unet, partial(note, _UNET, "")))
+            pictures = source(**arguments, output_type="np").images
+        outcome = Outcome((np.nan_to_num(pictures) * 255).round().astype(np.uint8))
+        scheduler = dict(source.scheduler.config) | {"_class_name": type(source.scheduler).__name__}
+        files = {_SCHEDULER: scheduler, self.files[1].name: dict(source.vae.config)}
+        parts = {
+            _TEXT: SourcePart(source.text_encoder, partial(_each, source.text_encoder)),
+            _UNET: SourcePart(source.unet, partial(_each, source.unet)),
+            _VAE: SourcePart(source.vae, lambda again: (source.vae.decode(*tensors(x.inputs).values()) for x in again)),
+        }
+        return Expected(Flow(_with_one_text_pass(passes), outcome), files), parts
+
+    def _distance(self, ours: np.ndarray, theirs: np.ndarray) -> float:
+        """GenAI cuts a level's fraction off, where diffusers rounds it."""
+        beyond = (np.abs(ours - theirs) - 1).clip(0)
+        return float(np.sqrt(np.mean(beyond**2)) / max(float(theirs.std()), 1))
+
+    def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
+        if ours.min() == ours.max():
+            return f"a picture that is all {({0: 'black', 255: 'white'}).get(int(ours.max()), 'grey')}"
+        return f"a picture that is off by {np.sqrt(np.mean((ours - theirs.astype(float)) ** 2)):.2g} of 255 levels"
+
+    def pictures(self, passes: Sequence[Pass], outcome: Outcome, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return {} if outcome.values is None else {"The generated picture": np.concatenate([*outcome.values], axis=1)}
+
+
+def _class_of(export: Export) -> str:
+    return str(read_json(export.folder / DIFFUSION_INDEX).get("_class_name"))
+
+
+def _shape(sizes: Sequence[int]) -> Any:
+    import openvino as ov
+
+    return ov.Shape([*map(int, sizes)])
+
+
+def _each(module: Any, passes: Sequence[Pass]) -> Iterator[Any]:
+    return (module(**tensors(one.inputs)) for one in passes)
+
+
+def _with_one_text_pass(passes: list[Pass]) -> list[Pass]:
+    """diffusers encodes the prompt and then the negative one. GenAI does both at once, the other way round."""
+    texts = [one for one in reversed(passes) if one.model == _TEXT]
+    inputs = {"input_ids": np.concatenate([one.inputs["input_ids"] for one in texts])}
+    outputs = {name: np.concatenate([one.outputs[name] for one in texts]) for name in texts[0].outputs}
+    return [Pass(_TEXT, inputs, outputs), *(one for one in passes if one.model != _TEXT)]

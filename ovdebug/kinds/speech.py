@@ -1,0 +1,171 @@
+"""`WhisperPipeline`, against transformers' own transcription."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.describing import Describer
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, Suspect
+from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, in_force
+from ovdebug.models.exports import Export
+from ovdebug.models.pipelines import SPEECH
+from ovdebug.runners.media import SAMPLE_RATE, as_sound
+from ovdebug.runners.pipelines.ends import Pass, of_model
+from ovdebug.runners.pipelines.replies import TokenCollector
+from ovdebug.runners.pytorch.language import loading
+from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
+
+_ENCODER, _DECODER, _GENERATION = "encoder_model", "decoder_model", "generation_config.json"
+_FEATURES = ("feature_size", "sampling_rate", "hop_length", "n_fft", "chunk_length", "n_samples", "nb_max_frames")
+_TOKENS = (
+    *("decoder_start_token_id", "eos_token_id", "no_timestamps_token_id", "is_multilingual", "lang_to_id", "task_to_id"),
+    *("suppress_tokens", "begin_suppress_tokens", "max_initial_timestamp_index"),
+)
+# transformers puts these before other windows than GenAI does, or has no such thing.
+_UNFOLLOWED = ("initial_prompt", "hotwords", "word_timestamps")
+
+
+class Speech(Kind):
+    """A request has the `samples` of a sound."""
+
+    pipeline, decoder = SPEECH, _DECODER
+    takes, usage = ("audio",), "Give a sound with --audio."
+    files = SettingsFile("preprocessor_config.json", _FEATURES), SettingsFile(_GENERATION, _TOKENS)
+    stages: ClassVar = (
+        Stage("features", "the mel spectrogram"),
+        Stage("encoder", models=(_ENCODER,)),
+        Stage("tokens", "the tokens that are forced or chosen"),
+        Stage("decoder", models=(_DECODER,)),
+        Stage("transcript", "the windows, the text and its times"),
+    )
+
+    def _ask(self, given: Given) -> list[Call]:
+        settings = {key: value for key, value in given.settings.items() if key != "apply_chat_template"}
+        if isinstance(language := settings.get("language"), str) and not language.startswith("<|"):
+            settings["language"] = f"<|{language}|>"
+        return [] if given.audio is None else [Call("generate", {"samples": as_sound(given.audio), **settings})]
+
+    def named(self, call: Call) -> Call:
+        if call.method != "generate":
+            return by_position(call, "config")
+        call = by_position(call, "raw_speech_input", "generation_config", "streamer")
+        samples = np.array(call.arguments.get("raw_speech_input", []), np.float32).reshape(-1)
+        return call.changed(raw_speech_input=None, streamer=None, samples=samples)
+
+    def plainly(self, request: Call, steps: int) -> Call:
+        if isinstance(config := request.arguments.get("generation_config"), Native):
+            kept = {key: value for key, value in config.fields.items() if key not in _UNFOLLOWED}
+            request = request.changed(generation_config=replace(config, fields=kept))
+        return request.changed(**dict.fromkeys(_UNFOLLOWED))
+
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+        samples, collector = arguments.pop("samples").data.tolist(), TokenCollector()
+        result = pipeline.generate(samples, arguments.pop("generation_config", None), collector, **arguments)
+        end = pipeline.get_tokenizer().get_eos_token_id()
+        tokens = [token for token in collector.tokens if token < end]
+        return replace(self.captured(Call(method), Describer()(result)), tokens=tokens)
+
+    def captured(self, call: Call, result: Any) -> Outcome:
+        chunks = result.fields.get("chunks")
+        times = None if chunks is None else _times((one.fields["start_ts"], one.fields["end_ts"]) for one in chunks)
+        return Outcome(text=result.fields["texts"][0], times=times)
+
+    def stage_of(self, model: str, name: str, number: int) -> str | None:
+        if model == _ENCODER:
+            return "transcript" if number else "features"
+        return "tokens" if name in ("input_ids", "") else None
+
+    def suspects(self, export: Export, setup: Setup, request: Call, files: Mapping[str, Any]) -> list[Suspect]:
+        """A config that the script has made takes the place of the file."""
+        found = super().suspects(export, setup, request, files)
+        if not isinstance(config := request.arguments.get("generation_config"), Native):
+            return found
+        theirs = {key: value for key, value in files.get(_GENERATION, {}).items() if key in _TOKENS}
+        return [one for one in found if one.file != _GENERATION] + [
+            Suspect(key, config.fields[key], value, _GENERATION, "argument")
+            for key, value in theirs.items()
+            if value is not None and config.fields.get(key, value) != value
+        ]
+
+    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+        with loading(name) as options:
+            import transformers
+
+            kind = transformers.WhisperForConditionalGeneration
+            model = kind.from_pretrained(name, attn_implementation="eager", **options).eval()
+            processor = transformers.WhisperProcessor.from_pretrained(name)
+        samples, settings, extractor = request.arguments["samples"], in_force(request), processor.feature_extractor
+        is_long, passes = len(samples) > extractor.n_samples, list[Pass]()
+        whole = {"truncation": False, "padding": "longest"} if is_long else {}
+        features = extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True, **whole)
+
+        def encoded(arguments: dict[str, Any], result: Any) -> None:
+            one = Pass(_ENCODER, {"input_features": array(arguments["input_features"])}, {"": array(result[0])})
+            # To tell the language, transformers encodes the first window once more than GenAI.
+            earlier = of_model(passes, _ENCODER)
+            if len(earlier) != 1 or not np.array_equal(earlier[0].inputs["input_features"], one.inputs["input_features"]):
+                passes.append(one)
+
+        def decoded(arguments: dict[str, Any], result: Any) -> None:
+            inputs = {"input_ids": array(arguments["decoder_input_ids"])}
+            inputs["encoder_hidden_states"] = of_model(passes, _ENCODER)[-1].outputs[""]
+            passes.append(Pass(_DECODER, inputs, {"logits": array(result.logits[:, -1:])}))
+
+        def decode(again: Sequence[Pass]) -> Iterator[None]:
+            cache = None
+            for one in again:
+                ids, states = tensors(one.inputs).values()
+                given = {"decoder_input_ids": ids, "encoder_outputs": (states,), "past_key_values": cache}
+                cache = model(**given, use_cache=True).past_key_values
+                yield
+
+        with calls_of(model.get_encoder(), encoded), calls_of(model, decoded):
+            segments = model.generate(**features, **_arguments(model, settings, is_long))["segments"][0]
+        end = processor.tokenizer.eos_token_id
+        tokens = [token for segment in segments for token in segment["tokens"].tolist() if token < end]
+        times = _times((float(one["start"]), float(one["end"])) for one in segments)
+        outcome = Outcome(None, processor.decode(tokens), tokens, times if settings.get("return_timestamps") else None)
+        files = {self.files[0].name: extractor.to_dict(), _GENERATION: model.generation_config.to_dict()}
+        encoder = SourcePart(model.get_encoder(), lambda again: (encoder.root(**tensors(x.inputs)) for x in again))
+        expected = Expected(Flow(passes, outcome), files, notes=_remarks(model, passes, samples, settings))
+        return expected, {_ENCODER: encoder, _DECODER: SourcePart(model, decode)}
+
+    def prompt(self, request: Call) -> str:
+        return f"({len(request.arguments['samples']) / SAMPLE_RATE:.1f} s of sound)"
+
+    def pictures(self, passes: Sequence[Pass], outcome: Outcome, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """The features span 2 below their largest value, which is at most about 1.5."""
+        if not (windows := of_model(passes, _ENCODER)):
+            return {}
+        levels = np.nan_to_num(windows[0].inputs["input_features"][0, ::-1] + 1).clip(0, 2.5) / 2.5
+        return {"The spectrogram of the first window": (levels[..., None] ** [0.8, 1.6, 3] * 255).astype(np.uint8)}
+
+
+def _times(spans: Iterator[tuple[float, float]]) -> list[float]:
+    """A chunk that the model leaves open ends at -1 in GenAI, and with its window in transformers. So only starts."""
+    return [round(start, 2) for start, _ in spans]
+
+
+def _arguments(model: Any, settings: Mapping[str, Any], is_long: bool) -> dict[str, Any]:
+    """Return those of transformers' `generate` that do what GenAI does with these settings."""
+    arguments = {"return_timestamps": is_long or bool(settings.get("return_timestamps")), "return_segments": True}
+    arguments |= {"do_sample": False, "num_beams": 1}
+    if getattr(model.generation_config, "is_multilingual", False):
+        arguments |= {"language": settings.get("language"), "task": settings.get("task") or "transcribe"}
+    limit = settings.get("max_new_tokens") or model.config.max_target_positions
+    return arguments | ({"max_new_tokens": limit} if limit < model.config.max_target_positions - 4 else {})
+
+
+def _remarks(model: Any, passes: Sequence[Pass], samples: np.ndarray, settings: Mapping[str, Any]) -> list[str]:
+    """Both sides get the same sound and the same language, so no comparison can tell that those are wrong."""
+    notes = []
+    if (peak := float(np.abs(samples).max())) > 2:
+        notes.append(f"The samples reach {peak:,.0f}. Whisper takes them between -1 and 1: divide 16-bit ones by 32768.")
+    if (told := settings.get("language")) and getattr(model.generation_config, "is_multilingual", False):
+        heard = int(model.detect_language(**tensors(passes[0].inputs))[0])
+        name = next(name for name, token in model.generation_config.lang_to_id.items() if token == heard)
+        notes += [f"You give the language {told}, but the source hears {name}."] * (name.strip("<|>") != told.strip("<|>"))
+    return notes

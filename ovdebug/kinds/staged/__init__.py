@@ -1,0 +1,1 @@
+"""What the pipelines share whose work has several stages: code around an IR, or between several."""

@@ -1,0 +1,89 @@
+"""What goes into such a pipeline, what passes through it, and what comes out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from ovdebug.graph.language import fed_length
+from ovdebug.runners.pipelines.ends import Pass
+
+
+@dataclass(frozen=True)
+class Given:
+    """What a user gives in the place of a script. `settings` are keywords for the pipeline's method."""
+
+    prompts: Sequence[Any] = ()
+    images: Sequence[Any] = ()
+    audio: Any = None
+    documents: Sequence[str] = ()
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """A call's result. `values` are embeddings, scores or pictures, and `times` the ends of a transcript's chunks."""
+
+    values: np.ndarray | None = None
+    text: str | None = None
+    tokens: list[int] | None = None
+    times: list[float] | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Flow:
+    """Every inference that one request makes. Among those of one model, their order is that of time."""
+
+    passes: list[Pass]
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A setting that is not as the reference has it in its file `source`.
+
+    It is a key of the export's `file`, within its `section`; or else a property of the pipeline or an argument.
+    """
+
+    setting: str
+    ours: Any
+    theirs: Any
+    source: str
+    where: Literal["file", "property", "argument"] = "file"
+    file: str | None = None
+    section: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Expected:
+    """What a reference makes of a request. `files` has the settings in force, by the export's file that holds them.
+
+    `limits` is how far a stage may differ beyond rounding, and `lacking` what the reference does and GenAI cannot.
+    """
+
+    flow: Flow
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    limits: dict[str, float] = field(default_factory=dict)
+    lacking: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    unchecked: list[str] = field(default_factory=list)
+
+
+def episodes(passes: Sequence[Pass], stateful: bool) -> list[list[Pass]]:
+    """Group one model's passes by the sequence that they add to. Whisper starts anew with its first token."""
+    found: list[list[Pass]] = []
+    for one in passes:
+        ids, first = (side.inputs.get("input_ids") for side in (one, passes[0]))
+        restarts = ids is not None and first is not None and ids[0, 0] == first[0, 0]
+        if not (stateful and found) or restarts or fed_length(one.inputs) > 1:
+            found.append([])
+        found[-1].append(one)
+    return found
+
+
+def largest(found: Sequence[Sequence[Pass]]) -> int:
+    """Return the number of the episode that has most to show, the first of equals."""
+    sizes = [(len(one), sum(values.size for values in one[0].outputs.values())) for one in found]
+    return sizes.index(max(sizes))

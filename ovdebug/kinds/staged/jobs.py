@@ -1,0 +1,163 @@
+"""A worker's jobs: making calls as the user does, following one request through a pipeline, and running its source."""
+
+import shutil
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.data import Call, Setup
+from ovdebug.experiments.pipelines import with_copied_caches
+from ovdebug.experiments.reviving import Reviver
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.originals import Originals
+from ovdebug.graph.weight_check import WeightVerdict, compare_weights
+from ovdebug.graph.weights import narrowest_weights
+from ovdebug.kinds.staged.data import Expected, Flow, Outcome, episodes, largest
+from ovdebug.kinds.staged.kind import Kind, gives_result
+from ovdebug.kinds.staged.registry import KINDS
+from ovdebug.models.checkpoint import Checkpoint
+from ovdebug.models.exports import part_name
+from ovdebug.runners.devices import predicted_properties
+from ovdebug.runners.pipelines import building
+from ovdebug.runners.pipelines.ends import Ends, Pass, numbered, of_model
+from ovdebug.runners.pipelines.session import TappedSession
+from ovdebug.runners.pytorch.language import first_line
+from ovdebug.traces.event import Run
+from ovdebug.traces.recorder import record
+
+# These make the setup, and are not called again.
+_BUILDING = ("reshape", "compile")
+
+
+@dataclass(frozen=True, eq=False)
+class Recorded:
+    """One episode of one model: its number, the trace of its layers, and the verdicts on the model's weights."""
+
+    episode: int
+    folder: str
+    weights: list[WeightVerdict]
+
+
+def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) -> tuple[list[Outcome], Run]:
+    """Return each result, and the settings with which the pipeline's coarsest model runs."""
+    bench.release()
+    kind, export, revive = KINDS[setup.kind], bench.export(setup.model), Reviver(bench.kept)
+    graph = max((Graph.read(xml) for xml in export.irs), key=lambda one: (one.is_stateful, len(one.nodes)))
+    with ExitStack() as stack:
+        properties = revive(with_copied_caches(setup.properties, bench, stack))
+        run = Run(setup.kind, 0, setup.model, setup.device, weights=narrowest_weights(graph), emulate=setup.emulate)
+        with _building(setup):
+            if setup.emulate:
+                session = TappedSession(export, setup.device, (), (), setup.emulate, False)
+                pipeline = session.build(lambda x, y: kind.construct(x, setup.device, dict(y)), setup.kind, properties)
+                stack.enter_context(session.attached())
+            else:
+                pipeline = kind.construct(export.loadable, setup.device, properties)
+        plugins = {key: value for key, value in properties.items() if key.isupper()}
+        run.properties = predicted_properties(graph.model, setup.device, plugins)
+        run.backend = building.asked_backend(setup.kind, setup.device, properties) if graph.is_stateful else None
+        return list(_make(bench, kind, pipeline, calls, revive)), run
+
+
+def follow(bench: Bench, setup: Setup, request: Call, given: list[Pass], attempt: int = 0) -> Flow:
+    """Make a request alone, on the CPU. The values in `given` take the place of the pipeline's own."""
+    bench.release()
+    kind, revive, ends = KINDS[setup.kind], Reviver(bench.kept), Ends(bench.export(setup.model))
+    with ends.folder() as folder:
+        properties = building.tapped_properties(setup.kind, "SDPA", revive(setup.properties), False)[0]
+        with _building(setup):
+            pipeline = kind.construct(folder, "CPU", properties)
+        ends.given, flows, done = numbered(given), [], 0
+        with ends.listening():
+            for outcome in _make(bench, kind, pipeline, kind.alone(request), revive, ends):
+                flows.append(Flow(ends.passes[done:], outcome))
+                done = len(ends.passes)
+        del pipeline
+    return kind.gathered(flows)
+
+
+def run_source(
+    bench: Bench, name: str, pipeline: str, model: str, properties: dict[str, Any], request: Call, chosen: dict[str, int], folder: str
+) -> tuple[Expected, dict[str, Recorded]]:
+    """Record each model's `chosen` episode, or else its largest, in a folder of its own within `folder`."""
+    bench.release()
+    export, recorded = bench.export(model), {}
+    graphs = {part_name(xml): Graph.read(xml) for xml in export.irs}
+    shutil.rmtree(folder, ignore_errors=True)
+    with _in_torch(name):
+        expected, parts = KINDS[pipeline].source(name, export, Setup(pipeline, model, "CPU", properties), request)
+        own = [one for one in expected.flow.passes if one.model in graphs]
+        passes = [_named(one, graphs[one.model]) for one in own]
+        for label, part in parts.items():
+            if label not in graphs or not (found := episodes(of_model(passes, label), graphs[label].is_stateful)):
+                continue
+            graph, number = graphs[label], chosen.get(label, largest(found))
+            with record(Path(folder, label)) as hook:
+                part.record(graph, found[number], hook, Run("transformers", model=name))
+            originals = Originals(Checkpoint(name, part.weights(graph)))
+            recorded[label] = Recorded(number, str(Path(folder, label)), compare_weights(graph, originals, bool))
+    return replace(expected, flow=replace(expected.flow, passes=passes)), recorded
+
+
+def _make(
+    bench: Bench, kind: Kind, pipeline: Any, calls: Sequence[Call], revive: Reviver, ends: Ends | None = None
+) -> Iterator[Outcome]:
+    state: dict[str, Any] = {"ends": ends}
+    number = 0
+    for call in calls:
+        arguments = revive(call.arguments)
+        try:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # GenAI's, of start_chat.
+                if not gives_result(call):
+                    if call.method not in _BUILDING:
+                        getattr(pipeline, call.method)(*arguments.values())
+                    continue
+                bench.reached(number, 0)
+                outcome = kind.invoke(pipeline, call.method, arguments, state)
+        except (RuntimeError, ValueError, TypeError) as error:
+            if not gives_result(call):
+                raise OvdebugError(f"GenAI refuses {call.method}: {native_reason(error)}. Check its arguments.") from error
+            outcome = Outcome(error=native_reason(error)[:300])
+        number += 1
+        yield outcome
+
+
+@contextmanager
+def _building(setup: Setup) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        raise OvdebugError(
+            f"GenAI cannot load {setup.model} as a {setup.kind} on {setup.device}: {native_reason(error)[:300]}. "
+            "Check the device and the properties."
+        ) from error
+
+
+@contextmanager
+def _in_torch(name: str) -> Iterator[None]:
+    from ovdebug.errors import require_hf
+
+    require_hf(f"Running {name}", "torch", "transformers")
+    import torch
+
+    try:
+        with torch.no_grad():
+            yield
+    except (TypeError, ValueError, RuntimeError, IndexError, AttributeError, KeyError) as error:
+        raise OvdebugError(
+            f"{name} does not run on this input: {first_line(error)}. Give the source that the model was exported from."
+        ) from error
+
+
+def _named(one: Pass, graph: Graph) -> Pass:
+    """Keep the values that the IR has. A source leaves the name empty for the IR's first input or output."""
+    inputs, outputs = (
+        {name: values for key, values in given.items() if (name := key or next(iter(known))) in known}
+        for given, known in ((one.inputs, graph.inputs), (one.outputs, graph.outputs))
+    )
+    return Pass(one.model, inputs, outputs)

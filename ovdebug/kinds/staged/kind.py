@@ -1,0 +1,222 @@
+"""What a diagnosis needs to know of one kind of pipeline."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, Suspect
+from ovdebug.models.exports import Export, read_json
+from ovdebug.releases import genai
+from ovdebug.runners.pipelines import building
+from ovdebug.runners.pipelines.ends import Pass
+from ovdebug.runners.pytorch.parts import SourcePart
+from ovdebug.text import first_difference
+
+# A source's parts, by the IRs that were made of them.
+Parts = dict[str, SourcePart]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A stage is some of the pipeline's `models`, or else GenAI's code. `what` it makes stands in a sentence."""
+
+    name: str
+    what: str = ""
+    models: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class SettingsFile:
+    """The `keys` that GenAI reads from a file, or from a `section` of it. Without any, it may read them all."""
+
+    name: str
+    keys: tuple[str, ...] = ()
+    section: str | None = None
+    # What the source calls the file.
+    source: str | None = None
+
+    def read(self, folder: Path) -> dict[str, Any] | None:
+        if not (path := folder / self.name).is_file():
+            return None if self.section else {}
+        return read_json(path).get(self.section) if self.section else read_json(path)
+
+
+class Kind(ABC):
+    """A request is a call with all that earlier calls have left for it, so that it can be made alone."""
+
+    pipeline: ClassVar[str]
+    # In order. The last one makes the result.
+    stages: ClassVar[tuple[Stage, ...]]
+    files: ClassVar[tuple[SettingsFile, ...]] = ()
+    # What it takes of `Given`, and how to say so.
+    takes: ClassVar[tuple[str, ...]]
+    usage: ClassVar[str]
+    # The IR that gives tokens, if any does.
+    decoder: ClassVar[str | None] = None
+    # Whether rounding grows from pass to pass without bound, so that results are held to no limit.
+    accumulates: ClassVar[bool] = False
+
+    def ask(self, given: Given) -> list[Call]:
+        """Return the calls that a user means."""
+        flags = {"prompts": "-p", "images": "--image", "audio": "--audio", "documents": "--document"}
+        has = {name: value is not None and (name == "audio" or len(value)) for name, value in vars(given).items()}
+        if extra := [flag for name, flag in flags.items() if has[name] and name not in self.takes]:
+            raise OvdebugError(f"This model is for {self.pipeline}, which takes no {extra[0]}. {self.usage}")
+        if not (calls := self._ask(given)):
+            raise OvdebugError(f"This model is for {self.pipeline}. {self.usage}")
+        return calls
+
+    @abstractmethod
+    def _ask(self, given: Given) -> list[Call]: ...
+
+    @abstractmethod
+    def named(self, call: Call) -> Call:
+        """Return a captured call with a name for each argument. Raise ValueError where it cannot be replayed."""
+
+    def prepared(self, setup: Setup, calls: Sequence[Call]) -> Setup:
+        """Return the setup with each of its settings as one property, and with those that `calls` make."""
+        return setup
+
+    def plain_setup(self, setup: Setup) -> Setup:
+        """Return it without what only shapes a batch."""
+        return setup
+
+    def requests(self, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> list[Call]:
+        """Return a request for each call that gives a result. `outcomes` has one for each of those."""
+        found, config = [], None
+        for call in calls:
+            if call.method == "set_generation_config":
+                config = call.arguments["config"]
+            elif gives_result(call):
+                found.append(call if "generation_config" in call.arguments else call.changed(generation_config=config))
+        return found
+
+    def alone(self, request: Call) -> list[Call]:
+        """Return the plainest calls that make a request."""
+        return [request]
+
+    def gathered(self, flows: Sequence[Flow]) -> Flow:
+        """Join what the calls of `alone` gave."""
+        return flows[-1]
+
+    def plainly(self, request: Call, steps: int) -> Call:
+        """Return a request without the arguments that the source cannot follow."""
+        return request.changed(adapters=None)
+
+    def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
+        return building.construct(getattr(genai, self.pipeline), self.pipeline, device, folder, properties)
+
+    @abstractmethod
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+        """Make a call that gives a result. `state` lasts as long as the pipeline."""
+
+    @abstractmethod
+    def captured(self, call: Call, result: Any) -> Outcome:
+        """Read a result as a case holds it."""
+
+    @abstractmethod
+    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+        """Run the source in f32, and note what each IR should be fed and should give."""
+
+    def has_source(self, export: Export) -> bool:
+        """Whether `source` knows how such a model is run."""
+        return True
+
+    def for_the_source(self, request: Call, own: Callable[[], Flow]) -> Call:
+        """Add what the source may have to take over from GenAI's `own` flow."""
+        return request
+
+    @abstractmethod
+    def stage_of(self, model: str, name: str, number: int) -> str | None:
+        """Return the stage that makes an input of a model's pass. None is for an input that says nothing."""
+
+    def suspects(self, export: Export, setup: Setup, request: Call, files: Mapping[str, Any]) -> list[Suspect]:
+        """Return the settings that differ from those of the reference's `files`."""
+        found = []
+        for file in self.files:
+            ours, theirs = file.read(export.folder), files.get(file.name) or {}
+            known = file.keys or [key for key in theirs if not key.startswith("_") or key == "_class_name"]
+            found += [
+                Suspect(key, ours.get(key), theirs[key], file.source or file.name, "file", file.name, file.section)
+                for key in known
+                if ours is not None and theirs.get(key) is not None and ours.get(key) != theirs[key]
+            ]
+        return found
+
+    def files_of(self, folder: Path) -> dict[str, dict[str, Any]]:
+        """Return an export's own settings."""
+        return {file.name: settings for file in self.files if (settings := file.read(folder))}
+
+    def distance(self, ours: Outcome, theirs: Outcome) -> float:
+        """Return how far two results are apart, on the scale of the limits. Texts are the same or not."""
+        if ours.error or theirs.error:
+            return 0.0 if ours.error == theirs.error else math.inf
+        if ours.values is None or theirs.values is None:
+            return 0.0 if _is_same_reply(ours, theirs) else math.inf
+        if ours.values.shape != theirs.values.shape or not np.isfinite(ours.values).all():
+            return math.inf
+        return self._distance(ours.values.astype(np.float64), theirs.values.astype(np.float64))
+
+    def _distance(self, ours: np.ndarray, theirs: np.ndarray) -> float:
+        sizes = np.linalg.norm(theirs, axis=-1).clip(np.finfo(np.float32).tiny)
+        return float((np.linalg.norm(ours - theirs, axis=-1) / sizes).max())
+
+    def against(self, ours: Outcome, theirs: Outcome) -> str:
+        """Say how a result differs from another, as the end of a sentence."""
+        if ours.error or theirs.error:
+            return f"GenAI raises: {ours.error}" if ours.error else f"a result, against the error {theirs.error}"
+        if not (distance := self.distance(ours, theirs)):
+            return "the same result"
+        if ours.values is None or theirs.values is None:
+            if _plain(ours.text) == _plain(theirs.text) and ours.times != theirs.times:
+                return f"the same text at the times {ours.times!r:.70}, against {theirs.times!r:.70}"
+            start = max((first_difference(ours.text or "", theirs.text or "") or 0) - 20, 0)
+            return "{!r} against {!r}".format(*((side.text or "")[start : start + 60] for side in (ours, theirs)))
+        if ours.values.shape != theirs.values.shape:
+            return f"{list(ours.values.shape)} values against {list(theirs.values.shape)}"
+        return self._against(ours.values, theirs.values, distance) if distance < math.inf else "NaN or Inf"
+
+    def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
+        return f"off by {distance:.2g}"
+
+    def prompt(self, request: Call) -> str:
+        return str(request.arguments.get("prompt", ""))
+
+    def pictures(self, passes: Sequence[Pass], outcome: Outcome, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        """Return what there is to look at, by its title. `files` are the reference's."""
+        return {}
+
+
+def gives_result(call: Call) -> bool:
+    return call.method.startswith(("generate", "embed", "rerank"))
+
+
+def in_force(request: Call) -> dict[str, Any]:
+    """Return the settings that a call brings, in a config or as keywords."""
+    config = request.arguments.get("generation_config")
+    return (config.fields if isinstance(config, Native) else {}) | request.arguments
+
+
+def by_position(call: Call, *names: str) -> Call:
+    """Name the arguments that a case lists in order."""
+    listed = call.arguments.get("args", [])
+    if not isinstance(listed, list) or len(listed) > len(names):
+        raise ValueError("its arguments are not known")
+    return call.changed(args=None, **dict(zip(names, listed, strict=False)))
+
+
+def _plain(text: str | None) -> str:
+    """Decoders differ in the space before a text, and in how they show bytes that are not UTF-8."""
+    return (text or "").replace("\ufffd", "").strip()
+
+
+def _is_same_reply(ours: Outcome, theirs: Outcome) -> bool:
+    known = [(a, b) for a, b in ((ours.tokens, theirs.tokens), (ours.times, theirs.times)) if None not in (a, b)]
+    return _plain(ours.text) == _plain(theirs.text) and all(a == b for a, b in known)

@@ -1,0 +1,34 @@
+"""Which of GenAI's pipelines an export is for."""
+
+from ovdebug.models.exports import DIFFUSION_INDEX, MAIN_IR, Export
+
+TEXT, VISION_LANGUAGE, SPEECH = "LLMPipeline", "VLMPipeline", "WhisperPipeline"
+EMBEDDING, RERANK, IMAGE = "TextEmbeddingPipeline", "TextRerankPipeline", "Text2ImagePipeline"
+# Those whose work has several stages around their IRs.
+STAGED = (VISION_LANGUAGE, SPEECH, EMBEDDING, RERANK, IMAGE)
+LANGUAGE_IR, DECODER_IR = "openvino_language_model.xml", "openvino_decoder_model.xml"
+
+
+def pipeline_of(export: Export, has_documents: bool = False) -> str:
+    """What fits no other is taken for text. A language model that is given documents is to rank them."""
+    names = [xml.name for xml in export.irs]
+    if len(names) > 1:
+        if (export.folder / DIFFUSION_INDEX).is_file():
+            return IMAGE
+        if DECODER_IR in names and export.config.get("model_type") == "whisper":
+            return SPEECH
+        return VISION_LANGUAGE if LANGUAGE_IR in names else TEXT
+    if names != [MAIN_IR] or export.gguf:
+        return TEXT
+    import openvino as ov
+
+    try:
+        model = ov.Core().read_model(export.xml)
+    except RuntimeError:
+        return TEXT  # Whoever reads it next says what is wrong.
+    if not any("input_ids" in port.get_names() for port in model.inputs):
+        return TEXT
+    logits = next((port for port in model.outputs if "logits" in port.get_names()), None)
+    if logits is None:
+        return EMBEDDING
+    return RERANK if has_documents or logits.get_partial_shape().rank == 2 else TEXT

@@ -1,0 +1,109 @@
+"""A pipeline with a tap on the inputs and outputs of each of its IRs, which sees and replaces whole tensors."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ovdebug.graph.inline import Switchboard
+from ovdebug.graph.ir import Graph, Port
+from ovdebug.graph.xml_model import XmlModel
+from ovdebug.models.exports import Export, part_name
+from ovdebug.runners.pipelines import building, shadow
+from ovdebug.runners.request import declared
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """One inference of one of a pipeline's models. Of a decoder's logits, it has the last token's."""
+
+    model: str
+    inputs: dict[str, np.ndarray] = field(default_factory=dict)
+    outputs: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+def of_model(passes: Sequence[Pass], model: str) -> list[Pass]:
+    return [one for one in passes if one.model == model]
+
+
+def numbered(passes: Sequence[Pass]) -> dict[tuple[str, int], Pass]:
+    """Return the passes in order, each under its model and its count among that model's."""
+    counts: Counter[str] = Counter()
+    return {(one.model, (counts.update([one.model]) or counts[one.model]) - 1): one for one in passes}
+
+
+class Ends:
+    """`passes` grows as the pipeline runs. What `given` has for a pass takes the place of values of the same shape."""
+
+    def __init__(self, export: Export) -> None:
+        self.passes: list[Pass] = []
+        self.given: dict[tuple[str, int], Pass] = {}
+        self._export = export
+        self._graphs = {part_name(xml): Graph.read(xml) for xml in export.irs}
+        self._boards = {name: Switchboard() for name in self._graphs}
+
+    @contextmanager
+    def folder(self) -> Iterator[Path]:
+        """Yield the folder to build the pipeline from, on the CPU."""
+        building.register_tap()
+        twin = shadow.shadow_of(self._export.loadable)
+        try:
+            for name, graph in self._graphs.items():
+                assert graph.path is not None
+                xml, board = XmlModel(graph.path), self._boards[name]
+                xml.tap([xml.end(Port(graph.inputs[key], 0)) for key in _tapped_inputs(graph)], board.key(0))
+                for number, node in enumerate(graph.outputs.values(), start=1):
+                    xml.tap([xml.end(node.inputs[0])], board.key(number))
+                xml.write(twin / graph.path.relative_to(self._export.folder))
+            yield twin
+        finally:
+            shadow.remove(twin)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        for name, board in self._boards.items():
+            board.listener = self._listener(name)
+        try:
+            yield
+        finally:
+            for board in self._boards.values():
+                board.listener = None
+                if (error := board.take_error()) is not None:
+                    raise error
+
+    def _listener(self, model: str) -> Callable[[int, list[np.ndarray]], dict[int, np.ndarray]]:
+        return lambda tap, arrays: self._on_output(model, tap - 1, *arrays) if tap else self._on_inputs(model, arrays)
+
+    def _on_inputs(self, model: str, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
+        graph, earlier, inputs = self._graphs[model], of_model(self.passes, model), {}
+        for name, array in zip(_tapped_inputs(graph), arrays, strict=True):
+            values = declared(array, graph.inputs[name].op.get_element_type())
+            # A decoder gets the encoder's whole output at every step. One copy serves them all.
+            before = earlier[-1].inputs[name] if earlier else None
+            inputs[name] = before if before is not None and np.array_equal(before, values) else values
+        self.passes.append(Pass(model, inputs))
+        given = self.given.get((model, len(earlier)), Pass(model)).inputs
+        return {
+            number: given[name]
+            for number, (name, values) in enumerate(inputs.items())
+            if name in given and given[name].shape == values.shape
+        }
+
+    def _on_output(self, model: str, index: int, values: np.ndarray) -> dict[int, np.ndarray]:
+        graph, own = self._graphs[model], of_model(self.passes, model)
+        name = list(graph.outputs)[index]
+        kept = values[:, -1:] if graph.is_stateful and name == "logits" else values
+        own[-1].outputs[name] = kept.copy()
+        given = self.given.get((model, len(own) - 1), Pass(model)).outputs.get(name)
+        if given is None or given.shape != kept.shape:
+            return {}
+        kept[...] = given
+        return {0: values}
+
+
+def _tapped_inputs(graph: Graph) -> list[str]:
+    """A tap before `beam_idx` would keep the plugin from fusing attention with its cache."""
+    return [name for name in graph.inputs if name != "beam_idx"]

@@ -1,0 +1,140 @@
+"""Tiny random models for the pipelines that have several stages, made once."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from ovdebug import telemetry
+from ovdebug.models import hub
+from tests import models
+
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+# Raise it when a recipe changes.
+RECIPE = 1
+_QWEN_IMAGE = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+
+
+def folder():
+    return hub.cache_folder() / f"staged-{RECIPE}"
+
+
+def tiny(family, variant="fp32"):
+    """Return the `source` or the `fp32` export of `llava`, `qwen2_vl` or `diffusion`."""
+    if not folder().is_dir():
+        models.run_under(None, "from tests.staged_models import build; build()")
+    return folder() / family / variant
+
+
+def as_int8(export, target):
+    import nncf
+    import openvino as ov
+
+    models.copy_of(export, target)
+    for xml in export.rglob("*model.xml"):
+        model = nncf.compress_weights(ov.Core().read_model(xml), mode=nncf.CompressWeightsMode.INT8_ASYM)
+        ov.save_model(model, target / xml.relative_to(export), compress_to_fp16=False)
+    return target
+
+
+def template(image):
+    """Return a chat template that takes a message as text, or as a list of images and texts."""
+    parts = f"{{% for part in message['content'] %}}{{{{ part['text'] if part['type'] == 'text' else {image!r} }}}}"
+    content = f"{{% if message['content'] is string %}}{{{{ message['content'] }}}}{{% else %}}{parts}"
+    return models.CHAT_TEMPLATE.replace("{{ message['content'] }}", content + "{% endfor %}{% endif %}")
+
+
+def save_vision_model(target, model, processor):
+    models.randomised(model).save_pretrained(target / "source")
+    processor.save_pretrained(target / "source")
+    processor.image_processor.save_pretrained(target / "source")
+    models.export_source(target / "source", target / "fp32", "image-text-to-text")
+
+
+def text_settings(tokenizer):
+    return models.SIZES | {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+
+
+def build_llava(target):
+    import transformers as hf
+
+    tokenizer = models.make_tokenizer()
+    tokenizer.chat_template = template("<image>\n")
+    vision = hf.CLIPVisionConfig(
+        hidden_size=32, intermediate_size=64, num_hidden_layers=3, num_attention_heads=2, image_size=28, patch_size=14
+    )
+    text = hf.LlamaConfig(**text_settings(tokenizer))
+    config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=3, image_seq_length=4)
+    images = hf.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
+    processor = hf.LlavaProcessor(images, tokenizer, patch_size=14, chat_template=tokenizer.chat_template)
+    save_vision_model(target, hf.LlavaForConditionalGeneration(config), processor)
+
+
+def build_qwen2_vl(target):
+    import transformers as hf
+
+    tokenizer = models.make_tokenizer()
+    tokenizer.add_tokens([*_QWEN_IMAGE, "<|video_pad|>"], special_tokens=True)
+    tokenizer.chat_template = template("".join(_QWEN_IMAGE))
+    names = ("vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id")
+    ids = dict(zip(names, tokenizer.convert_tokens_to_ids([*_QWEN_IMAGE, "<|video_pad|>"]), strict=True))
+    rotary = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    vision = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "mlp_ratio": 2, "initializer_range": 0.1}
+    config = hf.Qwen2VLConfig(text_config=text_settings(tokenizer) | rotary, vision_config=vision, **ids)
+    images = hf.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=112 * 112)
+    processor = hf.Qwen2VLProcessor(images, tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=tokenizer.chat_template)
+    save_vision_model(target, hf.Qwen2VLForConditionalGeneration(config), processor)
+
+
+def clip_tokenizer(target):
+    import transformers as hf
+    from tokenizers import pre_tokenizers
+
+    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
+    words = [*letters, *(f"{letter}</w>" for letter in letters), "sk", "sky</w>", "<|startoftext|>", "<|endoftext|>"]
+    target.mkdir(parents=True)
+    (target / "vocab.json").write_text(json.dumps({word: number for number, word in enumerate(words)}))
+    (target / "merges.txt").write_text("#version: 0.2\ns k\nsk y</w>\n")
+    return hf.CLIPTokenizer.from_pretrained(target, model_max_length=16)
+
+
+def build_diffusion(target):
+    import diffusers
+    import transformers as hf
+
+    tokenizer = clip_tokenizer(target / "words")
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    small = {"layers_per_block": 1, "norm_num_groups": 4, "block_out_channels": (16, 16)}
+    unet = diffusers.UNet2DConditionModel(
+        sample_size=8,
+        down_block_types=("DownBlock2D", "DownBlock2D"),
+        up_block_types=("UpBlock2D", "UpBlock2D"),
+        cross_attention_dim=16,
+        attention_head_dim=2,
+        **small,
+    )
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+    vae = diffusers.AutoencoderKL(sample_size=16, mid_block_add_attention=False, **blocks, **small)
+    text = hf.CLIPTextModel(hf.CLIPTextConfig(max_position_embeddings=16, **ids, **sizes))
+    betas = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+    scheduler = diffusers.DDIMScheduler(clip_sample=False, set_alpha_to_one=False, steps_offset=1, **betas)
+    vae, text, unet = map(models.randomised, (vae, text, unet))
+    pipeline = diffusers.StableDiffusionPipeline(vae, text, tokenizer, unet, scheduler, None, None, None, False)
+    pipeline.save_pretrained(target / "source")
+    models.export_source(target / "source", target / "fp32", "text-to-image")
+
+
+def build():
+    import torch
+
+    telemetry.opt_out()
+    folder().parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder().parent))
+    try:
+        for family, make in (("llava", build_llava), ("qwen2_vl", build_qwen2_vl), ("diffusion", build_diffusion)):
+            torch.manual_seed(0)
+            make(scratch / family)
+        scratch.rename(folder())
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
