@@ -1,0 +1,57 @@
+"""When no stage is at fault: does the plainest pipeline, with nothing replaced, give the reference's result?"""
+
+from dataclasses import replace
+
+from ovdebug.checks.precision import AGREEMENT
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.stages import ties
+from ovdebug.diagnosis.stages.calls import ALIKE
+from ovdebug.diagnosis.stages.examination import Examination
+from ovdebug.runners.pipelines.ends import Pass, numbered
+
+
+def check(exam: Examination) -> None:
+    if any(one.origin != "plugin" and (one.rank < Rank.RISK or one.cause == "unknown") for one in exam.findings):
+        return
+    kind, wanted = exam.kind, exam.expected.flow
+    own = exam.outcome("Making each call alone, in the plainest pipeline", exam.plain)
+    if (distance := kind.distance(own, wanted.outcome)) <= AGREEMENT:
+        return
+    symptom = f"On the CPU in f32, against the reference: {kind.against(own, wanted.outcome)}."
+    if rounded := next((one for one in exam.findings if one.cause == "weight-compression"), None):
+        exam.findings[exam.findings.index(rounded)] = replace(rounded, evidence=(*rounded.evidence, symptom))
+    elif kind.accumulates and distance <= ALIKE:
+        exam.notes.append(f"Each step is right, and what they round adds up. {symptom}")
+    elif finding := _ask_of_resizing(exam, symptom):
+        exam.findings.append(finding)
+    elif (found := ties.parting(kind.decoder, wanted, own)) and found.is_tie(AGREEMENT):
+        summary, evidence = f"step {found.step} is a toss-up between two tokens", found.said("the reference", AGREEMENT)
+        exam.findings.append(Finding("near-tie", summary, (symptom, evidence), ties.ADVICE, rank=Rank.TIE))
+    else:
+        summary, advice = "the results differ, and no stage says why", "Report it with `ovdebug env`."
+        exam.findings.append(Finding("unknown", summary, (symptom,), advice, rank=Rank.UNEXPLAINED))
+
+
+def _ask_of_resizing(exam: Examination, symptom: str) -> Finding | None:
+    """Give the reference's values to the stages that may differ beyond rounding, as two resizers do."""
+    kind, wanted, loose = exam.kind, exam.expected.flow, exam.expected.limits
+    given = [
+        Pass(model, {name: values for name, values in one.inputs.items() if kind.stage_of(model, name, n) in loose})
+        for (model, n), one in numbered(wanted.passes).items()
+    ]
+    if not any(one.inputs for one in given):
+        return None
+    runs = (exam.follow("Trying the reference's pixels", exam.plain, given=some).outcome for some in (given, []))
+    after, control = (kind.distance(outcome, wanted.outcome) > AGREEMENT for outcome in runs)
+    if after or not control:
+        return None
+    stage, own = next(iter(loose)), exam.follow("", exam.plain).outcome
+    proof = Proof.of_signs("feeding the reference's pixels", "running it again", True, after, control)
+    evidence = symptom, f"{exam.verdicts[stage].detail}. With the reference's pixels, the replies are the same."
+    if (found := ties.parting(kind.decoder, wanted, own)) and found.is_tie(AGREEMENT + loose[stage]):
+        summary = f"GenAI resizes a little otherwise, which turns a close choice at step {found.step}"
+        return Finding("near-tie", summary, evidence, ties.ADVICE, proof=proof, origin="genai", rank=Rank.TIE)
+    advice = "Resize the picture to the model's size yourself, and report it to openvino.genai."
+    summary = "GenAI resizes the picture otherwise than the reference"
+    return Finding("preprocessing", summary, evidence, advice, proof=proof, origin="genai", stage=stage, rank=Rank.INPUT)

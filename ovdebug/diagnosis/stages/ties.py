@@ -1,0 +1,50 @@
+"""Where two replies part, and how narrowly that was decided."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ovdebug.checks.logits import tie_limit
+from ovdebug.kinds.staged.data import Flow, Outcome
+from ovdebug.runners.pipelines.ends import of_model
+from ovdebug.text import first_difference
+
+ADVICE = "The flip itself is not a bug. Compare logits with forced tokens, not texts."
+
+
+@dataclass(frozen=True, eq=False)
+class Parting:
+    """At this `step` of the reply, one side's choice has a `lead` over the other's in these `logits`."""
+
+    step: int
+    lead: float
+    logits: np.ndarray
+
+    def is_tie(self, level: float) -> bool:
+        return self.lead <= tie_limit(self.logits, level)
+
+    def said(self, side: str, level: float) -> str:
+        limit = tie_limit(self.logits, level)
+        return f"In {side}, the choice at step {self.step} leads by {self.lead:.2g}; rounding explains {limit:.1g}."
+
+
+def parting(decoder: str | None, trusted: Flow, other: Outcome) -> Parting | None:
+    """Return the closest choice that can have led to the other reply.
+
+    A transcript leaves tokens out, such as its times. Of those, and of a stop token, the other's choice is not known,
+    so it is taken to be the second best.
+    """
+    passes, ours, theirs = of_model(trusted.passes, decoder or ""), trusted.outcome.tokens, other.tokens
+    if not passes or ours is None or theirs is None:
+        return None
+    step, shown, found = first_difference(ours, theirs), 0, []
+    for one, following in zip(passes, [*passes[1:], None], strict=True):
+        row, fed = one.outputs["logits"].reshape(-1), following.inputs.get("input_ids") if following else None
+        is_shown = shown < len(ours) and (fed is None or fed.reshape(-1).tolist() == [ours[shown]])
+        if is_shown and shown == step and step < len(theirs):
+            found.append(Parting(step, abs(float(row[ours[step]] - row[theirs[step]])), row))
+        elif shown == step or (step is None and not is_shown):
+            second, best = np.partition(row, -2)[-2:]
+            found.append(Parting(shown, float(best - second), row))
+        shown += is_shown
+    return min(found, key=lambda one: one.lead, default=None)
