@@ -261,11 +261,13 @@ def build_tiny():
 
 
 if __name__ == "__main__":
-    from tests import architectures
+    from tests import architectures, staged_models
 
     print("Preparing the models for the tests, which takes minutes the first time.", flush=True)
     real = [(SMOLLM, "int4"), (SMOLLM, "int8"), (SMOLLM,), (DISTILGPT2,), (WHISPER,), (MINILM,), (RESNET,)]
+    real.append((staged_models.RERANKER,))
     with ThreadPoolExecutor(2) as pool:
         made = [pool.submit(tiny), pool.submit(architectures.prepare, architectures.TESTED)]
+        made.append(pool.submit(staged_models.tiny, "llava"))
         for job in [*made, *(pool.submit(hub.export, *model) for model in real)]:
             job.result()

@@ -82,7 +82,9 @@ def build_qwen2_vl(target):
     vision = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "mlp_ratio": 2, "initializer_range": 0.1}
     config = hf.Qwen2VLConfig(text_config=text_settings(tokenizer) | rotary, vision_config=vision, **ids)
     images = hf.Qwen2VLImageProcessor(min_pixels=56 * 56, max_pixels=112 * 112)
-    processor = hf.Qwen2VLProcessor(images, tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=tokenizer.chat_template)
+    processor = hf.Qwen2VLProcessor(
+        images, tokenizer, hf.Qwen2VLVideoProcessor(), chat_template=tokenizer.chat_template
+    )
     save_vision_model(target, hf.Qwen2VLForConditionalGeneration(config), processor)
 
 

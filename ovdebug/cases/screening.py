@@ -17,7 +17,8 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import UNKNOWN, defaults
 from ovdebug.experiments.reviving import REVIVABLE
-from ovdebug.runners.pipelines.building import TEXT_KINDS
+from ovdebug.models.pipelines import IMAGE, STAGED
+from ovdebug.runners.pipelines.building import KINDS
 from ovdebug.text import counted
 from ovdebug.tokens.chat import Chat
 
@@ -40,8 +41,19 @@ _TYPES: dict[str, Any] = {
     **dict.fromkeys(("system_message", "template"), str),
     **dict.fromkeys(("stop_strings", "stop_token_ids"), set | list),
 }
+_STAGED_METHODS = (
+    *("generate", "start_chat", "finish_chat", "set_generation_config", "set_chat_template", "reshape", "compile"),
+    *("embed", "embed_query", "embed_documents", "start_embed_query_async", "start_embed_documents_async"),
+    *("rerank", "start_rerank_async"),
+)
+_STAGED_ARGUMENTS = (
+    *("prompt", "history", "image", "images", "videos", "raw_speech_input", "text", "texts", "query"),
+    *("generation_config", "config", "system_message", "template", "chat_template"),
+)
+_STAGED_CONFIGS = ("GenerationConfig", "WhisperGenerationConfig", "ImageGenerationConfig")
 _OPTIONAL = ("generation_config", "streamer", "system_message")
 _NEVER = ("extensions", "enable_save_ov_model", "config", "tokenizer_properties", "vision_encoder_properties")
+_INSTRUCTIONS = ("query_instruction", "embed_instruction")
 # Such a value names no place outside the worker's own folder.
 _WORD = re.compile(r"(?!.*\.\.)[\w+=,. -]*")
 _DEVICES = re.compile(r"[A-Z]*(\.\d+)?(:[A-Z0-9.,() -]+)?")
@@ -69,7 +81,7 @@ class Replayable:
 def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[str]]:
     """Return the pipelines that can be replayed, and a sentence on each that cannot. `model` is where it has moved."""
     builds = {entry.pipeline: entry for entry in case.entries if entry.method == BUILD}
-    moved = _moved({entry.setup.model for entry in builds.values() if entry.setup.kind in TEXT_KINDS}, model)
+    moved = _moved({entry.setup.model for entry in builds.values() if entry.setup.kind in KINDS}, model)
     found, refused = {}, [f"The case is incomplete: {case.failure}"] if case.failure else []
     for number, entry in builds.items():
         if why := _refusal(entry, moved):
@@ -84,9 +96,12 @@ def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[str]]
         properties = screens[number].properties(one.setup.properties)
         one.setup = replace(one.setup, model=screens[number].path(one.setup.model), properties=properties)
     for number, entry in _numbered(case):
-        if (owner := found.get(entry.pipeline)) and (call := screens[entry.pipeline].call(entry, number)):
+        if (owner := found.get(entry.pipeline)) is None:
+            continue
+        screened = screens[entry.pipeline]
+        if call := (screened.staged_call if owner.setup.kind in STAGED else screened.call)(entry, number):
             owner.calls.append(call)
-            if call.method in ASKING:
+            if call.method.startswith(NUMBERED):
                 owner.numbers.append(number)
                 owner.captured.append(entry)
     return list(found.values()), refused
@@ -101,11 +116,11 @@ def _numbered(case: Case) -> Iterator[tuple[int, Entry]]:
 
 
 def _refusal(build: Entry, moved: dict[str, str]) -> str | None:
-    if build.setup.kind not in TEXT_KINDS:
-        return "only text pipelines are, so far. Each of its IRs can be diagnosed with --input"
+    if build.setup.kind not in KINDS:
+        return "ovdebug does not know its stages. Each of its IRs can be diagnosed with --input"
     if build.error:
         return f"building it failed ({build.error})"
-    if not build.setup.device:
+    if not (build.setup.device or (build.setup.kind == IMAGE and build.setup.model)):  # That one may compile later.
         return "it was built before the capture began"
     if not (build.setup.model or "" in moved):
         return "its model was given in memory. Give the folder with --model"
@@ -178,6 +193,26 @@ class _Screen:
             return call.changed(max_new_tokens=_INTERRUPTED_LIMIT)
         return call
 
+    def staged_call(self, entry: Entry, number: int) -> Call | None:
+        """Its arguments keep their order, for the pipeline's kind to name. A streamer only looks on."""
+        if entry.method.startswith("wait_"):
+            return None
+        label = f"call {number}" if entry.method.startswith(NUMBERED) else entry.method
+        if entry.method not in _STAGED_METHODS or entry.refused:
+            self.omitted.append(f"{label} ({entry.error or 'ovdebug does not replay its method'})")
+            return None
+        given = {key: value for key, value in entry.arguments.items() if key not in ("streamer", "callback")}
+        listed = [None if isinstance(x, Native) and x.type == UNKNOWN else x for x in given.pop("args", [])]
+        if entry.method == "compile":
+            if not all(isinstance(x, str) and _DEVICES.fullmatch(x) for x in (*listed, given.get("device", ""))):
+                self.omitted.append("compile (its device is unknown)")
+                return None
+            return Call(entry.method, self.properties(given) | {"args": listed})
+        known = {*_STAGED_ARGUMENTS, *(key for config in _STAGED_CONFIGS for key in defaults(config))}
+        self.omitted += [f"the argument {key} of {label}" for key in given if key not in known]
+        kept = {key: value for key, value in given.items() if key in known}
+        return Call(entry.method, self._values(kept | {"args": listed}, f" of {label}"))
+
     def properties(self, given: dict[str, Any]) -> dict[str, Any]:
         kept = {}
         for key, value in self._values(given, "").items():
@@ -195,6 +230,8 @@ class _Screen:
             return isinstance(value, str) and not (
                 is_remote(value) or Path(value).resolve().is_relative_to(self.case.resolve())
             )
+        if (key == "config" and isinstance(value, Native)) or (key in _INSTRUCTIONS and isinstance(value, str)):
+            return True
         if isinstance(value, list):
             return all(self._is_harmless(key, item) for item in value) and key not in _NEVER
         is_word = isinstance(value, str) and _WORD.fullmatch(value) is not None

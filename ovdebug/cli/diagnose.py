@@ -32,9 +32,6 @@ Device = Annotated[
     str | None,
     typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on. Default: the case's, or CPU."),
 ]
-Generation = Annotated[
-    list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument that you give to generate. Repeatable.")
-]
 Sweep = Annotated[str | None, typer.Option(metavar="LENGTHS", help="Stretch the prompt to these lengths: 64,256,1024.")]
 Reproducer = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the faulty ops, their inputs, a script and a bug report.")
@@ -51,6 +48,9 @@ def diagnose(
     system: System = None,
     messages: Messages = None,
     batch: Batch = False,
+    images: options.Images = None,
+    audio: options.Audio = None,
+    documents: options.Documents = None,
     inputs: options.Inputs = None,
     call: Call = None,
     moved_model: Moved = None,
@@ -61,7 +61,8 @@ def diagnose(
     weights: options.Weights = None,
     properties: options.Property = None,
     backend: options.Backend = None,
-    generation: Generation = None,
+    generation: options.Generation = None,
+    seed: options.Seed = None,
     sweep: Sweep = None,
     reproducer: Reproducer = None,
     fix: Annotated[
@@ -103,6 +104,9 @@ def bisect(
     system: System = None,
     messages: Messages = None,
     batch: Batch = False,
+    images: options.Images = None,
+    audio: options.Audio = None,
+    documents: options.Documents = None,
     inputs: options.Inputs = None,
     call: Call = None,
     moved_model: Moved = None,
@@ -113,7 +117,8 @@ def bisect(
     weights: options.Weights = None,
     properties: options.Property = None,
     backend: options.Backend = None,
-    generation: Generation = None,
+    generation: options.Generation = None,
+    seed: options.Seed = None,
     sweep: Sweep = None,
     reproducer: Reproducer = None,
     private: Private = False,
@@ -141,6 +146,7 @@ def _keywords(
     messages: Path | None,
     inputs: list[str] | None,
     generation: list[str] | None,
+    seed: int | None,
     sweep: str | None,
     properties: list[str] | None,
     backend: str | None,
@@ -149,10 +155,9 @@ def _keywords(
     **as_given: Any,
 ) -> dict[str, Any]:
     """Turn a command's arguments into those of its function."""
-    arguments = options.parse_pairs(generation, "--generation")
     return {
         "prompt": [*(prompt or []), *(options.read_prompts(prompts) if prompts else [])],
-        "generation": {key: options.parse_value(value) for key, value in arguments.items()},
+        "generation": options.parse_generation(generation, seed),
         "messages": options.read_messages(messages) if messages else None,
         "inputs": options.parse_pairs(inputs, "--input"),
         "sweep": options.parse_numbers(sweep, "--sweep") if sweep is not None else (),

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from ovdebug.tokens.chat import Chat
 
 _GENAI_PROPERTIES = ("scheduler_config", "prompt_lookup", "adapters", "draft_model")
+# Those of the pipelines that embed and rank.
+_SETTINGS = ("pooling_type", "normalize", "max_length", "pad_to_max_length", "padding_side", "batch_size", "top_n")
+_INSTRUCTIONS = ("query_instruction", "embed_instruction")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, alone, on stdout.")]
 Model = Annotated[
@@ -39,6 +42,17 @@ Property = Annotated[
 Inputs = Annotated[
     list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="Run any IR once on these. Repeatable.")
 ]
+Images = Annotated[
+    list[Path] | None, typer.Option("--image", metavar="FILE", help="A picture for the prompt. Repeatable.")
+]
+Audio = Annotated[Path | None, typer.Option(metavar="FILE", help="A sound for Whisper.")]
+Documents = Annotated[
+    list[str] | None, typer.Option("--document", metavar="TEXT", help="A text to embed or to rank. Repeatable.")
+]
+Generation = Annotated[
+    list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument that you give to generate. Repeatable.")
+]
+Seed = Annotated[int | None, typer.Option(min=0, help="The seed of a picture's noise. Default: GenAI's, 42.")]
 Backend = Annotated[str | None, typer.Option(metavar="PA|SDPA", help="The pipeline's attention. Default: GenAI's.")]
 MaxNewTokens = Annotated[
     int, typer.Option("--max-new-tokens", "-n", min=1, help="How many tokens to generate at most.")
@@ -147,9 +161,15 @@ def parse_properties(items: list[str] | None, backend: str | None = None) -> dic
             raise OvdebugError(f"GenAI's SchedulerConfig does not take {key}={value}. Check both.") from error
     if "prompt_lookup" in properties:
         properties["prompt_lookup"] = bool(parse_value(properties["prompt_lookup"]))
-    if unknown := [key for key in properties if key.islower() and key not in _GENAI_PROPERTIES]:
+    properties |= {key: parse_value(value) for key, value in properties.items() if key in _SETTINGS}
+    if unknown := [k for k in properties if k.islower() and k not in (*_GENAI_PROPERTIES, *_SETTINGS, *_INSTRUCTIONS)]:
         raise OvdebugError(f"OpenVINO has no property {unknown[0]!r}. Its names are upper case: KV_CACHE_PRECISION.")
     return properties
+
+
+def parse_generation(items: list[str] | None, seed: int | None) -> dict[str, Any]:
+    arguments = {key: parse_value(value) for key, value in parse_pairs(items, "--generation").items()}
+    return arguments | ({} if seed is None else {"rng_seed": seed})
 
 
 def parse_value(text: str) -> Any:

@@ -12,6 +12,7 @@ from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.lab import Lab
 from ovdebug.files import StrPath, check_new_folder
 from ovdebug.models.exports import Export
+from ovdebug.models.pipelines import TEXT
 from ovdebug.releases.release import Release
 from ovdebug.traces.layout import is_trace
 from ovdebug.traces.trace import Trace
@@ -34,6 +35,9 @@ class Asking:
     system: str | None = None
     messages: Any = None
     batch: bool = False
+    images: Any = ()
+    audio: Any = None
+    documents: Any = ()
     inputs: Mapping[str, Any] | None = None
     call: int | None = None
     moved_model: StrPath | None = None
@@ -56,7 +60,8 @@ class Asking:
         if isinstance(self.prompt, Iterable) and not isinstance(self.prompt, str):
             self.prompt = list(self.prompt)
         model, given = self.model, (self.system is not None, self.messages is not None, not self.chat_template)
-        asks = any((self.prompt, self.batch, self.sweep, self.generation, *given))
+        self.images, self.documents = (_listed(one) for one in (self.images, self.documents))
+        asks = any((self.prompt, self.batch, self.sweep, self.generation, self._has_media, *given))
         if (self.max_new_tokens is not None and self.max_new_tokens < 1) or any(length < 1 for length in self.sweep):
             raise OvdebugError("max_new_tokens and the lengths of a sweep must be 1 or more.")
         if self.reproducer is not None:
@@ -77,6 +82,10 @@ class Asking:
             raise OvdebugError("--input runs an IR alone. Leave the prompts and their options out.")
 
     @property
+    def _has_media(self) -> bool:
+        return bool(self.images or self.documents) or self.audio is not None
+
+    @property
     def is_case(self) -> bool:
         return not isinstance(self.model, Export) and is_case(Path(self.model))
 
@@ -90,7 +99,7 @@ class Asking:
             return path.suffix.lower() not in (".xml", ".gguf") and (path.suffix == ".zip" or is_zipfile(path))
         return is_trace(path) and not any(path.glob("*.xml"))
 
-    def put_to(self, lab: Lab, release: Release | None) -> "Job":
+    def put_to(self, lab: Lab, release: Release | None, for_a_bundle: bool = False) -> "Job":
         """Run the diagnosis. This process loads OpenVINO only now, while a worker that was started does the same."""
         from ovdebug.diagnosis.job import Job
         from ovdebug.diagnosis.reporting import Reporter
@@ -99,6 +108,7 @@ class Asking:
         reporter = None if self.reproducer is None else Reporter(lab, Path(self.reproducer), self.private)
         with caveats() as warned:
             job = Job(lab, self.model, self.reference, self.max_new_tokens, self.portable, reporter, release)
+            job.for_a_bundle = for_a_bundle
             try:
                 self._run(job)
             except WorkerDied as death:
@@ -107,13 +117,29 @@ class Asking:
         return job
 
     def _run(self, job: "Job") -> None:
+        from ovdebug.diagnosis.stages.subjects import of_given
+        from ovdebug.kinds.staged.data import Given
+
         if self.is_case:
             job.of_case(self.device, self.properties, self.emulate, self.moved_model, self.call)
             return
         building = self.device, self.properties, self.emulate, self.weights
         if self.inputs:
-            job.of_inputs(job.setup(*building), self.inputs)
+            job.of_inputs(job.setup(*building, None), self.inputs)
             return
         prompts = job.prompts(self.prompt, self.system, self.messages)
-        settings = job.settings(self.generation, self.chat_template)
-        job.of_prompts(job.setup(*building), prompts, self.batch, settings, self.sweep)
+        media = self.images, self.audio, self.documents
+        given = Given(prompts, *media, dict(self.generation or {}), self.max_new_tokens, self.chat_template)
+        if (setup := job.setup(*building, given)).kind != TEXT:
+            if self.batch or self.sweep or self.portable:
+                raise OvdebugError(f"--batch, --sweep and --portable are for text. {self.model} is for {setup.kind}.")
+            job.of_stages(of_given(setup, given))
+        elif self._has_media:
+            raise OvdebugError(f"{self.model} is a model for text alone. Leave --image, --audio and --document out.")
+        else:
+            job.of_prompts(setup, prompts, self.batch, job.settings(self.generation, self.chat_template), self.sweep)
+
+
+def _listed(given: Any) -> list[Any]:
+    """A text, a path or a picture may be given alone."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

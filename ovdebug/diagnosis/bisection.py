@@ -164,7 +164,7 @@ def _is_among(finding: Finding, others: Sequence[Finding]) -> bool:
 
 
 def _identity(finding: Finding) -> tuple[object, ...]:
-    return finding.cause, finding.layer, finding.setting, finding.call
+    return finding.cause, finding.layer, finding.setting, finding.call, finding.model
 
 
 def _with_release(finding: Finding, good: Number) -> Finding:

@@ -29,6 +29,9 @@ def diagnose(
     system: str | None = None,
     messages: Any = None,
     batch: bool = False,
+    images: Any = (),
+    audio: Any = None,
+    documents: str | Sequence[str] = (),
     inputs: Mapping[str, Any] | None = None,
     call: int | None = None,
     moved_model: StrPath | None = None,
@@ -48,11 +51,12 @@ def diagnose(
 ) -> Diagnosis:
     """Find why a model answers otherwise than a reference, and whose fault that is.
 
-    `model` is one of four things. A case of `capture` brings its own calls: `call` picks one, and `moved_model` is
+    `model` is one of these things. A case of `capture` brings its own calls: `call` picks one, and `moved_model` is
     where its model is now. A language model takes a `prompt` or several, each a text, a list of messages or a
     `ChatHistory`, after `system` and `messages`; `batch` sends them in one call, `generation` holds arguments for
-    `generate`, and `sweep` gives prompt lengths to try. Any IR takes `inputs`, as tensors or files. Another machine's
-    bundle or trace is judged against `moved_model` and the reference here.
+    `generate`, and `sweep` gives prompt lengths to try. A vision-language model also takes `images`, Whisper takes
+    `audio`, and one that embeds or ranks takes `documents`. Any IR takes `inputs`. Pictures, sound and
+    inputs may be files. Another machine's bundle or trace is judged against `moved_model` and the reference here.
 
     `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's source where the
     model is an id, else the same IR on the CPU at full precision. `device` is the CPU, or the case's. `reproducer` is
@@ -74,6 +78,9 @@ def diagnose(
         system=system,
         messages=messages,
         batch=batch,
+        images=images,
+        audio=audio,
+        documents=documents,
         inputs=inputs,
         call=call,
         moved_model=moved_model,
@@ -101,12 +108,13 @@ def diagnose(
             from ovdebug.diagnosis.bundles.receiving import diagnose_received
 
             return diagnose_received(lab, asking)
-        job = asking.put_to(lab, choose_release(release, python, not inputs, lab.progress))
+        job = asking.put_to(lab, choose_release(release, python, not inputs, lab.progress), bundle is not None)
         result = job.result(partial)
         if fix is not None:
-            from ovdebug.diagnosis.mending import mend
+            from ovdebug.diagnosis import mending
+            from ovdebug.diagnosis.stages import mending as staged
 
-            result = mend(lab, job, result, Path(fix))
+            result = (staged if result.stages else mending).mend(lab, job, result, Path(fix))
         if bundle is None:
             return result
         from ovdebug.diagnosis.bundles.sending import send

@@ -250,6 +250,8 @@ class Diagnosis(Displayed):
     paired: float | None = None
     # Of a pipeline other than text: its stages in order, and the model whose layers are in `layers`.
     stages: tuple[StageResult, ...] = ()
+    # How its result differs from the reference's.
+    outcome: str | None = None
     layers_of: str | None = None
     exhibits: tuple[Exhibit, ...] = field(default=(), repr=False)
 
@@ -284,7 +286,7 @@ class Diagnosis(Displayed):
         """What can be said where nothing was found."""
         if self.self_reference and not self.gaps:
             return "Healthy as far as checked: no fault of the device or the settings."
-        if not self.layers:
+        if not self.layers and not self.stages:
             return "No fault found, but no layer was checked."
         return f"Healthy{' as far as checked' if self.unchecked else ''}: no fault found."
 

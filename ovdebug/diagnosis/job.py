@@ -14,6 +14,8 @@ from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.merging import concluded, merged
 from ovdebug.diagnosis.plain import diagnose_plain, plain_inputs
 from ovdebug.diagnosis.reporting import Reporter
+from ovdebug.diagnosis.stages.diagnoser import StagedDiagnoser
+from ovdebug.diagnosis.stages.subjects import StagedSubject
 from ovdebug.diagnosis.subjects import TextSubject, as_prompts, case_subjects, describe_properties, prompt_workload
 from ovdebug.diagnosis.sweep import stretch
 from ovdebug.diagnosis.text import TextDiagnoser
@@ -25,20 +27,21 @@ from ovdebug.experiments.describing import Describer
 from ovdebug.experiments.lab import Lab
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph
+from ovdebug.kinds.staged.data import Given
 from ovdebug.kinds.text.plainest import open_plainest
 from ovdebug.kinds.text.requests import requests
 from ovdebug.models.exports import Export, find_export
 from ovdebug.models.gguf import is_gguf
+from ovdebug.models.pipelines import TEXT, pipeline_of
 from ovdebug.models.references import Source, describe_reference, resolve_reference
 from ovdebug.releases.release import Release, loaded, name_of
 from ovdebug.runners.devices import check_device
-from ovdebug.runners.prompts import check_generation
+from ovdebug.runners.prompts import STEPS, check_generation
 from ovdebug.runners.request import check_emulation
 from ovdebug.tokens.chat import Chat
 from ovdebug.traces.recorder import versions
 from ovdebug.traces.trace import Trace
 
-_STEPS = 32
 _KEPT = "It all ran in this process, which a crash would end: a worker takes paths, but not GenAI's loaded objects."
 
 
@@ -58,8 +61,8 @@ class Job:
         self._lab, self._model, self._portable, self._release = lab, model, portable, release
         self._reference = None if reference is None else resolve_reference(reference)
         # Unless told how far to go, go as far as a trace does.
-        recorded = self._reference.steps[-1] + 1 if isinstance(self._reference, Trace) else _STEPS
-        self._steps = min(recorded, _STEPS) if steps is None else steps
+        recorded = self._reference.steps[-1] + 1 if isinstance(self._reference, Trace) else STEPS
+        self._steps = min(recorded, STEPS) if steps is None else steps
         self._ladder = Ladder(reporter)
         self._describe = Describer(lab.kept)
         name = model.name if isinstance(model, Export) else str(model)
@@ -73,21 +76,33 @@ class Job:
         self._sent: dict[tuple[int | None, str] | None, Sent] = {}
         # Every subject so far, by its IR.
         self._subjects: list[tuple[str, TextSubject | Sent]] = []
+        self.staged: list[StagedSubject] = []
+        self.for_a_bundle = False
 
     def setup(
-        self, device: str | None, properties: Mapping[str, Any], emulate: str | None, weights: str | None
+        self,
+        device: str | None,
+        properties: Mapping[str, Any],
+        emulate: str | None,
+        weights: str | None,
+        given: Given | None,
     ) -> Setup:
-        """Return the setup of a model that is not a case. A GGUF file is left for the worker to convert."""
-        model, device = self._model, check_device(device or "CPU", properties)
+        """Return the setup of a model that is not a case. With nothing `given`, it is run as a plain IR.
+
+        A GGUF file is left for the worker to convert.
+        """
+        model, device, kind = self._model, check_device(device or "CPU", properties), TEXT
         plain = describe_properties(self._describe, properties, device)
         emulate = check_emulation(emulate, device, self._release)
         if not isinstance(model, Export) and is_gguf(Path(model)) and Path(model).is_file() and weights is None:
             path = Path(model)
         else:
             export = find_export(model, weights, self._lab.progress)
-            path, self._reference = export.xml, self._reference or (Source(export.hub_id) if export.hub_id else None)
+            kind = TEXT if given is None else pipeline_of(export, bool(given.documents))
+            path = export.xml if kind == TEXT else export.folder
+            self._reference = self._reference or (Source(export.hub_id) if export.hub_id else None)
         self._blank = replace(self._blank, device=device)
-        return Setup("LLMPipeline", str(path.absolute()), device, plain, emulate, self._release)
+        return Setup(kind, str(path.absolute()), device, plain, emulate, self._release)
 
     def prompts(self, prompt: Any, system: str | None, messages: Any) -> list[str | Chat]:
         """Without a prompt, a trace brings its own."""
@@ -115,6 +130,10 @@ class Job:
             raise OvdebugError(f"The case has {count} models, and a reference is for one. Choose a call with --call.")
         self._calls_checked = 0
         for subject in subjects:
+            if isinstance(subject, StagedSubject):
+                self._blank = replace(self._blank, model=subject.setup.model)
+                self._calls_checked += self.of_stages(subject)
+                continue
             if (diagnoser := self._diagnoser(subject.setup, subject.setup.model, case.folder)) is None:
                 continue
             self._diagnose(diagnoser, subject, case.folder)
@@ -144,6 +163,19 @@ class Job:
         if not (batch or any(refusals)) and (finding := ask_of_batching(plainest, lone)):
             self._results.append(replace(self._blank, findings=(finding,)))
 
+    def of_stages(self, subject: StagedSubject) -> int:
+        """Return how many calls were checked."""
+        if self.for_a_bundle:
+            raise OvdebugError(f"A bundle holds a text model or one IR, not a {subject.setup.kind}. Send its case.")
+        self._blank = replace(self._blank, device=subject.setup.device)
+        self._begin(Sent(subject.setup, subject.setup.model))
+        self.staged.append(subject)
+        lists = self._results, self._unchecked
+        diagnoser = StagedDiagnoser(self._lab, subject, self._reference, self._steps, self._ladder, self._blank, *lists)
+        self._blank = diagnoser.blank
+        diagnoser.diagnose()
+        return diagnoser.checked
+
     def of_inputs(self, setup: Setup, inputs: Mapping[str, Any]) -> None:
         if is_gguf(Path(setup.model)):
             raise OvdebugError("--input runs an IR, not a GGUF file. Give a prompt with -p.")
@@ -156,10 +188,12 @@ class Job:
         self._results.append(diagnose_plain(self._lab, setup, graph, reference, feed, self._ladder, self._blank))
 
     def again(self, model: str, edited: Path) -> Diagnosis:
-        """Put all that was asked of one IR to an edited copy of it."""
+        """Put all that was asked of one IR, or of a folder of several, to an edited copy of it."""
         job = Job(self._lab, edited, None, self._steps, self._portable, None, self._release)
         job._reference, job._blank = self._reference or find_export(Path(model)), self._blank
         try:
+            for staged in (one for one in self.staged if one.setup.model == model):
+                job.of_stages(replace(staged, setup=replace(staged.setup, model=str(edited)), is_exact=False))
             for subject in (subject for own, subject in self._subjects if own == model):
                 setup = replace(subject.setup, model=str(edited))
                 if isinstance(subject, Sent):

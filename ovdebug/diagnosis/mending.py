@@ -30,7 +30,7 @@ from ovdebug.releases import genai
 from ovdebug.runners.devices import compile_model, plugin_properties
 from ovdebug.text import counted
 
-_NONE = "No mended model was written"
+NONE = "No mended model was written"
 _REPEATS = 5
 
 
@@ -38,29 +38,29 @@ def mend(lab: Lab, job: Job, result: Diagnosis, folder: Path) -> Diagnosis:
     """Return the diagnosis with the mended model, or with a note on why there is none."""
     finding = next((one for one in result.findings if one.confirmed and "edit" in (one.fix or {})), None)
     if finding is None or finding.fix is None:
-        return replace(result, notes=(*result.notes, f"{_NONE}: {_why_not(result)}"))
+        return replace(result, notes=(*result.notes, f"{NONE}: {why_not(result)}"))
     edit, sent = Edit.of(finding.fix), job.sent(finding)
     original, is_plain = Path(sent.model), sent.inputs is not None
     try:
         edited = edited_twin(lab, Parts(Graph.read(original)), edit, sent.setup.release, is_plain)
         after = job.again(sent.model, edited)
     except OvdebugError as error:
-        return replace(result, notes=(*result.notes, f"{_NONE}: with {edit}, it could not be checked. {error}"))
-    if left := next(filter(partial(_is_uncured, result), after.findings), None):
-        note = f"{_NONE}: with {edit}, another diagnosis still finds this. {left.cause}: {left.summary}."
+        return replace(result, notes=(*result.notes, f"{NONE}: with {edit}, it could not be checked. {error}"))
+    if left := next(filter(partial(is_uncured, result), after.findings), None):
+        note = f"{NONE}: with {edit}, another diagnosis still finds this. {left.cause}: {left.summary}."
         return replace(result, notes=(*result.notes, note))
     slowdown, cost = _cost(lab, sent, edited)
     try:
         _write(original, edited, is_plain, folder)
     except OvdebugError as error:
-        return replace(result, notes=(*result.notes, f"{_NONE}. {error}"))
+        return replace(result, notes=(*result.notes, f"{NONE}. {error}"))
     evidence = [_checked(after), *(f"Not cured by it: {one.summary}." for one in after.findings), cost]
     evidence += ["The model's own outputs come first, and the extra ones can be ignored."] * (edit.kind == "output")
     summary = f"{folder / original.name if is_plain else folder} is a copy of the model with {edit}."
     return replace(result, mended=Mended(str(folder), finding.fix, summary, tuple(evidence), slowdown))
 
 
-def _why_not(result: Diagnosis) -> str:
+def why_not(result: Diagnosis) -> str:
     if not result.findings:
         return "no fault was found."
     if "emulate" in result.properties:
@@ -70,14 +70,14 @@ def _why_not(result: Diagnosis) -> str:
     return "no edit of the model was shown to cure the fault." + f" Pass {passing} instead." * bool(passing)
 
 
-def _is_uncured(before: Diagnosis, finding: Finding) -> bool:
+def is_uncured(before: Diagnosis, finding: Finding) -> bool:
     """Whether a finding of the edited model keeps the edit from being a fix. The weights' rounding is not its job."""
     if finding.cause in ("near-tie", "weight-compression") or finding.rank in (Rank.RISK, Rank.MINOR):
         return False
     if finding.cause == "runtime-setting":
         return finding.setting == PRECISION
-    identity = finding.cause, finding.layer, finding.setting
-    was_there = any(identity == (one.cause, one.layer, one.setting) for one in before.findings)
+    identity = finding.cause, finding.layer, finding.setting, finding.model
+    was_there = any(identity == (one.cause, one.layer, one.setting, one.model) for one in before.findings)
     return finding.origin in ("plugin", None) or not was_there
 
 
@@ -103,11 +103,15 @@ def _cost(lab: Lab, sent: Sent, edited: Path) -> tuple[float | None, str]:
     except OvdebugError as error:
         return None, f"Its cost in speed is not known. {error}"
     what = counted(len(reply.tokens), "token") if reply else "an inference"
+    return cost_of(before, after, what)
+
+
+def cost_of(before: list[float], after: list[float], what: str) -> tuple[float, str]:
     slowdown, spread = min(after) / min(before), max(max(times) / min(times) for times in (before, after)) - 1
     is_noise = max(slowdown, 1 / slowdown) - 1 < spread
     return slowdown, (
         f"It takes {slowdown:.2f} times as long here: {min(after):.3g} s against {min(before):.3g} s for {what}. "
-        f"Each is the best of {_REPEATS} runs, which differ by up to {spread:.0%}{', so that is noise' * is_noise}."
+        f"Each is the best of {len(before)} runs, which differ by up to {spread:.0%}{', so that is noise' * is_noise}."
     )
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 from ovdebug.cases.folder import Case, Entry
 from ovdebug.cases.screening import screen
+from ovdebug.diagnosis.stages.subjects import StagedSubject, named
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import Describer, adapter_file
+from ovdebug.kinds.staged.registry import KINDS
 from ovdebug.models.exports import find_export
 from ovdebug.models.references import location
 from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY, Release, loaded, name_of
@@ -59,7 +61,7 @@ def case_subjects(
     emulate: str | None,
     only: int | None,
     release: Release | None,
-) -> tuple[list[TextSubject], list[str]]:
+) -> tuple[list[TextSubject | StagedSubject], list[str]]:
     """Return a subject for each pipeline that can be replayed, and a sentence on whatever cannot."""
     try:
         found, unchecked = screen(case, model)
@@ -75,17 +77,27 @@ def case_subjects(
         unchecked.append(
             f"The script ran under {theirs}, and its replay under {name_of(loaded())}. Try --release {theirs}."
         )
-    subjects = []
+    subjects: list[TextSubject | StagedSubject] = []
+    found = [named(one) if one.setup.kind in KINDS else one for one in found]
     for one in found:
         if (only is not None and only not in one.numbers) or (not one.numbers and one.built and one.built.finished):
             continue
         setup = replace(one.setup, device=device or one.setup.device).changed(**properties)
         setup, calls = replace(setup, device=check_device(setup.device, setup.properties)), one.workload.calls
         setup = replace(setup, emulate=check_emulation(emulate, setup.device, release), release=release)
-        if only is not None and calls[place := one.workload.asking[one.numbers.index(only)]].method == "generate":
+        is_staged = setup.kind in KINDS
+        if (
+            only is not None
+            and not is_staged
+            and calls[place := one.workload.asking[one.numbers.index(only)]].method == "generate"
+        ):
             calls = calls[: place + 1]
         unchecked += [f"Not replayed: {listing(list(dict.fromkeys(one.omitted)), 20)}."] if one.omitted else []
         is_exact = not (device or properties or emulate or (release and release.number != case.release))
+        if is_staged:
+            setup, facts = KINDS[setup.kind].prepared(setup, ()), (tuple(one.numbers), tuple(one.captured), one.built)
+            subjects.append(StagedSubject(setup, calls, *facts, is_exact and not one.omitted, only))
+            continue
         own = () if "INFERENCE_PRECISION_HINT" in setup.properties else types
         subjects.append(
             TextSubject(

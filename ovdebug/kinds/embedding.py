@@ -10,7 +10,7 @@ import numpy as np
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer, defaults
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, Suspect
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
 from ovdebug.kinds.staged.kind import Kind, Parts, Stage, by_position
 from ovdebug.models.exports import Export, read_json
 from ovdebug.models.hub import source_file
@@ -42,6 +42,8 @@ class _Texts(Kind):
         config = setup.properties.get("config")
         fields = config.fields if isinstance(config, Native) else {}
         setup = setup.changed(config=None, **{k: v for k, v in fields.items() if v != self._defaults.get(k)})
+        if unknown := [key for key in setup.properties if key.islower() and key not in self._defaults]:
+            raise OvdebugError(f"{self.pipeline} has no {unknown[0]}. It has {listing(list(self._defaults), 10)}.")
         if isinstance(pooling := setup.properties.get("pooling_type"), Native):
             pooling = pooling.fields["name"]
         if pooling is not None and str(pooling).upper() not in _POOLINGS.values():
@@ -50,6 +52,10 @@ class _Texts(Kind):
 
     def plain_setup(self, setup: Setup) -> Setup:
         return setup.changed(**dict.fromkeys(_BATCHING))
+
+    def paddings(self, setup: Setup) -> list[dict[str, Any]]:
+        sides = [{"padding_side": side} for side in ("right", "left") if side != setup.properties.get("padding_side")]
+        return sides + [{key: None} for key in ("pad_to_max_length", "batch_size") if key in setup.properties]
 
     def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
         config = getattr(genai, self.pipeline).Config()
@@ -112,7 +118,7 @@ class Embedding(_Texts):
         text = call.arguments.get("text")
         return self._checked(call if text is None else call.changed(text=None, texts=[text]))
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
         texts, prompt = arguments["texts"], [arguments["prompt"]] if method == "embed" else []
         result = getattr(pipeline, method)(texts[0] if method == "embed_query" else texts, *prompt)
         return self.captured(Call(method), result)
@@ -138,12 +144,16 @@ class Embedding(_Texts):
             model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", **options).eval()
             tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         settings, lacking = _sentence_settings(lambda file: source_file(name, file))
-        unchecked = [f"{name} has no {_MODULES}, so your pooling and normalisation were taken as right."] * (not settings)
+        unchecked = [f"{name} has no {_MODULES}, so your pooling and normalisation were taken as right."] * (
+            not settings
+        )
         settings.setdefault("max_length", (_longest(model, tokenizer), "tokenizer_config.json"))
         changes = {one.setting: one.theirs for one in self.suspects(export, setup, request, {_MODULES: settings})}
         used = self._defaults | {"pooling_type": "CLS"} | setup.properties | changes
         start = request.arguments.get("prompt") or used.get(_instruction_key(request)) or ""
-        encoded = [tokenizer(start + x, truncation=True, max_length=used["max_length"]) for x in request.arguments["texts"]]
+        encoded = [
+            tokenizer(start + x, truncation=True, max_length=used["max_length"]) for x in request.arguments["texts"]
+        ]
         passes, parts = self._run(model, encoded, "last_hidden_state")
         states = [one.outputs["last_hidden_state"][0] for one in passes]
         values = np.array([{"CLS": x[0], "MEAN": x.mean(0), "LAST_TOKEN": x[-1]}[used["pooling_type"]] for x in states])
@@ -175,8 +185,10 @@ class Rerank(_Texts):
     def named(self, call: Call) -> Call:
         return self._checked(by_position(replace(call, method="rerank"), "query", "texts"))
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
-        return self.captured(Call(method, arguments), Describer()(pipeline.rerank(arguments["query"], arguments["texts"])))
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
+        return self.captured(
+            Call(method, arguments), Describer()(pipeline.rerank(arguments["query"], arguments["texts"]))
+        )
 
     def captured(self, call: Call, result: Any) -> Outcome:
         scores = dict(result)
@@ -208,7 +220,9 @@ class Rerank(_Texts):
         ours = np.where(ours < 0, np.minimum(theirs, ours[ours >= 0].min(initial=1)), ours)
         # Near 1, a score in 16 bits has few digits left of its logit.
         slack = np.minimum(np.abs(ours - theirs), 2.0**-8 * theirs) * (theirs > 0.5)
-        a, e = (np.log(x.clip(1e-7, 1 - 1e-7) / (1 - x).clip(1e-7)) for x in (ours + np.sign(theirs - ours) * slack, theirs))
+        a, e = (
+            np.log(x.clip(1e-7, 1 - 1e-7) / (1 - x).clip(1e-7)) for x in (ours + np.sign(theirs - ours) * slack, theirs)
+        )
         return float((np.abs(a - e) / np.maximum(np.abs(e), _TYPICAL_LOGIT)).max())
 
     def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
@@ -233,10 +247,14 @@ def _sentence_settings(find: Callable[[str], Path | None]) -> tuple[dict[str, An
     if (path := find(_MODULES)) is None:
         return {}, []
     modules = {str(one.get("type")).rpartition(".")[2]: one.get("path") for one in read_json(path, list)}
-    lacking = [f"{_MODULES} has a {name} module" for name in modules if name not in ("Transformer", "Pooling", "Normalize")]
+    lacking = [
+        f"{_MODULES} has a {name} module" for name in modules if name not in ("Transformer", "Pooling", "Normalize")
+    ]
     settings: dict[str, Any] = {"normalize": ("Normalize" in modules, _MODULES)}
     if pooling := read(file := f"{modules.get('Pooling')}/config.json") if "Pooling" in modules else {}:
-        flags = [key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True and "_mode_" in key]
+        flags = [
+            key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True and "_mode_" in key
+        ]
         if (mode := " and ".join(flags) or str(pooling.get("pooling_mode"))) in _POOLINGS:
             settings["pooling_type"] = _POOLINGS[mode], file
         else:

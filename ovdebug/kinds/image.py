@@ -13,7 +13,7 @@ import numpy as np
 
 from ovdebug.errors import require_hf
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State
 from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, gives_result
 from ovdebug.models.exports import DIFFUSION_INDEX, Export, read_json
 from ovdebug.models.pipelines import IMAGE
@@ -35,7 +35,7 @@ _SEED = 42
 class Image(Kind):
     """A request has a `prompt`. The property `reshape` has the sizes that the pipeline is fixed to."""
 
-    pipeline, accumulates = IMAGE, True
+    pipeline, config, accumulates = IMAGE, "ImageGenerationConfig", True
     takes, usage = ("prompts",), "Give a prompt with -p."
     files = (
         SettingsFile(_SCHEDULER),
@@ -52,8 +52,7 @@ class Image(Kind):
     )
 
     def _ask(self, given: Given) -> list[Call]:
-        settings = {k: v for k, v in given.settings.items() if k not in ("apply_chat_template", "max_new_tokens")}
-        return [Call("generate", {"prompt": prompt, **settings}) for prompt in given.prompts]
+        return [Call("generate", {"prompt": prompt, **given.settings}) for prompt in given.prompts]
 
     def named(self, call: Call) -> Call:
         devices = len(call.arguments.get("args", ())) * ("device",)
@@ -92,7 +91,7 @@ class Image(Kind):
                 found.append(Call("generate", settings | call.arguments))
         return found
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
         return Outcome(np.array(pipeline.generate(arguments.pop("prompt"), **arguments).data))
 
     def captured(self, call: Call, result: Any) -> Outcome:
@@ -130,7 +129,9 @@ class Image(Kind):
 
         with ExitStack() as stack:
             for owner in (source, source.scheduler):
-                stack.enter_context(patch.object(sys.modules[type(owner).__module__], "randn_tensor", draw, create=True))
+                stack.enter_context(
+                    patch.object(sys.modules[type(owner).__module__], "randn_tensor", draw, create=True)
+                )
             stack.enter_context(patch.object(source.vae, "decode", partial(decode, source.vae.decode)))
             # GenAI gives the denoiser whole timesteps.
             stack.enter_context(source.unet.register_forward_pre_hook(lambda _, x: (x[0], x[1].long(), *x[2:])))

@@ -8,7 +8,7 @@ import numpy as np
 
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, Suspect
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
 from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, in_force
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import SPEECH
@@ -21,7 +21,14 @@ from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
 _ENCODER, _DECODER, _GENERATION = "encoder_model", "decoder_model", "generation_config.json"
 _FEATURES = ("feature_size", "sampling_rate", "hop_length", "n_fft", "chunk_length", "n_samples", "nb_max_frames")
 _TOKENS = (
-    *("decoder_start_token_id", "eos_token_id", "no_timestamps_token_id", "is_multilingual", "lang_to_id", "task_to_id"),
+    *(
+        "decoder_start_token_id",
+        "eos_token_id",
+        "no_timestamps_token_id",
+        "is_multilingual",
+        "lang_to_id",
+        "task_to_id",
+    ),
     *("suppress_tokens", "begin_suppress_tokens", "max_initial_timestamp_index"),
 )
 # transformers puts these before other windows than GenAI does, or has no such thing.
@@ -31,7 +38,7 @@ _UNFOLLOWED = ("initial_prompt", "hotwords", "word_timestamps")
 class Speech(Kind):
     """A request has the `samples` of a sound."""
 
-    pipeline, decoder = SPEECH, _DECODER
+    pipeline, config, decoder = SPEECH, "WhisperGenerationConfig", _DECODER
     takes, usage = ("audio",), "Give a sound with --audio."
     files = SettingsFile("preprocessor_config.json", _FEATURES), SettingsFile(_GENERATION, _TOKENS)
     stages: ClassVar = (
@@ -43,7 +50,7 @@ class Speech(Kind):
     )
 
     def _ask(self, given: Given) -> list[Call]:
-        settings = {key: value for key, value in given.settings.items() if key != "apply_chat_template"}
+        settings = given.settings | ({"max_new_tokens": given.steps} if given.steps else {})
         if isinstance(language := settings.get("language"), str) and not language.startswith("<|"):
             settings["language"] = f"<|{language}|>"
         return [] if given.audio is None else [Call("generate", {"samples": as_sound(given.audio), **settings})]
@@ -61,7 +68,7 @@ class Speech(Kind):
             request = request.changed(generation_config=replace(config, fields=kept))
         return request.changed(**dict.fromkeys(_UNFOLLOWED))
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
         samples, collector = arguments.pop("samples").data.tolist(), TokenCollector()
         result = pipeline.generate(samples, arguments.pop("generation_config", None), collector, **arguments)
         end = pipeline.get_tokenizer().get_eos_token_id()
@@ -100,13 +107,17 @@ class Speech(Kind):
         samples, settings, extractor = request.arguments["samples"], in_force(request), processor.feature_extractor
         is_long, passes = len(samples) > extractor.n_samples, list[Pass]()
         whole = {"truncation": False, "padding": "longest"} if is_long else {}
-        features = extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True, **whole)
+        features = extractor(
+            samples, sampling_rate=SAMPLE_RATE, return_tensors="pt", return_attention_mask=True, **whole
+        )
 
         def encoded(arguments: dict[str, Any], result: Any) -> None:
             one = Pass(_ENCODER, {"input_features": array(arguments["input_features"])}, {"": array(result[0])})
             # To tell the language, transformers encodes the first window once more than GenAI.
             earlier = of_model(passes, _ENCODER)
-            if len(earlier) != 1 or not np.array_equal(earlier[0].inputs["input_features"], one.inputs["input_features"]):
+            if len(earlier) != 1 or not np.array_equal(
+                earlier[0].inputs["input_features"], one.inputs["input_features"]
+            ):
                 passes.append(one)
 
         def decoded(arguments: dict[str, Any], result: Any) -> None:
@@ -151,8 +162,8 @@ def _times(spans: Iterator[tuple[float, float]]) -> list[float]:
 
 def _arguments(model: Any, settings: Mapping[str, Any], is_long: bool) -> dict[str, Any]:
     """Return those of transformers' `generate` that do what GenAI does with these settings."""
-    arguments = {"return_timestamps": is_long or bool(settings.get("return_timestamps")), "return_segments": True}
-    arguments |= {"do_sample": False, "num_beams": 1}
+    arguments: dict[str, Any] = {"do_sample": False, "num_beams": 1, "return_segments": True}
+    arguments["return_timestamps"] = is_long or bool(settings.get("return_timestamps"))
     if getattr(model.generation_config, "is_multilingual", False):
         arguments |= {"language": settings.get("language"), "task": settings.get("task") or "transcribe"}
     limit = settings.get("max_new_tokens") or model.config.max_target_positions
@@ -163,9 +174,13 @@ def _remarks(model: Any, passes: Sequence[Pass], samples: np.ndarray, settings: 
     """Both sides get the same sound and the same language, so no comparison can tell that those are wrong."""
     notes = []
     if (peak := float(np.abs(samples).max())) > 2:
-        notes.append(f"The samples reach {peak:,.0f}. Whisper takes them between -1 and 1: divide 16-bit ones by 32768.")
+        notes.append(
+            f"The samples reach {peak:,.0f}. Whisper takes them between -1 and 1: divide 16-bit ones by 32768."
+        )
     if (told := settings.get("language")) and getattr(model.generation_config, "is_multilingual", False):
         heard = int(model.detect_language(**tensors(passes[0].inputs))[0])
         name = next(name for name, token in model.generation_config.lang_to_id.items() if token == heard)
-        notes += [f"You give the language {told}, but the source hears {name}."] * (name.strip("<|>") != told.strip("<|>"))
+        notes += [f"You give the language {told}, but the source hears {name}."] * (
+            name.strip("<|>") != told.strip("<|>")
+        )
     return notes

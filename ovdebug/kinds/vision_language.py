@@ -10,7 +10,7 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, Suspect
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
 from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, gives_result, in_force
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import VISION_LANGUAGE
@@ -18,6 +18,7 @@ from ovdebug.releases import genai
 from ovdebug.runners.media import as_image
 from ovdebug.runners.pipelines.ends import Pass, of_model
 from ovdebug.runners.pipelines.replies import TokenCollector
+from ovdebug.runners.prompts import STEPS
 from ovdebug.runners.pytorch.language import loading
 from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
 from ovdebug.tensors.convert import to_tensor
@@ -40,7 +41,7 @@ _RESIZERS = 2
 class VisionLanguage(Kind):
     """A request has a `prompt`, and all `images` that it has. In a conversation, each has its tag in a message."""
 
-    pipeline, decoder = VISION_LANGUAGE, _LANGUAGE
+    pipeline, config, decoder = VISION_LANGUAGE, "GenerationConfig", _LANGUAGE
     takes, usage = ("prompts", "images"), "Give a prompt with -p, and pictures with --image."
     files = (
         SettingsFile(_PREPROCESSOR, _PICTURE_KEYS),
@@ -60,17 +61,23 @@ class VisionLanguage(Kind):
     def _ask(self, given: Given) -> list[Call]:
         images = [as_image(one) for one in given.images]
         prompts = [_with_tags(one, len(images)) if isinstance(one, Chat) else one for one in given.prompts]
-        requests = [Call("generate", {"prompt": prompt, "images": images, **given.settings}) for prompt in prompts]
-        return [replace(one, arguments=one.arguments | {"whole": True}) for one in requests]
+        settings = {
+            "apply_chat_template": given.chat_template,
+            **given.settings,
+            "max_new_tokens": given.steps or STEPS,
+        }
+        return [Call("generate", {"prompt": prompt, "images": images, "whole": True, **settings}) for prompt in prompts]
 
     def named(self, call: Call) -> Call:
         if call.method != "generate":
             names = {"start_chat": "system_message", "set_chat_template": "chat_template"}
+            call = call.changed(template=None, chat_template=call.arguments.get("template"))
             return by_position(call, names.get(call.method, "config"))
         prompt, *others = call.arguments.get("args") or [None]
         arguments = {key: value for key, value in call.arguments.items() if key not in ("args", "streamer")}
         arguments["prompt"] = prompt or arguments.pop("history", None) or arguments.get("prompt")
-        arguments |= {"generation_config": x for x in others if isinstance(x, Native) and x.type == "GenerationConfig"}
+        if configs := [one for one in others if isinstance(one, Native) and one.type == "GenerationConfig"]:
+            arguments["generation_config"] = configs[0]
         listed = [one for one in others if isinstance(one, list | np.ndarray)]
         if arguments.pop("videos", None) or any(len(one) for one in listed[1:]):
             raise ValueError("it has videos")
@@ -78,11 +85,13 @@ class VisionLanguage(Kind):
             raise ValueError("it has no prompt")
         given = next(iter(listed), arguments.pop("image", arguments.get("images", [])))
         batches = [np.asarray(one) for one in (given if isinstance(given, list) else [given])]
-        return Call("generate", arguments | {"images": [x for one in batches for x in one.reshape(-1, *one.shape[-3:])]})
+        return Call(
+            "generate", arguments | {"images": [x for one in batches for x in one.reshape(-1, *one.shape[-3:])]}
+        )
 
     def requests(self, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> list[Call]:
         found, lone = list[Call](), iter(zip(super().requests(calls, outcomes), outcomes, strict=True))
-        # Between start_chat and finish_chat: the messages so far. For a ChatHistory: each earlier message as it was tagged.
+        # Between start_chat and finish_chat: the messages so far. For a ChatHistory: each message as it was tagged.
         turns: list[dict[str, Any]] | None = None
         history: list[tuple[dict[str, Any], dict[str, Any]]] = []
         images, template = list[np.ndarray](), None
@@ -117,26 +126,19 @@ class VisionLanguage(Kind):
         fed = of_model(own().passes, _TEXT)
         return request.changed(fed=next(iter(fed[0].inputs.values()))[0].tolist() if fed else None)
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
         prompt, images, collector = arguments.pop("prompt"), arguments.pop("images"), TokenCollector()
         images = [to_tensor(image.data[None]) for image in images]
         if template := arguments.pop("chat_template", None):
             pipeline.set_chat_template(template)
         if arguments.pop("whole", False) and not isinstance(prompt, str):
-            state.clear()
-            images = _lead_up_to(pipeline, prompt, images, state)
+            state.history = None
+            with state.leading_up(_VISION):
+                images = _lead_up_to(pipeline, prompt, images, state)
         if not isinstance(prompt, str):
             prompt = _continued(state, prompt, prompt.get_messages())
         result = pipeline.generate(prompt, **({"images": images} if images else {}), streamer=collector, **arguments)
         return Outcome(text=result.texts[0], tokens=collector.tokens)
-
-    def gathered(self, flows: Sequence[Flow]) -> Flow:
-        """Of the calls that lead up to a conversation, only the pictures count: each is encoded once."""
-        passes = flows[-1].passes
-        prompts = [place for place, one in enumerate(passes) if one.model == _LANGUAGE and _width(one) > 1]
-        ends = [place for place, one in enumerate(passes[: max(prompts, default=0)]) if one.model == _LANGUAGE]
-        kept = [one for place, one in enumerate(passes) if one.model == _VISION or place > max(ends, default=-1)]
-        return Flow(kept, flows[-1].outcome)
 
     def captured(self, call: Call, result: Any) -> Outcome:
         return Outcome(text=result if isinstance(result, str) else result.fields["texts"][0])
@@ -173,14 +175,12 @@ class VisionLanguage(Kind):
         mean, deviation = (np.array(settings.get(key) or 0.5).reshape(-1) for key in ("image_mean", "image_std"))
         found = (_unpacked(next(iter(one.inputs.values())), settings) for one in of_model(passes, _VISION))
         return {
-            f"Picture {number}, as the model saw it": (np.nan_to_num(x * deviation + mean).clip(0, 1) * 255).astype(np.uint8)
+            f"Picture {number}, as the model saw it": (np.nan_to_num(x * deviation + mean).clip(0, 1) * 255).astype(
+                np.uint8
+            )
             for number, x in enumerate(found)
             if x is not None
         }
-
-
-def _width(one: Pass) -> int:
-    return one.inputs["inputs_embeds"].shape[1]
 
 
 def _with_tags(chat: Chat, count: int) -> Chat:
@@ -207,9 +207,9 @@ def _with_tags(chat: Chat, count: int) -> Chat:
     return replace(chat, messages=messages)
 
 
-def _continued(state: dict[str, Any], given: Any, messages: list[dict[str, Any]]) -> Any:
+def _continued(state: State, given: Any, messages: list[dict[str, Any]]) -> Any:
     """GenAI keeps a conversation's pictures with its ChatHistory, so one of them serves all calls."""
-    history = state.setdefault("history", given)
+    history = state.history = given if state.history is None else state.history
     while history.get_messages() != messages[: len(history)]:
         history.pop()
     for message in messages[len(history) :]:
@@ -217,7 +217,7 @@ def _continued(state: dict[str, Any], given: Any, messages: list[dict[str, Any]]
     return history
 
 
-def _lead_up_to(pipeline: Any, chat: Any, images: list[Any], state: dict[str, Any]) -> list[Any]:
+def _lead_up_to(pipeline: Any, chat: Any, images: list[Any], state: State) -> list[Any]:
     """Give GenAI the pictures of earlier turns, which it takes only with their own turn. Return the last turn's."""
     messages, given = chat.get_messages(), 0
     for end, message in enumerate(messages[:-1], start=1):
@@ -255,7 +255,9 @@ class _Source:
         self._templated = in_force(request).get("apply_chat_template", True)
         prompt, self._images = request.arguments["prompt"], request.arguments["images"]
         self._is_chat = isinstance(prompt, Chat)
-        self._chat = _with_tags(prompt if self._is_chat else Chat([{"role": "user", "content": prompt}]), len(self._images))
+        self._chat = _with_tags(
+            prompt if self._is_chat else Chat([{"role": "user", "content": prompt}]), len(self._images)
+        )
         # The pictures in the order in which the prompt has them.
         self._order = [int(n) for message in self._chat.messages for n in _TAG.findall(message["content"])]
         self._notes, self._unchecked = list[str](), list[str]()
@@ -310,11 +312,15 @@ class _Source:
         if not is_known:
             self._unchecked.append("The source has no template with a place for pictures, so it was fed GenAI's ids.")
         elif ours == theirs and _apart_from(marker, processor, fed) == _apart_from(marker, processor, own):
-            self._notes.append("GenAI puts other white space around a picture than the template. The source got the same.")
+            self._notes.append(
+                "GenAI puts other white space around a picture than the template. The source got the same."
+            )
         else:
             return inputs
         ids = tensors({"ids": np.array([fed])})["ids"]
-        kinds = {key: (ids == self._model.config.image_token_id).long() for key in inputs if key.endswith("token_type_ids")}
+        kinds = {
+            key: (ids == self._model.config.image_token_id).long() for key in inputs if key.endswith("token_type_ids")
+        }
         return inputs | kinds | {"input_ids": ids, "attention_mask": ids.new_ones(ids.shape)}
 
     def _vision(self) -> tuple[list[Pass], Parts]:
@@ -325,12 +331,16 @@ class _Source:
             images = [x for n, x in enumerate(images) if not any(np.array_equal(x, y) for y in images[:n])]
         pixels = [array(self._pixels(image)) for image in images]
         if visual := getattr(model.model, "visual", None):
-            embed = SourcePart(visual.patch_embed, lambda again: (embed.root(*tensors(x.inputs).values()) for x in again))
+            embed = SourcePart(
+                visual.patch_embed, lambda again: (embed.root(*tensors(x.inputs).values()) for x in again)
+            )
             passes += [Pass(_VISION, {"": one}) for one in pixels]
             passes = [replace(x, outputs={"": array(y)}) for x, y in zip(passes, embed.replay(passes), strict=True)]
             if not self._order:
                 return passes, {_VISION: embed}
-            merge = SourcePart(visual, lambda _: iter([visual(self._inputs["pixel_values"], self._inputs["image_grid_thw"])]))
+            merge = SourcePart(
+                visual, lambda _: iter([visual(self._inputs["pixel_values"], self._inputs["image_grid_thw"])])
+            )
             merged = list[Any]()
             with calls_of(visual.merger, lambda _, result: merged.append(result)):
                 merge.replay([])
@@ -359,8 +369,12 @@ class _Source:
         limits = [0.0]
         for image in self._images:
             own, nearest = self._pixels(image), self._pixels(image, resample=0)
-            level = float((self._pixels(np.full_like(image, 255)) - self._pixels(np.zeros_like(image))).abs().max()) / 255
-            limits.append(float((_RESIZERS * (own - nearest).norm() + level * own.numel() ** 0.5) / own.norm().clip(1e-30)))
+            level = (
+                float((self._pixels(np.full_like(image, 255)) - self._pixels(np.zeros_like(image))).abs().max()) / 255
+            )
+            limits.append(
+                float((_RESIZERS * (own - nearest).norm() + level * own.numel() ** 0.5) / own.norm().clip(1e-30))
+            )
         return max(limits)
 
     def _generate(self) -> Iterator[tuple[Pass, Pass, int]]:
@@ -376,7 +390,9 @@ class _Source:
                 result = model(**inputs, use_cache=True)
             ids = inputs["input_ids"]
             length += ids.shape[1]
-            fed = {name: array(values) for name, values in seen.items()} | {"attention_mask": np.ones((1, length), np.int64)}
+            fed = {name: array(values) for name, values in seen.items()} | {
+                "attention_mask": np.ones((1, length), np.int64)
+            }
             embedded = Pass(_TEXT, {"": array(ids)}, {"": array(model.get_input_embeddings().forward(ids))})
             token = int(result.logits[0, -1].argmax())
             yield embedded, Pass(_LANGUAGE, fed, {"logits": array(result.logits[:, -1:])}), token

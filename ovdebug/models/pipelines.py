@@ -20,6 +20,9 @@ def pipeline_of(export: Export, has_documents: bool = False) -> str:
         return VISION_LANGUAGE if LANGUAGE_IR in names else TEXT
     if names != [MAIN_IR] or export.gguf:
         return TEXT
+    with export.xml.open("rb") as file:  # The inputs come first, and reading a large model takes long.
+        if b'"beam_idx"' in file.read(1 << 13) and not has_documents:
+            return TEXT
     import openvino as ov
 
     try:

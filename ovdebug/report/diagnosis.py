@@ -15,7 +15,7 @@ _BEFORE, _AFTER = 45, 45
 def diagnosis_text(result: Diagnosis) -> str:
     findings = result.findings
     head = f"Cause: {_headline(findings[0])}" if findings else result.clean_bill
-    sections = [head, _texts(result)]
+    sections = [head, _stages(result), _texts(result)]
     if findings:
         sections.append(_body(findings[0]))
     sections += [f"Also {_headline(finding)}\n{_body(finding)}" for finding in findings[1:_IN_FULL]]
@@ -55,6 +55,21 @@ def _body(finding: Finding) -> str:
     where = "" if finding.call is None else f", in call {finding.call}"
     lines += [f"  Origin: {finding.origin or 'not known'}{where}"] if finding.origin or where else []
     return "\n".join([*lines, _wrap(finding.advice, "  Do: ", "      ")])
+
+
+def _stages(result: Diagnosis) -> str:
+    if not result.stages:
+        return ""
+    width = max(len(one.name) for one in result.stages)
+    starts = [f"  {one.name:<{width}}  {one.verdict.replace('wrong', 'WRONG'):<11}  " for one in result.stages]
+    rows = [
+        _wrap(x.detail, start, " " * len(start)) or start.rstrip()
+        for x, start in zip(result.stages, starts, strict=True)
+    ]
+    is_shown_below = result.actual is not None and result.expected is not None
+    return "\n".join(
+        rows + [_wrap(f"Against the reference, you get: {result.outcome}.", "  ", "  ")] * (not is_shown_below)
+    )
 
 
 def _texts(result: Diagnosis) -> str:

@@ -17,6 +17,8 @@ NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0.0,
     "min_new_tokens": 0,
 }
+# How many tokens are generated where the user does not say.
+STEPS = 32
 _SAMPLING = {"temperature": (1.0,), "top_p": (1.0,), "top_k": (0, 2**64 - 1)}
 # Arguments that change how long the reply is or what shape it has, which a diagnosis decides itself.
 _RESERVED = ("max_new_tokens", "max_length", "echo", "num_return_sequences")
@@ -78,15 +80,15 @@ def settings_text(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in settings.items())
 
 
-def check_generation(arguments: Mapping[str, Any]) -> dict[str, Any]:
+def check_generation(arguments: Mapping[str, Any], kind: str = "GenerationConfig") -> dict[str, Any]:
     """Return arguments for `generate`, refusing those that GenAI would ignore or reject."""
-    config, checked = genai.GenerationConfig(), {}
+    checked: dict[str, Any] = {}
     for key, value in arguments.items():
         if key in _RESERVED:
             raise OvdebugError(f"A diagnosis cannot take {key}. It compares one reply, whose length -n sets.")
-        checked[key] = set(value) if isinstance(value, list) else value
+        checked[key] = set(value) if isinstance(value, list) and key.startswith("stop_") else value
         try:
-            setattr(config, key, checked[key])
+            setattr(getattr(genai, kind)(), key, checked[key])
         except (AttributeError, TypeError) as error:
-            raise OvdebugError(f"GenAI's GenerationConfig does not take {key}={value!r}. Check both.") from error
+            raise OvdebugError(f"GenAI's {kind} does not take {key}={value!r}. Check both.") from error
     return checked

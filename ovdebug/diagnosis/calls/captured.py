@@ -6,6 +6,7 @@ from typing import Any
 from ovdebug.cases.folder import Entry
 from ovdebug.diagnosis.calls.symptoms import Judge, Symptom
 from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.stages.subjects import StagedSubject
 from ovdebug.diagnosis.subjects import TextSubject
 from ovdebug.experiments.data import Native
 from ovdebug.kinds.text.requests import Request
@@ -19,7 +20,7 @@ _RIVALS = 20
 _ADVICE = "Run the script again. If it answers as it did, diagnose on its machine: what differs is not in the case."
 
 
-def ask_of_the_end(subject: TextSubject) -> Iterator[Finding]:
+def ask_of_the_end(subject: TextSubject | StagedSubject) -> Iterator[Finding]:
     """Of calls whose replay has run to its end: did the script's process end in one of them?"""
     for number, entry in [(None, subject.built), *zip(subject.numbers or (), subject.captured, strict=True)]:
         if entry and not entry.finished and not entry.error and subject.only in (None, number):

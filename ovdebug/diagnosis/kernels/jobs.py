@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import openvino.opset13 as ops
 
-from ovdebug.experiments.probes import open_probe
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup
+from ovdebug.experiments.probes import open_probe
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.formats.safetensors import Archive, write_arrays
 from ovdebug.graph.extraction import Part, Parts

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from ovdebug.diagnosis.layers.survey import Recording
-from ovdebug.experiments.probes import open_probe
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.documents import digest
+from ovdebug.experiments.probes import open_probe
 from ovdebug.formats.safetensors import Archive, write_arrays
 from ovdebug.graph.layers import Point
 from ovdebug.runners.probe import Expected, ForwardPass, Probe, key, outermost

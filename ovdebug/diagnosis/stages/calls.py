@@ -87,7 +87,9 @@ class CallsRung:
 
     def explain(self, index: int) -> Finding:
         """Change one thing at a time, until the call gives what the plainest pipeline gives."""
-        symptom = f"Your call against the plainest pipeline: {self._kind.against(self.outcomes[index], self.plain(index))}."
+        symptom = (
+            f"Your call against the plainest pipeline: {self._kind.against(self.outcomes[index], self.plain(index))}."
+        )
         if self._shows(index, _Change("", self.setup, "state", "", "plugin"), attempt=1) is False:
             evidence = symptom, "Made again in the same way, it gives the plainest pipeline's result."
             summary = "the same calls give another result each time"
@@ -148,7 +150,9 @@ class CallsRung:
         setup = self.setup
         if is_npu(setup.device):
             return None
-        settings = FULL_PRECISION if is_cpu(setup.device) else {PRECISION: "f32"} | unquantised(setup.device, setup.properties)
+        settings = (
+            FULL_PRECISION if is_cpu(setup.device) else {PRECISION: "f32"} | unquantised(setup.device, setup.properties)
+        )
         settings = {PRECISION: "f32"} | dict(settings)
         summary = f"{PRECISION}={setup.emulate or self.run.properties.get(PRECISION)} costs accuracy"
         exact = replace(setup, emulate=None).changed(**settings)
@@ -166,10 +170,14 @@ class CallsRung:
             yield passing(settings, "preprocessing", "padding changes the result of a batch", origin)
         for key in (key for key in setup.properties if key not in plainest(setup).properties or key in FULL_PRECISION):
             summary = f"{said({key: setup.properties[key]}) if key.isupper() else key} changes the result"
-            is_setting = key.isupper() and key not in ("CACHE_DIR", BACKEND)
-            yield passing({key: None}, *(("runtime-setting", summary, "application") if is_setting else ("pipeline", summary, "genai")))  # type: ignore[arg-type]
+            if key.isupper() and key not in ("CACHE_DIR", BACKEND):
+                yield passing({key: None}, "runtime-setting", summary, "application")
+            else:
+                yield passing({key: None}, "pipeline", summary, "genai")
         if len(kind.alone(request)) > 1:
-            yield _Change("one text a call", setup, "pipeline", "a batch differs from its texts alone", "genai", None, True)
+            yield _Change(
+                "one text a call", setup, "pipeline", "a batch differs from its texts alone", "genai", None, True
+            )
         elif self._up_to(index)[:-1]:
             summary = "earlier calls change this one's result"
             yield _Change("this call alone, in a new pipeline", setup, "state", summary, "genai", None, True)

@@ -1,4 +1,4 @@
-"""The whole ladder for one pipeline: its calls against the plainest one, and that stage by stage against the reference."""
+"""One pipeline's ladder: its calls against the plainest one, and that stage by stage against the reference."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from ovdebug.diagnosis.calls.captured import ask_of_the_end
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Exhibit, Finding, Rank, Reply, StageResult
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.stages import ending, glue, parts
@@ -84,6 +85,7 @@ class StagedDiagnoser:
                 f"Only call {numbers} was followed stage by stage. The others were compared with the plainest pipeline. "
                 "--call N follows one."
             )
+        self.results += [replace(self.blank, findings=(one,), call=one.call) for one in ask_of_the_end(subject)]
         self._note_the_replay(rung, wanted[: self.checked])
 
     def _chosen_reference(self) -> Export | Source:
@@ -93,7 +95,7 @@ class StagedDiagnoser:
         if isinstance(given, Export) and pipeline_of(given, True) != pipeline_of(self._export, True):
             raise OvdebugError(f"{given.name} is no model for {kind.pipeline}. Give a whole export, or the source.")
         if isinstance(given, Source) and not kind.has_source(self._export):
-            self.unchecked.append(f"{given.name} was not run: ovdebug does not know how GenAI's steps pair with its own.")
+            self.unchecked.append(f"{given.name} was not run: ovdebug cannot pair its steps with GenAI's.")
             return self._export
         return given
 
@@ -106,15 +108,13 @@ class StagedDiagnoser:
         flow, mended = glue.check(exam)
         results = parts.check(exam, mended, self.ladder, self.blank)
         ending.check(exam)
-        if is_off and not any(one.origin == "plugin" and one.rank < Rank.RISK for one in exam.findings):
-            if not any(one.cause == "overflow" and one.rank < Rank.RISK for one in exam.findings):
-                exam.findings.append(rung.explain(index))
+        faults = [one for one in exam.findings if one.rank < Rank.RISK]
+        if is_off and not any(one.origin == "plugin" or one.cause == "overflow" for one in faults):
+            exam.findings.append(rung.explain(index))
         elif isinstance(rounded, str):
             exam.notes.append(rounded)
-        elif rounded and not any(one.rank < Rank.RISK for one in exam.findings):
+        elif rounded and not faults:
             exam.findings.append(rounded)
-        if isinstance(rounded, str) and rounded not in exam.notes:
-            exam.notes.append(rounded)
         is_as_asked = exam.setup == setup and _has_no_more(asked, request)
         own = rung.outcomes[index] if is_as_asked else exam.outcome("Running your pipeline", exam.setup)
         return self._diagnosis(exam, rung, index, own, flow, results)
@@ -128,14 +128,17 @@ class StagedDiagnoser:
         # The layers that are shown are those of the model that is blamed, or else of the one that strays most.
         blamed = next((one.model for one in findings if one.layer and one.model), None)
         shown = blamed or max(results, key=lambda x: (bool(results[x].layers), results[x].distance or 0), default=None)
-        ours, theirs = (kind.pictures(x.passes, y, exam.expected.files) for x, y in ((flow, own), (wanted, wanted.outcome)))
+        ours, theirs = (
+            kind.pictures(x.passes, y, exam.expected.files) for x, y in ((flow, own), (wanted, wanted.outcome))
+        )
         properties = rung.run.properties | ({"emulate": rung.setup.emulate} if rung.setup.emulate else {})
         result = replace(
             self.blank,
             backend=rung.run.backend,
             prompt=kind.prompt(exam.request),
             findings=tuple(replace(one, call=call) for one in findings),
-            properties=properties | {k: str(v) for k, v in rung.setup.properties.items() if k.islower() and k != "adapters"},
+            properties=properties
+            | {k: str(v) for k, v in rung.setup.properties.items() if k.islower() and k != "adapters"},
             notes=(*([SELF_REFERENCE] if exam.is_self else []), *exam.notes),
             unchecked=(*exam.unchecked, *exam.gaps),
             gaps=tuple(exam.gaps),
@@ -153,13 +156,19 @@ class StagedDiagnoser:
         vocabulary, limit = Vocabulary.of(self._export.tokenizer), exam.request.arguments.get("max_new_tokens")
         actual, expected = (_reply(vocabulary, side, limit) for side in (own, wanted.outcome))
         return replace(
-            result, actual=actual, expected=expected, first_divergent_step=first_difference(actual.tokens, expected.tokens)
+            result,
+            actual=actual,
+            expected=expected,
+            first_divergent_step=first_difference(actual.tokens, expected.tokens),
         )
 
     def _note_the_replay(self, rung: CallsRung, checked: list[int]) -> None:
         """Say what the replay changed, and where it did not give what the script got."""
-        subject, kind, sampled = self.subject, self.subject.kind, {}
-        asking, own = [call for call in subject.calls if gives_result(call)], self._export.folder / "generation_config.json"
+        subject, kind, sampled = self.subject, self.subject.kind, dict[str, object]()
+        asking, own = (
+            [call for call in subject.calls if gives_result(call)],
+            self._export.folder / "generation_config.json",
+        )
         for index, request in enumerate(kind.requests(subject.calls, rung.outcomes)):
             if index not in checked:
                 continue

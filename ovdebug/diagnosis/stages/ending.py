@@ -54,4 +54,6 @@ def _ask_of_resizing(exam: Examination, symptom: str) -> Finding | None:
         return Finding("near-tie", summary, evidence, ties.ADVICE, proof=proof, origin="genai", rank=Rank.TIE)
     advice = "Resize the picture to the model's size yourself, and report it to openvino.genai."
     summary = "GenAI resizes the picture otherwise than the reference"
-    return Finding("preprocessing", summary, evidence, advice, proof=proof, origin="genai", stage=stage, rank=Rank.INPUT)
+    return Finding(
+        "preprocessing", summary, evidence, advice, proof=proof, origin="genai", stage=stage, rank=Rank.INPUT
+    )

@@ -150,7 +150,7 @@ def _finding(
     exam: Examination, suspect: Suspect, every: list[Suspect], name: str, runs: tuple[Readings, Readings, Readings]
 ) -> Finding:
     """`runs` are the pipeline as it is, with every setting changed, and with all but this one."""
-    (stage, cause), (before, after, control), setting = _stage(exam, name), runs, suspect.setting
+    (stage, cause), (_, after, control), setting = _stage(exam, name), runs, suspect.setting
     wanted = exam.expected.flow.outcome
     own, changed = (exam.outcome("Running your pipeline", *_changed(exam, exam.setup, some)) for some in ([], every))
     those = "that value" if len(every) == 1 else f"the reference's {listing([one.setting for one in every])}"

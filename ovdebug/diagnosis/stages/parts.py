@@ -47,7 +47,9 @@ def check(exam: Examination, flow: Flow, ladder: Ladder, blank: Diagnosis) -> di
     staged = {model: stage.name for stage in exam.kind.stages for model in stage.models}
     # A model that the kind does not know belongs to the first stage that has any.
     names = [name for name in dict.fromkeys([*staged, *irs]) if name in irs and of_model(flow.passes, name)]
-    names += [name for name in staged if name in irs and name not in names and of_model(exam.expected.flow.passes, name)]
+    names += [
+        name for name in staged if name in irs and name not in names and of_model(exam.expected.flow.passes, name)
+    ]
     parts, results = [], {}
     for name in names:
         try:
@@ -79,7 +81,9 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
         passes = [replace(one, inputs=ours.inputs | one.inputs) for one, ours in zip(passes, own, strict=False)]
     grouped = episodes(passes, graph.is_stateful)
     found = [Episode.of(graph, one) for one in grouped]
-    properties = {k: v for k, v in setup.properties.items() if k.isupper() and k not in (*PIPELINE_PROPERTIES, "CACHE_DIR")}
+    properties = {
+        k: v for k, v in setup.properties.items() if k.isupper() and k not in (*PIPELINE_PROPERTIES, "CACHE_DIR")
+    }
     subject = Setup(found[0].probe_kind, str(xml.absolute()), setup.device, properties, setup.emulate, setup.release)
     doing = f"Running {name} on {setup.device}"
     outputs, run = exam.lab.compute(doing, run_untouched, subject, [one.passes for one in found], 0)
@@ -126,7 +130,9 @@ def _gather(exam: Examination, parts: list[_Part], results: dict[str, Diagnosis]
         exam.gaps += [where + line for line in result.gaps]
     if rounded:
         worst = max(rounded, key=lambda one: one[0])[1]
-        others = [f"The same in {one.model}: {one.evidence[0].partition(': ')[2]}" for _, one in rounded if one is not worst]
+        others = [
+            f"The same in {one.model}: {one.evidence[0].partition(': ')[2]}" for _, one in rounded if one is not worst
+        ]
         exam.findings.append(replace(worst, evidence=(*worst.evidence, *others)))
     for stage in dict.fromkeys(part.stage for part in parts):
         own = [part for part in parts if part.stage == stage]

@@ -7,6 +7,7 @@ from typing import Any
 from ovdebug.cases.folder import Entry
 from ovdebug.cases.screening import Replayable
 from ovdebug.experiments.data import Call, Setup
+from ovdebug.kinds.staged.data import Given
 from ovdebug.kinds.staged.kind import Kind, gives_result
 from ovdebug.kinds.staged.registry import KINDS
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES
@@ -33,6 +34,11 @@ class StagedSubject:
 
     def number(self, index: int) -> int | None:
         return None if self.numbers is None else self.numbers[index]
+
+
+def of_given(setup: Setup, given: Given) -> StagedSubject:
+    calls = KINDS[setup.kind].ask(given)
+    return StagedSubject(KINDS[setup.kind].prepared(setup, calls), tuple(calls))
 
 
 def named(found: Replayable) -> Replayable:

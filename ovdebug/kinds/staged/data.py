@@ -1,6 +1,7 @@
 """What goes into such a pipeline, what passes through it, and what comes out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,6 +20,19 @@ class Given:
     audio: Any = None
     documents: Sequence[str] = ()
     settings: dict[str, Any] = field(default_factory=dict)
+    steps: int | None = None
+    chat_template: bool = True
+
+
+@dataclass
+class State:
+    """What lasts as long as a pipeline: the ChatHistory that it was last given.
+
+    Within `leading_up`, a call only prepares the next, and just that one model's passes count.
+    """
+
+    leading_up: Callable[[str], AbstractContextManager[object]] = nullcontext
+    history: Any = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,6 +1,7 @@
 """A worker's jobs: making calls as the user does, following one request through a pipeline, and running its source."""
 
 import shutil
+import timeit
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.errors import OvdebugError, native_reason, require_hf
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.pipelines import with_copied_caches
@@ -17,7 +18,7 @@ from ovdebug.graph.ir import Graph
 from ovdebug.graph.originals import Originals
 from ovdebug.graph.weight_check import WeightVerdict, compare_weights
 from ovdebug.graph.weights import narrowest_weights
-from ovdebug.kinds.staged.data import Expected, Flow, Outcome, episodes, largest
+from ovdebug.kinds.staged.data import Expected, Flow, Outcome, State, episodes, largest
 from ovdebug.kinds.staged.kind import Kind, gives_result
 from ovdebug.kinds.staged.registry import KINDS
 from ovdebug.models.checkpoint import Checkpoint
@@ -32,6 +33,7 @@ from ovdebug.traces.recorder import record
 
 # These make the setup, and are not called again.
 _BUILDING = ("reshape", "compile")
+_TIMED = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,7 @@ def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) 
             if setup.emulate:
                 session = TappedSession(export, setup.device, (), (), setup.emulate, False)
                 pipeline = session.build(lambda x, y: kind.construct(x, setup.device, dict(y)), setup.kind, properties)
+                session.begin()
                 stack.enter_context(session.attached())
             else:
                 pipeline = kind.construct(export.loadable, setup.device, properties)
@@ -62,6 +65,17 @@ def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) 
         run.properties = predicted_properties(graph.model, setup.device, plugins)
         run.backend = building.asked_backend(setup.kind, setup.device, properties) if graph.is_stateful else None
         return list(_make(bench, kind, pipeline, calls, revive)), run
+
+
+def time_calls(bench: Bench, setup: Setup, calls: list[Call]) -> list[float]:
+    """Return the seconds that they take each time but the first, which chooses and compiles kernels."""
+    bench.release()
+    kind, revive = KINDS[setup.kind], Reviver(bench.kept)
+    with _building(setup):
+        pipeline = kind.construct(
+            bench.export(setup.model).loadable, setup.device, revive(setup.changed(CACHE_DIR=None).properties)
+        )
+    return timeit.repeat(lambda: list(_make(bench, kind, pipeline, calls, revive)), number=1, repeat=_TIMED + 1)[1:]
 
 
 def follow(bench: Bench, setup: Setup, request: Call, given: list[Pass], attempt: int = 0) -> Flow:
@@ -82,7 +96,14 @@ def follow(bench: Bench, setup: Setup, request: Call, given: list[Pass], attempt
 
 
 def run_source(
-    bench: Bench, name: str, pipeline: str, model: str, properties: dict[str, Any], request: Call, chosen: dict[str, int], folder: str
+    bench: Bench,
+    name: str,
+    pipeline: str,
+    model: str,
+    properties: dict[str, Any],
+    request: Call,
+    chosen: dict[str, int],
+    folder: str,
 ) -> tuple[Expected, dict[str, Recorded]]:
     """Record each model's `chosen` episode, or else its largest, in a folder of its own within `folder`."""
     bench.release()
@@ -107,8 +128,7 @@ def run_source(
 def _make(
     bench: Bench, kind: Kind, pipeline: Any, calls: Sequence[Call], revive: Reviver, ends: Ends | None = None
 ) -> Iterator[Outcome]:
-    state: dict[str, Any] = {"ends": ends}
-    number = 0
+    state, number = State() if ends is None else State(ends.only), 0
     for call in calls:
         arguments = revive(call.arguments)
         try:
@@ -121,7 +141,9 @@ def _make(
                 outcome = kind.invoke(pipeline, call.method, arguments, state)
         except (RuntimeError, ValueError, TypeError) as error:
             if not gives_result(call):
-                raise OvdebugError(f"GenAI refuses {call.method}: {native_reason(error)}. Check its arguments.") from error
+                raise OvdebugError(
+                    f"GenAI refuses {call.method}: {native_reason(error)}. Check its arguments."
+                ) from error
             outcome = Outcome(error=native_reason(error)[:300])
         number += 1
         yield outcome
@@ -140,8 +162,6 @@ def _building(setup: Setup) -> Iterator[None]:
 
 @contextmanager
 def _in_torch(name: str) -> Iterator[None]:
-    from ovdebug.errors import require_hf
-
     require_hf(f"Running {name}", "torch", "transformers")
     import torch
 

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,11 +11,14 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, Suspect
+from ovdebug.experiments.describing import Describer
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
 from ovdebug.models.exports import Export, read_json
+from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.releases import genai
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.ends import Pass
+from ovdebug.runners.prompts import check_generation
 from ovdebug.runners.pytorch.parts import SourcePart
 from ovdebug.text import first_difference
 
@@ -58,6 +61,8 @@ class Kind(ABC):
     # What it takes of `Given`, and how to say so.
     takes: ClassVar[tuple[str, ...]]
     usage: ClassVar[str]
+    # GenAI's class for the settings of a call.
+    config: ClassVar[str | None] = None
     # The IR that gives tokens, if any does.
     decoder: ClassVar[str | None] = None
     # Whether rounding grows from pass to pass without bound, so that results are held to no limit.
@@ -66,9 +71,16 @@ class Kind(ABC):
     def ask(self, given: Given) -> list[Call]:
         """Return the calls that a user means."""
         flags = {"prompts": "-p", "images": "--image", "audio": "--audio", "documents": "--document"}
-        has = {name: value is not None and (name == "audio" or len(value)) for name, value in vars(given).items()}
+        has = {name: given.audio is not None if name == "audio" else len(getattr(given, name)) for name in flags}
         if extra := [flag for name, flag in flags.items() if has[name] and name not in self.takes]:
             raise OvdebugError(f"This model is for {self.pipeline}, which takes no {extra[0]}. {self.usage}")
+        if given.settings and self.config is None:
+            raise OvdebugError(f"A call of {self.pipeline} takes no {next(iter(given.settings))}. Use --property.")
+        if self.decoder is None and (given.steps or not given.chat_template):
+            raise OvdebugError(f"{self.pipeline} generates no tokens. Leave -n and --no-chat-template out.")
+        if self.pipeline != VISION_LANGUAGE and not all(isinstance(one, str) for one in given.prompts):
+            raise OvdebugError(f"{self.pipeline} takes no conversation. {self.usage}")
+        given = replace(given, settings=Describer()(check_generation(given.settings, self.config or "")))
         if not (calls := self._ask(given)):
             raise OvdebugError(f"This model is for {self.pipeline}. {self.usage}")
         return calls
@@ -87,6 +99,10 @@ class Kind(ABC):
     def plain_setup(self, setup: Setup) -> Setup:
         """Return it without what only shapes a batch."""
         return setup
+
+    def paddings(self, setup: Setup) -> list[dict[str, Any]]:
+        """Return changes of properties that pad a batch in another way."""
+        return []
 
     def requests(self, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> list[Call]:
         """Return a request for each call that gives a result. `outcomes` has one for each of those."""
@@ -114,8 +130,8 @@ class Kind(ABC):
         return building.construct(getattr(genai, self.pipeline), self.pipeline, device, folder, properties)
 
     @abstractmethod
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: dict[str, Any]) -> Outcome:
-        """Make a call that gives a result. `state` lasts as long as the pipeline."""
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
+        """Make a call that gives a result."""
 
     @abstractmethod
     def captured(self, call: Call, result: Any) -> Outcome:

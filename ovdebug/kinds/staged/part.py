@@ -49,7 +49,11 @@ class Episode:
 
     def gap(self, outputs: Sequence[np.ndarray], against: Sequence[np.ndarray | None] | None = None) -> Gap:
         expected = self.expected if against is None else against
-        return Gap.of_logits(outputs, [x for x in expected if x is not None]) if self.stepwise else Gap.of_outputs(outputs, expected)
+        return (
+            Gap.of_logits(outputs, [x for x in expected if x is not None])
+            if self.stepwise
+            else Gap.of_outputs(outputs, expected)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +66,9 @@ class PartExample(Episode):
         """Return an episode with an IR on the CPU at full precision as its reference."""
         arguments = Setup(episode.probe_kind, model, "CPU", FULL_PRECISION), episode.passes
         folder = lab.folder_for(arguments)
-        outputs = lab.compute("Recording its layers on the CPU at full precision", record_layers, *arguments, str(folder))
+        outputs = lab.compute(
+            "Recording its layers on the CPU at full precision", record_layers, *arguments, str(folder)
+        )
         return cls(episode.passes, [*outputs], episode.stepwise, Trace(folder))
 
     @property
@@ -97,7 +103,9 @@ def run_untouched(
 
 def record_layers(bench: Bench, setup: Setup, passes: list[ForwardPass], folder: str) -> list[np.ndarray]:
     probe = open_probe(bench, setup)
-    run = Run("infer", 0, setup.model, setup.device, weights=narrowest_weights(probe.graph), properties=probe.properties)
+    run = Run(
+        "infer", 0, setup.model, setup.device, weights=narrowest_weights(probe.graph), properties=probe.properties
+    )
     shutil.rmtree(folder, ignore_errors=True)
     with record(Path(folder)) as hook:
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ovdebug.diagnosis.findings import StepDetail, Trial
+from ovdebug.diagnosis.findings import Exhibit, StageResult, StepDetail, Trial
 from ovdebug.report.html.picture import Picture
 from ovdebug.report.html.profile import Profile
 
@@ -66,3 +66,8 @@ class Page:
     # The layer to show first.
     focus: str | None = None
     picture: Picture | None = None
+    stages: Sequence[StageResult] = ()
+    outcome: str | None = None
+    exhibits: Sequence[Exhibit] = ()
+    # The model that has the layers, of several.
+    layers_of: str | None = None

@@ -33,6 +33,10 @@ def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
         layers=layers,
         steps=range(len(layers[0].accumulated) if layers else 0),
         focus=next(focus, None),
+        stages=result.stages,
+        outcome=result.outcome,
+        exhibits=result.exhibits,
+        layers_of=result.layers_of,
     )
 
 

@@ -5,6 +5,7 @@ from functools import cache
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ovdebug.report.html.exhibits import views
 from ovdebug.text import counted, visible
 
 # The KL, in nats, at which a token's colour gets one shade deeper.
@@ -22,7 +23,7 @@ def templates() -> Environment:
         # Escaping stops markup, but not a character that hides text or reverses its order.
         finalize=lambda value: visible(value, keep="\n\t") if type(value) is str else value,
     )
-    environment.filters.update(figure=figure, shade=shade, counted=counted)
+    environment.filters.update(figure=figure, shade=shade, counted=counted, views=views)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
 

@@ -42,6 +42,7 @@ class Ends:
         self.passes: list[Pass] = []
         self.given: dict[tuple[str, int], Pass] = {}
         self._export = export
+        self._only: str | None = None
         self._graphs = {part_name(xml): Graph.read(xml) for xml in export.irs}
         self._boards = {name: Switchboard() for name in self._graphs}
 
@@ -74,8 +75,22 @@ class Ends:
                 if (error := board.take_error()) is not None:
                     raise error
 
+    @contextmanager
+    def only(self, model: str) -> Iterator[None]:
+        """Neither note nor change the passes of the other models."""
+        self._only = model
+        try:
+            yield
+        finally:
+            self._only = None
+
     def _listener(self, model: str) -> Callable[[int, list[np.ndarray]], dict[int, np.ndarray]]:
-        return lambda tap, arrays: self._on_output(model, tap - 1, *arrays) if tap else self._on_inputs(model, arrays)
+        def listen(tap: int, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
+            if self._only not in (None, model):
+                return {}
+            return self._on_output(model, tap - 1, *arrays) if tap else self._on_inputs(model, arrays)
+
+        return listen
 
     def _on_inputs(self, model: str, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
         graph, earlier, inputs = self._graphs[model], of_model(self.passes, model), {}

@@ -118,6 +118,10 @@ class TappedSession:
             returned=None,
             scores=None,
         )
+        self.begin()
+
+    def begin(self) -> None:
+        """Count steps anew."""
         for model in self._models:
             model.begin(self.run)
 
