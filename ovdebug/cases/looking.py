@@ -32,7 +32,7 @@ class Looking:
             # The script's results are to stay as they are, so the cache stays on where GenAI has it on.
             caching = kind in building.TWO_BACKENDS and "scheduler_config" not in given.properties
             export = find_export(Path(given.model))
-            session = new_session(export, device, given.properties, self.taps, self.hooks, caching)
+            session = new_session(kind, export, device, given.properties, self.taps, self.hooks, caching)
             session.build(partial(building.construct, initialise, kind, device), kind, given.properties)
         except OvdebugError as error:
             print(visible(f"ovdebug: this {kind} is not tapped. {error}"), file=sys.stderr)

@@ -1,16 +1,16 @@
 """`ovdebug debug`."""
 
-from typing import Annotated
-
-import typer
-
 from ovdebug.cli import options
+from ovdebug.errors import OvdebugError
 from ovdebug.report.console import progress
 
 
 def debug(
     model: options.Model,
-    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to answer.")],
+    prompt: options.Prompt = None,
+    images: options.Images = None,
+    audio: options.Audio = None,
+    generation: options.Generation = None,
     reference: options.Reference = None,
     max_new_tokens: options.MaxNewTokens = 32,
     chat_template: options.ChatTemplate = True,
@@ -30,11 +30,19 @@ def debug(
     from ovdebug.models.exports import find_export
     from ovdebug.runners.prompts import check_prompt
 
-    check_prompt(prompt)
+    if prompt is None and audio is None:
+        raise OvdebugError("Give a prompt with -p, or a sound with --audio.")
+    if prompt is not None:
+        check_prompt(prompt)
+    opening = {"prompt": prompt, "chat_template": chat_template, "images": images, "audio": audio}
+    opening["generation"] = options.parse_generation(generation, None)
     settings = options.parse_properties(properties) | {"portable": portable, "emulate": emulate}
     with progress() as doing:
         export = find_export(model, weights, doing)
-        against = Reference(reference or export.hub_id or export, rtol, atol)
+        if len(export.irs) > 1:
+            against = Reference(reference or export, rtol, atol, opening)
+        else:
+            against = Reference(reference or export.hub_id or export, rtol, atol)
         doing(f"Compiling for {device}")
-        timeline = Timeline(export, device, settings, prompt, chat_template)
+        timeline = Timeline(export, device, settings, opening)
     converse(Commands(timeline, against, max_new_tokens))

@@ -27,6 +27,7 @@ Weights = Annotated[
     str | None,
     typer.Option(metavar="FORMAT", help="How to export a Hugging Face id: fp32 (default), fp16, int8, int4."),
 ]
+Prompt = Annotated[str | None, typer.Option("--prompt", "-p", help="The text to answer.")]
 Reference = Annotated[
     str | None,
     typer.Option(

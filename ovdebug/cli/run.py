@@ -27,8 +27,16 @@ _INTERRUPTED = (128 + signal.SIGINT, -signal.SIGINT, -signal.SIGTERM)
 
 def run(
     model: options.Model,
-    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help="The text to answer.")] = None,
-    max_new_tokens: options.MaxNewTokens = 32,
+    prompt: options.Prompt = None,
+    images: options.Images = None,
+    audio: options.Audio = None,
+    documents: options.Documents = None,
+    generation: options.Generation = None,
+    seed: options.Seed = None,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option("--max-new-tokens", "-n", min=1, help="How many tokens at most. Default: 32, or a whole sound's."),
+    ] = None,
     chat_template: options.ChatTemplate = True,
     device: options.Device = "CPU",
     weights: options.Weights = None,
@@ -72,14 +80,16 @@ def run(
     python: options.Python = None,
     as_json: options.Json = False,
 ) -> None:
-    """Generate step by step, or run any IR once on input files."""
+    """Generate step by step, run any of GenAI's pipelines, or run any IR once on input files."""
     if release is not None or python is not None:
         _run_elsewhere(model, weights, release, python, not inputs, transformers)
+    from ovdebug.cli import staged
     from ovdebug.graph.ir import Graph
+    from ovdebug.kinds.staged.data import Given
     from ovdebug.report.printers import MismatchPrinter, SetupPrinter, StepPrinter
     from ovdebug.runners.generation import Generation, generate
     from ovdebug.runners.inputs import read_inputs
-    from ovdebug.runners.prompts import check_prompt, encode_prompt
+    from ovdebug.runners.prompts import STEPS, check_prompt, encode_prompt
     from ovdebug.runners.references import layers_held
     from ovdebug.runners.sizes import estimate_trace
     from ovdebug.traces import hooks as stock
@@ -89,8 +99,16 @@ def run(
     from ovdebug.traces.recorder import record as recording
 
     pipeline = pipeline or bool(backend) or prefix_caching or verify
+    arguments, limit = options.parse_generation(generation, seed), max_new_tokens or STEPS
+    prompts = [] if prompt is None else [prompt]
+    given = Given(prompts, images or (), audio, documents or (), arguments, max_new_tokens, chat_template)
+    has_more = bool(images or audio or documents or arguments)
     for wrong, message in (
-        ((prompt is None) == (not inputs), "Give either a prompt with -p, or inputs with --input NAME=FILE."),
+        (
+            bool(prompts or has_more) == bool(inputs),
+            "Give either a prompt with -p, or inputs with --input NAME=FILE. Whisper takes --audio.",
+        ),
+        (transformers and has_more, "--transformers runs a text model. `diagnose` runs the source of any other."),
         (
             {"adapters", "draft_model"} & {*options.parse_pairs(properties, "--property")},
             "`run` takes no adapters and no draft model. Use `diagnose`, or `capture` with --tap.",
@@ -121,15 +139,18 @@ def run(
         if preview or (tap and not (record or check or save)):
             hooks.append(stock.PrintHook(None if preview else tap, values=preview))
         subject = model if transformers else _export(model, weights)
-        graph = Graph.read(subject.xml) if not isinstance(subject, str) and (inputs or record) else None
+        call = None if isinstance(subject, str) or inputs else staged.call_of(subject, given, has_more)
+        graph = Graph.read(subject.xml) if not (isinstance(subject, str) or call) and (inputs or record) else None
         feed = read_inputs(graph, options.parse_pairs(inputs, "--input"), fit, pad) if graph and inputs else {}  # type: ignore[arg-type]
         if check:
-            if graph and inputs:
+            if call:
+                reference, taps = call.reference(stack, check, taps, settings)
+            elif graph and inputs:
                 reference = _reference(stack, check, taps, "infer", inputs=feed, outputs=list(graph.outputs))
             else:
-                asked = {"inputs": prompt, "max_new_tokens": max_new_tokens, "apply_chat_template": chat_template}
+                asked = {"inputs": prompt, "max_new_tokens": limit, "apply_chat_template": chat_template}
                 reference = _reference(stack, check, taps or EVERY_LAYER, "generate", **asked)
-            assigned = assign and (tap or (True if inputs else "logits"))
+            assigned = assign and (tap or (True if inputs else call.outputs if call else "logits"))
             names, report = options.parse_name_map(name_map), MismatchPrinter()
             checker = CheckHook(
                 reference, assign=assigned, rtol=rtol, atol=atol, names=names, report=report, partial=partial
@@ -138,7 +159,7 @@ def run(
             if not taps and isinstance(subject, str):
                 held = reference.entries(reference.steps[0]).values()
                 taps = [x.name for x in held if x.kind in ("layer", "state") and reference.recorded]
-            elif not taps and not isinstance(subject, str):
+            elif not (taps or call or isinstance(subject, str)):
                 taps = layers_held(graph or Graph.read(subject.xml), reference, names)
         if save:
             hooks.append(stock.SaveHook(save, overwrite=overwrite))
@@ -149,15 +170,17 @@ def run(
         if stop_on_nan:
             hooks.append(stock.StopOnNan())
         try:
-            if prompt is None:
+            if call:
+                fine = call.show(device, taps, hooks, settings, document, top, as_json)
+            elif prompt is None:
                 fine = _run_once(subject, feed, device, taps, hooks, settings, document)
             else:
                 printer = StepPrinter(document, top, as_json)
-                job = Generation(prompt, max_new_tokens, chat_template, taps, hooks, printer, progress)
+                job = Generation(prompt, limit, chat_template, taps, hooks, printer, progress)
                 if record and graph and not statistics_only and not isinstance(subject, str):
                     length = len(encode_prompt(subject.tokenizer, prompt, chat_template))
-                    say(estimate_trace(graph, taps, length, max_new_tokens, kept).checked(record))
-                fine = printer.conclude(*generate(job, subject, device, settings, pipeline), max_new_tokens)
+                    say(estimate_trace(graph, taps, length, limit, kept).checked(record))
+                fine = printer.conclude(*generate(job, subject, device, settings, pipeline), limit)
         except stock.NonFiniteError as error:
             fine, document["stopped"] = False, str(error)
             show_text(f"!! {error}")

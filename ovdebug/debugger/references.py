@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ovdebug.checks.comparison import Comparison
 from ovdebug.checks.judge import Judge, is_logits, last_token_alike
@@ -35,8 +36,21 @@ class Compared:
 class Reference:
     """Gives the reference's tensors for the step that the model is at. A model is loaded when first needed."""
 
-    def __init__(self, given: references.Reference | str, rtol: float | None, atol: float | None) -> None:
+    def __init__(
+        self,
+        given: references.Reference | str,
+        rtol: float | None,
+        atol: float | None,
+        opening: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`opening` has the arguments of a stepper's `start`, for a model that needs more than the prompt's ids."""
         self._reference, self._rtol, self._atol = references.resolve_reference(given), rtol, atol
+        self._opening = opening
+        if opening and isinstance(self._reference, references.Source):
+            raise OvdebugError(
+                "With pictures or sound, the debugger's reference is an export or a trace. "
+                f"`ovdebug diagnose --reference {given}` compares with the source."
+            )
         self._trace = self._reference if isinstance(self._reference, Trace) else None
         self._stepper: Stepper | SourceStepper | None = None
         self._events: dict[str, Event] = {}
@@ -77,7 +91,9 @@ class Reference:
                 self._stepper = open_reference(self._reference, EVERY_LAYER, self._keep)
         # Ctrl-C can stop the stepper anywhere, so after one it starts afresh.
         if not self._whole:
-            self._stepper.start(fed[0])
+            self._stepper.start(**self._opening or {"prompt": fed[0]})
+        if self._stepper.prompt_ids != fed[0] and self._opening:
+            raise OvdebugError(f"Nothing was compared: {self.name} makes another prompt of this input. Use `diagnose`.")
         self._whole, self._wanted, self._events = False, (len(fed) - 1, actual), {}
         for _ in follow(self._stepper, fed[0], [*(ids[0] for ids in fed[1:]), None]):
             pass

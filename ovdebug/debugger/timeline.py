@@ -25,11 +25,11 @@ _INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 
 class Timeline:
-    """A stepper with every module tapped. `fed` holds the ids that each step was given."""
+    """A stepper with every module tapped. `opening` has the arguments of its `start`, and `fed` each step's ids."""
 
-    def __init__(self, export: Export, device: str, settings: dict[str, Any], prompt: str, chat_template: bool) -> None:
+    def __init__(self, export: Export, device: str, settings: dict[str, Any], opening: dict[str, Any]) -> None:
         self.stepper = Stepper(export, device, taps=EVERY_LAYER, hooks=self._see, **settings)
-        self.stepper.start(prompt, chat_template=chat_template)
+        self.stepper.start(**opening)
         self.names = [*_INPUTS, *self.stepper.layers, "logits"]
         self.fed: list[list[int]] = []
         # Where the latest pass first had a NaN or an Inf.
@@ -127,6 +127,8 @@ class Timeline:
             event.assign(values)
         if event.name == "input_ids":
             self._ids = event.array[0].tolist()
+        elif event.name == "inputs_embeds":
+            self._ids = list(event.token_ids or ())
         self._seen.append(event.name)
         self._bytes += event.array.nbytes
         if self._bytes <= KEPT_BYTES or event.kind != "layer" or event.name in self._wanted:

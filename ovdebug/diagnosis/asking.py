@@ -14,6 +14,7 @@ from ovdebug.files import StrPath, check_new_folder
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import TEXT
 from ovdebug.releases.release import Release
+from ovdebug.runners.media import listed
 from ovdebug.traces.layout import is_trace
 from ovdebug.traces.trace import Trace
 
@@ -60,7 +61,7 @@ class Asking:
         if isinstance(self.prompt, Iterable) and not isinstance(self.prompt, str):
             self.prompt = list(self.prompt)
         model, given = self.model, (self.system is not None, self.messages is not None, not self.chat_template)
-        self.images, self.documents = (_listed(one) for one in (self.images, self.documents))
+        self.images, self.documents = (listed(one) for one in (self.images, self.documents))
         asks = any((self.prompt, self.batch, self.sweep, self.generation, self._has_media, *given))
         if (self.max_new_tokens is not None and self.max_new_tokens < 1) or any(length < 1 for length in self.sweep):
             raise OvdebugError("max_new_tokens and the lengths of a sweep must be 1 or more.")
@@ -138,8 +139,3 @@ class Asking:
             raise OvdebugError(f"{self.model} is a model for text alone. Leave --image, --audio and --document out.")
         else:
             job.of_prompts(setup, prompts, self.batch, job.settings(self.generation, self.chat_template), self.sweep)
-
-
-def _listed(given: Any) -> list[Any]:
-    """A text, a path or a picture may be given alone."""
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]

@@ -57,14 +57,13 @@ class _Texts(Kind):
         sides = [{"padding_side": side} for side in ("right", "left") if side != setup.properties.get("padding_side")]
         return sides + [{key: None} for key in ("pad_to_max_length", "batch_size") if key in setup.properties]
 
-    def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
+    def for_genai(self, properties: dict[str, Any]) -> dict[str, Any]:
         config = getattr(genai, self.pipeline).Config()
         for key, value in properties.items():
             if key in self._defaults:
                 pooling = genai.TextEmbeddingPipeline.PoolingType.__members__
                 setattr(config, key, pooling[value] if key == "pooling_type" else value)
-        others = {key: value for key, value in properties.items() if key not in self._defaults}
-        return super().construct(folder, device, others | {"config": config})
+        return {key: value for key, value in properties.items() if key not in self._defaults} | {"config": config}
 
     def alone(self, request: Call) -> list[Call]:
         return [request.changed(texts=[text]) for text in request.arguments["texts"]]
@@ -163,7 +162,7 @@ class Embedding(_Texts):
     def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
         sizes = [np.linalg.norm(side, axis=1).clip(1e-30) for side in (ours, theirs)]
         cosine, ratio = (np.vecdot(ours, theirs) / sizes[0] / sizes[1]).min(), (sizes[0] / sizes[1])[0]
-        length = f", at {ratio:.3g} times the length" * (abs(ratio - 1) > 0.01)
+        length = f", at {ratio:.3g} times the length" * bool(abs(ratio - 1) > 0.01)
         return f"off by {distance:.2g} (relative L2), with a cosine of {cosine:.4g}{length}"
 
 

@@ -12,6 +12,7 @@ from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Sus
 from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, in_force
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import SPEECH
+from ovdebug.runners.fronts import in_genai_form
 from ovdebug.runners.media import SAMPLE_RATE, as_sound
 from ovdebug.runners.pipelines.ends import Pass, of_model
 from ovdebug.runners.pipelines.replies import TokenCollector
@@ -21,15 +22,8 @@ from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
 _ENCODER, _DECODER, _GENERATION = "encoder_model", "decoder_model", "generation_config.json"
 _FEATURES = ("feature_size", "sampling_rate", "hop_length", "n_fft", "chunk_length", "n_samples", "nb_max_frames")
 _TOKENS = (
-    *(
-        "decoder_start_token_id",
-        "eos_token_id",
-        "no_timestamps_token_id",
-        "is_multilingual",
-        "lang_to_id",
-        "task_to_id",
-    ),
-    *("suppress_tokens", "begin_suppress_tokens", "max_initial_timestamp_index"),
+    *("decoder_start_token_id", "eos_token_id", "no_timestamps_token_id", "is_multilingual", "lang_to_id"),
+    *("task_to_id", "suppress_tokens", "begin_suppress_tokens", "max_initial_timestamp_index"),
 )
 # transformers puts these before other windows than GenAI does, or has no such thing.
 _UNFOLLOWED = ("initial_prompt", "hotwords", "word_timestamps")
@@ -50,9 +44,7 @@ class Speech(Kind):
     )
 
     def _ask(self, given: Given) -> list[Call]:
-        settings = given.settings | ({"max_new_tokens": given.steps} if given.steps else {})
-        if isinstance(language := settings.get("language"), str) and not language.startswith("<|"):
-            settings["language"] = f"<|{language}|>"
+        settings = in_genai_form(given.settings) | ({"max_new_tokens": given.steps} if given.steps else {})
         return [] if given.audio is None else [Call("generate", {"samples": as_sound(given.audio), **settings})]
 
     def named(self, call: Call) -> Call:

@@ -7,6 +7,7 @@ EMBEDDING, RERANK, IMAGE = "TextEmbeddingPipeline", "TextRerankPipeline", "Text2
 # Those whose work has several stages around their IRs.
 STAGED = (VISION_LANGUAGE, SPEECH, EMBEDDING, RERANK, IMAGE)
 LANGUAGE_IR, DECODER_IR = "openvino_language_model.xml", "openvino_decoder_model.xml"
+EMBEDDINGS_IR = "openvino_text_embeddings_model.xml"
 
 
 def pipeline_of(export: Export, has_documents: bool = False) -> str:

@@ -16,6 +16,7 @@ from ovdebug.runners.pytorch.language import Transformers
 from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.step import Step, added_text
 from ovdebug.runners.stepper import Stepper
+from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.event import Event, Hook, Run
 
@@ -59,7 +60,7 @@ def _with_stepper(job: Generation, export: Export, device: str, options: dict[st
 def _with_pipeline(
     job: Generation, export: Export, device: str, options: dict[str, Any]
 ) -> tuple[Run, TapCheck | None]:
-    steps = _StepMaker(Vocabulary.of(export.tokenizer), job.on_step)
+    steps = StepMaker(Vocabulary.of(export.tokenizer), job.on_step)
     hooks = [steps.before, *job.hooks, steps.after]
     with open_pipeline(genai.LLMPipeline, export, device, taps=job.taps, hooks=hooks, **options) as pipe:
         # Beam search takes no streamer. Otherwise it tells the last token, which is never fed.
@@ -76,7 +77,7 @@ def _with_transformers(job: Generation, source: str) -> Run:
     with job.waiting() as doing:
         doing(f"Loading {source} with transformers")
         model = Transformers(source)
-    steps = _StepMaker(model.vocabulary(), job.on_step)
+    steps = StepMaker(model.vocabulary(), job.on_step)
     hooks = [steps.before, *job.hooks, steps.after]
     stepper = SourceStepper(model, job.taps, hooks).start(job.prompt, chat_template=job.chat_template)
     for _ in stepper.generate(job.max_new_tokens):
@@ -85,7 +86,7 @@ def _with_transformers(job: Generation, source: str) -> Run:
     return stepper.run
 
 
-class _StepMaker:
+class StepMaker:
     """Makes steps of another loop's events. A step's token is known only when the next step feeds it."""
 
     def __init__(self, vocabulary: Vocabulary, on_step: Callable[[Step], None]) -> None:
@@ -94,8 +95,12 @@ class _StepMaker:
         self._tokens: list[int] = []
 
     def before(self, event: Event) -> None:
-        if event.step and event.token_ids and event.rows.beam is None:
+        if not event.token_ids or event.rows.beam is not None:
+            return
+        if event.step:
             self._show(event.token_ids[0], event.run)
+        else:  # Whisper begins another window.
+            self.finish(event.run)
 
     def after(self, event: Event) -> None:
         if event.name == "logits" and event.rows.beam is None:
@@ -104,6 +109,13 @@ class _StepMaker:
     def catch_up(self, run: Run) -> None:
         if self._waiting and run.sequences and len(tokens := run.sequences[0].tokens) > self._waiting[0]:
             self._show(tokens[self._waiting[0]], run)
+
+    def finish(self, run: Run) -> None:
+        """Show the last step, whose token is never fed. Where the run does not tell that, it has the likeliest."""
+        if self._waiting:
+            index, logits = self._waiting
+            tokens = run.sequences[-1].tokens[index:] if run.sequences else []
+            self._show(tokens[0] if tokens else best_token(logits), run)
 
     def _show(self, token: int, run: Run) -> None:
         if self._waiting:

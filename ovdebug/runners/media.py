@@ -17,6 +17,11 @@ MOST_PIXELS, MOST_SECONDS = 64_000_000, 3600
 _FEWEST_SAMPLES = 400
 
 
+def listed(given: Any) -> list[Any]:
+    """A text, a path or a picture may be given alone."""
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
 def as_image(given: Any) -> np.ndarray:
     """Return a file, an array or a tensor as u8 [height, width, 3]."""
     if isinstance(given, str | os.PathLike):

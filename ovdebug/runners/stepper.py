@@ -1,6 +1,6 @@
 """Generation, one token at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from operator import index as as_index
@@ -12,7 +12,7 @@ from ovdebug.checks.judge import is_whole_state
 from ovdebug.errors import OvdebugError, TapWarning
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph
-from ovdebug.graph.language import require_language_model
+from ovdebug.graph.language import fed_length, require_language_model
 from ovdebug.graph.layers import Point, choose, find_layers, group
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
@@ -20,6 +20,8 @@ from ovdebug.runners import static
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, has_taps, is_npu, under_emulation
 from ovdebug.runners.emitter import Emitter
+from ovdebug.runners.fronts import front_of
+from ovdebug.runners.media import listed
 from ovdebug.runners.paged import NoPagedForm, PagedDecoder
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import check_prompt, encode_prompt, non_greedy, settings_text
@@ -80,8 +82,11 @@ class Stepper:
         if refused := [key for key in ("adapters", "draft_model") if key in properties]:
             raise OvdebugError(f"The stepper takes no {refused[0]}. Use open_pipeline.")
         self.export = find_export(model, weights)
-        graph = Graph.read(self.export.xml)
-        require_language_model(graph)
+        if (front := front_of(self.export, self.device, properties)) and backend == "PA":
+            raise OvdebugError(f"The stepper runs a {front.kind} with SDPA only. Use open_pipeline, or `ovdebug run`.")
+        self._front, graph = front, Graph.read(front.xml if front else self.export.xml)
+        if not (front and graph.is_stateful):
+            require_language_model(graph)
         self.tokenizer = self.export.tokenizer
         self.vocabulary = Vocabulary.of(self.tokenizer)
         self.config = self.export.generation_config()
@@ -109,6 +114,7 @@ class Stepper:
         self.run.generation = {"stop_token_ids": sorted(self.stop_token_ids)}
         if is_static:
             self._emitter.warn(static.NOTE)
+        self.run.notes += [front.note] if front else []
         stop_strings = {"stop_strings": sorted(self.config.stop_strings)} if self.config.stop_strings else {}
         if settings := non_greedy(self.config) | stop_strings:
             self._emitter.warn(
@@ -150,13 +156,30 @@ class Stepper:
         """Whether the last token was a stop token. Stepping on is allowed."""
         return bool(self.steps) and self.steps[-1].is_stop
 
-    def start(self, prompt: Any, *, chat_template: bool | None = None) -> Self:
-        """Begin with a text, which gets the chat template as in GenAI, or with ids, which are fed as they are."""
+    def start(
+        self,
+        prompt: Any = None,
+        *,
+        chat_template: bool | None = None,
+        images: Any = (),
+        audio: Any = None,
+        generation: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Begin with a text, which gets the chat template as in GenAI, or with ids, which are fed as they are.
+
+        A vision-language model also takes `images`, and Whisper takes `audio` alone, as files or as arrays. For those
+        two, `generation` has the arguments of `generate` that shape the prompt, such as Whisper's language.
+        """
         self._require_idle()
-        if isinstance(prompt, str | Chat):
+        templated = self.config.apply_chat_template if chat_template is None else chat_template
+        if self._front:
+            self._front.start(prompt, listed(images), audio, {"apply_chat_template": templated, **(generation or {})})
+            ids = self._front.ids
+        elif prompt is None or listed(images) or audio is not None or generation:
+            raise OvdebugError(f"{self.export.name} is a model for text alone. Give it a prompt and nothing else.")
+        elif isinstance(prompt, str | Chat):
             if isinstance(prompt, str):
                 check_prompt(prompt)
-            templated = self.config.apply_chat_template if chat_template is None else chat_template
             ids = encode_prompt(self.tokenizer, prompt, templated)
         else:
             ids = [self._checked(token_id) for token_id in token_ids(prompt)]
@@ -184,7 +207,8 @@ class Stepper:
             fed, logits = self._forward()
         finally:
             self._busy = False
-        token = best_token(logits) if forced is None else forced
+        best = self._front.best(logits, len(self.steps)) if self._front else best_token(logits)
+        token = best if forced is None else forced
         is_stop = token in self.stop_token_ids and not self.config.ignore_eos
         text = added_text(self.vocabulary, self._sequence.tokens, token)
         step = Step(len(self.steps), token, text, logits, force is not None, is_stop, self.vocabulary)
@@ -257,14 +281,15 @@ class Stepper:
         emitter, start = self._emitter, self._decoder.length
         emitter.step, emitter.assigned = len(self.steps), False
         ids = self._sequence.tokens[-1:] or self._sequence.prompt_ids
-        feed = self._decoder.feed(ids)
-        if (limit := self.export.context_length) and start + len(ids) > limit:
+        feed = self._front.feed(ids[0] if self.steps else None, start) if self._front else self._decoder.feed(ids)
+        end = start + fed_length(feed)
+        if (limit := self.export.context_length) and end > limit:
             emitter.warn(f"The sequence is longer than the {limit} positions that the model was made for.")
-        rows = Rows(0, tuple(range(start, start + len(ids))), tuple(ids))
+        rows = Rows(0, tuple(range(start, end)), tuple(ids))
         for name, values in feed.items():
             if (changed := emitter.send("input", name, values, rows)) is not None:
                 feed[name] = changed
-                rows = replace(rows, token_ids=tuple(feed["input_ids"][0].tolist()))
+                rows = replace(rows, token_ids=tuple(changed[0].tolist())) if name == "input_ids" else rows
 
         fed, replays = _Pass(feed, {}, {}), not self._decoder.can_truncate
 
@@ -283,7 +308,7 @@ class Stepper:
             emitter.report_silent(self._points)
         if emitter.assigned and self._assigned_at is None:
             self._assigned_at = len(self.steps)
-        last = Rows(0, (start + len(ids) - 1,), (rows.token_ids or ())[-1:])
+        last = Rows(0, (end - 1,), (rows.token_ids or ())[-1:])
         changed = emitter.send("output", "logits", logits, last, ends_step=True)
         return fed, (logits if changed is None else changed)[0, 0]
 
@@ -300,7 +325,7 @@ class Stepper:
             self._assigned_at = None
         unedited = self._assigned_at is None
         if decoder.truncates_exactly or (decoder.can_truncate and not (unedited and steps <= _REPLAY_LIMIT)):
-            decoder.truncate(sum(fed.feed["input_ids"].shape[1] for fed in self._fed))
+            decoder.truncate(sum(fed_length(fed.feed) for fed in self._fed))
         else:
             decoder.truncate(0)
             for fed in self._fed:

@@ -60,7 +60,7 @@ def reply_ids(output):
 def debugger(capsys):
     def start(variant="fp32", reference=None, limit=8, **settings):
         export = find_export(tiny("llama", variant))
-        line = timeline.Timeline(export, "CPU", FULL_PRECISION | settings, PROMPT, chat_template=False)
+        line = timeline.Timeline(export, "CPU", FULL_PRECISION | settings, {"prompt": PROMPT, "chat_template": False})
         commands = Commands(line, Reference(str(reference or tiny()), None, None), limit)
 
         def run(*lines):

@@ -82,8 +82,8 @@ class StagedDiagnoser:
         if self.checked > len(deep):
             numbers = listing([subject.number(index) for index in deep])
             self.unchecked.append(
-                f"Only call {numbers} was followed stage by stage. The others were compared with the plainest pipeline. "
-                "--call N follows one."
+                f"Only call {numbers} was followed stage by stage. The others were compared with the plainest "
+                "pipeline. --call N follows one."
             )
         self.results += [replace(self.blank, findings=(one,), call=one.call) for one in ask_of_the_end(subject)]
         self._note_the_replay(rung, wanted[: self.checked])

@@ -14,12 +14,12 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup
 from ovdebug.graph.ir import Graph
-from ovdebug.kinds.staged.data import Flow, episodes, largest
+from ovdebug.kinds.staged.data import Flow, largest
 from ovdebug.kinds.staged.part import Episode, PartExample, run_untouched
 from ovdebug.models.exports import Export, find_export, part_name
 from ovdebug.models.references import Reference, Source
 from ovdebug.runners.devices import PIPELINE_PROPERTIES, is_npu
-from ovdebug.runners.pipelines.ends import of_model
+from ovdebug.runners.pipelines.ends import episodes, of_model
 from ovdebug.text import listing
 from ovdebug.traces.event import Run
 from ovdebug.traces.trace import Trace

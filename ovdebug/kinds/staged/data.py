@@ -7,7 +7,6 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ovdebug.graph.language import fed_length
 from ovdebug.runners.pipelines.ends import Pass
 
 
@@ -83,18 +82,6 @@ class Expected:
     lacking: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
-
-
-def episodes(passes: Sequence[Pass], stateful: bool) -> list[list[Pass]]:
-    """Group one model's passes by the sequence that they add to. Whisper starts anew with its first token."""
-    found: list[list[Pass]] = []
-    for one in passes:
-        ids, first = (side.inputs.get("input_ids") for side in (one, passes[0]))
-        restarts = ids is not None and first is not None and ids[0, 0] == first[0, 0]
-        if not (stateful and found) or restarts or fed_length(one.inputs) > 1:
-            found.append([])
-        found[-1].append(one)
-    return found
 
 
 def largest(found: Sequence[Sequence[Pass]]) -> int:

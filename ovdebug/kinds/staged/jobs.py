@@ -18,14 +18,14 @@ from ovdebug.graph.ir import Graph
 from ovdebug.graph.originals import Originals
 from ovdebug.graph.weight_check import WeightVerdict, compare_weights
 from ovdebug.graph.weights import narrowest_weights
-from ovdebug.kinds.staged.data import Expected, Flow, Outcome, State, episodes, largest
+from ovdebug.kinds.staged.data import Expected, Flow, Outcome, State, largest
 from ovdebug.kinds.staged.kind import Kind, gives_result
 from ovdebug.kinds.staged.registry import KINDS
 from ovdebug.models.checkpoint import Checkpoint
 from ovdebug.models.exports import part_name
 from ovdebug.runners.devices import predicted_properties
 from ovdebug.runners.pipelines import building
-from ovdebug.runners.pipelines.ends import Ends, Pass, numbered, of_model
+from ovdebug.runners.pipelines.ends import Ends, Pass, episodes, numbered, of_model
 from ovdebug.runners.pipelines.session import TappedSession
 from ovdebug.runners.pytorch.language import first_line
 from ovdebug.traces.event import Run
@@ -82,10 +82,10 @@ def follow(bench: Bench, setup: Setup, request: Call, given: list[Pass], attempt
     """Make a request alone, on the CPU. The values in `given` take the place of the pipeline's own."""
     bench.release()
     kind, revive, ends = KINDS[setup.kind], Reviver(bench.kept), Ends(bench.export(setup.model))
-    with ends.folder() as folder:
-        properties = building.tapped_properties(setup.kind, "SDPA", revive(setup.properties), False)[0]
+    with ExitStack() as stack:
         with _building(setup):
-            pipeline = kind.construct(folder, "CPU", properties)
+            tapped = ends.pipeline(setup.kind, revive(setup.properties), lambda x, y: kind.construct(x, "CPU", dict(y)))
+            pipeline = stack.enter_context(tapped)
         ends.given, flows, done = numbered(given), [], 0
         with ends.listening():
             for outcome in _make(bench, kind, pipeline, kind.alone(request), revive, ends):

@@ -126,8 +126,13 @@ class Kind(ABC):
         """Return a request without the arguments that the source cannot follow."""
         return request.changed(adapters=None)
 
+    def for_genai(self, properties: dict[str, Any]) -> dict[str, Any]:
+        """Return a setup's properties as the pipeline's constructor takes them."""
+        return properties
+
     def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
-        return building.construct(getattr(genai, self.pipeline), self.pipeline, device, folder, properties)
+        native = getattr(genai, self.pipeline)
+        return building.construct(native, self.pipeline, device, folder, self.for_genai(properties))
 
     @abstractmethod
     def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+import openvino as ov
 
 from ovdebug.releases import genai
 from ovdebug.runners.prompts import NEUTRAL, non_greedy
@@ -63,10 +64,10 @@ class LiveCall:
         return LiveCall(self.method, (inputs, *self.args[1:]), kwargs)
 
     def settings(self, pipeline: Any) -> dict[str, Any]:
-        """Return the generation settings in force; none for a pipeline that does not generate."""
+        """Return the generation settings in force; none for a pipeline that gives no tokens."""
         config = next(iter(self.configs), None)
         own: Any = pipeline.get_generation_config() if hasattr(pipeline, "get_generation_config") else None
-        if config is None and own is None:
+        if not hasattr(config or own, "max_new_tokens"):
             return {}
         settings = {key: self.kwargs.get(key, getattr(config or own, key)) for key in _RECORDED}
         stops = self.kwargs.get("stop_token_ids") or (config or own).stop_token_ids or (own and own.stop_token_ids)
@@ -95,10 +96,10 @@ def scores(result: Any) -> list[float] | None:
 
 
 def numbers(result: Any) -> np.ndarray | None:
-    """Return a result that is neither text nor tokens, such as embeddings or scores, as an array."""
+    """Return a result that is neither text nor tokens, such as embeddings, scores or pictures, as an array."""
     if isinstance(result, list) and result and isinstance(result[0], int | float | list | tuple):
         return np.array(result, np.float32)
-    return None
+    return np.array(result.data) if isinstance(result, ov.Tensor) else None
 
 
 def is_streamer(arg: Any) -> bool:

@@ -1,17 +1,21 @@
 """A pipeline with a tap on the inputs and outputs of each of its IRs, which sees and replaces whole tensors."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from ovdebug.graph.inline import Switchboard
 from ovdebug.graph.ir import Graph, Port
+from ovdebug.graph.language import fed_length
 from ovdebug.graph.xml_model import XmlModel
 from ovdebug.models.exports import Export, part_name
+from ovdebug.releases import genai
 from ovdebug.runners.pipelines import building, shadow
 from ovdebug.runners.request import declared
 
@@ -35,6 +39,18 @@ def numbered(passes: Sequence[Pass]) -> dict[tuple[str, int], Pass]:
     return {(one.model, (counts.update([one.model]) or counts[one.model]) - 1): one for one in passes}
 
 
+def episodes(passes: Sequence[Pass], stateful: bool) -> list[list[Pass]]:
+    """Group one model's passes by the sequence that they add to. Whisper starts anew with its first token."""
+    found: list[list[Pass]] = []
+    for one in passes:
+        ids, first = (side.inputs.get("input_ids") for side in (one, passes[0]))
+        restarts = ids is not None and first is not None and ids[0, 0] == first[0, 0]
+        if not (stateful and found) or restarts or fed_length(one.inputs) > 1:
+            found.append([])
+        found[-1].append(one)
+    return found
+
+
 class Ends:
     """`passes` grows as the pipeline runs. What `given` has for a pass takes the place of values of the same shape."""
 
@@ -47,19 +63,23 @@ class Ends:
         self._boards = {name: Switchboard() for name in self._graphs}
 
     @contextmanager
-    def folder(self) -> Iterator[Path]:
-        """Yield the folder to build the pipeline from, on the CPU."""
+    def pipeline(
+        self, kind: str, properties: Mapping[str, Any], construct: building.Constructor | None = None
+    ) -> Iterator[Any]:
+        """Yield the pipeline, on the CPU and with SDPA."""
+        construct = construct or partial(building.construct, getattr(genai, kind), kind, "CPU")
         building.register_tap()
         twin = shadow.shadow_of(self._export.loadable)
         try:
             for name, graph in self._graphs.items():
                 assert graph.path is not None
                 xml, board = XmlModel(graph.path), self._boards[name]
-                xml.tap([xml.end(Port(graph.inputs[key], 0)) for key in _tapped_inputs(graph)], board.key(0))
+                changed, watched = ([xml.end(Port(graph.inputs[x], 0)) for x in some] for some in _inputs(graph))
+                xml.tap(changed, board.key(0), observed=watched)
                 for number, node in enumerate(graph.outputs.values(), start=1):
                     xml.tap([xml.end(node.inputs[0])], board.key(number))
                 xml.write(twin / graph.path.relative_to(self._export.folder))
-            yield twin
+            yield construct(twin, building.tapped_properties(kind, "SDPA", properties, False)[0])
         finally:
             shadow.remove(twin)
 
@@ -94,7 +114,7 @@ class Ends:
 
     def _on_inputs(self, model: str, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
         graph, earlier, inputs = self._graphs[model], of_model(self.passes, model), {}
-        for name, array in zip(_tapped_inputs(graph), arrays, strict=True):
+        for name, array in zip(chain(*_inputs(graph)), arrays, strict=True):
             values = declared(array, graph.inputs[name].op.get_element_type())
             # A decoder gets the encoder's whole output at every step. One copy serves them all.
             before = earlier[-1].inputs[name] if earlier else None
@@ -119,6 +139,10 @@ class Ends:
         return {0: values}
 
 
-def _tapped_inputs(graph: Graph) -> list[str]:
-    """A tap before `beam_idx` would keep the plugin from fusing attention with its cache."""
-    return [name for name in graph.inputs if name != "beam_idx"]
+def _inputs(graph: Graph) -> tuple[list[str], list[str]]:
+    """Return the inputs that pass through the tap, and those that it only sees.
+
+    The plugin fuses attention with its cache only if `beam_idx` and an encoder's states reach it directly.
+    """
+    watched = [name for name in graph.inputs if name == "encoder_hidden_states" and graph.is_stateful]
+    return [name for name in graph.inputs if name not in ("beam_idx", *watched)], watched

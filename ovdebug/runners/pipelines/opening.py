@@ -7,24 +7,23 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
 from ovdebug.checks.comparison import compare
 from ovdebug.errors import OvdebugError, OvdebugWarning, TapWarning
 from ovdebug.files import StrPath
 from ovdebug.models.exports import Export, find_export
 from ovdebug.runners.devices import check_device, has_taps, under_emulation
 from ovdebug.runners.pipelines import building
-from ovdebug.runners.pipelines.calls import LiveCall, outcome
+from ovdebug.runners.pipelines.calls import LiveCall, numbers, outcome
 from ovdebug.runners.pipelines.replay import ReplaySession
 from ovdebug.runners.pipelines.session import NO_PAGED_ATTENTION, TappedSession
+from ovdebug.runners.pipelines.stages import StagesSession
 from ovdebug.runners.request import check_emulation
 from ovdebug.traces.event import Hook, Run, as_hooks, finish
 from ovdebug.traces.patterns import Patterns, as_patterns
 
 Session = TappedSession | ReplaySession
 
-_WHOLE_CALLS = ("generate", "__call__", "embed", "embed_documents", "embed_query")
+_WHOLE_CALLS = ("generate", "__call__", "embed", "embed_documents", "embed_query", "rerank")
 _PART_CALLS = ("step", "add_request", "start_embed_documents_async", "start_embed_query_async")
 _WAITS = ("wait_embed_documents", "wait_embed_query")
 # The methods that run a model.
@@ -83,16 +82,16 @@ class _Additions:
             self.last_run = session.run
         if self._untapped and call.method in _WHOLE_CALLS and not self.in_chat:
             build, self._untapped = self._untapped, None
-            self._verify(build(), call.with_streamer(None), outcome(result), session.assigned)
+            self._verify(build(), call.with_streamer(None), result, session.assigned)
         return result
 
-    def _verify(self, plain: Any, call: LiveCall, tapped: list[Any], edited: bool) -> None:
+    def _verify(self, plain: Any, call: LiveCall, tapped: Any, edited: bool) -> None:
         if hasattr(plain, "set_generation_config"):
             plain.set_generation_config(self.get_generation_config())  # type: ignore[attr-defined]
-        untapped = outcome(getattr(plain, call.method)(*call.args, **call.kwargs))
-        embeds = call.method.startswith("embed")
-        same = bool(compare(np.float32(tapped), np.float32(untapped))) if embeds else tapped == untapped  # type: ignore[arg-type]
-        self.tap_check = TapCheck(same, tapped, untapped, edited)
+        untapped = getattr(plain, call.method)(*call.args, **call.kwargs)
+        ours, theirs = numbers(tapped), numbers(untapped)
+        same = outcome(tapped) == outcome(untapped) if ours is None else bool(compare(ours, theirs))
+        self.tap_check = TapCheck(same, outcome(tapped), outcome(untapped), edited)
         self.notes.append(str(self.tap_check))
         if not same:
             warnings.warn(str(self.tap_check), OvdebugWarning, stacklevel=4)
@@ -122,7 +121,7 @@ def open_pipeline(
     kind, all_hooks, patterns = building.kind_of(pipeline_class), list(as_hooks(hooks)), as_patterns(taps)
     device, properties = check_device(device, properties), under_emulation(properties, emulate)
     export = find_export(model, weights)
-    session = new_session(export, device, properties, patterns, all_hooks, prefix_caching, portable, emulate)
+    session = new_session(kind, export, device, properties, patterns, all_hooks, prefix_caching, portable, emulate)
     pipeline = session.build(partial(building.construct, _tapped_class(pipeline_class), kind, device), kind, properties)
     pipeline._session, pipeline._hooks, pipeline.last_run = session, all_hooks, session.run
     untapped = partial(building.construct, pipeline_class, kind, device, export.gguf or export.loadable, properties)
@@ -139,6 +138,7 @@ def open_pipeline(
 
 
 def new_session(
+    kind: str,
     export: Export,
     device: str,
     properties: Mapping[str, Any],
@@ -157,13 +157,17 @@ def new_session(
             f"Emulating {emulate} needs in-line taps on the CPU. "
             "Leave the device, `portable` or speculative decoding out."
         )
-    return ReplaySession(export, device, taps, hooks)
+    if kind in building.TEXT_KINDS:
+        return ReplaySession(export, device, taps, hooks)
+    return StagesSession(export, device, taps, hooks, None, False)
 
 
 def note_chat(session: Session | None, call: LiveCall) -> None:
     """Tell a session of `start_chat` or `finish_chat`. Only a replay needs to know the history."""
     if isinstance(session, ReplaySession):
         session.conversation.note(call.method, *call.args, *call.kwargs.values())
+    elif isinstance(session, StagesSession):
+        session.tell(call)
 
 
 @cache

@@ -33,11 +33,6 @@ class ReplaySession:
 
     def build(self, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         device = self._device
-        if kind not in building.TEXT_KINDS:
-            raise OvdebugError(
-                f"A {kind} can be tapped only on the CPU, from OpenVINO 2026.2 on. Record its inputs there, and run "
-                f"one of its models on {device} with `ovdebug run MODEL.xml --input NAME=FILE --tap PATTERN`."
-            )
         if "adapters" in properties:
             raise OvdebugError(
                 "A replay has no adapters, so its events would be another model's. "

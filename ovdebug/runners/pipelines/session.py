@@ -14,6 +14,7 @@ from ovdebug.graph.layers import choose_among
 from ovdebug.graph.states import is_hybrid
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export
+from ovdebug.models.pipelines import EMBEDDINGS_IR, LANGUAGE_IR
 from ovdebug.runners.devices import describe_build, predicted_properties
 from ovdebug.runners.pipelines import building, shadow
 from ovdebug.runners.pipelines.calls import LiveCall, is_greedy, numbers, outcome, scores
@@ -42,6 +43,9 @@ class TappedSession:
         graphs = read_graphs(export)
         chosen = choose_among(graphs, taps)
         self._models = [TappedModel(graph, chosen[label], hooks, label, emulate) for label, graph in graphs.items()]
+        by_file = {model.path.name: model for model in self._models}
+        if LANGUAGE_IR in by_file:
+            by_file[LANGUAGE_IR].table = by_file.get(EMBEDDINGS_IR)
         self._export, self._device, self._prefix_caching = export, device, prefix_caching
         self._busy = threading.Lock()
         self._open = False
@@ -58,18 +62,17 @@ class TappedSession:
     def build(self, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         """Construct the pipeline on the backend that the same arguments would give without taps."""
         building.register_tap()
-        main = max(self._models, key=lambda model: model.graph.is_stateful)
-        self.run.properties = predicted_properties(main.graph.model, self._device, properties)
-        self.run.weights = narrowest_weights(main.graph)
+        self._describe(kind, properties)
         folder = shadow.shadow_of(self._export.loadable)
         # Windows cannot remove a file that is mapped, so what is left of the folder goes when the pipeline does.
         weakref.finalize(self, shadow.remove, folder)
         asked = building.asked_backend(kind, self._device, properties)
         evicts = getattr(properties.get("scheduler_config"), "use_cache_eviction", False)
-        hybrid = is_hybrid(main.graph)
+        hybrid = any(is_hybrid(model.graph) for model in self._models)
         for backend in [asked] if asked else ["PA", "SDPA"]:
             for model in self._models:
-                model.write(folder / model.path.relative_to(self._export.folder), backend == "PA", evicts)
+                model.plan(backend == "PA")
+                model.write(folder / model.path.relative_to(self._export.folder), evicts)
             options, notes = building.tapped_properties(kind, backend, properties, self._prefix_caching, hybrid)
             try:
                 pipeline = construct(folder, options)
@@ -77,7 +80,7 @@ class TappedSession:
             except RuntimeError as error:
                 self._explain(error, kind, backend, asked, properties)
         shadow.remove(folder)
-        self.run.producer, self.run.backend = kind, backend
+        self.run.backend = backend
         self.run.notes += notes + [_STATES_HIDDEN] * any(model.hides_states for model in self._models)
         scheduler = options.get("scheduler_config")
         if scheduler:
@@ -104,6 +107,11 @@ class TappedSession:
             return result
         finally:
             self._busy.release()
+
+    def _describe(self, kind: str, properties: Mapping[str, Any]) -> None:
+        main = max((model.graph for model in self._models), key=lambda graph: (graph.is_stateful, len(graph.nodes)))
+        self.run.properties = predicted_properties(main.model, self._device, properties)
+        self.run.producer, self.run.weights = kind, narrowest_weights(main)
 
     def _begin(self, pipeline: Any, call: LiveCall) -> None:
         run = self.run

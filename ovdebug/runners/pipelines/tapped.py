@@ -13,6 +13,7 @@ from ovdebug.graph.language import head_path
 from ovdebug.graph.layers import Layer, Point, find_layers, group
 from ovdebug.graph.xml_model import End, XmlModel
 from ovdebug.models.exports import read_json
+from ovdebug.models.pipelines import EMBEDDINGS_IR
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.pipelines.batches import PAGED_INPUTS, PaddedTracker, PagedTracker, Slot, Tracker
 from ovdebug.runners.request import declared
@@ -46,36 +47,48 @@ class TappedModel:
         self._ends_steps = label is None or "logits" in graph.outputs
         self.refusal: str | None = None
         self._paged = False
-        self._inputs: list[str] = []
+        self._shown: list[str] = []
+        self._watched: list[str] = []
         self._read_only: list[str] = []
         self._tracker: Tracker | None = None
         self._slots: list[Slot] = []
         self._width = self.calls = 0
         # Each sequence's likeliest next token.
         self.best: dict[int, int] = {}
+        # A language model that is fed embeddings learns their ids from the model that looked them up.
+        self.table: TappedModel | None = None
+        self._looked_up: list[int] = []
 
-    def write(self, target: Path, paged: bool, evicts: bool) -> None:
-        """Write the tapped XML for one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
-        graph, xml = self.graph, XmlModel(self.path)
+    def plan(self, paged: bool) -> None:
+        """Choose what is tapped under one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
+        graph = self.graph
         self._paged = paged and graph.is_stateful
         # Paged attention replaces the ops that write a hybrid's states, and fails to if a tap is among them.
         self.points = [point for point in self._asked if not (self._paged and point.is_whole_state)]
         shown = [name for name in graph.inputs if not graph.is_stateful or name in _TOKEN_INPUTS]
         # It also replaces whichever op stands before a table of positions.
         self._read_only = ["position_ids"] if self._paged and _looks_positions_up(graph) else []
-        shown = [name for name in shown if name not in self._read_only]
+        self._shown = [name for name in shown if name not in self._read_only]
         if graph.is_stateful and not self._paged and "attention_mask" in graph.inputs:
-            shown.append("attention_mask")
-        watched = list(PAGED_INPUTS) if self._paged else ["beam_idx"] if "beam_idx" in graph.inputs else []
+            self._shown.append("attention_mask")
+        self._watched = list(PAGED_INPUTS) if self._paged else ["beam_idx"] if "beam_idx" in graph.inputs else []
+
+    @property
+    def inputs(self) -> list[str]:
+        """What tap 0 gets."""
+        return self._shown + self._watched + self._read_only
+
+    def write(self, target: Path, evicts: bool) -> None:
+        """Write the tapped XML, as planned."""
+        graph, xml = self.graph, XmlModel(self.path)
         # With eviction, each layer has blocks of its own.
         renamed = {"block_indices": "block_indices.0"} if evicts else {}
         observed = [
             xml.add_parameter(renamed.get(name, name)) if self._paged else xml.end(Port(graph.inputs[name], 0))
-            for name in watched
+            for name in self._watched
         ]
         observed += [xml.end(Port(graph.inputs[name], 0)) for name in self._read_only]
-        xml.tap([xml.end(Port(graph.inputs[name], 0)) for name in shown], self.board.key(0), observed=observed)
-        self._inputs = shown + watched + self._read_only
+        xml.tap([xml.end(Port(graph.inputs[name], 0)) for name in self._shown], self.board.key(0), observed=observed)
         ends: dict[Port, End] = {}
         for number, point in enumerate([*self.points, *self._outputs.values()], start=1):
             [ends[point.port]] = xml.tap([ends.get(point.port) or xml.end(point.port)], self.board.key(number))
@@ -92,7 +105,7 @@ class TappedModel:
     def begin(self, run: Run) -> None:
         """Start counting steps anew."""
         self.emitter.run, self.emitter.assigned = run, False
-        self.calls, self.best, self._slots = 0, {}, []
+        self.calls, self.best, self._slots, self._looked_up = 0, {}, [], []
         if self._paged:
             self._tracker = PagedTracker()
         elif "encoder_hidden_states" in self.graph.inputs:
@@ -111,15 +124,16 @@ class TappedModel:
         return {} if changed is None else {0: changed}
 
     def _on_inputs(self, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
-        inputs = dict(zip(self._inputs, arrays, strict=True))
+        inputs = dict(zip(self.inputs, arrays, strict=True))
         self.calls += 1
         self._slots = self._tracker.slots(inputs) if self._tracker else [Slot(Rows(), self.calls - 1, None, 0, 0)]
         if self._tracker:
             self._width = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
+        self._pass_ids_on(inputs)
         if self._paged and any(slot.rows.sequence is None for slot in self._slots):
             self.emitter.warn(_BEAMS_UNKNOWN)
         changes = {}
-        for number, name in enumerate(self._inputs):
+        for number, name in enumerate(self.inputs):
             if self.graph.is_stateful and name not in _TOKEN_INPUTS:
                 continue
             self.emitter.refusal = _POSITIONS_FIXED if name in self._read_only else self.refusal
@@ -134,6 +148,14 @@ class TappedModel:
         self.emitter.refusal = self.refusal
         self._note_tokens()
         return changes
+
+    def _pass_ids_on(self, inputs: dict[str, np.ndarray]) -> None:
+        if self.path.name == EMBEDDINGS_IR:
+            self._looked_up += next(iter(inputs.values())).reshape(-1).tolist()
+        elif self.table is not None:
+            ids, self.table._looked_up = self.table._looked_up, []
+            if ids and len(self._slots) == 1:
+                self._slots[0].rows = replace(self._slots[0].rows, token_ids=tuple(ids))
 
     def _on_layer(self, point: Point, array: np.ndarray) -> np.ndarray | None:
         rounds = self._emulate is not None and array.dtype.kind == "f"
