@@ -34,8 +34,8 @@ def debug(
         raise OvdebugError("Give a prompt with -p, or a sound with --audio.")
     if prompt is not None:
         check_prompt(prompt)
-    opening = {"prompt": prompt, "chat_template": chat_template, "images": images, "audio": audio}
-    opening["generation"] = options.parse_generation(generation, None)
+    media = {"images": images, "audio": audio, "generation": options.parse_generation(generation, None)}
+    opening = {"prompt": prompt, "chat_template": chat_template, **media}
     settings = options.parse_properties(properties) | {"portable": portable, "emulate": emulate}
     with progress() as doing:
         export = find_export(model, weights, doing)

@@ -36,7 +36,9 @@ def insert_cuts(model: Any, sources: list[Any], flag_shapes: list[list[int]], sh
     results, parameters = [], []
     for number, (source, flag_shape) in enumerate(zip(sources, flag_shapes, strict=True)):
         flag = ops.parameter(flag_shape, ov.Type.boolean, name=f"ovdebug.flag.{number}")
-        value = ops.parameter(source.get_partial_shape(), source.get_element_type(), name=f"ovdebug.value.{number}")
+        value = ops.parameter(
+            _unbounded(source.get_partial_shape()), source.get_element_type(), name=f"ovdebug.value.{number}"
+        )
         splice(source, partial(joined, flag, value))
         results.append(ops.result(source, name=f"ovdebug.own.{number}"))
         # The transformation to paged attention asks every output for its name.
@@ -45,3 +47,10 @@ def insert_cuts(model: Any, sources: list[Any], flag_shapes: list[list[int]], sh
     model.add_results(results)
     model.add_parameters(parameters)
     return [Cut(first_output + i, first_input + 2 * i, first_input + 2 * i + 1) for i in range(len(sources))]
+
+
+def _unbounded(shape: Any) -> Any:
+    """An idle cut is given one value along each open axis, which a bound such as `2..` would refuse."""
+    return (
+        ov.PartialShape([dim.get_length() if dim.is_static else -1 for dim in shape]) if shape.rank.is_static else shape
+    )

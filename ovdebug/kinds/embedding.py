@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ovdebug.checks.precision import AGREEMENT
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer, defaults
@@ -226,7 +227,7 @@ class Rerank(_Texts):
 
     def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
         scores = (listing(["none" if score < 0 else f"{score:.3g}" for score in side], 5) for side in (ours, theirs))
-        return "the scores {}, against {}".format(*scores)
+        return ("the scores {}, against {}" if distance > AGREEMENT else "the same scores, {}").format(*scores)
 
 
 def _instruction_key(request: Call) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import starmap
 from typing import Any, ClassVar
 
 import numpy as np
@@ -174,13 +175,8 @@ class VisionLanguage(Kind):
         settings = files.get(_PROCESSOR) or files.get(_PREPROCESSOR) or {}
         mean, deviation = (np.array(settings.get(key) or 0.5).reshape(-1) for key in ("image_mean", "image_std"))
         found = (_unpacked(next(iter(one.inputs.values())), settings) for one in of_model(passes, _VISION))
-        return {
-            f"Picture {number}, as the model saw it": (np.nan_to_num(x * deviation + mean).clip(0, 1) * 255).astype(
-                np.uint8
-            )
-            for number, x in enumerate(found)
-            if x is not None
-        }
+        levels = {n: np.nan_to_num(x * deviation + mean).clip(0, 1) for n, x in enumerate(found) if x is not None}
+        return {f"Picture {n}, as the model saw it": (x * 255).astype(np.uint8) for n, x in levels.items()}
 
 
 def _with_tags(chat: Chat, count: int) -> Chat:
@@ -338,12 +334,11 @@ class _Source:
             passes = [replace(x, outputs={"": array(y)}) for x, y in zip(passes, embed.replay(passes), strict=True)]
             if not self._order:
                 return passes, {_VISION: embed}
-            merge = SourcePart(
-                visual, lambda _: iter([visual(self._inputs["pixel_values"], self._inputs["image_grid_thw"])])
-            )
+            given = [(self._inputs["pixel_values"], self._inputs["image_grid_thw"])]
+            merge = SourcePart(visual, lambda _: starmap(visual, given))
             merged = list[Any]()
             with calls_of(visual.merger, lambda _, result: merged.append(result)):
-                merge.replay([])
+                next(merge.replay([]))
             is_windowed = hasattr(visual, "fullatt_block_indexes")
             if is_windowed:  # Its merger's rows are in the order of the windows.
                 merged = [getattr(result := next(merge.replay([])), "pooler_output", result)]

@@ -35,6 +35,8 @@ class Examination:
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
+    # Copies of the export with other settings. The lab remembers a run by its folder.
+    twins: dict[str, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if isinstance(self.reference, Source):

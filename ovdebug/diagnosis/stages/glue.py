@@ -42,7 +42,7 @@ def check(exam: Examination) -> tuple[Flow, Flow]:
     suspects = exam.kind.suspects(exam.export, exam.setup, exam.request, exam.expected.files)
     mended, after = _measure(exam, suspects)
     if mended.outcome.error:
-        exam.unchecked.append(f"GenAI does not run with the reference's {listing([x.setting for x in suspects])}.")
+        exam.unchecked.append(f"GenAI does not run with the reference's {_names(suspects)}.")
         mended, after, suspects = flow, before, []
     for suspect in suspects:
         others = [one for one in suspects if one is not suspect]
@@ -72,16 +72,17 @@ def with_settings(path: Path, section: str | None, settings: dict[str, Any]) -> 
 def _changed(exam: Examination, setup: Setup, suspects: Sequence[Suspect]) -> tuple[Setup, Call]:
     """Return the setup and the request with the reference's values for these settings."""
     if in_files := [one for one in suspects if one.file]:
-        twin = exam.lab.twin_folder(exam.export.folder)
-        for one in in_files:
-            with_settings(twin / str(one.file), one.section, {one.setting: one.theirs})
-        setup = replace(setup, model=str(twin))
+        if (key := repr(in_files)) not in exam.twins:
+            exam.twins[key] = twin = exam.lab.twin_folder(exam.export.folder)
+            for one in in_files:
+                with_settings(twin / str(one.file), one.section, {one.setting: one.theirs})
+        setup = replace(setup, model=str(exam.twins[key]))
     properties, arguments = ({x.setting: x.theirs for x in suspects if x.where == y} for y in ("property", "argument"))
     return setup.changed(**properties), exam.request.changed(**arguments)
 
 
 def _measure(exam: Examination, suspects: Sequence[Suspect], attempt: int = 0) -> tuple[Flow, Readings]:
-    doing = f"Trying the reference's {listing([x.setting for x in suspects])}" if suspects else "Checking GenAI's code"
+    doing = f"Trying the reference's {_names(suspects)}" if suspects else "Checking GenAI's code"
     flow = exam.follow(doing, *_changed(exam, exam.plain, suspects), exam.expected.flow.passes, attempt)
     return flow, _readings(exam, flow)
 
@@ -140,6 +141,10 @@ def _stage(exam: Examination, name: str) -> tuple[Stage, Cause]:
     return stages[place], "preprocessing" if any(one.models for one in stages[place:]) else "postprocessing"
 
 
+def _names(suspects: Sequence[Suspect]) -> str:
+    return listing([*dict.fromkeys(one.setting for one in suspects)])
+
+
 def _both_values(suspect: Suspect) -> str:
     ours = "is not set" if suspect.ours is None else f"is {suspect.ours!r:.120}"
     where = f" in the export's {suspect.file}" if suspect.file else ""
@@ -153,7 +158,7 @@ def _finding(
     (stage, cause), (_, after, control), setting = _stage(exam, name), runs, suspect.setting
     wanted = exam.expected.flow.outcome
     own, changed = (exam.outcome("Running your pipeline", *_changed(exam, exam.setup, some)) for some in ([], every))
-    those = "that value" if len(every) == 1 else f"the reference's {listing([one.setting for one in every])}"
+    those = "that value" if len(every) == 1 else f"the reference's {_names(every)}"
     evidence = (
         _both_values(suspect),
         f"As it is, {stage.what}: {control[name].said}. With that value: {after[name].said}.",

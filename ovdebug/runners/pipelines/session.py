@@ -50,7 +50,8 @@ class TappedSession:
         self._busy = threading.Lock()
         self._open = False
         self.run = Run("pipeline", -1, export.name, device, emulate=emulate, taps=list(taps))
-        self.run.build = describe_build(device, (x.name for layers in chosen.values() for x in layers), False)
+        self._layers = [layer.name for layers in chosen.values() for layer in layers]
+        self.run.build = describe_build(device, self._layers, False)
         if any(layer.kind == "state" for layers in chosen.values() for layer in layers):
             self.run.notes.append("KV events show keys and values as they enter the cache, before it rounds them.")
 

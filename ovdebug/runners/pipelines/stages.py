@@ -42,9 +42,7 @@ class StagesSession(TappedSession):
             )
         self._describe(kind, properties)
         self.run.backend = building.asked_backend(kind, device, properties) or "GenAI's choice"
-        self.run.build = describe_build(
-            device, (x.name for m in self._models for p in m.points for x in p.layers), True
-        )
+        self.run.build = describe_build(device, self._layers, True)
         self.run.notes.append(
             f"The pipeline runs untapped on {device}, and gives the result. Events come from running each of its "
             "models there again, on the inputs and tokens that the pipeline has on the CPU in f32."

@@ -60,7 +60,7 @@ class TappedModel:
         self._looked_up: list[int] = []
 
     def plan(self, paged: bool) -> None:
-        """Choose what is tapped under one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
+        """Choose the taps for one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
         graph = self.graph
         self._paged = paged and graph.is_stateful
         # Paged attention replaces the ops that write a hybrid's states, and fails to if a tap is among them.
@@ -108,7 +108,7 @@ class TappedModel:
         self.calls, self.best, self._slots, self._looked_up = 0, {}, [], []
         if self._paged:
             self._tracker = PagedTracker()
-        elif "encoder_hidden_states" in self.graph.inputs:
+        elif {"input_ids", "encoder_hidden_states"} <= {*self.graph.inputs}:
             config = read_json(self.path.parent / "generation_config.json")
             self._tracker = PaddedTracker(config.get("decoder_start_token_id"), bool(config.get("is_multilingual")))
         elif self._by_token:
