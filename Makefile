@@ -36,6 +36,7 @@ bench: $(READY)
 accuracy: $(READY)
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 	$(BIN)/python -m benchmarks.architectures
+	$(BIN)/python -m benchmarks.stages
 	$(ON_GPU) -m slow
 
 $(READY): pyproject.toml

@@ -14,6 +14,9 @@ def twin(export, folder):
     """Copy an export's small files and link its weights, which a plant replaces and never edits."""
     folder.mkdir(parents=True)
     for path in export.iterdir():
+        if path.is_dir():
+            twin(path, folder / path.name)
+            continue
         try:
             (os.link if path.suffix == ".bin" else shutil.copyfile)(path, folder / path.name)
         except OSError:

@@ -2,14 +2,18 @@
 
 import json
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from ovdebug import telemetry
 from ovdebug.models import hub
-from tests import models
+from tests import models, plants
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SPOKEN = "The quick brown fox jumps over the lazy dog."
 # Raise it when a recipe changes.
 RECIPE = 1
 _QWEN_IMAGE = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
@@ -35,6 +39,38 @@ def as_int8(export, target):
         model = nncf.compress_weights(ov.Core().read_model(xml), mode=nncf.CompressWeightsMode.INT8_ASYM)
         ov.save_model(model, target / xml.relative_to(export), compress_to_fp16=False)
     return target
+
+
+def speech(path, text=SPOKEN):
+    """Write a WAV file of 22,050 Hz."""
+    subprocess.run(["espeak-ng", "-s", "140", "-w", path, text], check=True)
+    return path
+
+
+def picture(seed=0, height=90, width=120):
+    """Return smooth colours, as a photo has."""
+    y, x = np.mgrid[:height, :width]
+    waves = np.random.default_rng(seed).uniform(0.02, 0.15, (3, 2))
+    return np.stack([127 + 120 * np.sin(a * x + b * y) for a, b in waves], axis=-1).astype(np.uint8)
+
+
+def with_picture_settings(export, folder, **changes):
+    """Return a copy with other settings, in each file that GenAI may read them from."""
+    plants.edit_json(export, folder, "preprocessor_config.json", **changes)
+    whole = json.loads((folder / "processor_config.json").read_text())
+    whole.get("image_processor", {}).update(changes)
+    (folder / "processor_config.json").write_text(json.dumps(whole))
+    return folder
+
+
+def overflowing_vae(folder):
+    """Return the tiny diffusion model with values in its VAE that f16 cannot hold, and that a norm brings back."""
+
+    def edit(model):
+        [convolution] = plants.own_ops(model, "decoder.mid_block.resnets.0.conv1", "Convolution")
+        plants.rewrite(plants.constants(convolution, 1)[0], lambda values: values * 2.0**18)
+
+    return plants.edit_graph(tiny("diffusion"), folder, edit, "vae_decoder/openvino_model")
 
 
 def template(image):

@@ -22,8 +22,9 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_no_sample_goes_untested():
-    # By the tests of the pytest plugin, of captured calls and of releases.
+    # By the tests of the pytest plugin, of captured calls, of releases and of the kinds.
     elsewhere = {"guard_with_pytest", "change_adapter", "system_message"}
+    elsewhere |= {"search_texts", "chat_about_pictures", "transcribe", "paint"}
     assert {path.stem for path in (ROOT / "samples").glob("*.py")} == {*EXPECTED, *elsewhere}
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import ovdebug as od
 from ovdebug.cases.folder import read_case
-from tests import models, scripts
+from tests import scripts, staged_models
 from tests.commands import assert_refused, ovdebug, python, strict_json
 from tests.models import F32, PROMPT
 
@@ -108,17 +108,19 @@ def test_a_case_is_json_and_safetensors_with_the_machine_and_without_weights(tin
     np.testing.assert_array_equal(stored[entry["arguments"]["inputs"]["name"]], ids.data)
 
 
-def test_other_pipelines_are_captured_and_named_as_not_replayed(tiny, tmp_path):
+def test_what_is_not_replayed_is_named(tiny, tmp_path):
     early = scripts.llm(tiny)
     with od.capture(tmp_path / "case"):
-        vector = genai.TextEmbeddingPipeline(od.export(models.MINILM), "CPU").embed_query("sky")
+        painter = genai.Image2ImagePipeline(staged_models.tiny("diffusion"), "CPU")
+        start = od.to_tensor(staged_models.picture(0, 16, 16)[None])
+        painted = painter.generate("sky", start, num_inference_steps=2, strength=0.5).data.copy()
         early.generate(PROMPT, max_new_tokens=1)
         scripts.llm(tiny, **F32).generate(PROMPT, max_new_tokens=2, parsers=[genai.ReasoningParser()])
-    assert read_case(tmp_path / "case").entries[1].result == vector
+    np.testing.assert_array_equal(read_case(tmp_path / "case").entries[1].result, painted)
     result = od.diagnose(tmp_path / "case")
     assert (result.healthy, result.call, result.calls_checked) == (True, 2, 1)
     for note, words in zip(
-        result.unchecked, ("TextEmbeddingPipeline with 1 call", "before the capture", "parsers of call 2"), strict=True
+        result.unchecked, ("Image2ImagePipeline with 1 call", "before the capture", "parsers of call 2"), strict=True
     ):
         assert words in note
     assert_refused(ovdebug("diagnose", tmp_path / "case", "--call", 0), "no call 0")

@@ -10,13 +10,14 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
+from PIL import Image
 
 import ovdebug as od
 from ovdebug.diagnosis.findings import Finding, LayerDetail
 from ovdebug.report.html.diagnoses import diagnosis_page
 from ovdebug.report.html.page import quote, write_page
 from ovdebug.traces.patterns import EVERY_LAYER
-from tests import plants
+from tests import plants, staged_faults
 from tests.commands import assert_refused, ovdebug, strict_json
 from tests.models import F32, F32_FLAG, tiny
 
@@ -41,7 +42,7 @@ def visit(browser):
     page, complaints, opened = browser.new_page(viewport={"width": 1240, "height": 1400}), [], set()
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(error.stack))
-    page.on("request", lambda request: request.url in opened or complaints.append(request.url))
+    page.on("request", lambda request: request.url.startswith((*opened, "data:")) or complaints.append(request.url))
 
     def open_file(path):
         opened.add(path.as_uri())
@@ -49,7 +50,7 @@ def visit(browser):
         return page
 
     yield open_file
-    assert not page.locator("img").count()
+    assert not page.locator("img:not(.exhibit img)").count()
     page.close()
     assert not complaints
 
@@ -317,3 +318,16 @@ def test_each_cell_of_a_thumbnail_is_the_largest_of_its_part(shape, dtype):
         left, right = (edge * width // grid.shape[1] for edge in (column, column + 1))
         assert abs(cell) == np.abs(matrix[top:bottom, left:right]).max()
         assert cell in matrix[top:bottom, left:right]
+
+
+def test_the_stages_stand_in_a_row_above_what_each_side_saw(visit, tmp_path):
+    subject, fault = staged_faults.subject("qwen2_vl", tmp_path), staged_faults.changed_mean("qwen2_vl")
+    result = fault.diagnose(subject, tmp_path / "model", prompt=HOSTILE, reference=subject.export, **F32)
+    write_page(tmp_path / "report.html", diagnosis_page(result))
+    page = visit(tmp_path / "report.html")
+    assert page.locator("#stages .first b").all_text_contents() == ["picture"]
+    assert len({item.bounding_box()["y"] for item in page.locator("#stages li").all()}) == 1
+    sizes = page.locator(".exhibit img").evaluate_all("all => all.map(one => [one.naturalHeight, one.naturalWidth])")
+    assert sizes == [[84, 112]] * 3
+    upright = np.array(Image.fromarray(subject.asked["images"]).resize((112, 84)))
+    assert np.abs(result.exhibits[0].expected - upright.astype(int)).mean() < 3

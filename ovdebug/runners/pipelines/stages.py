@@ -87,7 +87,8 @@ class StagesSession(TappedSession):
 
     def _replay(self, passes: list[Pass]) -> None:
         models = {part_name(model.path): model for model in self._models}
-        firsts = {group[0] for name in models for group in episodes(of_model(passes, name), True)}
+        decoders = [name for name, model in models.items() if model.graph.is_stateful]
+        firsts = {group[0] for name in decoders for group in episodes(of_model(passes, name), True)}
         for one in passes:
             model, runner = models[one.model], self._runner(models[one.model])
             feed = one.inputs | ({"beam_idx": np.zeros(1, np.int32)} if "beam_idx" in model.graph.inputs else {})

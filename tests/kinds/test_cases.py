@@ -1,0 +1,114 @@
+"""The samples as users' scripts, at the default precision: captured, then diagnosed."""
+
+import json
+import runpy
+
+import openvino_genai as genai
+import pytest
+import soundfile
+from PIL import Image
+
+import ovdebug as od
+from ovdebug.runners.media import as_sound
+from tests import models, staged_faults, staged_models
+from tests.commands import ROOT, assert_refused, ovdebug, strict_json
+from tests.models import F32
+from tests.staged_faults import DOCUMENTS, blame
+
+
+@pytest.fixture
+def capture(tmp_path, monkeypatch):
+    def run(sample, *arguments):
+        monkeypatch.setattr("sys.argv", [sample, *map(str, arguments)])
+        with od.capture(tmp_path / "case"):
+            runpy.run_path(str(ROOT / "samples" / f"{sample}.py"))
+        return tmp_path / "case"
+
+    return run
+
+
+def all_are_right(result):
+    return {stage.verdict for stage in result.stages} == {"right"} and blame(result) == []
+
+
+def test_the_default_pooling_is_wrong_for_minilm_and_the_reranker_is_right(capture):
+    case = capture("search_texts")
+    done = ovdebug("diagnose", case, "--call", 0, "--reference", models.MINILM, "--json")
+    [finding] = strict_json(done)["findings"]
+    assert (done.returncode, finding["cause"], finding["confirmed"], finding["call"]) == (1, "postprocessing", True, 0)
+    assert (finding["fix"], finding["file"]) == ({"properties": {"pooling_type": "MEAN"}}, "1_Pooling/config.json")
+    assert "'CLS'" in finding["evidence"][0]
+    assert all_are_right(od.diagnose(case, call=2, reference=staged_models.RERANKER))
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
+def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_path):
+    for number in range(2):
+        Image.fromarray(staged_models.picture(number, 70 + 30 * number)).save(tmp_path / f"{number}.png")
+    case = capture("chat_about_pictures", staged_models.tiny(family), *sorted(tmp_path.glob("*.png")))
+    result = od.diagnose(case, reference=staged_models.tiny(family, "source"), max_new_tokens=4)
+    assert all_are_right(result), str(result.findings)
+    assert (result.calls_checked, result.call, len(result.exhibits)) == (2, 1, 2)
+
+
+def test_a_transcript_of_two_windows_gets_no_blame(capture, tmp_path):
+    spoken = as_sound(
+        staged_models.speech(tmp_path / "a.wav", "The sky is blue. The sea is deep, and the night is long.")
+    )
+    soundfile.write(tmp_path / "b.wav", [*spoken, *[0.0] * 440_000, *spoken], 16_000)
+    result = od.diagnose(capture("transcribe", tmp_path / "b.wav"), reference=models.WHISPER)
+    assert all_are_right(result), str(result.findings)
+    assert result.actual.text.lower().count("blue") == 2
+
+
+def test_a_picture_gets_no_blame_from_the_same_noise(capture):
+    case = capture("paint", staged_models.tiny("diffusion"))
+    result = od.diagnose(case, reference=staged_models.tiny("diffusion", "source"))
+    assert all_are_right(result), str(result.findings)
+    [exhibit] = result.exhibits
+    assert exhibit.expected.std() > 20
+
+
+def test_without_a_source_the_model_is_its_own_reference_and_says_so(tmp_path):
+    subject = staged_faults.subject("rerank", tmp_path)
+    result = subject.diagnose(reference=None)
+    assert (result.healthy, result.self_reference) == (True, True)
+
+
+def test_compressed_weights_are_not_taken_for_a_fault(tmp_path):
+    subject = staged_faults.subject("llava", tmp_path)
+    result = subject.diagnose(staged_models.as_int8(subject.export, tmp_path / "int8"), **models.precision(16))
+    assert blame(result, "int8") == []
+    assert result.weights_checked > 50
+
+
+def test_padding_on_the_wrong_side_is_named(tmp_path):
+    """BERT counts positions from the start of the padding."""
+    with od.capture(tmp_path / "case"):
+        config = genai.TextEmbeddingPipeline.Config(
+            pooling_type=genai.TextEmbeddingPipeline.PoolingType.MEAN, padding_side="left"
+        )
+        genai.TextEmbeddingPipeline(od.export(models.MINILM), "CPU", config).embed_documents(DOCUMENTS)
+    [finding] = od.diagnose(tmp_path / "case").findings
+    assert (finding.cause, finding.setting, finding.confirmed) == ("preprocessing", "padding_side", True)
+
+
+def test_a_mended_copy_has_the_references_setting(tmp_path):
+    subject, fault = staged_faults.subject("llava", tmp_path), staged_faults.changed_mean("llava")
+    result = fault.diagnose(subject, tmp_path / "model", reference=subject.export, fix=tmp_path / "fix", **F32)
+    original, broken, mended = (
+        json.loads((folder / "preprocessor_config.json").read_text())["image_mean"]
+        for folder in (subject.export, tmp_path / "model", tmp_path / "fix")
+    )
+    assert result.mended, result.notes
+    assert mended == original != broken
+
+
+def test_inputs_that_a_model_does_not_take_are_refused(tiny, tmp_path):
+    Image.fromarray(staged_models.picture()).save(picture := tmp_path / "a.png")
+    whisper = od.export(models.WHISPER)
+    assert_refused(ovdebug("diagnose", tiny, "-p", "hi", "--image", picture), "text alone")
+    assert_refused(ovdebug("diagnose", whisper, "-p", "hi"), "WhisperPipeline", "--audio")
+    assert_refused(ovdebug("diagnose", whisper, "--audio", picture), picture, "WAV")
+    assert_refused(ovdebug("diagnose", od.export(staged_models.RERANKER), "-p", "hi"), "--document")
+    assert_refused(ovdebug("run", tiny, "-p", "hi", "--property", "pooling_type=MEAN"), "pooling_type")
