@@ -86,12 +86,15 @@ def other_betas(export, folder):
     return plants.edit_json(export, folder, "scheduler/scheduler_config.json", beta_end=0.02)
 
 
+# 70 pixels are 2.5 patches of 28. Python rounds that to 2, and GenAI to 3.
+HALF_A_PATCH = {"images": staged_models.picture(height=70)}
 FAULTS = [
     changed_mean("llava"),
     damaged(
         "llava", "vision encoder", "openvino_vision_embeddings_model", "model.vision_tower.encoder.layers.0.mlp.fc1"
     ),
     changed_mean("qwen2_vl"),
+    Fault("qwen2_vl", "GenAI's own rounding of a size", "preprocessing", "picture", "picture size", None, HALF_A_PATCH),
     damaged("qwen2_vl", "vision encoder", "openvino_vision_embeddings_merger_model", "blocks.1.mlp.fc1"),
     damaged("whisper", "encoder", "openvino_encoder_model", "layers.2.fc1"),
     Fault("whisper", "NaN in a decode step", "overflow", "decoder", "model.decoder.layers.2.fc2", nan_in_decode),

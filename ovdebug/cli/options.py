@@ -15,9 +15,6 @@ if TYPE_CHECKING:
     from ovdebug.tokens.chat import Chat
 
 _GENAI_PROPERTIES = ("scheduler_config", "prompt_lookup", "adapters", "draft_model")
-# Those of the pipelines that embed and rank.
-_SETTINGS = ("pooling_type", "normalize", "max_length", "pad_to_max_length", "padding_side", "batch_size", "top_n")
-_INSTRUCTIONS = ("query_instruction", "embed_instruction")
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, alone, on stdout.")]
 Model = Annotated[
@@ -149,6 +146,8 @@ def parse_steps(text: str | None) -> range | None:
 
 def parse_properties(items: list[str] | None, backend: str | None = None) -> dict[str, Any]:
     """Parse --property arguments. `scheduler_config.FIELD=VALUE` fills a SchedulerConfig."""
+    from ovdebug.models.pipelines import EMBEDDING_SETTINGS, INSTRUCTIONS
+
     properties: dict[str, Any] = dict(parse_pairs(items, "--property"))
     if backend and properties.setdefault("ATTENTION_BACKEND", backend.upper()) != backend.upper():
         raise OvdebugError("--backend and the property ATTENTION_BACKEND differ. Keep one.")
@@ -162,8 +161,10 @@ def parse_properties(items: list[str] | None, backend: str | None = None) -> dic
             raise OvdebugError(f"GenAI's SchedulerConfig does not take {key}={value}. Check both.") from error
     if "prompt_lookup" in properties:
         properties["prompt_lookup"] = bool(parse_value(properties["prompt_lookup"]))
-    properties |= {key: parse_value(value) for key, value in properties.items() if key in _SETTINGS}
-    if unknown := [k for k in properties if k.islower() and k not in (*_GENAI_PROPERTIES, *_SETTINGS, *_INSTRUCTIONS)]:
+    properties |= {key: parse_value(value) for key, value in properties.items() if key in EMBEDDING_SETTINGS}
+    if unknown := [
+        k for k in properties if k.islower() and k not in (*_GENAI_PROPERTIES, *EMBEDDING_SETTINGS, *INSTRUCTIONS)
+    ]:
         raise OvdebugError(f"OpenVINO has no property {unknown[0]!r}. Its names are upper case: KV_CACHE_PRECISION.")
     return properties
 

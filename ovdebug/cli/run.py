@@ -139,7 +139,7 @@ def run(
         if preview or (tap and not (record or check or save)):
             hooks.append(stock.PrintHook(None if preview else tap, values=preview))
         subject = model if transformers else _export(model, weights)
-        call = None if isinstance(subject, str) or inputs else staged.call_of(subject, given, has_more)
+        call = None if isinstance(subject, str) or inputs else staged.call_of(subject, given, has_more, settings)
         graph = Graph.read(subject.xml) if not (isinstance(subject, str) or call) and (inputs or record) else None
         feed = read_inputs(graph, options.parse_pairs(inputs, "--input"), fit, pad) if graph and inputs else {}  # type: ignore[arg-type]
         if check:

@@ -15,7 +15,7 @@ from ovdebug.kinds.staged.kind import Kind
 from ovdebug.kinds.staged.registry import KINDS
 from ovdebug.kinds.staged.running import run_calls
 from ovdebug.models.exports import Export
-from ovdebug.models.pipelines import pipeline_of
+from ovdebug.models.pipelines import pipeline_of, refuse_settings
 from ovdebug.models.references import Source, resolve_reference
 from ovdebug.report.console import progress
 from ovdebug.report.printers import StepPrinter
@@ -87,7 +87,7 @@ class StagedRun:
         return not has_nan and (tap_check is None or tap_check.same or tap_check.edited)
 
 
-def call_of(export: Export, given: Given, has_more: bool) -> StagedRun | None:
+def call_of(export: Export, given: Given, has_more: bool, settings: Mapping[str, Any]) -> StagedRun | None:
     """Return None for a text model. `has_more` says that more than a prompt is given."""
     if (kind := KINDS.get(pipeline_of(export, bool(given.documents)))) is not None:
         return StagedRun(kind, export, kind.ask(given))
@@ -95,4 +95,5 @@ def call_of(export: Export, given: Given, has_more: bool) -> StagedRun | None:
         raise OvdebugError(
             f"{export.name} is a model for text alone. Leave --image, --audio, --document, --generation and --seed out."
         )
+    refuse_settings(export.name, settings)
     return None

@@ -32,7 +32,7 @@ from ovdebug.kinds.text.plainest import open_plainest
 from ovdebug.kinds.text.requests import requests
 from ovdebug.models.exports import Export, find_export
 from ovdebug.models.gguf import is_gguf
-from ovdebug.models.pipelines import TEXT, pipeline_of
+from ovdebug.models.pipelines import EMBEDDING, RERANK, TEXT, pipeline_of, refuse_settings
 from ovdebug.models.references import Source, describe_reference, resolve_reference
 from ovdebug.releases.release import Release, loaded, name_of
 from ovdebug.runners.devices import check_device
@@ -101,6 +101,8 @@ class Job:
             kind = TEXT if given is None else pipeline_of(export, bool(given.documents))
             path = export.xml if kind == TEXT else export.folder
             self._reference = self._reference or (Source(export.hub_id) if export.hub_id else None)
+        if kind not in (EMBEDDING, RERANK):
+            refuse_settings(self._blank.model, plain)
         self._blank = replace(self._blank, device=device)
         return Setup(kind, str(path.absolute()), device, plain, emulate, self._release)
 

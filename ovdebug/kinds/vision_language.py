@@ -17,6 +17,7 @@ from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.releases import genai
 from ovdebug.runners.media import as_image
+from ovdebug.runners.pipelines.conversation import brought_to
 from ovdebug.runners.pipelines.ends import Pass, of_model
 from ovdebug.runners.pipelines.replies import TokenCollector
 from ovdebug.runners.prompts import STEPS
@@ -205,12 +206,8 @@ def _with_tags(chat: Chat, count: int) -> Chat:
 
 def _continued(state: State, given: Any, messages: list[dict[str, Any]]) -> Any:
     """GenAI keeps a conversation's pictures with its ChatHistory, so one of them serves all calls."""
-    history = state.history = given if state.history is None else state.history
-    while history.get_messages() != messages[: len(history)]:
-        history.pop()
-    for message in messages[len(history) :]:
-        history.append(message)
-    return history
+    state.history = given if state.history is None else state.history
+    return brought_to(state.history, messages)
 
 
 def _lead_up_to(pipeline: Any, chat: Any, images: list[Any], state: State) -> list[Any]:
@@ -276,7 +273,8 @@ class _Source:
         files = dict.fromkeys((_PREPROCESSOR, _PROCESSOR), pictures) | {"chat_template": {"text": self._template}}
         files["generation_config.json"] = model.generation_config.to_dict()
         flow = Flow(passes, Outcome(text=processor.tokenizer.decode(tokens, skip_special_tokens=True), tokens=tokens))
-        return Expected(flow, files, {"picture": self._resizing()}, [], self._notes, self._unchecked), parts
+        limits = {"picture": self._resizing()}
+        return Expected(flow, files, limits, [], self._notes, self._unchecked, self._resized()), parts
 
     @property
     def _template(self) -> str | None:
@@ -358,6 +356,16 @@ class _Source:
     def _pixels(self, image: np.ndarray, **options: Any) -> Any:
         given = {"return_tensors": "pt", "input_data_format": "channels_last"}
         return self._processor.image_processor([image], **given, **options)["pixel_values"]
+
+    def _resized(self) -> list[np.ndarray]:
+        from PIL import Image
+
+        processor, found = self._processor.image_processor, []
+        for image in self._images if "image_grid_thw" in self._inputs else ():
+            _, rows, columns = processor([image], input_data_format="channels_last")["image_grid_thw"][0]
+            size = int(columns) * processor.patch_size, int(rows) * processor.patch_size
+            found.append(np.array(Image.fromarray(image).resize(size, int(processor.resample))))
+        return found
 
     def _resizing(self) -> float:
         """Return how far another resizer may take the pixels of these pictures, and rounding them to 8 bits."""

@@ -1,5 +1,8 @@
 """Which of GenAI's pipelines an export is for."""
 
+from collections.abc import Iterable
+
+from ovdebug.errors import OvdebugError
 from ovdebug.models.exports import DIFFUSION_INDEX, MAIN_IR, Export
 
 TEXT, VISION_LANGUAGE, SPEECH = "LLMPipeline", "VLMPipeline", "WhisperPipeline"
@@ -8,6 +11,17 @@ EMBEDDING, RERANK, IMAGE = "TextEmbeddingPipeline", "TextRerankPipeline", "Text2
 STAGED = (VISION_LANGUAGE, SPEECH, EMBEDDING, RERANK, IMAGE)
 LANGUAGE_IR, DECODER_IR = "openvino_language_model.xml", "openvino_decoder_model.xml"
 EMBEDDINGS_IR = "openvino_text_embeddings_model.xml"
+# The properties of the pipelines that embed and rank. The instructions are texts.
+EMBEDDING_SETTINGS = (
+    "pooling_type",
+    "normalize",
+    "max_length",
+    "pad_to_max_length",
+    "padding_side",
+    "batch_size",
+    "top_n",
+)
+INSTRUCTIONS = ("query_instruction", "embed_instruction")
 
 
 def pipeline_of(export: Export, has_documents: bool = False) -> str:
@@ -36,3 +50,9 @@ def pipeline_of(export: Export, has_documents: bool = False) -> str:
     if logits is None:
         return EMBEDDING
     return RERANK if has_documents or logits.get_partial_shape().rank == 2 else TEXT
+
+
+def refuse_settings(model: str, properties: Iterable[str]) -> None:
+    """Refuse the properties of the pipelines that embed and rank, for a model of another."""
+    if own := [key for key in properties if key in (*EMBEDDING_SETTINGS, *INSTRUCTIONS)]:
+        raise OvdebugError(f"{own[0]} is for a model that embeds or ranks, and {model} does neither. Leave it out.")

@@ -44,7 +44,7 @@ def test_the_default_pooling_is_wrong_for_minilm_and_the_reranker_is_right(captu
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
 def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_path):
     for number in range(2):
-        Image.fromarray(staged_models.picture(number, 70 + 30 * number)).save(tmp_path / f"{number}.png")
+        Image.fromarray(staged_models.picture(number, 60 + 30 * number)).save(tmp_path / f"{number}.png")
     case = capture("chat_about_pictures", staged_models.tiny(family), *sorted(tmp_path.glob("*.png")))
     result = od.diagnose(case, reference=staged_models.tiny(family, "source"), max_new_tokens=4)
     assert all_are_right(result), str(result.findings)

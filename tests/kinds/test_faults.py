@@ -13,4 +13,4 @@ def test_a_fault_is_named_and_no_other_stage_is_blamed(fault, tmp_path):
     assert fault.is_named_by(finding), str(finding)
     assert finding.confirmed
     assert [stage.name for stage in result.stages if stage.verdict == "wrong"] == [fault.stage]
-    assert (finding.file is None) == (fault.cause in ("layer", "overflow"))
+    assert (finding.file is None) == (fault.cause in ("layer", "overflow") or fault.place == "picture size")

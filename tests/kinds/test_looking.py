@@ -91,7 +91,8 @@ def test_compare_stops_where_two_transcripts_part(speech, tmp_path):
 
     for name, hooks in (("a", []), ("b", [turn])):
         with od.record(tmp_path / name) as hook:
-            with od.open_pipeline(genai.WhisperPipeline, models.WHISPER, hooks=[hook, *hooks], **F32) as pipe:
+            options = {"hooks": [hook, *hooks], **F32}
+            with od.open_pipeline(genai.WhisperPipeline, models.WHISPER, **options) as pipe:
                 pipe.generate(as_sound(speech).tolist(), max_new_tokens=6)
     result = od.diff(tmp_path / "b", tmp_path / "a")
     assert (bool(result), result.parted_at) == (False, 3)
@@ -103,7 +104,8 @@ def test_traces_of_two_poolings_differ_in_their_result(tmp_path):
     assert ovdebug(*asked, "--record", tmp_path / "cls").returncode == 0
     done = ovdebug(*asked, "--property", "pooling_type=mean", "--check", tmp_path / "cls", "--json")
     assert done.returncode == 1
-    assert [one["name"] for one in strict_json(done)["check"]["mismatches"]] == ["result"]
+    results = strict_json(done)["check"]["results"]
+    assert [one["name"] for one in results if not one["comparison"]["close"]] == ["result"]
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "diffusion"])

@@ -52,6 +52,8 @@ def check(exam: Examination) -> tuple[Flow, Flow]:
             exam.findings.append(_finding(exam, suspect, suspects, stage, (before, after, control)))
         elif suspect.where != "file" or suspect.ours is not None:
             exam.notes.append(f"{_both_values(suspect)} That makes no difference to this input.")
+    if exam.expected.resized and (resized := _ask_of_sizes(exam, suspects, after)):
+        mended, after = resized
     blamed = {one.stage for one in exam.findings}
     if wrong := next((name for name in after if name not in blamed and _is_off(exam, name, after)), None):
         _ask_of_the_rest(exam, wrong, after[wrong])
@@ -191,6 +193,32 @@ def _finding(
         fix={place: {setting: suspect.theirs}, **in_file},
         rank=Rank.INPUT if cause == "preprocessing" else Rank.GENERATION,
     )
+
+
+def _ask_of_sizes(exam: Examination, suspects: list[Suspect], before: Readings) -> tuple[Flow, Readings] | None:
+    """Return the flow with pictures that need no scaling, if that cures their stage."""
+    [name], (setup, request), resized = (
+        exam.expected.limits,
+        _changed(exam, exam.plain, suspects),
+        exam.expected.resized,
+    )
+    if name not in before or before[name].distance < math.inf:
+        return None
+    doing, passes = "Trying pictures of the reference's size", exam.expected.flow.passes
+    flow = exam.follow(doing, setup, request.changed(images=resized), passes)
+    if _is_off(exam, name, after := _readings(exam, flow)):
+        return None
+    sizes = (run[name].distance for run in (before, after, _measure(exam, suspects, attempt=1)[1]))
+    proof = Proof("scaling it first", "running it again", *sizes, AGREEMENT + exam.expected.limits[name])  # type: ignore[call-arg]
+    given, chosen = (listing([f"{x.shape[1]}x{x.shape[0]}" for x in y]) for y in (request.arguments["images"], resized))
+    evidence = (
+        f"The reference scales {given} pixels to {chosen}.",
+        f"As it is: {before[name].said}. With that size given to GenAI: {after[name].said}.",
+    )
+    summary, advice = "GenAI scales a picture to another size", f"Scale to {chosen} yourself, and report it."
+    where = {"setting": "picture size", "origin": "genai", "stage": name, "rank": Rank.INPUT}
+    exam.findings.append(Finding("preprocessing", summary, evidence, advice, proof=proof, **where))  # type: ignore[arg-type]
+    return flow, after
 
 
 def _ask_of_the_rest(exam: Examination, name: str, reading: _Reading) -> None:

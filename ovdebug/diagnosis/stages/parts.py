@@ -19,7 +19,7 @@ from ovdebug.kinds.staged.part import Episode, PartExample, run_untouched
 from ovdebug.models.exports import Export, find_export, part_name
 from ovdebug.models.references import Reference, Source
 from ovdebug.runners.devices import PIPELINE_PROPERTIES, is_npu
-from ovdebug.runners.pipelines.ends import episodes, of_model
+from ovdebug.runners.pipelines.ends import Pass, episodes, of_model
 from ovdebug.text import listing
 from ovdebug.traces.event import Run
 from ovdebug.traces.trace import Trace
@@ -77,6 +77,8 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
     borrowed = [key for key in graph.inputs if key != "beam_idx" and not (passes and key in passes[0].inputs)]
     if not passes or (borrowed and len(own) < len(passes)):
         raise OvdebugError("GenAI does not get as far as to feed it.")
+    if borrowed and is_paired and not all(map(_fit_together, own, theirs)):
+        passes, borrowed, is_paired = own, [], False
     if borrowed:
         passes = [replace(one, inputs=ours.inputs | one.inputs) for one, ours in zip(passes, own, strict=False)]
     grouped = episodes(passes, graph.is_stateful)
@@ -91,6 +93,12 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
     if max(sizes) > max(2 * sizes[shown], allowance(run)):
         shown = sizes.index(max(sizes))
     return _Part(name, stage, subject, found, outputs, run, shown, is_paired and name in exam.recorded, borrowed)
+
+
+def _fit_together(ours: Pass, theirs: Pass) -> bool:
+    """Whether GenAI's inputs can stand beside the source's values. After a wrong stage, their sizes may differ."""
+    pairs = ((ours.inputs, theirs.inputs), (ours.outputs, theirs.outputs))
+    return all(a[name].size == e[name].size for a, e in pairs for name in a.keys() & e.keys())
 
 
 def _climb(exam: Examination, part: _Part, ladder: Ladder, blank: Diagnosis) -> Diagnosis:

@@ -74,6 +74,7 @@ class Expected:
     """What a reference makes of a request. `files` has the settings in force, by the export's file that holds them.
 
     `limits` is how far a stage may differ beyond rounding, and `lacking` what the reference does and GenAI cannot.
+    `resized` has the request's pictures in the sizes that the reference chooses, where those depend on the picture.
     """
 
     flow: Flow
@@ -82,6 +83,7 @@ class Expected:
     lacking: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
+    resized: list[np.ndarray] = field(default_factory=list)
 
 
 def largest(found: Sequence[Sequence[Pass]]) -> int:

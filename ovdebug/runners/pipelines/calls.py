@@ -14,7 +14,7 @@ _RECORDED = (
     *NEUTRAL,
     *("temperature", "top_k", "top_p", "max_new_tokens", "num_return_sequences", "ignore_eos", "apply_chat_template"),
 )
-INPUT_NAMES = ("inputs", "prompt", "prompts", "histories", "input_ids", "texts", "text")
+INPUT_NAMES = ("inputs", "prompt", "prompts", "history", "histories", "input_ids", "texts", "text")
 
 
 @dataclass(frozen=True, slots=True)

@@ -57,3 +57,12 @@ class Conversation:
             self.messages = [*prompt.messages, {"role": "assistant", "content": text}]
         elif self.messages is not None and isinstance(prompt, list) and self.keeps_ids:
             self.ids = prompt + (tokens or [])
+
+
+def brought_to(history: Any, messages: list[dict[str, Any]]) -> Any:
+    """Give a ChatHistory these messages. Those that it has already stay, with what GenAI keeps for them."""
+    while history.get_messages() != messages[: len(history)]:
+        history.pop()
+    for message in messages[len(history) :]:
+        history.append(message)
+    return history

@@ -9,6 +9,7 @@ import numpy as np
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.layers import Point
 from ovdebug.models.exports import part_name
+from ovdebug.releases import genai
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import (
     FULL_PRECISION,
@@ -20,6 +21,7 @@ from ovdebug.runners.devices import (
 )
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall
+from ovdebug.runners.pipelines.conversation import brought_to
 from ovdebug.runners.pipelines.ends import Ends, Pass, episodes, of_model
 from ovdebug.runners.pipelines.session import TappedSession
 from ovdebug.runners.pipelines.tapped import TappedModel
@@ -57,6 +59,7 @@ class StagesSession(TappedSession):
         settings = {key: value for key, value in own.items() if key.islower()} | FULL_PRECISION
         self._twin = self._kept.enter_context(self._ends.pipeline(kind, settings))
         self._runners: dict[str, Decoder | Request] = {}
+        self._histories: dict[int, tuple[Any, Any]] = {}
         for model in self._models:
             model.plan(paged=False)
             model.refusal = _REFUSAL
@@ -73,8 +76,12 @@ class StagesSession(TappedSession):
         if hasattr(pipeline, "set_generation_config"):
             self._twin.set_generation_config(pipeline.get_generation_config())
         if hasattr(pipeline, "set_chat_template"):
-            self._twin.set_chat_template(pipeline.get_tokenizer().chat_template)
+            self._twin.get_tokenizer().set_chat_template(pipeline.get_tokenizer().chat_template)
         self._ends.passes.clear()
+        if call.has_history:
+            # A history holds the pictures of the pipeline that it was given to, so the twin needs one of its own.
+            _, history = self._histories.setdefault(id(call.inputs), (call.inputs, genai.ChatHistory()))
+            call = call.with_inputs(brought_to(history, call.inputs.get_messages()))
         with self._ends.listening():
             self.tell(call.with_streamer(None) if call.streamer else call)
         self._replay(self._ends.passes)

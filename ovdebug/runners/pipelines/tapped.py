@@ -44,6 +44,9 @@ class TappedModel:
         self._emulate = emulate
         self._outputs = {name: group([], [Layer(name, n.inputs[0], "")])[0] for name, n in graph.outputs.items()}
         self._by_token = graph.is_stateful or {"input_ids", "attention_mask"} <= {*graph.inputs}
+        # Qwen-VL has a position for each of time, height and width, on an axis before the batch.
+        dims = Port(graph.inputs["position_ids"], 0).dims if "position_ids" in graph.inputs else None
+        self._sections = dims[0] if dims and len(dims) == 3 else None
         self._ends_steps = label is None or "logits" in graph.outputs
         self.refusal: str | None = None
         self._paged = False
@@ -138,11 +141,12 @@ class TappedModel:
                 continue
             self.emitter.refusal = _POSITIONS_FIXED if name in self._read_only else self.refusal
             whole = declared(inputs[name], self.graph.inputs[name].op.get_element_type())
+            axis = 2 if name == "position_ids" and self._sections else None
             for slot in self._each_slot():
-                part = self._cut(slot, whole, 1 if whole.ndim == 2 or name == "inputs_embeds" else None)
+                part = self._cut(slot, whole, 1 if whole.ndim == 2 or name == "inputs_embeds" else axis)
                 if (values := self.emitter.send("input", name, part.copy(), slot.rows)) is not None:
                     part[...], changes[number] = values, whole
-                    if name in ("input_ids", "position_ids") and self._tracker:
+                    if name in ("input_ids", "position_ids") and self._tracker and not axis:
                         field = "token_ids" if name == "input_ids" else "positions"
                         slot.rows = replace(slot.rows, **{field: tuple(values.reshape(-1).tolist())})  # type: ignore[arg-type]
         self.emitter.refusal = self.refusal
@@ -206,6 +210,8 @@ class TappedModel:
         """Return the slot's part of a value that has a row for each token, and any other value whole."""
         if self._tracker is None or token_axis is None or token_axis >= array.ndim:
             return array
+        if token_axis == 2 and len(array) == self._sections:
+            return np.moveaxis(self._cut(slot, np.moveaxis(array, 0, 2), 1), 2, 0)
         if self._paged:
             fits = len(array) == self._slots[-1].stop and (token_axis == 0 or array.shape[token_axis] == 1)
         else:
