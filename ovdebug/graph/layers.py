@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ovdebug.checks.judge import is_whole_state
-from ovdebug.graph.ir import ROOT, Graph, Node, Port, ancestry, upstream, within
+from ovdebug.graph.ir import ROOT, Graph, Node, Port, ancestry, block, upstream, within
 from ovdebug.graph.routers import Router, find_routers
 from ovdebug.graph.states import find_states
 from ovdebug.traces.event import Kind
@@ -151,9 +151,12 @@ def _alike(entry: Port, exit: Port) -> bool:
     return len(open_axes[0]) != 4 or len(open_axes[1]) != 4 or open_axes[0] == open_axes[1]
 
 
-def _call_order(port: Port) -> tuple[int, int]:
+def _call_order(port: Port) -> tuple[int, int, int]:
+    """Tables for several kinds of block are made in no fixed order, so they count as the blocks come."""
+    blocks = [] if block(port.node.module or "") else [block(reader.module or "") for reader in port.readers]
+    first = min((int(one.rpartition(".")[2]) for one in blocks if one), default=0)
     inside = upstream(port.node, lambda source: source.node.role == "data" and source.node.module == port.node.module)
-    return next((node.call_number for node in inside if node.call_number is not None), 0), port.node.index
+    return first, next((node.call_number for node in inside if node.call_number is not None), 0), port.node.index
 
 
 def _node_layers(graph: Graph) -> list[Layer]:

@@ -97,7 +97,9 @@ class _Check:
             return None if weight.is_vector else blank
         if original.values.shape != weight.type.shape:
             return replace(blank, detail=f"the reference's is {list(original.values.shape)}")
-        blank = replace(blank, module=original.module or module)
+        # A convolution with a norm folded in has the norm's name, and belongs to what holds them both.
+        is_folded = weight.reader.folded and "Convolution" in weight.reader.type
+        blank = replace(blank, module=original.module or (module.rpartition(".")[0] if is_folded else module))
         feeders, fit = self._feeders(weight), _misfit(weight, original)
         if fit.count and weight.is_vector and weight.reader.type == "Multiply":
             shifted = replace(original, values=1 + original.values.astype(np.float32))

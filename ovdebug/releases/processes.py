@@ -19,6 +19,7 @@ _PR_SET_PDEATHSIG = 1
 LENT = [
     *("fastnumbers", "lazy_loader", "ml_dtypes", "platformdirs", "safetensors", "typer", "rich"),
     *("annotated_doc", "click", "colorama", "markdown_it", "mdurl", "pygments", "shellingham", "typing_extensions"),
+    *("pydantic", "pydantic_core", "annotated_types", "typing_inspection"),
 ]
 
 

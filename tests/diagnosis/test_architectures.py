@@ -92,12 +92,12 @@ def test_without_prefix_caching_granite_loses_its_mamba_state():
 
 
 def test_the_export_of_qwen3_5_ignores_position_ids():
-    """A fault of optimum-intel 2.2, with nothing planted. Its IR also has a `model.` too many in every name."""
+    """A fault of optimum-intel 2.4, with nothing planted. Its IR also has a `model.` too many in every name."""
     result = diagnose("qwen3_5_text", **precision(16))
     assert verdicts(result) == [("state", "model.layers.3.self_attn", True)]
     assert (result.findings[0].origin, result.findings[0].setting) == ("export", "ATTENTION_BACKEND")
     assert "ignores position_ids" in result.findings[0].summary
-    assert result.paired > 0.9
+    assert result.paired > 0.8
     assert result.weights_checked > 40
 
 

@@ -79,7 +79,7 @@ class ReplaySession:
             ]
         sequences = [Tokens(*pair) for pair in zip(ids, tokens, strict=True)]
         text = replies.texts[0] if len(prompts) == 1 else replies.texts
-        changes = {"prompt": call.prompt, "text": text, "generation": settings, "sequences": sequences}
+        changes = {"prompt": call.prompt, "text": text, "generation": settings, "sequences": sequences, "error": None}
         self.run = replace(self.run, number=self.run.number + 1, **changes)  # type: ignore[arg-type]
         for self._sequence, sequence in enumerate(sequences):
             for _ in follow(self._stepper.start(sequence.prompt_ids), sequence.prompt_ids, sequence.tokens):

@@ -126,6 +126,7 @@ class TappedSession:
             sequences=[],
             returned=None,
             scores=None,
+            error=None,
         )
         self.begin()
 

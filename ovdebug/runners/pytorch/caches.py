@@ -34,6 +34,8 @@ def held(cache: Any, blocks: int) -> Iterator[tuple[int, str, Any]]:
         for part, names in _ATTRIBUTES.items():
             found = [getattr(layers[index], name, None) for name in names] if index < len(layers) else []
             found += [_item(getattr(cache, name, None), index) for name in names]
+            # A layer may have several states of a part, by number.
+            found = [_item(one, 0) if isinstance(one, dict) else one for one in found]
             # A block of the other kind has an empty tensor here, or one that stays zero.
             tensors = (one for one in found if one is not None and one.ndim > 2 and one.numel())
             if (tensor := next(tensors, None)) is not None and (part in ("key", "value") or tensor.any()):

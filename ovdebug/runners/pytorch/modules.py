@@ -122,6 +122,10 @@ class ModuleTaps:
             call = (name, *(id(arg) if hasattr(arg, "shape") else repr(arg) for arg in args))
             if call in self._tables:
                 return self._tables[call][1]
+            kinds = [*dict.fromkeys(getattr(getattr(module, "config", None), "layer_types", None) or ())]
+            # A table for each kind of block may be made in the order of a set. They are numbered as they are used.
+            if leaf and (kind := next((arg for arg in args if isinstance(arg, str) and arg in kinds), None)):
+                self._counts[name] = kinds.index(kind) * len(found)
             for key, value in found if leaf else found[:1]:
                 label = f"{name}:{self._counts[name]}" if self._counts[name] else name
                 self._counts[name] += 1
