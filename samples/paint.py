@@ -9,5 +9,5 @@ import sys
 import openvino_genai as genai
 
 pipe = genai.Text2ImagePipeline(sys.argv[1], "CPU")
-picture = pipe.generate("a blue sky", negative_prompt="clouds", num_inference_steps=4, rng_seed=7).data
+picture = pipe.generate("a blue sky", negative_prompt="clouds", num_inference_steps=5, rng_seed=7).data
 print("levels from", picture.min(), "to", picture.max())

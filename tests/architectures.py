@@ -68,7 +68,7 @@ ARCHITECTURES = {
     "gpt_oss": Architecture(_HEADS | _WINDOW | _EXPERTS | {"max_position_embeddings": 131072}, "experts.down_proj"),
     "gptj": Architecture(_SIZES | {"rotary_dim": 8}, "mlp.fc_in"),
     "granite": Architecture(_GROUPED | _GRANITE, "self_attn.q_proj"),
-    "granitemoe": Architecture(_GROUPED | _GRANITE | _EXPERTS, "output_linear"),
+    "granitemoe": Architecture(_GROUPED | _GRANITE | _EXPERTS, "experts.down_proj"),
     "granitemoehybrid": Architecture(_GROUPED | _GRANITE | _EXPERTS | _MAMBA2, "mamba.conv1d"),
     "hunyuan_v1_dense": Architecture(_HEADS, "query_layernorm"),
     "lfm2": Architecture(_GROUPED | _CONV | {"block_auto_adjust_ff_dim": False}, "conv.conv", "5.4.0"),

@@ -134,7 +134,7 @@ def run_under(version, code):
     """Run Python code with a version of transformers from the cache, or with None the installed one."""
     if version:
         transformers_folder(version)
-    done = exporters.run_with(version, ["-c", f"import sys; sys.path.append({str(ROOT)!r}); {code}"])
+    done = exporters.run_with(version, f"import sys; sys.path.append({str(ROOT)!r}); {code}")
     assert done.returncode == 0, done.stderr[-3000:]
 
 

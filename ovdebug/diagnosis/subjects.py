@@ -96,7 +96,7 @@ def case_subjects(
         is_exact = not (device or properties or emulate or (release and release.number != case.release))
         if is_staged:
             setup, facts = KINDS[setup.kind].prepared(setup, ()), (tuple(one.numbers), tuple(one.captured), one.built)
-            subjects.append(StagedSubject(setup, calls, *facts, is_exact and not one.omitted, only))
+            subjects.append(StagedSubject(setup, calls, *facts, is_exact and not one.omitted, only, (*one.omitted,)))
             continue
         own = () if "INFERENCE_PRECISION_HINT" in setup.properties else types
         subjects.append(

@@ -50,6 +50,7 @@ class Image(Kind):
         Stage("VAE", models=(_VAE,)),
         Stage("picture", "the picture"),
     )
+    set_by: ClassVar = {"set_scheduler": "scheduler", "generator": "scheduler"}
 
     def _ask(self, given: Given) -> list[Call]:
         return [Call("generate", {"prompt": prompt, **given.settings}) for prompt in given.prompts]
@@ -133,8 +134,8 @@ class Image(Kind):
                     patch.object(sys.modules[type(owner).__module__], "randn_tensor", draw, create=True)
                 )
             stack.enter_context(patch.object(source.vae, "decode", partial(decode, source.vae.decode)))
-            # GenAI gives the denoiser whole timesteps.
-            stack.enter_context(source.unet.register_forward_pre_hook(lambda _, x: (x[0], x[1].long(), *x[2:])))
+            # GenAI rounds the denoiser's timesteps to whole numbers.
+            stack.enter_context(source.unet.register_forward_pre_hook(lambda _, x: (x[0], (x[1] + 0.5).long(), *x[2:])))
             stack.enter_context(calls_of(source.text_encoder, partial(note, _TEXT, "last_hidden_state")))
             stack.enter_context(calls_of(source.unet, partial(note, _UNET, "")))
             pictures = source(**arguments, output_type="np").images
@@ -146,7 +147,9 @@ class Image(Kind):
             _UNET: SourcePart(source.unet, partial(_each, source.unet)),
             _VAE: SourcePart(source.vae, lambda again: (source.vae.decode(*tensors(x.inputs).values()) for x in again)),
         }
-        return Expected(Flow(_with_one_text_pass(passes), outcome), files), parts
+        # With whole timesteps, the noise may be that of the next training step, which moves the latents by its beta.
+        limits = dict.fromkeys(("scheduler", "latents"), scheduler.get("beta_end", 0.0))
+        return Expected(Flow(_with_one_text_pass(passes), outcome), files, limits), parts
 
     def _distance(self, ours: np.ndarray, theirs: np.ndarray) -> float:
         """GenAI cuts a level's fraction off, where diffusers rounds it."""

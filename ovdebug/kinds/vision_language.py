@@ -11,7 +11,7 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
+from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, Pictures, State, Suspect
 from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, gives_result, in_force
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import VISION_LANGUAGE
@@ -38,6 +38,8 @@ _TAG = re.compile(r"<ov_genai_image_(\d+)>")
 _OWN_TAG = re.compile(r"<image>|<\|vision_start\|><\|image_pad\|><\|vision_end\|>|<start_of_image>")
 # Two resizers that are right differ by about as much as each does from taking the nearest pixel.
 _RESIZERS = 2
+# GenAI does not read these settings, and works as with these values.
+_UNREAD = {"do_normalize": True, "do_rescale": True, "do_resize": True, "rescale_factor": 1 / 255}
 
 
 class VisionLanguage(Kind):
@@ -245,7 +247,8 @@ class _Source:
 
     def __init__(self, model: Any, processor: Any, request: Call) -> None:
         self._model, self._processor, self._arguments = model, processor, request.arguments
-        self._templated = in_force(request).get("apply_chat_template", True)
+        self._settings = in_force(request)
+        self._templated = self._settings.get("apply_chat_template", True)
         prompt, self._images = request.arguments["prompt"], request.arguments["images"]
         self._is_chat = isinstance(prompt, Chat)
         self._chat = _with_tags(
@@ -273,8 +276,13 @@ class _Source:
         files = dict.fromkeys((_PREPROCESSOR, _PROCESSOR), pictures) | {"chat_template": {"text": self._template}}
         files["generation_config.json"] = model.generation_config.to_dict()
         flow = Flow(passes, Outcome(text=processor.tokenizer.decode(tokens, skip_special_tokens=True), tokens=tokens))
-        limits = {"picture": self._resizing()}
-        return Expected(flow, files, limits, [], self._notes, self._unchecked, self._resized()), parts
+        limits, ramps = {"picture": self._resizing(self._images)}, [_ramps(*x.shape[:2]) for x in self._images[:1]]
+        smooth = Pictures(ramps, [array(self._pixels(one)) for one in ramps], self._resizing(ramps))
+        lacking = [
+            f"{_PREPROCESSOR} has {k}={pictures[k]}" for k, v in _UNREAD.items() if pictures.get(k, v) not in (v, None)
+        ]
+        remarks, borrowed = (self._notes, self._unchecked), ["prompt"] * bool(self._unchecked)
+        return Expected(flow, files, limits, lacking, *remarks, self._resized(), smooth, borrowed), parts
 
     @property
     def _template(self) -> str | None:
@@ -286,7 +294,11 @@ class _Source:
         messages = [message | {"content": _parts(message["content"])} for message in self._chat.messages]
         marker = getattr(processor, "boi_token", None) or getattr(processor, "image_token", "<image>")
         text = ""
-        if self._template and (self._templated or self._is_chat):
+        if not (self._templated or self._is_chat):
+            ends = [getattr(self._model.config, f"vision_{x}_token_id", None) for x in ("start", "end")]
+            before, after = ("" if token is None else processor.tokenizer.decode([token]) for token in ends)
+            text = _TAG.sub(lambda _: before + marker + after, self._chat.messages[0]["content"])
+        elif self._template:
             options = {"add_generation_prompt": True, "tokenize": False, "chat_template": self._template}
             try:
                 text = processor.apply_chat_template(messages, **options)
@@ -367,24 +379,26 @@ class _Source:
             found.append(np.array(Image.fromarray(image).resize(size, int(processor.resample))))
         return found
 
-    def _resizing(self) -> float:
+    def _resizing(self, images: Sequence[np.ndarray]) -> float:
         """Return how far another resizer may take the pixels of these pictures, and rounding them to 8 bits."""
         limits = [0.0]
-        for image in self._images:
+        for image in images:
             own, nearest = self._pixels(image), self._pixels(image, resample=0)
-            level = (
-                float((self._pixels(np.full_like(image, 255)) - self._pixels(np.zeros_like(image))).abs().max()) / 255
-            )
-            limits.append(
-                float((_RESIZERS * (own - nearest).norm() + level * own.numel() ** 0.5) / own.norm().clip(1e-30))
-            )
+            white, black = (self._pixels(np.full_like(image, level)) for level in (255, 0))
+            rounding = (white - black).abs().max() / 255 * own.numel() ** 0.5
+            limits.append(float((_RESIZERS * (own - nearest).norm() + rounding) / own.norm().clip(1e-30)))
         return max(limits)
 
     def _generate(self) -> Iterator[tuple[Pass, Pass, int]]:
         """Yield each step's passes through the embeddings and the language model, and its token."""
         model, inputs, length = self._model, self._inputs, 0
         decoder, seen = model.model.language_model, dict[str, Any]()
-        stops = model.generation_config.eos_token_id or self._processor.tokenizer.eos_token_id
+        own = model.generation_config.eos_token_id or self._processor.tokenizer.eos_token_id
+        stops = {
+            *np.atleast_1d(own).tolist(),
+            *self._settings.get("stop_token_ids", ()),
+            self._settings.get("eos_token_id"),
+        }
         for _ in range(self._arguments["max_new_tokens"]):
             with ExitStack() as stack:
                 for module in filter(None, (decoder, getattr(decoder, "rotary_emb", None))):
@@ -399,9 +413,15 @@ class _Source:
             embedded = Pass(_TEXT, {"": array(ids)}, {"": array(model.get_input_embeddings().forward(ids))})
             token = int(result.logits[0, -1].argmax())
             yield embedded, Pass(_LANGUAGE, fed, {"logits": array(result.logits[:, -1:])}), token
-            if token in np.atleast_1d(stops):
+            if token in stops:
                 return
             inputs = {"input_ids": ids.new_tensor([[token]]), "past_key_values": result.past_key_values}
+
+
+def _ramps(height: int, width: int) -> np.ndarray:
+    """Return a picture whose three channels grow down, across, and against both."""
+    down, across = np.meshgrid(np.linspace(0, 255, height), np.linspace(0, 255, width), indexing="ij")
+    return np.dstack([down, across, 255 - (down + across) / 2]).astype(np.uint8)
 
 
 def _note(seen: dict[str, Any], arguments: Mapping[str, Any]) -> None:

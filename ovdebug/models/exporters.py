@@ -40,10 +40,13 @@ def as_typed(command: list[str]) -> str:
     return " ".join(word if re.fullmatch(r"[\w./\\:-]+", word) else quoted(word) for word in command)
 
 
-def run_with(version: str | None, arguments: list[str]) -> subprocess.CompletedProcess[str]:
-    """Run Python with a version from the cache folder, or else with the installed one."""
+def run_with(version: str | None, code: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    """Run Python code with a version from the cache folder, or else with the installed one."""
+    if version and "diffusers" not in arguments:
+        # optimum-intel imports diffusers wherever it is installed, and that fails beside an older transformers.
+        code = f"import sys; sys.modules['diffusers'] = None; {code}"
     paths = [str(folder_of(version))] if version else []
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     environment = os.environ | ({"PYTHONPATH": os.pathsep.join(paths)} if version else {})
-    command = [home().python, "-P", *arguments]
+    command = [home().python, "-P", "-c", code, *arguments]
     return subprocess.run(command, capture_output=True, errors="replace", env=environment, check=False)

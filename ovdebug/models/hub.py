@@ -17,6 +17,7 @@ Progress = Callable[[str], object]
 
 WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4")
 _WIDTH_KEYS = ("hidden_size", "intermediate_size", "moe_intermediate_size", "n_embd", "n_inner", "d_model", "ffn_dim")
+_OPTIMUM_CLI = "from optimum.commands.optimum_cli import main; main()"
 
 
 def is_hub_id(name: object) -> bool:
@@ -66,8 +67,8 @@ def _export(model_id: str, config: dict[str, Any], weights: str, folder: Path, *
     folder.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
     try:
-        command = ["-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", model_id, *options]
-        done = exporters.run_with(None, [*command, str(scratch)])
+        command = [_OPTIMUM_CLI, "export", "openvino", "--model", model_id, *options, str(scratch)]
+        done = exporters.run_with(None, *command)
         if done.returncode and (version := exporters.wanted_by(done.stderr)):
             if not exporters.folder_of(version).is_dir():
                 raise OvdebugError(
@@ -75,7 +76,7 @@ def _export(model_id: str, config: dict[str, Any], weights: str, folder: Path, *
                     "into ovdebug's cache, where only such exports use it, and run this again: "
                     + exporters.as_typed(exporters.install_command(version))
                 )
-            done = exporters.run_with(version, [*command, str(scratch)])
+            done = exporters.run_with(version, *command)
         if done.returncode or not any(scratch.rglob("*.xml")):
             cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")
             raise OvdebugError(

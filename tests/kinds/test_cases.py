@@ -3,6 +3,7 @@
 import json
 import runpy
 
+import numpy as np
 import openvino_genai as genai
 import pytest
 import soundfile
@@ -10,7 +11,7 @@ from PIL import Image
 
 import ovdebug as od
 from ovdebug.runners.media import as_sound
-from tests import models, staged_faults, staged_models
+from tests import models, plants, staged_faults, staged_models
 from tests.commands import ROOT, assert_refused, ovdebug, strict_json
 from tests.models import F32
 from tests.staged_faults import DOCUMENTS, blame
@@ -61,9 +62,15 @@ def test_a_transcript_of_two_windows_gets_no_blame(capture, tmp_path):
     assert result.actual.text.lower().count("blue") == 2
 
 
-def test_a_picture_gets_no_blame_from_the_same_noise(capture):
-    case = capture("paint", staged_models.tiny("diffusion"))
-    result = od.diagnose(case, reference=staged_models.tiny("diffusion", "source"))
+def test_a_picture_gets_no_blame_from_the_same_noise_and_timesteps_with_fractions(capture, tmp_path):
+    euler = {"_class_name": "EulerDiscreteScheduler", "timestep_spacing": "linspace"}
+    model, source = (
+        plants.edit_json(staged_models.tiny("diffusion", x), tmp_path / x, "scheduler/scheduler_config.json", **euler)
+        for x in ("fp32", "source")
+    )
+    index = json.loads((source / "model_index.json").read_text()) | {"scheduler": ["diffusers", euler["_class_name"]]}
+    (source / "model_index.json").write_text(json.dumps(index))
+    result = od.diagnose(capture("paint", model), reference=source)
     assert all_are_right(result), str(result.findings)
     [exhibit] = result.exhibits
     assert exhibit.expected.std() > 20
@@ -73,6 +80,17 @@ def test_without_a_source_the_model_is_its_own_reference_and_says_so(tmp_path):
     subject = staged_faults.subject("rerank", tmp_path)
     result = subject.diagnose(reference=None)
     assert (result.healthy, result.self_reference) == (True, True)
+    assert [stage.verdict for stage in result.stages] == ["not checked", "right", "not checked"]
+
+
+def test_fine_detail_hides_no_fault_of_the_pixels_and_a_stop_token_is_the_users_choice(tmp_path):
+    subject = staged_faults.subject("llava", tmp_path)
+    page = np.random.default_rng(0).choice(np.uint8([0, 255]), (600, 800, 1), p=[0.2, 0.8]).repeat(3, axis=2)
+    source = staged_models.with_picture_settings(subject.source, tmp_path / "source", do_normalize=False)
+    stops = {"stop_token_ids": list(range(4, 340))}
+    result = subject.diagnose(reference=source, images=page, generation=stops, **F32)
+    assert [stage.name for stage in result.stages if stage.verdict != "right"] == ["picture"]
+    assert "do_normalize=False" in " ".join(result.findings[0].evidence)
 
 
 def test_compressed_weights_are_not_taken_for_a_fault(tmp_path):

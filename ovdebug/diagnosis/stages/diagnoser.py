@@ -105,7 +105,14 @@ class StagedDiagnoser:
         exam = Examination(self.lab, kind, self._export, setup.changed(adapters=None), request, self._reference)
         if "adapters" in setup.properties:
             exam.unchecked.append("The stages were checked without the adapters, which the reference lacks.")
+        if dropped := [
+            key for key in in_force(asked) if key != "adapters" and _has(asked, key) and not _has(request, key)
+        ]:
+            exam.unchecked.append(f"The stages were checked without {listing(dropped)}, which the reference lacks.")
         flow, mended = glue.check(exam)
+        for word, stage in kind.set_by.items():
+            if any(word in one for one in self.subject.omitted) and stage in exam.verdicts:
+                exam.verdicts[stage] = StageResult(stage, "not checked", f"the script's {word} was not replayed")
         results = parts.check(exam, mended, self.ladder, self.blank)
         ending.check(exam)
         faults = [one for one in exam.findings if one.rank < Rank.RISK]
@@ -185,6 +192,10 @@ class StagedDiagnoser:
                     break
         if sampled:
             self.unchecked.append(f"The replies were made greedily, without {settings_text(sampled)}.")
+
+
+def _has(request: Call, key: str) -> bool:
+    return isinstance(value := in_force(request).get(key), np.ndarray) or bool(value)
 
 
 def _has_no_more(asked: Call, request: Call) -> bool:

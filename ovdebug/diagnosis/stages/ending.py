@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 from ovdebug.checks.precision import AGREEMENT
-from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.findings import Finding, Rank, StageResult
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.diagnosis.stages import ties
 from ovdebug.diagnosis.stages.calls import ALIKE
 from ovdebug.diagnosis.stages.examination import Examination
+from ovdebug.diagnosis.stages.glue import apart
+from ovdebug.kinds.staged.data import PICTURE
 from ovdebug.runners.pipelines.ends import Pass, numbered
 
 
@@ -23,7 +25,7 @@ def check(exam: Examination) -> None:
         exam.findings[exam.findings.index(rounded)] = replace(rounded, evidence=(*rounded.evidence, symptom))
     elif kind.accumulates and distance <= ALIKE:
         exam.notes.append(f"Each step is right, and what they round adds up. {symptom}")
-    elif finding := _ask_of_resizing(exam, symptom):
+    elif exam.expected.smooth and (finding := _ask_of_resizing(exam, symptom)):
         exam.findings.append(finding)
     elif (found := ties.parting(kind.decoder, wanted, own)) and found.is_tie(AGREEMENT):
         summary, evidence = f"step {found.step} is a toss-up between two tokens", found.said("the reference", AGREEMENT)
@@ -34,10 +36,10 @@ def check(exam: Examination) -> None:
 
 
 def _ask_of_resizing(exam: Examination, symptom: str) -> Finding | None:
-    """Give the reference's values to the stages that may differ beyond rounding, as two resizers do."""
-    kind, wanted, loose = exam.kind, exam.expected.flow, exam.expected.limits
+    """Give the vision encoder the reference's pixels. Two resizers that are right differ beyond rounding."""
+    kind, wanted = exam.kind, exam.expected.flow
     given = [
-        Pass(model, {name: values for name, values in one.inputs.items() if kind.stage_of(model, name, n) in loose})
+        Pass(model, {name: values for name, values in one.inputs.items() if kind.stage_of(model, name, n) == PICTURE})
         for (model, n), one in numbered(wanted.passes).items()
     ]
     if not any(one.inputs for one in given):
@@ -46,14 +48,18 @@ def _ask_of_resizing(exam: Examination, symptom: str) -> Finding | None:
     after, control = (kind.distance(outcome, wanted.outcome) > AGREEMENT for outcome in runs)
     if after or not control:
         return None
-    stage, own = next(iter(loose)), exam.follow("", exam.plain).outcome
+    flow, detail = exam.follow("", exam.plain), exam.verdicts[PICTURE].detail
+    seen = ((ours.inputs, numbered(given).get(place, ours).inputs) for place, ours in numbered(flow.passes).items())
+    distance = max(apart(a[name], e[name])[0] for a, e in seen for name in e if name in a)
     proof = Proof.of_signs("feeding the reference's pixels", "running it again", True, after, control)
-    evidence = symptom, f"{exam.verdicts[stage].detail}. With the reference's pixels, the replies are the same."
-    if (found := ties.parting(kind.decoder, wanted, own)) and found.is_tie(AGREEMENT + loose[stage]):
+    evidence = symptom, f"{detail}. With the reference's pixels, the replies are the same."
+    found = ties.parting(kind.decoder, wanted, flow.outcome)
+    if found and distance <= ALIKE and found.is_tie(AGREEMENT + distance):
         summary = f"GenAI resizes a little otherwise, which turns a close choice at step {found.step}"
         return Finding("near-tie", summary, evidence, ties.ADVICE, proof=proof, origin="genai", rank=Rank.TIE)
+    exam.verdicts[PICTURE] = StageResult(PICTURE, "wrong", detail)
     advice = "Resize the picture to the model's size yourself, and report it to openvino.genai."
     summary = "GenAI resizes the picture otherwise than the reference"
     return Finding(
-        "preprocessing", summary, evidence, advice, proof=proof, origin="genai", stage=stage, rank=Rank.INPUT
+        "preprocessing", summary, evidence, advice, proof=proof, origin="genai", stage=PICTURE, rank=Rank.INPUT
     )

@@ -15,7 +15,7 @@ from ovdebug.diagnosis.proof import Proof
 from ovdebug.diagnosis.stages.examination import Examination
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.files import write_text
-from ovdebug.kinds.staged.data import Flow, Suspect
+from ovdebug.kinds.staged.data import PICTURE, Flow, Suspect
 from ovdebug.kinds.staged.kind import Stage
 from ovdebug.models.exports import read_json
 from ovdebug.runners.pipelines.ends import numbered
@@ -44,23 +44,31 @@ def check(exam: Examination) -> tuple[Flow, Flow]:
     if mended.outcome.error:
         exam.unchecked.append(f"GenAI does not run with the reference's {_names(suspects)}.")
         mended, after, suspects = flow, before, []
+    shown = Readings()
     for suspect in suspects:
         others = [one for one in suspects if one is not suspect]
         without = _measure(exam, others)[1] if _improved(before, after) else after
         if stage := _improved(without, after):
             control = without if others else _measure(exam, [], attempt=1)[1]
             exam.findings.append(_finding(exam, suspect, suspects, stage, (before, after, control)))
+            shown[stage] = control[stage]
         elif suspect.where != "file" or suspect.ours is not None:
             exam.notes.append(f"{_both_values(suspect)} That makes no difference to this input.")
     if exam.expected.resized and (resized := _ask_of_sizes(exam, suspects, after)):
         mended, after = resized
+    if not exam.findings:
+        _look_past_detail(exam, suspects, after)
     blamed = {one.stage for one in exam.findings}
     if wrong := next((name for name in after if name not in blamed and _is_off(exam, name, after)), None):
         _ask_of_the_rest(exam, wrong, after[wrong])
     blamed = {one.stage for one in exam.findings}
-    for name, reading in (after | {name: before[name] for name in before if name in blamed}).items():
-        if name in blamed or not _is_off(exam, name, after):
-            exam.verdicts[name] = StageResult(name, "wrong" if name in blamed else "right", reading.said)
+    for name, reading in (after | shown | {name: before[name] for name in before if name in blamed}).items():
+        if name in blamed:
+            exam.verdicts[name] = StageResult(name, "wrong", reading.said)
+        elif exam.is_self or name in exam.expected.borrowed:
+            exam.verdicts[name] = StageResult(name, "not checked", "its only reference is GenAI itself")
+        elif not _is_off(exam, name, after):
+            exam.verdicts[name] = StageResult(name, "right", reading.said)
     return flow, mended
 
 
@@ -100,7 +108,7 @@ def _readings(exam: Examination, flow: Flow) -> Readings:
             if (stage := kind.stage_of(model, name, number)) is None:
                 continue
             where = f"{name} of {model}" + f", in its pass {number}" * bool(number)
-            distance, how = _apart(ours.inputs[name], partner.inputs[name])
+            distance, how = apart(ours.inputs[name], partner.inputs[name])
             if stage not in found or distance > found[stage].distance:
                 doubt = unpaired if ours.inputs[name].dtype.kind == "f" else None
                 found[stage] = _Reading(distance, f"{where}: {how}", doubt)
@@ -113,7 +121,7 @@ def _readings(exam: Examination, flow: Flow) -> Readings:
     return found
 
 
-def _apart(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:
+def apart(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:
     """Ids are the same or not. So are shapes, but for axes of one."""
     is_whole = ours.dtype.kind != "f" and theirs.dtype.kind != "f"
     if is_whole and (at := first_difference(*(side.reshape(-1).tolist() for side in (ours, theirs)))) is not None:
@@ -195,13 +203,23 @@ def _finding(
     )
 
 
+def _look_past_detail(exam: Examination, suspects: list[Suspect], readings: Readings) -> None:
+    """Fine detail allows two resizers so much that a fault could hide. If a smooth picture is off too, it does not."""
+    if (smooth := exam.expected.smooth) is None or not smooth.images:
+        return
+    name, (setup, request) = PICTURE, _changed(exam, exam.plain, suspects)
+    if _is_off(exam, name, readings) or readings[name].distance <= AGREEMENT + smooth.limit:
+        return
+    asked = request.changed(prompt="?", images=smooth.images, max_new_tokens=1)
+    passes = exam.follow("Trying a picture without detail", setup, asked).passes
+    seen = (x for one in passes for key, x in one.inputs.items() if exam.kind.stage_of(one.model, key, 0) == name)
+    if any(apart(a, e)[0] > AGREEMENT + smooth.limit for a, e in zip(seen, smooth.pixels, strict=False)):
+        exam.expected.limits[name] = smooth.limit
+
+
 def _ask_of_sizes(exam: Examination, suspects: list[Suspect], before: Readings) -> tuple[Flow, Readings] | None:
     """Return the flow with pictures that need no scaling, if that cures their stage."""
-    [name], (setup, request), resized = (
-        exam.expected.limits,
-        _changed(exam, exam.plain, suspects),
-        exam.expected.resized,
-    )
+    name, (setup, request), resized = PICTURE, _changed(exam, exam.plain, suspects), exam.expected.resized
     if name not in before or before[name].distance < math.inf:
         return None
     doing, passes = "Trying pictures of the reference's size", exam.expected.flow.passes
@@ -228,9 +246,9 @@ def _ask_of_the_rest(exam: Examination, name: str, reading: _Reading) -> None:
         return
     evidence = [f"With each model's outputs replaced by the reference's, {stage.what}: {reading.said}."]
     advice = "No setting explains it. Report it to openvino.genai with `ovdebug env`."
-    if cause == "postprocessing" and exam.expected.lacking:
+    if exam.expected.lacking and name == (PICTURE if exam.expected.smooth else exam.kind.stages[-1].name):
         evidence.append(f"The source's {listing(exam.expected.lacking)}.")
-        advice = "GenAI cannot do that. Do it yourself on the model's output."
+        advice = "GenAI cannot do that. Make up for it in your own code or in the settings, and report it."
     summary = f"GenAI differs from the reference in {stage.what}"
     rank = Rank.INPUT if cause == "preprocessing" else Rank.GENERATION
     origin: Origin | None = None if name in ("tokens", "prompt") else "genai"  # The export's tokenizer has a part.

@@ -27,6 +27,8 @@ class StagedSubject:
     is_exact: bool = False
     # The one call to judge.
     only: int | None = None
+    # What the script used and the replay lacks.
+    omitted: tuple[str, ...] = ()
 
     @property
     def kind(self) -> Kind:

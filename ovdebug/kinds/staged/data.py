@@ -9,6 +9,9 @@ import numpy as np
 
 from ovdebug.runners.pipelines.ends import Pass
 
+# The stage that scales a picture for a vision encoder.
+PICTURE = "picture"
+
 
 @dataclass(frozen=True)
 class Given:
@@ -70,11 +73,21 @@ class Suspect:
 
 
 @dataclass(frozen=True, eq=False)
+class Pictures:
+    """Other pictures for a request. `pixels` are the reference's of them, which any resizer gives within `limit`."""
+
+    images: list[np.ndarray]
+    pixels: list[np.ndarray]
+    limit: float
+
+
+@dataclass(frozen=True, eq=False)
 class Expected:
     """What a reference makes of a request. `files` has the settings in force, by the export's file that holds them.
 
     `limits` is how far a stage may differ beyond rounding, and `lacking` what the reference does and GenAI cannot.
     `resized` has the request's pictures in the sizes that the reference chooses, where those depend on the picture.
+    `smooth` has pictures of the same sizes without detail. `borrowed` are the stages whose values came from GenAI.
     """
 
     flow: Flow
@@ -84,6 +97,8 @@ class Expected:
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
     resized: list[np.ndarray] = field(default_factory=list)
+    smooth: Pictures | None = None
+    borrowed: list[str] = field(default_factory=list)
 
 
 def largest(found: Sequence[Sequence[Pass]]) -> int:

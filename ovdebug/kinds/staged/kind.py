@@ -67,6 +67,8 @@ class Kind(ABC):
     decoder: ClassVar[str | None] = None
     # Whether rounding grows from pass to pass without bound, so that results are held to no limit.
     accumulates: ClassVar[bool] = False
+    # What a case cannot hold, and the stage that is then not the script's.
+    set_by: ClassVar[Mapping[str, str]] = {}
 
     def ask(self, given: Given) -> list[Call]:
         """Return the calls that a user means."""
