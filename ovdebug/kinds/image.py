@@ -148,7 +148,7 @@ class Image(Kind):
             _VAE: SourcePart(source.vae, lambda again: (source.vae.decode(*tensors(x.inputs).values()) for x in again)),
         }
         # With whole timesteps, the noise may be that of the next training step, which moves the latents by its beta.
-        limits = dict.fromkeys(("scheduler", "latents"), scheduler.get("beta_end", 0.0))
+        limits = dict.fromkeys(("scheduler", "latents"), float(source.scheduler.config.get("beta_end", 0)))
         return Expected(Flow(_with_one_text_pass(passes), outcome), files, limits), parts
 
     def _distance(self, ours: np.ndarray, theirs: np.ndarray) -> float:
@@ -161,8 +161,9 @@ class Image(Kind):
             return f"a picture that is all {({0: 'black', 255: 'white'}).get(int(ours.max()), 'grey')}"
         return f"a picture that is off by {np.sqrt(np.mean((ours - theirs.astype(float)) ** 2)):.2g} of 255 levels"
 
-    def pictures(self, passes: Sequence[Pass], outcome: Outcome, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        return {} if outcome.values is None else {"The generated picture": np.concatenate([*outcome.values], axis=1)}
+    def pictures(self, request: Call, flow: Flow, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        values = flow.outcome.values
+        return {} if values is None else {"The generated picture": np.concatenate([*values], axis=1)}
 
 
 def _class_of(export: Export) -> str:

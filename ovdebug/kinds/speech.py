@@ -139,9 +139,9 @@ class Speech(Kind):
     def prompt(self, request: Call) -> str:
         return f"({len(request.arguments['samples']) / SAMPLE_RATE:.1f} s of sound)"
 
-    def pictures(self, passes: Sequence[Pass], outcome: Outcome, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def pictures(self, request: Call, flow: Flow, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """The features span 2 below their largest value, which is at most about 1.5."""
-        if not (windows := of_model(passes, _ENCODER)):
+        if not (windows := of_model(flow.passes, _ENCODER)):
             return {}
         levels = np.nan_to_num(windows[0].inputs["input_features"][0, ::-1] + 1).clip(0, 2.5) / 2.5
         return {"The spectrogram of the first window": (levels[..., None] ** [0.8, 1.6, 3] * 255).astype(np.uint8)}

@@ -135,9 +135,7 @@ class StagedDiagnoser:
         # The layers that are shown are those of the model that is blamed, or else of the one that strays most.
         blamed = next((one.model for one in findings if one.layer and one.model), None)
         shown = blamed or max(results, key=lambda x: (bool(results[x].layers), results[x].distance or 0), default=None)
-        ours, theirs = (
-            kind.pictures(x.passes, y, exam.expected.files) for x, y in ((flow, own), (wanted, wanted.outcome))
-        )
+        ours, theirs = (kind.pictures(exam.request, x, exam.expected.files) for x in (Flow(flow.passes, own), wanted))
         properties = rung.run.properties | ({"emulate": rung.setup.emulate} if rung.setup.emulate else {})
         result = replace(
             self.blank,

@@ -17,7 +17,6 @@ from ovdebug.models.exports import Export, read_json
 from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.releases import genai
 from ovdebug.runners.pipelines import building
-from ovdebug.runners.pipelines.ends import Pass
 from ovdebug.runners.prompts import check_generation
 from ovdebug.runners.pytorch.parts import SourcePart
 from ovdebug.text import first_difference
@@ -212,7 +211,7 @@ class Kind(ABC):
     def prompt(self, request: Call) -> str:
         return str(request.arguments.get("prompt", ""))
 
-    def pictures(self, passes: Sequence[Pass], outcome: Outcome, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    def pictures(self, request: Call, flow: Flow, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Return what there is to look at, by its title. `files` are the reference's."""
         return {}
 

@@ -1,0 +1,1 @@
+"""`VLMPipeline`, against transformers' processor and model."""
