@@ -7,21 +7,22 @@ ON_GPU := $(BIN)/python -m tests.soft_gpu $(BIN)/python -m pytest tests/gpu
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-gpu lint bench accuracy
+.PHONY: demo models test test-gpu lint bench accuracy
 
 # int4 weights do change this model's text, so exit status 1, "a cause was found", is the demo's success.
 demo: $(READY)
 	$(BIN)/ovdebug diagnose HuggingFaceTB/SmolLM2-135M-Instruct --weights int4 -p "Why is the sky blue?" || test $$? -eq 1
 
 # The tests start hundreds of processes, which would each compile the source where Python may not keep bytecode.
-test: $(READY)
+models: $(READY)
 	$(BIN)/python -m compileall -q ovdebug
 	$(BIN)/python -m tests.models
+
+test: models
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 # The GPU plugin's own kernels, run by the CPU. `make accuracy` has the slow tests.
-test-gpu: $(READY)
-	$(BIN)/python -m tests.models
+test-gpu: models
 	$(ON_GPU) -m "not slow" $(ARGS)
 
 lint: $(READY)

@@ -6,6 +6,10 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
+from ovdebug.graph.states import is_cache
+
+# These ops hold models of their own, which `disguise` does not enter.
+NESTING = ("If", "Loop", "TensorIterator")
 # These inputs say where tokens are, not which.
 _PLACES = ("position_ids", "attention_mask", "beam_idx")
 # A list of whole numbers that is no longer than this is a shape, or some axes.
@@ -14,6 +18,10 @@ _MOST_AXES = 8
 
 def disguise(model: Any, random: np.random.Generator) -> None:
     """Give a model random weights, and each op the name of its type. Single numbers, shapes and axes stay."""
+    for number, variable in enumerate(model.get_variables()):
+        if not is_cache((info := variable.get_info()).variable_id):
+            info.variable_id = f"state_{number}"
+            variable.update(info)
     for op in model.get_ordered_ops():
         if op.get_type_name() == "Constant" and _is_weight(op):
             constant = _random_constant(op, random)

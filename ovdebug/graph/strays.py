@@ -56,12 +56,12 @@ def find_source(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> 
 
 
 def _singles(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> Iterator[Source]:
-    """A filter has the same values in another shape. A matrix may have another parent, or be one expert of a stack."""
+    """A filter has its values in another shape. A matrix may have another parent or child, or be one of a stack."""
     shape = weight.type.shape
     for key in keys:
         view = checkpoint.view(key)
         is_filter = "Convolution" in weight.reader.type and (view.size, view.shape[:1]) == (weight.type.size, shape[:1])
-        is_namesake = key.split(".")[-2:] == [weight.name.rpartition(".")[2], "weight"] and not _EXPERT.search(key)
+        is_namesake = weight.name.rpartition(".")[2] in key.split(".")[-3:-1] and not _EXPERT.search(key)
         if is_filter or (is_namesake and view.shape == shape):
             yield Source((key,), 1, _always(view.array()))
         elif len(view.shape) == 3 and view.shape[1:] == (shape[::-1] if weight.is_transposed else shape):

@@ -107,3 +107,34 @@ def test_a_model_that_genai_cannot_run_is_refused_with_the_reason(tiny, tmp_path
 
     result = ovdebug("diagnose", plants.edit_graph(tiny, tmp_path / "m", as_mamba), "-p", "Hi")
     assert_refused(result, "GenAI cannot run", "cache_position")
+
+
+def test_a_fault_in_a_routers_choice_is_not_given_to_the_experts(tmp_path):
+    def least_likely(graph):
+        [choice] = plants.own_ops(graph, "model.layers.1.mlp.gate", "TopK")
+        choice.set_attribute("mode", "min")
+
+    broken = plants.edit_graph(model("qwen3_moe"), tmp_path / "m", least_likely)
+    result = od.diagnose(broken, PROMPT, model("qwen3_moe"), max_new_tokens=2, **F32)
+    assert verdicts(result) == [("layer", "model.layers.1.mlp", True)]
+
+
+def test_paged_attention_is_not_blamed_for_a_fault_that_only_sdpa_meets(tmp_path):
+    def forget(graph):
+        write = next(op for op in graph.get_sinks() if "ssm.1" in op.get_variable_id())
+        write.input(0).replace_source_output(plants.times(0)(write.input_value(0)).output(0))
+
+    broken = plants.edit_graph(model("granitemoehybrid"), tmp_path / "m", forget)
+    result = od.diagnose(broken, PROMPT, model("granitemoehybrid"), max_new_tokens=3, **F32)
+    assert [(one.cause, one.setting) for one in result.findings] == [("state", None)]
+
+
+def test_a_compressed_head_without_a_name_is_no_fault(tiny, tmp_path):
+    """Cohere's loses it to the factor that follows."""
+
+    def rename(graph):
+        plants.own_ops(graph, "lm_head", "MatMul")[0].set_friendly_name("aten::mul/Multiply")
+
+    nameless = plants.edit_graph(tiny.with_name("int8"), tmp_path / "m", rename)
+    result = od.diagnose(nameless, PROMPT, tiny, max_new_tokens=4, **F32)
+    assert [cause for cause, _, _ in verdicts(result)] == ["weight-compression"]

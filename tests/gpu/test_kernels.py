@@ -2,6 +2,7 @@
 
 import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 import pytest
 
 import ovdebug as od
@@ -42,3 +43,30 @@ def test_an_overflow_is_mended_and_its_reproducer_fails_only_on_the_gpu(tmp_path
     np.testing.assert_allclose(ov.compile_model(tmp_path / "fix" / xml.name, "GPU")(inputs)[0], expected, atol=0.02)
     assert result.mended.fix == result.findings[0].fix
     assert [python("-I", tmp_path / "r" / "reproduce.py", *device).returncode for device in ([], ["CPU"])] == [1, 0]
+
+
+@pytest.mark.slow
+def test_a_threshold_on_rounded_values_is_no_fault_of_a_kernel(tmp_path):
+    x, random = ops.parameter([64, 32], np.float32, name="x"), np.random.default_rng(0)
+    shares = ops.sigmoid(ops.matmul(x, np.float32(random.normal(size=(32, 64)) / 50), False, False))
+    ov.save_model(ov.Model([ops.convert(ops.greater(shares, np.float32(0.5)), "f32")], [x]), tmp_path / "m.xml", False)
+    result = od.diagnose(tmp_path / "m.xml", inputs={"x": np.float32(random.normal(size=(64, 32)))}, device="GPU")
+    assert [(one.cause, one.op) for one in result.findings] == [("runtime-setting", None)]
+
+
+@pytest.mark.slow
+def test_a_private_reproducer_is_not_made_of_a_loop_with_its_weights(tmp_path):
+    x, inner = (ops.parameter([8, 8], np.float32, name=name) for name in ("x", "inner"))
+    product = ops.matmul(inner, np.float32(np.random.default_rng(0).normal(size=(8, 8)) * 2e4), False, False)
+    body = ov.Model([ops.multiply(ops.sin(product), np.float32(2)), ops.constant(np.array([True]))], [inner])
+    loop = ops.loop(np.array([1]), np.array([True]))
+    loop.set_function(body)
+    loop.set_special_body_ports([-1, 1])
+    loop.set_invariant_input(inner, x.output(0))
+    ov.save_model(
+        ov.Model([ops.tanh(loop.get_iter_value(body.get_results()[0].output(0), -1))], [x]), tmp_path / "m.xml", False
+    )
+    inputs = {"x": np.full((8, 8), 3, np.float32)}
+    result = od.diagnose(tmp_path / "m.xml", inputs=inputs, device="GPU", reproducer=tmp_path / "r", private=True)
+    assert [op.type for op in result.findings[0].op] == ["Loop"]
+    assert [path.name for path in (tmp_path / "r").iterdir()] == ["report.md"]

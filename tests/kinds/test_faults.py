@@ -5,8 +5,11 @@ import pytest
 from tests import staged_faults
 from tests.models import F32
 
+# The pooling has a test of its own, and the models that embed and rank are plain IRs.
+FAULTS = [fault for fault in staged_faults.FAULTS if fault.stage not in ("pooling", "model")]
 
-@pytest.mark.parametrize("fault", staged_faults.FAULTS, ids=lambda fault: f"{fault.kind}: {fault.name}")
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.kind}: {fault.name}")
 def test_a_fault_is_named_and_no_other_stage_is_blamed(fault, tmp_path):
     result = fault.diagnose(staged_faults.subject(fault.kind, tmp_path), tmp_path / "model", **F32)
     [finding] = result.findings

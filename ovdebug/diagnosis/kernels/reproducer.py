@@ -21,7 +21,7 @@ from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, Setup
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.files import new_folder
-from ovdebug.graph.disguise import disguise, disguised_input
+from ovdebug.graph.disguise import NESTING, disguise, disguised_input
 from ovdebug.graph.extraction import Part, Parts
 from ovdebug.graph.ir import Graph
 from ovdebug.runners.devices import is_cpu, plugin_properties, property_text
@@ -33,6 +33,8 @@ _CHECKING = "Checking the reproducer"
 def write_ops(region: Isolation, fault: Fault, folder: Path, private: bool) -> str:
     """Return a note on what was written, or on why nothing was."""
     lab, device, part = region.lab, region.device, fault.outcome.part
+    if private and (nested := next((node for node in fault.ops if node.type in NESTING), None)):
+        return f"No reproducer was written. The weights in a {nested.type} cannot be disguised. Leave --private out."
     draft, cpu = tempfile.mkdtemp(prefix="reproducer-", dir=lab.scratch), Setup(IR, device.model)
     case = {"ops": [node.type for node in fault.ops], "steps": region.calls, "limit": region.limit}
     which = "With random weights and inputs, the ops" if private else "Saved and read again, the ops"

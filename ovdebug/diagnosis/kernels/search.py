@@ -26,6 +26,10 @@ from ovdebug.runners.kernels import Kernel
 # Each edit that is tried costs a compile of the whole model.
 _MOST_BOUNDARIES = 3
 _FAR_LESS = 4
+_DECIDING = (
+    *("TopK", "Equal", "NotEqual", "Greater", "GreaterEqual", "Less", "LessEqual"),
+    *("Floor", "Ceiling", "Round", "Sign", "NonMaxSuppression"),
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +83,9 @@ class Search:
         if not region.ops:
             return None
         isolation = Isolation(self._lab, parts, self._device, inquiry.precision, self._passes, region.ops, region.ends)
-        if fault := isolate(isolation):
+        if (fault := isolate(isolation)) and self._only_decides_otherwise(fault):
+            return None
+        if fault:
             ops = sorted({*fault.ops, *(node for more in fault.further for node in more)}, key=lambda node: node.index)
             kernels = self._kernels(ops)
             if not any(kernel.name for kernel in kernels):
@@ -93,6 +99,16 @@ class Search:
         # What other modules compute for it, such as a mask, comes along with a region.
         ops = [node for node in found.ops if within(node.module, found.ends[0].node.module or "")]
         return Location(inquiry.gap, found, ops, self._kernels(ops), isolation, None, None)
+
+    def _only_decides_otherwise(self, fault: Fault) -> bool:
+        """An op that ranks, compares or rounds floats turns the least rounding into another result. That is no bug."""
+        deciding = next((x for x in fault.ops if x.type in _DECIDING and x.inputs[0].is_float), None)
+        if deciding is None or fault.kind != Kind.WRONG or self._inquiry.precision == "f32":
+            return False
+        if (wide := self._inquiry.in_f32()) is None or self._inquiry.excess(wide.gap) > 1:
+            return False
+        self._inquiry.notes.append(f"{deciding.type} decides otherwise on rounded values. It is right in f32.")
+        return True
 
     def _kernels(self, ops: list[Node]) -> list[Kernel]:
         """Return those of the untouched model, which may not be the ones that the ops get alone."""

@@ -11,11 +11,11 @@ from ovdebug.diagnosis.layers.segments import find_segments
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.probes import open_probe
-from ovdebug.graph.ir import Graph
+from ovdebug.graph.ir import Graph, upstream
 from ovdebug.graph.layers import Point
 from ovdebug.graph.originals import Originals
 from ovdebug.graph.weight_check import WeightVerdict, compare_weights
-from ovdebug.graph.weights import compressed_with
+from ovdebug.graph.weights import compressed_with, find_weights
 from ovdebug.models.exports import read_json
 from ovdebug.models.references import Source, is_source
 from ovdebug.runners.probe import Expected, ForwardPass, key, outermost
@@ -68,7 +68,8 @@ class Survey:
     awq: bool = False
     # Whether the graph rounds its activations. Such a model's biases are corrected too, so none of its ops is exact.
     fake_quantised: bool = False
-
+    # The type of a quantised weight behind the last layer, such as a head that has lost its name to a factor.
+    tail_storage: str | None = None
     # Whether the config caps attention's logits, which the graph's attention op cannot do.
     drops_cap: bool = False
     # The keys of the routers' scores by their names, and the tokens that a plain run sends to other experts.
@@ -108,7 +109,7 @@ def take_survey(
     probe, reference = open_probe(bench, setup), recording.open()
     survey = Survey(properties=probe.properties, passed=len(passed), awq=compressed_with(probe.graph, "awq"))
     survey.fake_quantised = any(node.type == "FakeQuantize" for node in probe.graph.nodes)
-    survey.drops_cap = _drops_cap(probe.graph)
+    survey.drops_cap, survey.tail_storage = _drops_cap(probe.graph), _tail_storage(probe.graph, probe.points)
     survey.modules = {key(point): point.layers[0].module for point in probe.points}
     survey.names = {layer.name for point in probe.points for layer in point.layers}
     survey.routers = {point.routing.name: key(point) for point in probe.points if point.routing}
@@ -128,6 +129,12 @@ def take_survey(
 def check_weights(bench: Bench, model: str, reference: str) -> list[WeightVerdict]:
     originals = Originals(Source(reference) if is_source(reference) else bench.export(reference))
     return compare_weights(Graph.read(bench.export(model).xml), originals, lambda _: True)
+
+
+def _tail_storage(graph: Graph, points: list[Point]) -> str | None:
+    cut, weights = {point.port for point in points}, {one.reader: one.type for one in find_weights(graph).values()}
+    ends = (upstream(end, lambda port: port.node.role == "data" and port not in cut) for end in graph.outputs.values())
+    return next((weights[x].storage for nodes in ends for x in nodes if x in weights and weights[x].quantisation), None)
 
 
 def _drops_cap(graph: Graph) -> bool:

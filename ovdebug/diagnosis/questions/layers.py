@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from ovdebug.checks.precision import CLEARLY_MORE, SIGMAS
+from ovdebug.checks.precision import CLEARLY_MORE, SIGMAS, unit
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.layers.blame import MOST_FINDINGS, Place, grouped, keys, missing_modules
 from ovdebug.diagnosis.layers.experts import faulty_expert
@@ -150,6 +150,10 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
     evidence += _describe(verdict, with_siblings=not widespread)
     expert, shown = (not widespread and faulty_expert(stage, verdict)) or (None, [])
     evidence += shown
+    if (router := verdict.reading.traits.router) and expert is None and not any(one.weights for one in group):
+        # No value between the router's scores and the sum of the experts pairs with the reference's.
+        place = replace(place, module=place.module.removesuffix(".experts"))
+        evidence.append(f"The fault lies after {router[0]}: in the choice of experts, their shares or the experts.")
     advice = _ADVICE[stage.origin]
     if widespread:
         numbers = listing([block(one).rpartition(".")[2] for one in modules], 8)
@@ -224,7 +228,10 @@ def _ask_of_tail(stage: Stage) -> Iterator[Finding]:
     if survey.own_outputs is None or not survey.readings or survey.readings[-1].key != last:
         return
     gap = stage.example.gap(survey.own_outputs)
-    if gap.worst > SIGMAS * stage.noise:
+    rounding = unit(survey.tail_storage) * (stage.origin == "export")
+    if rounding:
+        stage.unchecked.append(f"The last {survey.tail_storage} weight has no module, so it was only held to its type.")
+    if gap.worst > SIGMAS * max(stage.noise, rounding):
         module = survey.modules[last]
         evidence = (f"With the reference's values at {last} and at every layer before it: {gap}.",)
         yield Finding(

@@ -63,6 +63,10 @@ def ask(inquiry: Inquiry) -> Finding | None:
         return None
     if (after := gap_of(plain, "Trying SDPA in f32")).worst > AGREEMENT:
         return None
+    ours, theirs = (example.gap(example.measure(lab, setup, "")[0]) for setup in (paged, plain))
+    if ours.worst <= AGREEMENT < theirs.worst:
+        inquiry.notes.append(f"Only SDPA meets the export's fault: {theirs}. Paged attention in f32 has {ours}.")
+        return None
     control = gap_of(paged, "Repeating that", 1)
     finding = Finding(
         "state",

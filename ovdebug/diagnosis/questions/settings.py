@@ -17,6 +17,8 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         yield from _ask_against_the_same_weights(inquiry)
         return
     yield from _ask_of_precision(inquiry)
+    if inquiry.accepted:
+        return
     gap, floor = inquiry.gap, inquiry.floor
     if _worse(inquiry, gap, floor):
         yield from _ask_of_quantising(inquiry)
@@ -41,6 +43,10 @@ def _ask_of_precision(inquiry: Inquiry) -> Iterator[Finding]:
     if (wide := inquiry.in_f32()) is not None and wide.gap.distance < inquiry.gap.distance / 2:
         # It may explain a layer that is off on the device, but not one that is off in f32.
         is_broken = any(one.cause == "layer" and one.origin == "export" for one in inquiry.findings)
+        if inquiry.router_tie and inquiry.gap.loss < TOLERABLE_LOSS and inquiry.excess(wide.gap) <= 1:
+            # Where routers have ties, a single token can pass any limit, so only the cost of them all counts.
+            inquiry.accept(f"In {inquiry.precision}: {inquiry.gap}. That is its rounding; in f32: {wide.gap}.")
+            return
         yield _finding(
             inquiry, PRECISION, inquiry.precision, "f32", wide, Rank.SETTING if is_broken else Rank.PRECISION
         )
