@@ -59,7 +59,7 @@ def test_a_private_reproducer_is_not_made_of_a_loop_with_its_weights(tmp_path):
     x, inner = (ops.parameter([8, 8], np.float32, name=name) for name in ("x", "inner"))
     product = ops.matmul(inner, np.float32(np.random.default_rng(0).normal(size=(8, 8)) * 2e4), False, False)
     body = ov.Model([ops.multiply(ops.sin(product), np.float32(2)), ops.constant(np.array([True]))], [inner])
-    loop = ops.loop(np.array([1]), np.array([True]))
+    loop = ops.loop(ops.constant(np.array([1])), ops.constant(np.array([True])))
     loop.set_function(body)
     loop.set_special_body_ports([-1, 1])
     loop.set_invariant_input(inner, x.output(0))
