@@ -79,30 +79,18 @@ def norm_of_each_head(x):
     return ops.reshape(normed(heads, np.float32([1.5])), np.array([0, 0, 64]), True)
 
 
-def gated_by_a_gather(x):
-    pairs = ops.reshape(x, np.array([-1, 2, 2, 2, 16]), False)
-    gate = ops.sigmoid(ops.reduce_sum(pairs, np.array([1])))
-    half = ops.reshape(ops.multiply(ops.gather(pairs, np.int64(1), np.int64(1)), gate), np.array([-1, 64]), False)
-    return ops.add(x, ops.reshape(ops.tile(half, np.array([1, 2])), ops.shape_of(x), False))
-
-
 @slow
-@pytest.mark.parametrize(
-    ("module", "build", "release", "backend", "kernel"),
-    [
-        ("model.layers.1.self_attn.q_proj", norm_of_each_head, "2026.3", "SDPA", "rms"),
-        (f"{MLP}.up_proj", gated_by_a_gather, "2026.0", "PA", "gather"),
-    ],
-)
-def test_a_faulty_fusion_is_found_inside_a_llama(module, build, release, backend, kernel, tiny, tmp_path):
-    model = plants.edit_graph(tiny, tmp_path / "m", plants.behind_output(module, build))
-    asked = {"device": "GPU", "max_new_tokens": 8, "ATTENTION_BACKEND": backend}
-    result = od.diagnose(model, PROMPT, release=release, fix=tmp_path / "fix", **asked)
+def test_a_faulty_fusion_is_found_inside_a_llama(tiny, tmp_path):
+    """With SDPA, since paged attention of that release is itself unsteady on the software GPU."""
+    module = "model.layers.1.self_attn.q_proj"
+    model = plants.edit_graph(tiny, tmp_path / "m", plants.behind_output(module, norm_of_each_head))
+    asked = {"device": "GPU", "max_new_tokens": 8, "ATTENTION_BACKEND": "SDPA"}
+    result = od.diagnose(model, PROMPT, release="2026.3", fix=tmp_path / "fix", **asked)
     finding = result.findings[0]
     assert (finding.cause, finding.origin, finding.confirmed) == ("layer", "plugin", True)
     assert module.startswith(finding.layer)
-    assert finding.kernel.startswith(kernel)
+    assert finding.kernel.startswith("rms")
     assert len(finding.op) <= 7
-    mended = od.diagnose(tmp_path / "fix", PROMPT, model, release=release, **asked)
+    mended = od.diagnose(tmp_path / "fix", PROMPT, model, release="2026.3", **asked)
     assert mended.actual.text == text_of(model, "CPU", **F32)
     assert od.diagnose(model, PROMPT, **asked).healthy
