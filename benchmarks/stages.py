@@ -42,10 +42,9 @@ def main():
     parser.add_argument("names", nargs="*", metavar="kind")
     telemetry.opt_out()
     warnings.simplefilter("ignore", od.OvdebugWarning)
-    print("| Model | Healthy runs blamed | Faults named first | and confirmed |\n|---|--:|--:|--:|")
     with ThreadPoolExecutor(2) as pool:
-        for line in pool.map(row, parser.parse_args().names or staged_faults.KINDS):
-            print(line, flush=True)
+        rows = list(pool.map(row, parser.parse_args().names or staged_faults.KINDS))
+    print("| Model | Healthy runs blamed | Faults named first | and confirmed |", "|---|--:|--:|--:|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ class Source:
 def find_source(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> Source | None:
     """Return the likest among these tensors, if it is like enough."""
     shape, stored = weight.type.shape, weight.rounded()
-    if len(shape) == 3 and weight.reader.type == "MatMul":
+    if weight.is_stack:
         tried = range(0, shape[0], -(-shape[0] // _TRIED))
         ours = {index: stored.values(slice(index, index + 1)).ravel() for index in tried}
         sources = [one for one in _forms(_stacks(checkpoint, keys)) if _fits(one, shape)]

@@ -116,11 +116,10 @@ class _Check:
             return replace(blank, status="rounded" if fit.error else "same", detail=_NEAREST if fit.error else "equal")
         if self._calibrated and weight.reader.type == "Add":
             return replace(blank, detail="quantising activations corrects biases by design")
-        is_stack = weight.reader.type == "MatMul" and weight.type.rank == 3
-        if self._has_awq and (is_stack or original.expert is not None):
+        if self._has_awq and (weight.is_stack or original.expert is not None):
             return replace(blank, detail="AWQ trades scales within an expert")
         verdict = self._of_scales(weight, original, feeders, blank, fit)
-        if verdict.status == "wrong" and is_stack:
+        if verdict.status == "wrong" and weight.is_stack:
             return _of_experts(weight, original, verdict)
         if verdict.status == "wrong" and original.expert is not None:
             return replace(verdict, experts=(original.expert,), detail=f"in expert {original.expert}, {verdict.detail}")

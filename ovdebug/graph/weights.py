@@ -17,7 +17,7 @@ from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.view import View
 
 _VECTOR_NAMES = {"Multiply": "weight", "Add": "bias"}
-_WEIGHT_INPUT = {"MatMul": 1, "Gather": 0, "Convolution": 1, "GroupConvolution": 1}
+_WEIGHT_INPUT = {"MatMul": 1, "GroupedMatMul": 1, "Gather": 0, "Convolution": 1, "GroupConvolution": 1}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -45,6 +45,11 @@ class Weight:
     def is_transposed(self) -> bool:
         """Whether it is stored as [inputs, outputs], unlike a torch Linear's."""
         return self.reader.type == "MatMul" and not self.reader.op.get_attributes()["transpose_b"]
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it has a matrix for each expert."""
+        return self.reader.type in ("MatMul", "GroupedMatMul") and self.type.rank == 3
 
     @property
     def is_vector(self) -> bool:

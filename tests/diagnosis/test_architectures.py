@@ -129,6 +129,13 @@ def test_paged_attention_is_not_blamed_for_a_fault_that_only_sdpa_meets(tmp_path
     assert [(one.cause, one.setting) for one in result.findings] == [("state", None)]
 
 
+def test_experts_in_a_grouped_product_are_compared_with_the_sources():
+    compared = ovdebug(
+        "layers", model("granitemoehybrid", "int8"), "--weight=**", "--reference", model("granitemoehybrid", "source")
+    )
+    assert "35 within half a step" in compared.stdout
+
+
 def test_a_compressed_head_without_a_name_is_no_fault(tiny, tmp_path):
     """Cohere's loses it to the factor that follows."""
 
