@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from ovdebug.checks.precision import CACHE, PRECISION, SUMMED_IN_F16, bits
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.inquiry import BACKEND, Change, Inquiry
+from ovdebug.diagnosis.inquiry import BACKEND, Change, Inquiry, TextInquiry
+from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
 from ovdebug.runners.devices import is_npu
 
@@ -43,13 +44,18 @@ def _ask_of_precision(inquiry: Inquiry) -> Iterator[Finding]:
     if (wide := inquiry.in_f32()) is not None and wide.gap.distance < inquiry.gap.distance / 2:
         # It may explain a layer that is off on the device, but not one that is off in f32.
         is_broken = any(one.cause == "layer" and one.origin == "export" for one in inquiry.findings)
-        if inquiry.router_tie and inquiry.gap.loss < TOLERABLE_LOSS and inquiry.excess(wide.gap) <= 1:
-            # Where routers have ties, a single token can pass any limit, so only the cost of them all counts.
+        if _amplifies(inquiry) and inquiry.gap.loss < TOLERABLE_LOSS and inquiry.excess(wide.gap) <= 1:
             inquiry.accept(f"In {inquiry.precision}: {inquiry.gap}. That is its rounding; in f32: {wide.gap}.")
             return
         yield _finding(
             inquiry, PRECISION, inquiry.precision, "f32", wide, Rank.SETTING if is_broken else Rank.PRECISION
         )
+
+
+def _amplifies(inquiry: Inquiry) -> bool:
+    """After a router's tie or through a recurrence, one token can pass any limit. Then only the whole cost counts."""
+    is_recurrent = isinstance(inquiry, TextInquiry) and is_hybrid(inquiry.plainest.graph)
+    return (is_recurrent or inquiry.router_tie is not None) and not inquiry.found("layer")
 
 
 def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:
