@@ -7,7 +7,7 @@ ON_GPU := $(BIN)/python -m tests.soft_gpu $(BIN)/python -m pytest tests/gpu
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo models test test-gpu lint bench accuracy
+.PHONY: demo models test test-gpu test-all lint bench accuracy
 
 # int4 weights do change this model's text, so exit status 1, "a cause was found", is the demo's success.
 demo: $(READY)
@@ -19,11 +19,15 @@ models: $(READY)
 	$(BIN)/python -m tests.models
 
 test: models
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow" $(ARGS)
 
-# The GPU plugin's own kernels, run by the CPU. `make accuracy` has the slow tests.
+# The GPU plugin's own kernels, run by the CPU.
 test-gpu: models
 	$(ON_GPU) -m "not slow" $(ARGS)
+
+test-all: models
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(ON_GPU) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

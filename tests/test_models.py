@@ -27,6 +27,7 @@ def test_the_version_is_read_from_the_exporters_refusal(refusal, version):
     assert exporters.wanted_by(refusal) == version
 
 
+@pytest.mark.slow
 def test_an_export_that_needs_another_transformers_names_it_and_then_takes_it_from_the_cache(tmp_path, monkeypatch):
     as_gemma = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
     source = plants.edit_json(models.tiny(variant="source"), tmp_path / "source", "config.json", **as_gemma)

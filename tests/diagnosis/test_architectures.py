@@ -2,6 +2,7 @@
 
 import numpy as np
 import openvino_genai as genai
+import pytest
 
 import ovdebug as od
 from tests import plants
@@ -109,6 +110,7 @@ def test_a_model_that_genai_cannot_run_is_refused_with_the_reason(tiny, tmp_path
     assert_refused(result, "GenAI cannot run", "cache_position")
 
 
+@pytest.mark.slow
 def test_a_fault_in_a_routers_choice_is_not_given_to_the_experts(tmp_path):
     def least_likely(graph):
         [choice] = plants.own_ops(graph, "model.layers.1.mlp.gate", "TopK")
@@ -119,6 +121,7 @@ def test_a_fault_in_a_routers_choice_is_not_given_to_the_experts(tmp_path):
     assert verdicts(result) == [("layer", "model.layers.1.mlp", True)]
 
 
+@pytest.mark.slow
 def test_paged_attention_is_not_blamed_for_a_fault_that_only_sdpa_meets(tmp_path):
     def forget(graph):
         write = next(op for op in graph.get_sinks() if "ssm.1" in op.get_variable_id())

@@ -30,7 +30,7 @@ def text_of(folder, device, **properties):
     return genai.LLMPipeline(folder, device, **properties).generate(PROMPT, max_new_tokens=8)
 
 
-@pytest.mark.parametrize("backend", ["PA", "SDPA"])
+@pytest.mark.parametrize("backend", ["PA", pytest.param("SDPA", marks=slow)])
 @pytest.mark.parametrize("words", [0, pytest.param(750, marks=slow)], ids=["short", "long"])
 @pytest.mark.parametrize("variant", ["fp32", pytest.param("int8", marks=slow), pytest.param("int4", marks=slow)])
 def test_a_healthy_llama_gets_no_blame(variant, words, backend, tmp_path):
@@ -63,6 +63,7 @@ def test_a_llama_that_overflows_gives_the_references_text_once_mended(edit, laye
     assert before == {path.name: path.read_bytes() for path in model.iterdir()}
 
 
+@slow
 def test_a_prompt_as_long_as_the_last_goes_wrong_after_a_reply_of_one_token(tiny, tmp_path):
     """A fault of the plugin in 2026.4.1, with nothing planted."""
     ids = od.to_tensor([list(range(80, 97))])

@@ -119,6 +119,7 @@ def test_a_broken_layer_is_recorded_and_mended_by_assignment(tiny, tiny_referenc
     assert stepper.tokens != tiny_reference.tokens[:1]
 
 
+@pytest.mark.slow
 def test_a_pipelines_layers_come_from_a_replay(tiny, tiny_reference, tmp_path):
     with od.record(tmp_path) as hook, od.open_pipeline(genai.LLMPipeline, tiny, "GPU", taps=UP, hooks=hook) as pipe:
         pipe.generate(PROMPT, max_new_tokens=3)
@@ -128,6 +129,7 @@ def test_a_pipelines_layers_come_from_a_replay(tiny, tiny_reference, tmp_path):
         od.assert_close(trace[step, UP], tiny_reference[step, UP], rtol=0, atol=0.03)
 
 
+@pytest.mark.slow
 def test_the_debugger_steps_goes_back_and_saves_a_layer(tiny, tiny_reference, tmp_path):
     script = f"step 3\nback 1\nsave {UP} up.npy\ntokens\nquit\n"
     result = ovdebug("debug", tiny, "-p", PROMPT, "--device", "GPU", input=script, cwd=tmp_path)

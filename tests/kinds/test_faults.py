@@ -5,8 +5,8 @@ import pytest
 from tests import staged_faults
 from tests.models import F32
 
-# The pooling has a test of its own, and the models that embed and rank are plain IRs.
-FAULTS = [fault for fault in staged_faults.FAULTS if fault.stage not in ("pooling", "model")]
+QUICK = [("llava", "picture"), ("qwen2_vl", "vision encoder"), ("whisper", "decoder")]
+FAULTS = [pytest.param(x, marks=[pytest.mark.slow] * ((x.kind, x.stage) not in QUICK)) for x in staged_faults.FAULTS]
 
 
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.kind}: {fault.name}")

@@ -92,6 +92,7 @@ def test_huge_channels_do_not_hide_an_error_in_the_others(precision, gpt2, tmp_p
     assert result.mismatches[0].comparison.rel_l2 < 0.1
 
 
+@pytest.mark.slow
 def test_a_real_model_matches_its_own_recording_and_its_source(precision, smollm, record_source, tmp_path):
     arguments = ["run", smollm, "-p", PROMPT, "-n", 2, *as_flags(precision)]
     own = recorded(smollm, tmp_path / "t", steps=2, **precision)
