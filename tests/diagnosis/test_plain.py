@@ -45,6 +45,7 @@ def damage_convolution(module):
     return edit
 
 
+@pytest.mark.slow
 def test_resnet50_is_healthy_against_its_source_at_the_default_precision():
     result = od.diagnose(models.RESNET, inputs={"pixel_values": PICTURE})
     assert [one for one in result.findings if one.setting != "INFERENCE_PRECISION_HINT"] == []
@@ -66,6 +67,7 @@ def test_a_damaged_convolution_of_resnet50_is_named(module, reference, tmp_path)
     assert python("-I", tmp_path / "r" / "reproduce.py").stdout.endswith("FAULT REPRODUCED\n")
 
 
+@pytest.mark.slow
 def test_a_text_encoder_pairs_with_its_source_also_as_int8(tmp_path):
     import nncf
 

@@ -57,6 +57,7 @@ def biased_smollm(smollm, tmp_path_factory):
     return plants.edit_graph(smollm, tmp_path_factory.mktemp("biased") / "model", plants.biased_logit(2, 25))
 
 
+@pytest.mark.slow
 def test_one_wrong_logit_of_a_real_vocabulary(precision, biased_smollm, record_source):
     reference = record_source(models.SMOLLM)
     assert said(first(biased_smollm, reference, max_new_tokens=2, **precision)) == ("layer", "lm_head", True)
