@@ -17,7 +17,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import UNKNOWN, defaults
 from ovdebug.experiments.reviving import REVIVABLE
-from ovdebug.models.pipelines import IMAGE, STAGED
+from ovdebug.models.pipelines import IMAGE, INSTRUCTIONS, STAGED
 from ovdebug.runners.pipelines.building import KINDS
 from ovdebug.text import counted
 from ovdebug.tokens.chat import Chat
@@ -53,7 +53,6 @@ _STAGED_ARGUMENTS = (
 _STAGED_CONFIGS = ("GenerationConfig", "WhisperGenerationConfig", "ImageGenerationConfig")
 _OPTIONAL = ("generation_config", "streamer", "system_message")
 _NEVER = ("extensions", "enable_save_ov_model", "config", "tokenizer_properties", "vision_encoder_properties")
-_INSTRUCTIONS = ("query_instruction", "embed_instruction")
 # Such a value names no place outside the worker's own folder.
 _WORD = re.compile(r"(?!.*\.\.)[\w+=,. -]*")
 _DEVICES = re.compile(r"[A-Z]*(\.\d+)?(:[A-Z0-9.,() -]+)?")
@@ -230,7 +229,7 @@ class _Screen:
             return isinstance(value, str) and not (
                 is_remote(value) or Path(value).resolve().is_relative_to(self.case.resolve())
             )
-        if (key == "config" and isinstance(value, Native)) or (key in _INSTRUCTIONS and isinstance(value, str)):
+        if (key == "config" and isinstance(value, Native)) or (key in INSTRUCTIONS and isinstance(value, str)):
             return True
         if isinstance(value, list):
             return all(self._is_harmless(key, item) for item in value) and key not in _NEVER

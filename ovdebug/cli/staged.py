@@ -84,7 +84,7 @@ class StagedRun:
         for line in (*results, f"({run.producer} {run.device})", *([] if tap_check is None else [tap_check])):
             printer.show(line)
         has_nan = printer.saw_nan or any(one.statistics and one.statistics.nan for one in results)
-        return not has_nan and (tap_check is None or tap_check.same or tap_check.edited)
+        return not has_nan and (tap_check is None or not tap_check.is_unexplained)
 
 
 def call_of(export: Export, given: Given, has_more: bool, settings: Mapping[str, Any]) -> StagedRun | None:

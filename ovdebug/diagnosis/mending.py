@@ -2,6 +2,7 @@
 
 import shutil
 import timeit
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -38,26 +39,35 @@ def mend(lab: Lab, job: Job, result: Diagnosis, folder: Path) -> Diagnosis:
     """Return the diagnosis with the mended model, or with a note on why there is none."""
     finding = next((one for one in result.findings if one.confirmed and "edit" in (one.fix or {})), None)
     if finding is None or finding.fix is None:
-        return replace(result, notes=(*result.notes, f"{NONE}: {why_not(result)}"))
+        return noted(result, f"{NONE}: {why_not(result)}")
     edit, sent = Edit.of(finding.fix), job.sent(finding)
     original, is_plain = Path(sent.model), sent.inputs is not None
     try:
         edited = edited_twin(lab, Parts(Graph.read(original)), edit, sent.setup.release, is_plain)
         after = job.again(sent.model, edited)
     except OvdebugError as error:
-        return replace(result, notes=(*result.notes, f"{NONE}: with {edit}, it could not be checked. {error}"))
+        return noted(result, f"{NONE}: with {edit}, it could not be checked. {error}")
     if left := next(filter(partial(is_uncured, result), after.findings), None):
         note = f"{NONE}: with {edit}, another diagnosis still finds this. {left.cause}: {left.summary}."
-        return replace(result, notes=(*result.notes, note))
+        return noted(result, note)
     slowdown, cost = _cost(lab, sent, edited)
     try:
         _write(original, edited, is_plain, folder)
     except OvdebugError as error:
-        return replace(result, notes=(*result.notes, f"{NONE}. {error}"))
+        return noted(result, f"{NONE}. {error}")
     evidence = [_checked(after), *(f"Not cured by it: {one.summary}." for one in after.findings), cost]
     evidence += ["The model's own outputs come first, and the extra ones can be ignored."] * (edit.kind == "output")
     summary = f"{folder / original.name if is_plain else folder} is a copy of the model with {edit}."
     return replace(result, mended=Mended(str(folder), finding.fix, summary, tuple(evidence), slowdown))
+
+
+def noted(result: Diagnosis, note: str) -> Diagnosis:
+    return replace(result, notes=(*result.notes, note))
+
+
+def is_among(finding: Finding, others: Iterable[Finding]) -> bool:
+    identity = finding.cause, finding.layer, finding.setting, finding.model
+    return any(identity == (one.cause, one.layer, one.setting, one.model) for one in others)
 
 
 def why_not(result: Diagnosis) -> str:
@@ -76,9 +86,7 @@ def is_uncured(before: Diagnosis, finding: Finding) -> bool:
         return False
     if finding.cause == "runtime-setting":
         return finding.setting == PRECISION
-    identity = finding.cause, finding.layer, finding.setting, finding.model
-    was_there = any(identity == (one.cause, one.layer, one.setting, one.model) for one in before.findings)
-    return finding.origin in ("plugin", None) or not was_there
+    return finding.origin in ("plugin", None) or not is_among(finding, before.findings)
 
 
 def _checked(after: Diagnosis) -> str:

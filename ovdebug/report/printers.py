@@ -49,7 +49,7 @@ class StepPrinter:
         if tap_check is not None:
             self.document["tap_check"] = tap_check
             self.show(tap_check)
-        return not self.saw_nan and (tap_check is None or tap_check.same or tap_check.edited)
+        return not self.saw_nan and (tap_check is None or not tap_check.is_unexplained)
 
     def show(self, text: object) -> None:
         if not self._quiet:

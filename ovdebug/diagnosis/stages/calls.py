@@ -150,13 +150,11 @@ class CallsRung:
         setup = self.setup
         if is_npu(setup.device):
             return None
-        settings = (
-            FULL_PRECISION if is_cpu(setup.device) else {PRECISION: "f32"} | unquantised(setup.device, setup.properties)
-        )
-        settings = {PRECISION: "f32"} | dict(settings)
+        others = FULL_PRECISION if is_cpu(setup.device) else unquantised(setup.device, setup.properties)
+        settings = {PRECISION: "f32"} | others
         summary = f"{PRECISION}={setup.emulate or self.run.properties.get(PRECISION)} costs accuracy"
         exact = replace(setup, emulate=None).changed(**settings)
-        return _Change(said(settings), exact, "runtime-setting", summary, "plugin", dict(settings))
+        return _Change(said(settings), exact, "runtime-setting", summary, "plugin", settings)
 
     def _changes(self, index: int) -> Iterator[_Change]:
         """The most particular come first, since a wider change would cure their faults too."""

@@ -65,9 +65,11 @@ class StagedDiagnoser:
         off = []
         for index in wanted:
             self.checked += 1
-            if rung.is_off(index) and (explained := rung.rounding(index)):
+            if not rung.is_off(index):
+                continue
+            if explained := rung.rounding(index):
                 rounded[index] = explained
-            elif rung.is_off(index):
+            else:
                 off.append(index)
                 if subject.numbers is not None:
                     break

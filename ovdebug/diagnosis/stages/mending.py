@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Mended
 from ovdebug.diagnosis.job import Job
-from ovdebug.diagnosis.mending import NONE, cost_of, is_uncured, why_not
+from ovdebug.diagnosis.mending import NONE, cost_of, is_among, is_uncured, noted, why_not
 from ovdebug.diagnosis.stages.glue import with_settings
 from ovdebug.diagnosis.stages.subjects import StagedSubject
 from ovdebug.errors import OvdebugError
@@ -25,7 +25,7 @@ def mend(lab: Lab, job: Job, result: Diagnosis, folder: Path) -> Diagnosis:
     """Return the diagnosis with the mended model, or with a note on why there is none."""
     cured = [one for one in result.findings if one.confirmed and {"edit", "settings"} & {*(one.fix or {})}]
     if not cured:
-        return _noted(result, f"{NONE}: {why_not(result)}")
+        return noted(result, f"{NONE}: {why_not(result)}")
     subject = next(one for one in job.staged if one.numbers is None or cured[0].call in one.numbers)
     original = Path(subject.setup.model)
     twin = lab.twin_folder(original)
@@ -33,11 +33,11 @@ def mend(lab: Lab, job: Job, result: Diagnosis, folder: Path) -> Diagnosis:
         changes = _apply([one for one in cured if one.call in (subject.numbers or [None])], original, twin)
         after = job.again(str(original), twin)
     except OvdebugError as error:
-        return _noted(result, f"{NONE}: it could not be checked. {error}")
+        return noted(result, f"{NONE}: it could not be checked. {error}")
     said = "; ".join(line for lines in changes.values() for line in lines)
-    stays = (one for one in after.findings if is_uncured(result, one) or any(_is_same(one, other) for other in cured))
+    stays = (one for one in after.findings if is_uncured(result, one) or is_among(one, cured))
     if left := next(stays, None):
-        return _noted(result, f"{NONE}: with {said}, another diagnosis still finds this. {left.cause}: {left.summary}.")
+        return noted(result, f"{NONE}: with {said}, another diagnosis still finds this. {left.cause}: {left.summary}.")
     slowdown, cost = _cost(lab, subject, twin)
     try:
         with new_folder(folder) as draft:
@@ -46,19 +46,11 @@ def mend(lab: Lab, job: Job, result: Diagnosis, folder: Path) -> Diagnosis:
             for name in changes:
                 shutil.copyfile(twin / name, draft / name)
     except OvdebugError as error:
-        return _noted(result, f"{NONE}. {error}")
+        return noted(result, f"{NONE}. {error}")
     checked = f"Untapped, in your pipeline on {after.device}, against the reference: {after.outcome}."
     evidence = checked, *(f"Not cured by it: {one.summary}." for one in after.findings), cost
     summary = f"{folder} is a copy of the model with {said}."
     return replace(result, mended=Mended(str(folder), cured[0].fix or {}, summary, evidence, slowdown))
-
-
-def _noted(result: Diagnosis, note: str) -> Diagnosis:
-    return replace(result, notes=(*result.notes, note))
-
-
-def _is_same(one: Finding, other: Finding) -> bool:
-    return (one.cause, one.layer, one.setting, one.model) == (other.cause, other.layer, other.setting, other.model)
 
 
 def _own_folders(own: set[Path], folder: str, names: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
+from ovdebug.kinds.staged.data import PICTURE, Expected, Flow, Given, Outcome, State, Suspect
 from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, gives_result, in_force
 from ovdebug.kinds.vision_language.requests import (
     LANGUAGE,
@@ -50,7 +50,7 @@ class VisionLanguage(Kind):
         SettingsFile("generation_config.json", ("eos_token_id",)),
     )
     stages: ClassVar = (
-        Stage("picture", "the pixels that the vision encoder gets"),
+        Stage(PICTURE, "the pixels that the vision encoder gets"),
         Stage("vision encoder", models=(VISION, MERGER)),
         Stage("prompt", "the ids of the template, the text and the image tokens"),
         Stage("merging", "the prompt's embeddings, with the pictures' in them"),
@@ -147,7 +147,7 @@ class VisionLanguage(Kind):
     def stage_of(self, model: str, name: str, number: int) -> str | None:
         if model == LANGUAGE:
             return {"position_ids": "positions", "attention_mask": "positions", "": "reply"}.get(name, "merging")
-        return {VISION: "picture", TEXT: "reply" if number else "prompt"}.get(model, "merging")
+        return {VISION: PICTURE, TEXT: "reply" if number else "prompt"}.get(model, "merging")
 
     def suspects(self, export: Export, setup: Setup, request: Call, files: Mapping[str, Any]) -> list[Suspect]:
         found = super().suspects(export, setup, request, files)

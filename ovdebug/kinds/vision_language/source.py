@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.experiments.data import Call
-from ovdebug.kinds.staged.data import Expected, Flow, Outcome, Pictures
+from ovdebug.kinds.staged.data import PICTURE, Expected, Flow, Outcome, Pictures
 from ovdebug.kinds.staged.kind import Parts, in_force
 from ovdebug.kinds.vision_language.requests import (
     LANGUAGE,
@@ -65,7 +65,7 @@ class SourceRun:
         files = dict.fromkeys((PREPROCESSOR, PROCESSOR), pictures) | {"chat_template": {"text": self._template}}
         files["generation_config.json"] = model.generation_config.to_dict()
         flow = Flow(passes, Outcome(text=processor.tokenizer.decode(tokens, skip_special_tokens=True), tokens=tokens))
-        limits, ramps = {"picture": self._resizing(self._images)}, [_ramps(*x.shape[:2]) for x in self._images[:1]]
+        limits, ramps = {PICTURE: self._resizing(self._images)}, [_ramps(*x.shape[:2]) for x in self._images[:1]]
         smooth = Pictures(ramps, [array(self._pixels(one)) for one in ramps], self._resizing(ramps))
         lacking = [
             f"{PREPROCESSOR} has {k}={pictures[k]}" for k, v in _UNREAD.items() if pictures.get(k, v) not in (v, None)

@@ -42,6 +42,11 @@ class TapCheck:
     def __bool__(self) -> bool:
         return self.same
 
+    @property
+    def is_unexplained(self) -> bool:
+        """Whether the result changed although no hook edited the run."""
+        return not (self.same or self.edited)
+
     def __str__(self) -> str:
         if self.same:
             return "Tapping did not change the result."
