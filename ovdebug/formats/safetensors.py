@@ -12,7 +12,7 @@ from safetensors.numpy import save_file
 from ovdebug.errors import OvdebugError
 from ovdebug.formats.buffers import mapped, view_of
 from ovdebug.formats.stored import Member, Stored, Wanted
-from ovdebug.tensors.elements import ELEMENT_TYPES
+from ovdebug.tensors.elements import ELEMENT_TYPES, ElementType
 from ovdebug.tensors.view import View, describe
 
 _OTHER_NAMES = {"BOOL": "boolean", "F8_E4M3": "f8e4m3", "F8_E5M2": "f8e5m2", "F8_E8M0": "f8e8m0"}
@@ -34,19 +34,23 @@ class Archive:
         end = 8 + int.from_bytes(data[:8].tobytes(), "little")
         self._header = json.loads(data[8:end].tobytes())
         self._header.pop("__metadata__", None)
-        self._data = data[end:]
+        self._data, self._start = data[end:], end
 
     @property
     def names(self) -> list[str]:
         return list(self._header)
 
-    def view(self, name: str) -> View:
+    def place(self, name: str) -> tuple[int, ElementType, tuple[int, ...]]:
+        """Return where a tensor's bytes begin in the file, with its type and its shape."""
         entry = self._header[name]
         element = ELEMENT_TYPES.get(_OTHER_NAMES.get(entry["dtype"], entry["dtype"].lower()))
         if element is None:
             found = describe(entry["dtype"], entry["shape"])
             raise OvdebugError(f"{name!r} is {found}, a type that OpenVINO lacks. Save it as F32.")
-        return view_of(self._data[slice(*entry["data_offsets"])], element, entry["shape"])
+        return self._start + entry["data_offsets"][0], element, tuple(entry["shape"])
+
+    def view(self, name: str) -> View:
+        return view_of(self._data[slice(*self._header[name]["data_offsets"])], *self.place(name)[1:])
 
 
 def members(path: Path) -> list[Member]:

@@ -1,6 +1,8 @@
 """A source's tensors, mapped from its safetensors files. Nothing is run, so this needs no torch."""
 
+import math
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -11,9 +13,54 @@ from ovdebug.formats.registry import reading
 from ovdebug.formats.safetensors import Archive
 from ovdebug.models.exports import read_json
 from ovdebug.models.hub import source_file
+from ovdebug.tensors.elements import ElementType
 from ovdebug.tensors.view import View
 
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+@dataclass(frozen=True, slots=True)
+class SavedTensor:
+    """Where a tensor lies in its file."""
+
+    path: Path
+    offset: int
+    element: ElementType
+    shape: tuple[int, ...]
+
+    def mapped(self) -> np.ndarray:
+        """Map its bytes alone, so that their pages leave the process with the array."""
+        size = self.element.nbytes(math.prod(self.shape))
+        return np.asarray(np.memmap(self.path, np.uint8, "r", self.offset, size)) if size else np.empty(0, np.uint8)
+
+    def view(self) -> View:
+        return View.of_bytes(self.mapped(), self.element, self.shape)
+
+
+def saved_tensors(source: str) -> dict[str, SavedTensor]:
+    """Return a source's tensors under the names that its files give them."""
+    found: dict[str, SavedTensor] = {}
+    for path in checkpoint_files(source):
+        with reading(path):
+            archive = Archive(path)
+            found |= {name: SavedTensor(path, *archive.place(name)) for name in archive.names}
+    return found
+
+
+def size_in_f32(source: str) -> int:
+    return 4 * sum(math.prod(saved.shape) for saved in saved_tensors(source).values())
+
+
+def checkpoint_files(source: str) -> list[Path]:
+    if whole := source_file(source, _WHOLE):
+        return [whole]
+    if not (index := source_file(source, _INDEX)):
+        raise OvdebugError(f"{source} has no {_WHOLE}. Save it with `save_pretrained`, or check the name.")
+    names = sorted({Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()})
+    files = {name: source_file(source, name) for name in names}
+    if missing := [name for name, path in files.items() if path is None]:
+        raise OvdebugError(f"{source} lacks {missing[0]}, which its index names. Download it again.")
+    return list(filter(None, files.values()))
 
 
 class Checkpoint:
@@ -23,11 +70,9 @@ class Checkpoint:
         self._name, self._tensors = name, dict[str, Callable[[], View]]()
         for key, values in loaded.items() if loaded is not None else ():
             self._tensors[key] = partial(View.of_array, values)
-        for path in self._files() if loaded is None else ():
-            with reading(path):
-                archive = Archive(path)
+        for key, saved in saved_tensors(name).items() if loaded is None else ():
             # A text model that also comes with vision is saved under that one's names.
-            self._tensors |= {x.replace("language_model.", "", 1): partial(archive.view, x) for x in archive.names}
+            self._tensors[key.replace("language_model.", "", 1)] = saved.view
 
     def get(self, name: str) -> View | None:
         return self.view(key) if (key := self.key(name)) else None
@@ -73,14 +118,3 @@ class Checkpoint:
     @property
     def has_batch_norms(self) -> bool:
         return any(key.endswith(".running_var") for key in self._tensors)
-
-    def _files(self) -> list[Path]:
-        if whole := source_file(self._name, _WHOLE):
-            return [whole]
-        if not (index := source_file(self._name, _INDEX)):
-            raise OvdebugError(f"{self._name} has no {_WHOLE}. Save it with `save_pretrained`, or check the name.")
-        names = sorted({Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()})
-        files = {name: source_file(self._name, name) for name in names}
-        if missing := [name for name, path in files.items() if path is None]:
-            raise OvdebugError(f"{self._name} lacks {missing[0]}, which its index names. Download it again.")
-        return list(filter(None, files.values()))

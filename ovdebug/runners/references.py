@@ -25,7 +25,7 @@ from ovdebug.traces.trace import Trace
 def open_reference(reference: Export | Source, taps: Patterns, hook: Hook) -> Stepper | SourceStepper:
     """Return a language model's stepper. It is greedy; its runs record the settings that the model comes with."""
     if isinstance(reference, Source):
-        return SourceStepper(Transformers(reference.name), taps, hook)
+        return SourceStepper(Transformers.to_run(reference.name), taps, hook)
     stepper = Stepper(reference, "CPU", taps=taps, hooks=hook, **FULL_PRECISION)
     limits = {key: getattr(stepper.config, key) for key in ("max_new_tokens", "max_length")}
     stepper.run.generation |= non_greedy(stepper.config) | limits

@@ -19,7 +19,7 @@ def unsliding_cache(model: Any) -> Any:
     """A sliding window drops the start of a long prompt, which a tap must see. Its mask alone hides that as well."""
     from transformers import DynamicCache, DynamicLayer
 
-    if _is_hybrid(model) or not any((cache := DynamicCache(config=model.config)).is_sliding):
+    if is_hybrid(model) or not any((cache := DynamicCache(config=model.config)).is_sliding):
         return None
     cache.layers = [
         DynamicLayer() if slides else layer for layer, slides in zip(cache.layers, cache.is_sliding, strict=True)
@@ -46,7 +46,7 @@ def fault_of(model: Any) -> str | None:
     """Say how a hybrid's cache fails on a few tokens, if it does. Each has code of its own for a single token."""
     import torch
 
-    if not _is_hybrid(model):
+    if not is_hybrid(model):
         return None
     ids = torch.arange(3, 11)[None] % model.get_input_embeddings().num_embeddings
     with torch.no_grad():
@@ -60,7 +60,7 @@ def fault_of(model: Any) -> str | None:
     return f"changes the logits by {size:.1%}" if size > F32_AGREEMENT else None
 
 
-def _is_hybrid(model: Any) -> bool:
+def is_hybrid(model: Any) -> bool:
     kinds = getattr(model.config.get_text_config(), "layer_types", None) or ()
     return getattr(model, "_is_stateful", False) or bool({"conv", "mamba", "linear_attention"} & {*kinds})
 

@@ -8,12 +8,15 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError, require_hf
 from ovdebug.files import StrPath
+from ovdebug.models.checkpoint import size_in_f32
 from ovdebug.models.references import is_source
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.text import nearest
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.vocabulary import Vocabulary
 
+# Bytes of weights in f32.
+STREAMED_ABOVE = 1 << 30
 _SETTINGS = (
     "do_sample",
     "temperature",
@@ -40,6 +43,8 @@ def loading(name: StrPath) -> Iterator[dict[str, Any]]:
     try:
         # Left alone, transformers keeps the checkpoint's bf16, which is no reference. safetensors is no pickle.
         yield {"dtype": torch.float32, "use_safetensors": True}
+    except OvdebugError:
+        raise
     except Exception as error:  # transformers, the hub and safetensors each raise their own.
         raise OvdebugError(
             f"transformers cannot load {name}: {first_line(error)}. Check the name and the files."
@@ -51,22 +56,36 @@ def first_line(error: Exception) -> str:
 
 
 class Transformers:
-    """A causal language model of transformers, from a Hugging Face id or a folder."""
+    """A causal language model of transformers, from a Hugging Face id or a folder.
 
-    def __init__(self, name: StrPath) -> None:
+    If it is `streamed`, its matrices stay in the checkpoint. It can then only be run.
+    """
+
+    def __init__(self, name: StrPath, streamed: bool = False) -> None:
         self.name = str(name)
         with loading(name) as options:
             import transformers
 
+            from ovdebug.runners.pytorch.streaming import can_stream, load_streamed
+
             # Eager attention is the one that a model's authors wrote. The others drop what they cannot do.
             options["attn_implementation"] = "eager"
-            self.model = transformers.AutoModelForCausalLM.from_pretrained(self.name, **options).eval()
+            streamed = streamed and can_stream(self.name)
+            load = load_streamed if streamed else transformers.AutoModelForCausalLM.from_pretrained
+            self.model = load(self.name, **options).eval()
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
         config = self.model.generation_config
         stops = config.eos_token_id if config.eos_token_id is not None else self.tokenizer.eos_token_id
         stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
         settings = {key: getattr(config, key) for key in _SETTINGS if getattr(config, key, None) is not None}
         self.generation: dict[str, Any] = settings | {"stop_token_ids": sorted(stops)}
+
+    @classmethod
+    def to_run(cls, name: StrPath) -> "Transformers":
+        """Load a small model, which is quicker to step, and stream a large one."""
+        with loading(name):
+            size = size_in_f32(str(name))
+        return cls(name, streamed=size > STREAMED_ABOVE)
 
     def encode(self, prompt: str | Chat, chat_template: bool = True) -> list[int]:
         """Return a prompt's ids. A text is a user's turn where the model has a chat template."""
@@ -99,7 +118,7 @@ class Transformers:
         modules = {path: module for path, module in self.model.named_modules() if hasattr(module, "weight")}
         if name not in modules:
             raise OvdebugError(f"{self.name} has no weight in {name!r}. Closest: {nearest(name, modules)}.")
-        values = to_numpy(modules[name].weight)
+        values = to_numpy(modules[name].weight.clone())
         return values.T if type(modules[name]).__name__ == "Conv1D" else values
 
     @property

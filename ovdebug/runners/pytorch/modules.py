@@ -44,6 +44,9 @@ class ModuleTaps:
         self.total: int | None = None
         # What a hook has raised, to tell it from the model's own errors.
         self.raised: BaseException | None = None
+        # The shape in which each name was last sent.
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._held: list[tuple[str, np.ndarray]] | None = None
         self._specific = [pattern for pattern in self._patterns if pattern not in EVERY_LAYER]
         self._counts: Counter[str] = Counter()
         self._tables: dict[tuple[Any, ...], tuple[Any, Any]] = {}
@@ -66,6 +69,15 @@ class ModuleTaps:
             yield
         self._routes &= any(self._counts[routing_name(name)] for name in self._blocks)
 
+    @contextmanager
+    def holding(self) -> Iterator[list[tuple[str, np.ndarray]]]:
+        """Yield a list that gets each name and its values, in place of the hooks."""
+        self._held = []
+        try:
+            yield self._held
+        finally:
+            self._held = None
+
     def next_step(self, step: int, rows: Rows) -> None:
         self.step, self.rows = step, rows
         self._counts.clear()
@@ -75,6 +87,10 @@ class ModuleTaps:
         """Emit a tensor. Return it, or a copy with the values that a hook assigned."""
         new = self._new_rows(tensor.shape) if kind == "layer" else ()
         values = np.array(to_numpy(tensor[new]))
+        if self._held is not None:
+            self._held.append((name, values))
+            return tensor
+        self.shapes[name] = values.shape
         event = Event(kind, name, self.step, values, self.run, rows or self.rows, None, ends_step)
         try:
             assigned = emit(self._hooks, event)

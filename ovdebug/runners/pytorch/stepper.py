@@ -2,8 +2,9 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,6 +13,7 @@ from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.files import StrPath
 from ovdebug.runners.following import follow
 from ovdebug.runners.pytorch.caches import fault_of, held, unsliding_cache
+from ovdebug.runners.pytorch.guessing import by_token, reads_alike_at_once
 from ovdebug.runners.pytorch.language import Transformers, first_line
 from ovdebug.runners.pytorch.modules import ModuleTaps
 from ovdebug.tokens.chat import Chat
@@ -43,6 +45,8 @@ class SourceStepper:
             warnings.warn(note + " It shows no states." * self._taps_states, OvdebugWarning, stacklevel=2)
         self._sequence = Tokens([])
         self._cache: Any = None
+        # For how many of a prompt's last tokens a tapped head runs. Zero is for all.
+        self.head_rows = 0
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -69,16 +73,7 @@ class SourceStepper:
         fed = tokens[-1:] or self.prompt_ids
         earlier = [*self.prompt_ids, *tokens[:-1]] if tokens else []
         self._check([] if force is None else [force], len(earlier) + len(fed))
-        self._layers.raised = None
-        try:
-            logits = self._forward(earlier, fed)
-        except Exception as error:  # A model's code raises what it likes.
-            if error is self._layers.raised:
-                raise
-            raise OvdebugError(
-                f"transformers fails to run {self.source.name}: {type(error).__name__}: {first_line(error)}. "
-                "Try the version of transformers that its config.json names, or an fp32 export as the reference."
-            ) from error
+        logits = self._guarded(partial(self._forward, earlier, fed))
         tokens.append(best_token(logits) if force is None else force)
         return Taken(tokens[-1], logits)
 
@@ -91,9 +86,72 @@ class SourceStepper:
             if taken.token_id in self.run.generation["stop_token_ids"]:
                 return
 
+    def reply(self, guess: Sequence[int], limit: int, forced: bool = False) -> None:
+        """Generate up to `limit` tokens, or take those of the guess if it is `forced`. Hooks cannot assign.
+
+        All steps that the guess has right cost one pass, which reads the weights once.
+        """
+        model, length = self.source.model, len(self.prompt_ids)
+        fed = list(guess[: limit - 1])
+        # A token's axis is the one whose size is not what it was for the prompt.
+        while fed and len(fed) in (length, self.head_rows):
+            fed.pop()
+        is_usable = len(fed) > 1 and not self._taps_states and reads_alike_at_once(model, length + len(fed))
+        self._cache = unsliding_cache(model) if is_usable else None
+        while len(tokens := self._sequence.tokens) < limit and (forced or not self._has_ended()):
+            if is_usable and tokens == fed[:1]:
+                is_usable = False
+                self._check(fed, length + len(fed))
+                self._guarded(partial(self._verify, fed, guess[1:] if forced else None))
+            else:
+                self.step(guess[len(tokens)] if forced else None)
+
     def close(self) -> None:
         self.run.text = self.source.decode(self.tokens)
         finish(self._hooks)
+
+    def _has_ended(self) -> bool:
+        tokens = self._sequence.tokens
+        has_stopped = bool(tokens) and tokens[-1] in self.run.generation["stop_token_ids"]
+        return has_stopped or len(self.prompt_ids) + len(tokens) > self.source.positions
+
+    def _guarded(self, work: Callable[[], Any]) -> Any:
+        self._layers.raised = None
+        try:
+            return work()
+        except Exception as error:  # A model's code raises what it likes.
+            if error is self._layers.raised:
+                raise
+            raise OvdebugError(
+                f"transformers fails to run {self.source.name}: {type(error).__name__}: {first_line(error)}. "
+                "Try the version of transformers that its config.json names, or an fp32 export as the reference."
+            ) from error
+
+    def _verify(self, fed: list[int], forced: Sequence[int] | None) -> None:
+        """After the first step, read these tokens at once. Keep the steps up to the first that takes another."""
+        import torch
+
+        layers, tokens, start = self._layers, self._sequence.tokens, len(self.prompt_ids)
+        cache, self._cache = self._cache, None
+        layers.next_step(1, Rows())
+        inputs = {"input_ids": torch.tensor([fed]), "position_ids": torch.arange(start, start + len(fed))[None]}
+        with torch.no_grad(), layers.holding() as seen, layers.attached():
+            logits = self._call(0, **inputs, past_key_values=cache).logits
+        parts = [(name, by_token(values, len(fed), layers.shapes.get(name))) for name, values in seen]
+        for index, token in enumerate(fed):
+            # Attention spreads a later token's NaN to those before it.
+            if tokens[-1] != token or logits[0, index].isnan().any() or (forced is None and self._has_ended()):
+                cache.crop(index - len(fed))
+                break
+            layers.next_step(index + 1, Rows(0, (start + index,), (token,)))
+            for name, values in inputs.items():
+                layers.send("input", name, values[:, index : index + 1])
+            for name, rows in parts:
+                if rows is not None:
+                    layers.send("layer", name, rows[index])
+            layers.send("output", "logits", logits[:, index : index + 1], ends_step=True)
+            tokens.append(best_token(logits[0, index].numpy()) if forced is None else forced[index])
+        self._cache = cache
 
     def _forward(self, earlier: list[int], fed: list[int]) -> np.ndarray:
         import torch
@@ -114,7 +172,8 @@ class SourceStepper:
                 before = {"input_ids": earlier, "position_ids": range(len(earlier))}
                 inputs = {name: torch.cat([torch.tensor([before[name]]), new], 1) for name, new in inputs.items()}
             with layers.attached():
-                result = self._call(int(not matches("lm_head", self._patterns)), **inputs, past_key_values=cache)
+                head_rows = self.head_rows if matches("lm_head", self._patterns) else 1
+                result = self._call(head_rows, **inputs, past_key_values=cache)
             cache = result.past_key_values if self._caches else None
             self._send_states(cache, len(fed))
             last = Rows(0, (positions[-1],), (fed[-1],))
@@ -163,7 +222,7 @@ def run_transformers(
 ) -> Run:
     """Run a Hugging Face id or folder in f32, freely or with the tokens `force`, and give the hooks its events."""
     all_hooks, forced = as_hooks(hooks), None if force is None else token_ids(force)
-    stepper = SourceStepper(Transformers(model), taps, all_hooks).start(prompt, chat_template=chat_template)
+    stepper = SourceStepper(Transformers.to_run(model), taps, all_hooks).start(prompt, chat_template=chat_template)
     for _ in stepper.generate(max_new_tokens) if forced is None else follow(stepper, stepper.prompt_ids, forced):
         pass
     stepper.close()
