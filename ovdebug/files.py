@@ -26,6 +26,15 @@ def cache_root() -> Path:
     return Path(os.environ.get("OVDEBUG_CACHE") or user_cache_path("ovdebug", appauthor=False)).absolute()
 
 
+def gigabytes_in(variable: str) -> float | None:
+    """Return the bytes that an environment variable gives in GB, if it is set."""
+    if not (text := os.environ.get(variable, "").strip()):
+        return None
+    if not (number := re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(GB?)?", text, re.IGNORECASE)):
+        raise OvdebugError(f"{variable} is {text!r}. Set it to a number of GB, such as 8 or 0.5.")
+    return float(number[1]) * 1e9
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only when the block succeeds."""

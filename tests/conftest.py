@@ -9,6 +9,8 @@ from tests import models
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# No test may depend on what another has kept.
+os.environ["OVDEBUG_KEEP"] = "0"
 
 # Started in the background, pytest ignores Ctrl-C, and so would the processes that the tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

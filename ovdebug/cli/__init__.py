@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug import __version__, telemetry
-from ovdebug.cli import capture, compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
+from ovdebug.cli import cache, capture, compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.report.console import say
 
@@ -32,6 +32,7 @@ for command in (
     diagnose.bisect,
     recipe.recipe,
     env.env,
+    cache.cache,
 ):
     app.command()(command)
 app.command(context_settings=capture.SETTINGS)(capture.capture)

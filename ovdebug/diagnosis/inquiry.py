@@ -20,7 +20,7 @@ from ovdebug.checks.precision import (
 )
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.layers.stage import Stage, precisions
-from ovdebug.diagnosis.layers.survey import check_weights
+from ovdebug.diagnosis.layers.weights import weight_verdicts
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.lab import Lab
@@ -236,9 +236,8 @@ class Inquiry:
         if isinstance(self.reference, Trace):
             self.notes.append("A trace has no weights, so they were judged only by what they did to this input.")
             return []
-        doing = "Comparing the weights with the reference's"
         if (verdicts := self.weights) is None:
-            verdicts = self.lab.compute(doing, check_weights, self.subject.model, location(self.reference))
+            verdicts = weight_verdicts(self.lab, self.subject.model, location(self.reference))
         if unknown := [one for one in verdicts if one.status == "unknown"]:
             self.notes.append(
                 f"{counted(len(unknown), 'weight')} of {len(verdicts)}, such as {unknown[0].name}, could be judged "

@@ -25,6 +25,7 @@ from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import IR, Setup, Workload
 from ovdebug.experiments.describing import Describer
 from ovdebug.experiments.lab import Lab
+from ovdebug.experiments.references import expect_reference
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph
 from ovdebug.kinds.staged.data import Given
@@ -264,6 +265,7 @@ class Job:
         self._begin(
             Sent(setup, setup.model if is_gguf(Path(setup.model)) else str(find_export(Path(setup.model)).xml), case)
         )
+        expect_reference(self._lab, self._reference, Path(setup.model))
         try:
             plainest = open_plainest(self._lab, setup, name, self._portable)
         except WorkerDied as death:

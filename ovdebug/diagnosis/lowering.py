@@ -11,19 +11,17 @@ from ovdebug.diagnosis.questions import capacity, detokenizer, generation, input
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.documents import digest
 from ovdebug.graph.language import vocabulary_size
-from ovdebug.kinds.text.example import TextExample, piece_length, record_replies, rendered_by_genai_alone
+from ovdebug.kinds.text.example import TextExample, record_replies, rendered_by_genai_alone
 from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
 from ovdebug.kinds.text.requests import GREEDY, SPECULATION, Answer, Request
 from ovdebug.models.references import Reference
 from ovdebug.runners.devices import is_npu, npu_limits
 from ovdebug.runners.prompts import NEUTRAL, is_templated, non_greedy, settings_text
-from ovdebug.runners.sizes import estimate_trace
 from ovdebug.tokens.chat import Chat, prompt_text
 from ovdebug.traces.event import Run
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
 
-_LARGE_TRACE = 1e9
 _CHOOSING = (*GREEDY, "temperature", "top_k", "top_p", "min_p", "rng_seed", "structured_output_config")
 _STOPPING = ("ignore_eos", "stop_strings", "stop_token_ids", "eos_token_id", "max_length")
 
@@ -60,18 +58,16 @@ def text_examples(
             )
         traces = [_for_prompt(reference, plainest, asked[0])]
     else:
-        longest = max(asked, key=lambda one: len(plainest.ids(one)))
-        steps = longest.settings["max_new_tokens"]
-        size = estimate_trace(plainest.graph, EVERY_LAYER, len(plainest.ids(longest)), steps)
-        if (message := size.checked(plainest.lab.scratch / "reference")) and size.most > _LARGE_TRACE:
-            plainest.lab.progress(message.rstrip("."))
         traces = record_replies(plainest, reference, asked, EVERY_LAYER)
-    setup, piece, examples = plainest.pipeline, piece_length(plainest.graph), []
+    setup, needs, examples = plainest.pipeline, plainest.needs, []
     for request, trace in zip(asked, traces, strict=True):
         steps = request.settings["max_new_tokens"]
         if is_npu(setup.device):
             steps = min(steps, max(npu_limits(setup.properties)[1] - len(trace.prompt_ids), 1))
-        examples.append(example := TextExample.read(trace, steps, piece))
+        example = TextExample.read(trace, steps, needs)
+        if not isinstance(reference, Trace):
+            example = replace(example, origin=reference, window=needs.window(len(plainest.ids(request))))
+        examples.append(example)
         if (ours := vocabulary_size(plainest.graph)) not in (None, theirs := example.logits[0].shape[-1]):
             raise OvdebugError(
                 f"The reference has a vocabulary of {theirs:,} tokens, and {plainest.export.name} one of {ours:,}. "
@@ -119,7 +115,7 @@ def open_inquiry(
         rung.unchecked.append("The reference has no adapters, so it was compared with the model without them.")
     if not plainest.tapped:
         inquiry.notes += _untapped(run)
-    if len(example.prompt_ids) > example.piece:
+    if example.passes[0].count < len(example.prompt_ids):
         inquiry.notes.append("To bound memory, the layers were measured with the prompt read in pieces.")
     for ask in (capacity.ask, detokenizer.ask, generation.ask, inputs.ask, repetition.ask):
         inquiry.findings += ask(inquiry)

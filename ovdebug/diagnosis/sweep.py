@@ -38,8 +38,10 @@ def stretch(
     asked = [replace(request, prompt=text, settings=settings) for text in texts]
     sizes = [len(plainest.ids(one)) for one in asked]
     count = sum(capacity.ask_before_running(plainest, size) is None for size in sizes)
+    if count:
+        plainest.needs.require(sizes[count - 1], _STEPS, reference, plainest.lab.scratch)
     traces = record_replies(plainest, reference, asked[:count], ()) if count else []
-    trials, onset = _measure(plainest, texts[:count], [TextExample.read(one, _STEPS, 1) for one in traces])
+    trials, onset = _measure(plainest, texts[:count], [TextExample.read(one, _STEPS, plainest.needs) for one in traces])
     trials += [Trial(texts[i], sizes[i], None, None, None, "capacity") for i in range(count, len(texts))]
     return texts[min(count, len(texts) - 1) if onset is None else onset], trials
 

@@ -1,6 +1,7 @@
 """The whole ladder for one text pipeline: its calls against the plainest pipeline, and that against the reference."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ovdebug.diagnosis import details
@@ -16,16 +17,16 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.plainest import Plainest
-from ovdebug.kinds.text.requests import Request
+from ovdebug.kinds.text.requests import Request, requests
 from ovdebug.models.references import Reference, describe_reference
-from ovdebug.runners.sizes import estimate_trace
 from ovdebug.tokens.chat import prompt_text
-from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.recorder import versions
 from ovdebug.traces.trace import Trace
 
 # The references of this many bytes are recorded together, and removed before the next are.
 _GROUP_BYTES = 2e9
+# From so many bytes of memory or of disk on, a user is told before.
+_LARGE = 2e9
 
 
 @dataclass(eq=False)
@@ -52,10 +53,13 @@ class TextDiagnoser:
     checked: set[int] = field(default_factory=set)
     # The request behind each result, by the result's call and prompt.
     shown: dict[tuple[int | None, str], Request] = field(default_factory=dict)
-    _recorded: Trace | None = None
+    # The longest prompt for which there is known to be room.
+    _fitting: int = 0
+    _recorded: list[Trace] = field(default_factory=list)
 
     def diagnose(self, subject: TextSubject) -> None:
         """Of a case, stop at the first call that is wrong."""
+        self._require_room(_longest_prompt(self.plainest, subject))
         rung = CallsRung(subject, self.plainest, self.unchecked)
         if crash := rung.run():
             self.results.append(self._with(crash))
@@ -81,6 +85,15 @@ class TextDiagnoser:
         sides = self.plainest.export.name, describe_reference(self.reference), setup.device
         return Diagnosis(*sides, self.plainest.asked_backend, prompt, (), versions=versions())
 
+    def _require_room(self, tokens: int) -> None:
+        """Refuse what does not fit this machine, and say what a large job takes."""
+        if tokens <= self._fitting:
+            return
+        needs, lab, self._fitting = self.plainest.needs, self.plainest.lab, tokens
+        said = needs.require(tokens, self.steps, self.reference, lab.scratch)
+        if max(needs.memory(tokens, self.reference), needs.scratch(tokens, self.steps)) > _LARGE:
+            lab.progress(said)
+
     def _with(self, finding: Finding) -> Diagnosis:
         return replace(self.blank(), findings=(finding,), call=finding.call)
 
@@ -88,7 +101,7 @@ class TextDiagnoser:
         """Yield the question of each request's index, for as many requests at a time as the disk should hold."""
         known: dict[str, _Question] = {}
         group: dict[int, _Question] = {}
-        size, per_token = 0, estimate_trace(self.plainest.graph, EVERY_LAYER, 1, 1).most
+        size = 0
         for index in wanted:
             request = lower_request(rung, index, self.steps)
             if (key := question_key(request)) not in known:
@@ -96,16 +109,17 @@ class TextDiagnoser:
                     yield group
                     known, group, size = {}, {}, 0
                 known[key] = _Question(request, index, self.refusal(request))
-                size += per_token * (len(self.plainest.ids(request)) + self.steps)
+                size += self.plainest.needs.trace(len(self.plainest.ids(request)), self.steps)
             group[index] = known[key]
         yield group
 
     def _examine(self, rung: CallsRung, group: dict[int, _Question]) -> bool:
         """Each kind of build serves every request in turn, so that it is made once. Return whether to stop."""
         subject, questions = rung.subject, list(dict.fromkeys(group.values()))
-        if self._recorded:
-            self.plainest.lab.forget(self._recorded)
+        for trace in self._recorded:
+            self.plainest.lab.forget(trace)
         fitting = [one for one in questions if not one.refusal]
+        self._require_room(max((len(self.plainest.ids(one.request)) for one in fitting), default=0))
         found = text_examples(self.plainest, self.reference, [one.request for one in fitting], bool(self.checked))
         examples, last = dict(zip(fitting, found, strict=True)), None
         for index, question in group.items():
@@ -128,7 +142,7 @@ class TextDiagnoser:
                 last = question.first
                 break
         self.checked |= {subject.number(rung.judged[index].call) for index in group if last is None or index <= last}
-        self._recorded = found[0].reference if found and not isinstance(self.reference, Trace) else None
+        self._recorded = [example.reference for example in found if example.origin]
         return last is not None
 
     def _open(self, rung: CallsRung, question: _Question, example: TextExample) -> TextInquiry | None:
@@ -140,6 +154,16 @@ class TextDiagnoser:
                 raise
             self.unchecked.append(f"The model was not compared with the reference. {error}")
             return None
+
+
+def _longest_prompt(plainest: Plainest, subject: TextSubject) -> int:
+    """Return the tokens of the longest prompt that can run, as far as it is known before a chat's replies are."""
+    lengths = []
+    with suppress(OvdebugError):  # What is wrong with a call is found by making it.
+        for one in requests(subject.setup, subject.workload, plainest.own, []):
+            if subject.only in (None, subject.number(one.call)):
+                lengths.append(len(plainest.ids(one)))
+    return max((length for length in lengths if not capacity.ask_before_running(plainest, length)), default=1)
 
 
 def _is_decisive(result: Diagnosis) -> bool:

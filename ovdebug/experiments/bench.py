@@ -13,10 +13,19 @@ Built = TypeVar("Built")
 
 
 class Bench:
-    """Every job gets it first. `reached` is told the call and the step that a job is at, in case it dies there."""
+    """Every job gets it first. `reached` is told the call and the step that a job is at, in case it dies there.
 
-    def __init__(self, scratch: Path, reached: Callable[[int, int], object], kept: Sequence[Any] = ()) -> None:
-        self.scratch, self.reached, self.kept = scratch, reached, kept
+    `advance` is told the share of the job that is done, or of a part of it that it names.
+    """
+
+    def __init__(
+        self,
+        scratch: Path,
+        reached: Callable[[int, int], object],
+        advance: Callable[..., object],
+        kept: Sequence[Any] = (),
+    ) -> None:
+        self.scratch, self.reached, self.advance, self.kept = scratch, reached, advance, kept
         # Where the events of the held build go during a job.
         self.hooks: list[Hook] = []
         self._exports: dict[str, Export] = {}

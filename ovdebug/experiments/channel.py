@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ class Channel:
                 env=os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch)),
             )
 
-    def ask(self, doing: str, order: list[Any]) -> tuple[Any, list[str]]:
+    def ask(self, doing: str, order: list[Any], advance: Callable[[float, str], object]) -> tuple[Any, list[str]]:
         """Return a job's result and its warnings. If the worker dies, that is the result."""
         process = self._process
         assert process.stdin is not None and process.stdout is not None
@@ -49,14 +49,19 @@ class Channel:
         reached = {"call": None, "step": None}
         for message in map(json.loads, process.stdout):
             if "done" in message:
-                return read_document(self._job.with_name("result.json"), ours), message["warned"]
+                result = read_document(path := self._job.with_name("result.json"), ours)
+                path.with_suffix(".safetensors").unlink(missing_ok=True)
+                return result, message["warned"]
             if "refused" in message:
                 raise OvdebugError(message["refused"])
             if "failed" in message:
                 error = RuntimeError(message["failed"])
                 error.add_note(message["where"])
                 raise error
-            reached = message
+            if "share" in message:
+                advance(message["share"], message["part"])
+            else:
+                reached = message
         status = process.wait()
         said = self._log.read_text(encoding="utf-8", errors="replace").strip().splitlines()
         return WorkerDied(doing, status, reached["call"], reached["step"], said[-2:]), []

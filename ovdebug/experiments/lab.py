@@ -15,6 +15,8 @@ from ovdebug.experiments.bench import Bench, free
 from ovdebug.experiments.channel import Channel, WorkerDied
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
 from ovdebug.experiments.documents import digest, qualified
+from ovdebug.experiments.pace import Pace
+from ovdebug.kept import Label
 from ovdebug.models.hub import Progress
 from ovdebug.models.references import is_source
 from ovdebug.releases.processes import command
@@ -39,12 +41,19 @@ class Lab:
         self.warnings: list[str] = []
         # The release that runs an IR whose setup names none, as a reference's does. None is the installed one.
         self.trusted: Release | None = None
+        # Of what outlives the lab: the label of each reference's trace, and other results by their keys.
+        self.labels: dict[Path, Label] = {}
+        self.fetched: dict[str, Any] = {}
         self._results: dict[str, tuple[Any, list[str]]] = {}
         self._traces: dict[Path, str] = {}
         self._workers: dict[Release | None, Channel] = {}
         # Whose worker may hold a build.
         self._last: Release | None = None
+        # Whose workers have had a job.
+        self._used: set[Release | None] = set()
         self._here: Bench | None = None
+        # torch keeps its memory for as long as its process lives, so a source has a worker of its own.
+        self._source: Channel | None = None
         # A search goes back and forth between two releases.
         self._said = deque[str](maxlen=2)
         self._twins: list[Path] = []
@@ -77,8 +86,8 @@ class Lab:
         return self.scratch / f"trace-{digest((self._release_of(arguments), arguments))[:16]}"
 
     def forget(self, trace: Trace) -> None:
-        """Free the disk space of a trace that `run` gave."""
-        self._results.pop(self._traces[trace.folder], None)
+        """Free the disk space of a trace in the scratch folder."""
+        self._results.pop(self._traces.get(trace.folder, ""), None)
         shutil.rmtree(trace.folder, ignore_errors=True)
 
     def twin(self, xml: Path, alone: bool) -> Path:
@@ -101,15 +110,23 @@ class Lab:
     ) -> Result:
         order, release = [qualified(job), *arguments], self._release_of(arguments)
         if (key := digest([release, *order])) not in self._results:
-            if (line := f"{doing} (under {release.name})" if release else doing) not in self._said:
-                self.progress(line)
-                self._said.append(line)
-            self._results[key] = self._do_here(job, arguments) if self.kept else self._ask(release, doing, order)
+            self.announce(f"{doing} (under {release.name})" if release else doing)
+            if self.kept:
+                self._results[key] = self._do_here(doing, job, arguments)
+            elif any(map(_is_of_a_source, arguments)):
+                self._results[key] = self._ask_source(doing, order)
+            else:
+                self._results[key] = self._ask(release, doing, order)
         result, warned = self._results[key]
         self.warnings += warned
         if isinstance(result, WorkerDied):
             raise result
         return result
+
+    def announce(self, line: str) -> None:
+        if line not in self._said:
+            self.progress(line)
+            self._said.append(line)
 
     def start(self, release: Release | None = None) -> Channel:
         """Start a release's worker if it has none."""
@@ -124,6 +141,18 @@ class Lab:
         """End the workers, which gives all their memory back. The next job starts another."""
         while self._workers:
             self._workers.popitem()[1].close()
+        self.stop_source()
+
+    def start_source(self) -> Channel:
+        if self._source is None:
+            serving = command(None, "ovdebug.experiments.worker:serve_source", None)
+            self._source = Channel(serving, self.scratch, self.scratch / "worker-source.log", self._confined)
+        return self._source
+
+    def stop_source(self) -> None:
+        if self._source is not None:
+            self._source.close()
+            self._source = None
         if self._here is not None:
             self._here.release()
 
@@ -138,20 +167,37 @@ class Lab:
             return setup.release if setup else None
         return self.trusted if setup.kind in (IR, STEPPER, REFERENCE) and not is_source(setup.model) else None
 
-    def _do_here(self, job: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, list[str]]:
+    def _do_here(self, doing: str, job: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, list[str]]:
         if self._here is None:
             self.stop()
-            self._here = Bench(self.scratch, lambda *_: None, self.kept)
+            self._here = Bench(self.scratch, lambda *_: None, lambda *_: None, self.kept)
+        self._here.advance = Pace(doing, self.progress)
         return job(self._here, *arguments), []
 
     def _ask(self, release: Release | None, doing: str, order: list[Any]) -> tuple[Any, list[str]]:
         if release != self._last and self._last in self._workers:
             self._ask(self._last, doing, [qualified(free)])
         self._last = release
-        answer = self.start(release).ask(doing, order)
+        self._used.add(release)
+        answer = self.start(release).ask(doing, order, Pace(doing, self.progress))
         if isinstance(answer[0], WorkerDied):
             self._workers.pop(release).close()
         return answer
+
+    def _ask_source(self, doing: str, order: list[Any]) -> tuple[Any, list[str]]:
+        """The two sides never hold their memory at once. New workers get ready while the source runs."""
+        for release in self._used & self._workers.keys():
+            self._workers.pop(release).close()
+            self.start(release)
+        self._used.clear()
+        answer = self.start_source().ask(doing, order, Pace(doing, self.progress))
+        if isinstance(answer[0], WorkerDied):
+            self.stop_source()
+        return answer
+
+
+def _is_of_a_source(argument: Any) -> bool:
+    return isinstance(argument, Setup) and argument.kind == REFERENCE and is_source(argument.model)
 
 
 @contextmanager

@@ -1,18 +1,83 @@
-"""A reference as a trace: stored tensors as they are, and a model after a worker has recorded it."""
+"""A reference as a trace: stored tensors as they are, and a model after a worker has recorded it, now or earlier."""
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
+from ovdebug import kept
 from ovdebug.experiments.data import REFERENCE, Setup, Workload
+from ovdebug.experiments.identity import key_of
 from ovdebug.experiments.lab import Lab
+from ovdebug.models.exports import Export
 from ovdebug.models.references import Reference, Source, describe_reference, location
+from ovdebug.text import counted
+from ovdebug.tokens.chat import prompt_text
 from ovdebug.traces.trace import Trace
 
+_SHOWN = 60
+_SMALL_MODEL = 1e9
 
-def record_reference(lab: Lab, reference: Reference, workload: Workload, taps: Sequence[str]) -> Trace:
+
+def record_reference(
+    lab: Lab, reference: Reference, workload: Workload, taps: Sequence[str], follow: list[int] | None = None
+) -> Trace:
     if isinstance(reference, Trace):
         return reference
-    doing = f"Running the reference: {describe_reference(reference)}"
-    trace = lab.run(doing, Setup(REFERENCE, location(reference)), workload, taps=taps)
-    if isinstance(reference, Source):
-        lab.stop()  # torch keeps its memory for as long as its process lives.
+    return record_references(lab, reference, [workload], taps, follow)[0]
+
+
+def expect_reference(lab: Lab, reference: Reference | None, model: Path) -> None:
+    """Let a source's worker load its libraries early, beside a small model, unless its answer may have been kept."""
+    if not isinstance(reference, Source) or lab.kept or _weight_bytes(model) > _SMALL_MODEL:
+        return
+    if not kept.size_limit() or all(one.label.reference != location(reference) for one in kept.list_kept()):
+        lab.start_source()
+
+
+def record_references(
+    lab: Lab,
+    reference: Export | Source,
+    workloads: Sequence[Workload],
+    taps: Sequence[str],
+    follow: list[int] | None = None,
+) -> list[Trace]:
+    """Return a trace of each workload. The reference is loaded at most once, and not at all if they were kept."""
+    try:
+        return [_record(lab, reference, workload, taps, follow) for workload in workloads]
+    finally:
+        lab.stop_source()
+
+
+def _record(
+    lab: Lab, reference: Export | Source, workload: Workload, taps: Sequence[str], follow: list[int] | None
+) -> Trace:
+    # A guess changes only what a reply costs, and the number of blocks only how its progress is shown.
+    asked = replace(workload, calls=tuple(call.changed(guess=None, blocks=None) for call in workload.calls))
+    setup, earlier = Setup(REFERENCE, location(reference)), len(lab.warnings)
+    key = key_of([setup.model], lab.trusted, asked, list(taps), follow)
+    if known := next((path for path, label in lab.labels.items() if label.key == key and path.is_dir()), None):
+        return Trace(known)
+    folder, doing = lab.scratch / f"kept-{key}", f"Running the reference: {describe_reference(reference)}"
+    if (warned := kept.fetch(key, folder)) is None:
+        trace = lab.run(doing, setup, workload, taps=taps, follow=follow)
+    else:
+        lab.announce(f"{doing} (kept from an earlier run)")
+        lab.warnings += warned
+        trace = Trace(folder)
+    lab.labels[trace.folder] = label = kept.Label(key, setup.model, _described(workload, trace))
+    if warned is None:
+        kept.keep(label, trace.folder, lab.warnings[earlier:])
     return trace
+
+
+def _weight_bytes(model: Path) -> int:
+    files = model.glob("*.bin") if model.is_dir() else [model, model.with_suffix(".bin")]
+    return sum(path.stat().st_size for path in files if path.is_file())
+
+
+def _described(workload: Workload, trace: Trace) -> str:
+    if not trace.prompt_ids:
+        return "one inference"
+    prompt = workload.calls[0].arguments["inputs"]
+    start = "" if isinstance(prompt, list) else f": {prompt_text(prompt)[:_SHOWN]}"
+    return f"a prompt of {counted(len(trace.prompt_ids), 'token')}{start}"

@@ -1,5 +1,6 @@
 """The job that turns a setup and a workload into a trace."""
 
+import math
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,6 +10,7 @@ from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
 from ovdebug.experiments.pipelines import run_pipeline
 from ovdebug.experiments.reviving import Reviver
+from ovdebug.graph.ir import block
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Source, is_source
 from ovdebug.runners.following import follow
@@ -16,6 +18,7 @@ from ovdebug.runners.plain import infer
 from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.references import infer_reference, open_reference
 from ovdebug.runners.stepper import Stepper, open_follower
+from ovdebug.runners.window import Window
 from ovdebug.traces.event import Event, Hook
 from ovdebug.traces.recorder import record
 
@@ -34,12 +37,18 @@ def run(
     def note_step(event: Event) -> None:
         if event.ends_step:
             bench.reached(0, event.step + 1)
+            bench.advance((event.step + 1) / steps, "the reply")
+        elif not event.step and "blocks" in asked and event.name == block(event.name):
+            bench.advance((int(event.name.rpartition(".")[2]) + 1) / asked["blocks"], "the prompt")
+
+    asked = workload.calls[0].arguments if workload.calls else {}
+    window: Window | None = asked.get("window")
+    steps = len(tokens or ()) or asked.get("max_new_tokens") or math.inf
 
     shutil.rmtree(folder, ignore_errors=True)  # An earlier try may have failed half way.
     with record(Path(folder)) as hook:
-        bench.hooks[:] = (
-            [] if taps is None and setup.kind not in (IR, STEPPER, REFERENCE) else [*first, hook, note_step]
-        )
+        if taps is not None or setup.kind in (IR, STEPPER, REFERENCE):
+            bench.hooks[:] = [*first, window.applied_to(hook) if window else hook, note_step]
         try:
             if workload.calls and workload.calls[0].method == "infer":
                 _infer(bench, setup, workload, taps or ())
@@ -76,6 +85,11 @@ def _step(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], t
     for call in workload.calls:
         stepper.start(call.arguments["inputs"], chat_template=call.arguments.get("apply_chat_template", True))
         limit = call.arguments.get("max_new_tokens", 0)
-        for _ in stepper.generate(limit) if tokens is None else follow(stepper, stepper.prompt_ids, tokens):
-            pass
+        if isinstance(stepper, SourceStepper):
+            stepper.head_rows = window.tokens if (window := call.arguments.get("window")) else 0
+        if isinstance(stepper, SourceStepper) and "guess" in call.arguments:
+            stepper.reply(tokens or call.arguments["guess"], len(tokens) if tokens else limit, forced=bool(tokens))
+        else:
+            for _ in stepper.generate(limit) if tokens is None else follow(stepper, stepper.prompt_ids, tokens):
+                pass
         stepper.close()

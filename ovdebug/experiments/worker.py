@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import traceback
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
@@ -22,7 +23,12 @@ def ours(name: str) -> Any:
     return getattr(import_module(module), member)
 
 
-def serve() -> None:
+def serve_source() -> None:
+    """Serve, and first load what a source needs. That takes seconds, which pass while another worker runs."""
+    serve("transformers.models.auto.modeling_auto", "transformers.modeling_utils")
+
+
+def serve(*modules: str) -> None:
     # Libraries print to the standard streams, so the parent's pipes move elsewhere.
     requests, replies = os.fdopen(os.dup(0), encoding="utf-8"), os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -37,10 +43,16 @@ def serve() -> None:
 
     # Every job needs these, and the parent is still busy with its own.
     import_module("ovdebug.experiments.running")
+    for module in modules:
+        with suppress(Exception):  # The job that needs it says what is wrong.
+            import_module(module)
     from ovdebug.experiments.bench import Bench
     from ovdebug.experiments.documents import read_document, write_document
 
-    bench = Bench(Path(sys.argv[1]), lambda call, step: say(call=call, step=step))
+    def advance(share: float, part: str = "") -> None:
+        say(share=share, part=part)
+
+    bench = Bench(Path(sys.argv[1]), lambda call, step: say(call=call, step=step), advance)
     while True:
         path = Path(jobs.get())
         try:

@@ -43,9 +43,17 @@ class _Factors:
     doubt: np.ndarray
 
 
-def compare_weights(graph: Graph, originals: Originals, wanted: Callable[[str], bool]) -> list[WeightVerdict]:
-    """Return a verdict on each wanted matrix, norm and bias, also on those that only the reference has."""
-    return _Check(graph, originals).run(wanted)
+def compare_weights(
+    graph: Graph,
+    originals: Originals,
+    wanted: Callable[[str], bool],
+    advance: Callable[[float], object] = lambda _: None,
+) -> list[WeightVerdict]:
+    """Return a verdict on each wanted matrix, norm and bias, also on those that only the reference has.
+
+    `advance` gets the share of the values that is done.
+    """
+    return _Check(graph, originals).run(wanted, advance)
 
 
 def other_checkpoint(verdicts: list[WeightVerdict]) -> str | None:
@@ -69,12 +77,16 @@ class _Check:
         self._readers: dict[str, dict[str, bool]] = {}
         self._unpaired: list[WeightVerdict] = []
 
-    def run(self, wanted: Callable[[str], bool]) -> list[WeightVerdict]:
+    def run(self, wanted: Callable[[str], bool], advance: Callable[[float], object]) -> list[WeightVerdict]:
         # Scales are traded within a block, so a few weights need their neighbours, and no more.
         near = {block(weight.name) for weight in self._weights if wanted(weight.name)}
-        for weight in self._weights:
-            if block(weight.name) in near and (verdict := self._judge(weight)):
+        weights = [weight for weight in self._weights if block(weight.name) in near]
+        done, total = 0, sum(weight.type.size for weight in weights) or 1
+        for weight in weights:
+            if verdict := self._judge(weight):
                 self._verdicts[weight.name] = verdict
+            done += weight.type.size
+            advance(done / total)
         settled = [self._settled(name) for name in self._verdicts]
         # Export and compression add vectors of their own. One whose siblings have partners is no such thing.
         paired = {role(name) for name in self._verdicts}

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.checks.routing import choice, favouring
-from ovdebug.graph.ir import Graph
+from ovdebug.graph.ir import Graph, block, upstream
 from ovdebug.graph.layers import Layer, Point, find_layers, group
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import (
@@ -24,7 +24,7 @@ from ovdebug.runners.devices import (
 from ovdebug.runners.paged import PagedDecoder
 from ovdebug.runners.request import Request, Visit
 from ovdebug.runners.static import StaticDecoder
-from ovdebug.traces.trace import Trace
+from ovdebug.traces.trace import Entry, Trace
 
 Expected = dict[Point, dict[Layer, np.ndarray]]
 
@@ -36,6 +36,8 @@ class ForwardPass:
     Where a model keeps state, a pass may be the `count` rows from `first` of the `total` that its step has, and the
     first of them is at `position` in the sequence. Otherwise `total` is None. A pass that is `whole` has all rows of
     its step, and may hold values whose rows are no tokens, such as the keys of cross-attention.
+
+    Of the rows before `window`, the reference has only an outline.
     """
 
     step: int
@@ -45,6 +47,15 @@ class ForwardPass:
     count: int = 0
     position: int = 0
     whole: bool = False
+    window: int = 0
+
+    @property
+    def is_early(self) -> bool:
+        return self.first < self.window
+
+    @property
+    def ends_step(self) -> bool:
+        return self.total is None or self.first + self.count == self.total
 
 
 Observer = Callable[[ForwardPass, Expected, Point, np.ndarray], None]
@@ -70,6 +81,8 @@ class Probe:
         self.graph, properties = graph, under_emulation(properties, emulate)
         self.points = [point for point in float_points(graph) if point.token_axis is not None or not stepwise]
         self.points = [point for point in self.points if cuts is None or key(point) in cuts]
+        # A piece of a prompt would get the table of a shorter prompt, so it takes the reference's.
+        self._by_length = _tables_by_length(self.points) if stepwise else []
         self._model: Decoder | _WholeModel
         shifting = device == "CPU" and properties == FULL_PRECISION and not emulate
         if not stepwise:
@@ -101,7 +114,7 @@ class Probe:
 
         `shifts` and `after` get the number of each pass: for what to add to the points, and when it is done.
         """
-        points = self.points if observe else [point for point in self.points if key(point) in assigned]
+        points = self.points if observe else [x for x in self.points if key(x) in assigned or x in self._by_length]
         outputs: dict[int, list[np.ndarray]] = {}
         self._model.truncate(0)
         for number, one in enumerate(passes):
@@ -109,6 +122,8 @@ class Probe:
             self._model.shift({point: added[key(point)] for point in self.points if key(point) in added})
             expected = _expected(reference, one, points) if reference else {}
             preset = {point: _stand_in(point, values) for point, values in expected.items() if key(point) in assigned}
+            if not one.ends_step:
+                preset |= {point: outermost(expected.pop(point)) for point in self._by_length if point in expected}
             visit = (lambda *seen, one=one, expected=expected: observe(one, expected, *seen)) if observe else None
             result = self._model.forward(one.inputs, visit, preset)
             outputs[one.step] = result if isinstance(result, list) else [result[0, 0]]
@@ -151,6 +166,17 @@ def float_points(graph: Graph) -> list[Point]:
     return [point for point in points if not all(layer.shared for layer in point.layers)]
 
 
+def _tables_by_length(points: list[Point]) -> list[Point]:
+    """Return the rotary tables that change with the last position of a pass, as those of Phi-3 do."""
+    tables = [point for point in points if not block(key(point)) and point.port.node.module]
+
+    def is_by_length(point: Point) -> bool:
+        own = upstream(point.port.node, lambda port: port.node.role == "data" and not block(port.node.module or ""))
+        return {"ReduceMax"} < {node.type for node in own} & {"ReduceMax", "Sin", "Cos"}
+
+    return [*filter(is_by_length, tables)]
+
+
 def key(point: Point) -> str:
     return point.layers[0].name
 
@@ -171,18 +197,31 @@ def _expected(reference: Trace, one: ForwardPass, points: Collection[Point]) -> 
     entries, is_piece = reference.entries(one.step), one.total is not None and not one.whole
     found: Expected = {}
     for point in points:
-        wanted, axis = point.dims, point.token_axis
-        if is_piece:
-            wanted = tuple(one.total if index == axis else size or 1 for index, size in enumerate(wanted or ()))
+        wanted = point.dims
         for layer in point.layers:
-            entry = entries.get(layer.name) or entries.get(layer.wrapped or "")
-            if entry is None or (shape := _fitted(entry.shape, wanted)) is None:
+            if (entry := entries.get(layer.name) or entries.get(layer.wrapped or "")) is None:
                 continue
-            values, wanted = entry.open(None).view.array().reshape(shape), shape
             if is_piece:
-                values = values[(slice(None),) * (axis or 0) + (slice(one.first, one.first + one.count),)]
-            found.setdefault(point, {})[layer] = values.astype(np.float32, copy=False)
+                values = _rows_of(entry, point, one)
+            elif (shape := _fitted(entry.shape, wanted)) is not None:
+                values, wanted = entry.open(None).view.array().reshape(shape), shape
+            else:
+                values = None
+            if values is not None:
+                found.setdefault(point, {})[layer] = values.astype(np.float32, copy=False)
     return found
+
+
+def _rows_of(entry: Entry, point: Point, one: ForwardPass) -> np.ndarray | None:
+    """Return a pass's rows of a value that is stored for its whole step, or for its window."""
+    axis = point.token_axis or 0
+    for start in {0} if one.is_early else {0, one.window}:
+        stored = (one.total or 0) - start
+        wanted = tuple(stored if index == axis else size or 1 for index, size in enumerate(point.dims or ()))
+        if (shape := _fitted(entry.shape, wanted)) is not None:
+            rows = slice(one.first - start, one.first - start + one.count)
+            return entry.open(None).view.array().reshape(shape)[(slice(None),) * axis + (rows,)]
+    return None
 
 
 def _fitted(shape: tuple[int, ...] | None, wanted: tuple[int | None, ...] | None) -> tuple[int, ...] | None:

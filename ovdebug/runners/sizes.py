@@ -14,6 +14,10 @@ from ovdebug.text import byte_size
 from ovdebug.traces.patterns import Patterns
 
 
+class NoRoom(OvdebugError):
+    """Memory or disk would not suffice."""
+
+
 @dataclass(frozen=True, slots=True)
 class TraceSize:
     """The bytes of the prompt's step, and of all steps if no stop token comes first."""
@@ -23,13 +27,18 @@ class TraceSize:
 
     def checked(self, folder: Path) -> str:
         """Refuse a folder that has no room even for the prompt; else say what the trace will take."""
-        free = shutil.disk_usage(next(path for path in folder.absolute().parents if path.exists())).free
+        free = free_space(folder)
         if self.prompt > free:
-            raise OvdebugError(
+            raise NoRoom(
                 f"The trace needs {byte_size(self.prompt)} for the prompt alone, but {folder} has {byte_size(free)} "
                 "free. Tap fewer layers, shorten the prompt, or choose another place."
             )
         return f"The trace will take up to {byte_size(self.most)}; {byte_size(free)} are free."
+
+
+def free_space(folder: Path) -> int:
+    """Return the bytes that are free where a folder is, or will be."""
+    return shutil.disk_usage(next(path for path in folder.absolute().parents if path.exists())).free
 
 
 def bytes_per_token(ports: Iterable[Port]) -> int:

@@ -16,14 +16,15 @@ from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.merging import concluded
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import REFERENCE, Setup, Workload
+from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.references import record_reference
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model, vocabulary_size
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.plain import plain_example
-from ovdebug.kinds.text.example import TextExample, piece_length
+from ovdebug.kinds.text.example import TextExample
+from ovdebug.kinds.text.needs import Needs
 from ovdebug.kinds.text.plainest import open_plainest
 from ovdebug.models import hub
 from ovdebug.models.exports import Export, find_export
@@ -181,15 +182,13 @@ class _Judging:
             inputs = checked_inputs(graph, {name: trace[0, name] for name in held if held[name].kind == "input"})
             outputs = record_reference(self.lab, export, Workload.of("infer", inputs=inputs, outputs=[]), ())
             return plain_example(self.lab, reference, inputs, {name: outputs[0, name] for name in graph.outputs})
-        piece = piece_length(Graph.read(export.xml))
-        theirs = TextExample.read(trace, self.steps or len(trace.steps), piece)
+        needs = Needs(Graph.read(export.xml))
+        theirs = TextExample.read(trace, self.steps or len(trace.steps), needs)
         if isinstance(reference, Trace):
             return theirs
-        workload, doing = Workload.of("generate", inputs=theirs.prompt_ids), "Running the reference on the same tokens"
-        ours = self.lab.run(
-            doing, Setup(REFERENCE, location(reference)), workload, taps=EVERY_LAYER, follow=theirs.tokens
-        )
-        return TextExample.read(ours, len(theirs.tokens), piece)
+        workload = Workload.of("generate", inputs=theirs.prompt_ids, guess=theirs.tokens)
+        ours = record_reference(self.lab, reference, workload, EVERY_LAYER, theirs.tokens)
+        return TextExample.read(ours, len(theirs.tokens), needs)
 
     def _against_the_reference(self, export: Export, trace: Trace, with_prompt: bool) -> Diagnosis | None:
         if self.reference is None or self.reference is export:

@@ -20,6 +20,7 @@ from ovdebug.graph.edits import Edit
 from ovdebug.graph.extraction import Parts
 from ovdebug.graph.ir import Graph, Node, within
 from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.text.example import TextExample
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, unquantised
 from ovdebug.runners.kernels import Kernel
 
@@ -73,7 +74,9 @@ class Search:
         summed = min(SUMMED_IN_F16, inquiry.gap.worst / _FAR_LESS) / CLEARLY_MORE
         self._rough = replace(inquiry, summed=[summed]) if inquiry.precision == "f16" else inquiry
         first_wrong = int((inquiry.gap.distances > self._rough.agreement).argmax())
-        self._passes = [one for one in inquiry.example.passes if inquiry.gap.kl is None or one.step <= first_wrong]
+        # A kernel may be wrong only for many rows, so the prompt is not split at a window.
+        example = replace(inquiry.example, window=None) if isinstance(inquiry.example, TextExample) else inquiry.example
+        self._passes = [one for one in example.passes if inquiry.gap.kl is None or one.step <= first_wrong]
 
     def locate(self) -> Location | None:
         inquiry, parts = self._inquiry, self._parts

@@ -1,8 +1,9 @@
 """One rung's look at the layers: the probe on a device, against a reference."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -11,16 +12,28 @@ from ovdebug.checks.precision import F32_AGREEMENT, GROUP, PRECISION, bits
 from ovdebug.diagnosis.findings import Origin
 from ovdebug.diagnosis.layers import survey as jobs
 from ovdebug.diagnosis.layers.edges import find_edges, moved
+from ovdebug.diagnosis.layers.outline import early_shares, off_in_outline
 from ovdebug.diagnosis.layers.suspects import SAME_WEIGHTS, Verdict, compression_ratio, judge
 from ovdebug.diagnosis.layers.trades import find_trades, holding
 from ovdebug.diagnosis.layers.undoing import replay_undoing
 from ovdebug.experiments.data import Setup
+from ovdebug.experiments.documents import qualified
+from ovdebug.experiments.identity import key_of
+from ovdebug.experiments.keeping import compute_once
 from ovdebug.experiments.lab import Lab
+from ovdebug.graph.ir import block, role
 from ovdebug.graph.weight_check import WeightVerdict
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.text.example import TextExample
 from ovdebug.runners.devices import is_npu
 from ovdebug.runners.probe import ForwardPass
+from ovdebug.runners.sizes import NoRoom
+from ovdebug.text import listing
+
+# Of a long prompt, so many blocks may be recorded whole: one for each finding.
+_MOST_OPENED = 3
+Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
@@ -53,6 +66,32 @@ class Stage:
         self.reference_settings = precisions("", run.properties, run.emulate) | {"weights": run.weights or "f32"}
         if bits(run.weights) >= 16:
             self.reference_settings.pop(GROUP, None)  # It applies to quantised weights only.
+        self._judge_layers()
+        if self.survey.spans and (blocks := self._doubtful_blocks()):
+            self._open(blocks[:_MOST_OPENED])
+
+    def _doubtful_blocks(self) -> list[str]:
+        """Return the first block of each kind of fault, and then the others."""
+        if first := self.survey.non_finite:
+            return [block(first.name)] if block(first.name) else []
+        names = [verdict.reading.name for verdict in self.suspects]
+        firsts = {role(name): name for name in reversed(names)}.values()
+        worst = [one.reading.name for one in sorted(self.suspects, key=lambda one: -one.excess)]
+        ranked = [*(name for name in worst if name in firsts), *self.outline_suspects, *worst]
+        return [*filter(None, dict.fromkeys(map(block, ranked)))]
+
+    def _open(self, blocks: list[str]) -> None:
+        """Measure again, with every layer of these blocks recorded for all tokens."""
+        assert isinstance(self.example, TextExample)
+        try:
+            self.example = self.example.opening(self.lab, blocks)
+        except NoRoom as error:
+            self.unchecked.append(f"{listing(blocks)} could not be recorded for every token. {error}")
+        else:
+            self.unpaired = set()
+            self._judge_layers()
+
+    def _judge_layers(self) -> None:
         self._measure(set())
         self.gap, alone = self.example.gap(self.survey.outputs), self.verdicts
         trades = [] if self.survey.non_finite or self.origin != "export" else find_trades(alone, self.weights)
@@ -73,8 +112,7 @@ class Stage:
         self.verdicts = [self._with_its_weight(verdict) for verdict in self.verdicts]
 
     def replay(self, passes: Sequence[ForwardPass], assigned: Collection[str] = ()) -> list[np.ndarray]:
-        recording = self._recording if assigned else None
-        return self.lab.compute(self._doing, jobs.replay, self.probe, list(passes), recording, set(assigned))
+        return self._compute(self._doing, jobs.replay, list(passes), set(assigned))
 
     def gap_assigning(self, keys: Collection[str]) -> Gap:
         """Run the probe with the reference's values at these points. On a device, it has its routing too."""
@@ -90,14 +128,12 @@ class Stage:
             return self.gap
         if self.origin != "export":
             return self.gap_assigning(keys)
-        cut, shares = (
-            {reading.key for reading in self.survey.readings},
-            dict.fromkeys(sorted(keys), 0.0) | {**(kept or {})},
-        )
-        passes, doing = self.example.passes, "Trying without some layers' own errors"
-        return self.example.gap(
-            self.lab.compute(doing, replay_undoing, self.probe, passes, self._recording, cut, shares)
-        )
+        cut = {reading.key for reading in self.survey.readings}
+        shares = dict.fromkeys(sorted(keys), 0.0) | {**(kept or {})}
+        erring = {verdict.reading.key for verdict in (*self.suspects, *self.rounded)}
+        arguments = self.example.passes, cut, shares, early_shares(self.survey.spans, erring, shares)
+        doing = "Trying without some layers' own errors"
+        return self.example.gap(self._compute(doing, replay_undoing, *arguments))
 
     def shortened(self, steps: int) -> "Stage":
         """Return it with experiments of fewer steps, if those show the symptom."""
@@ -159,19 +195,31 @@ class Stage:
         return self.agreement if narrow else F32_AGREEMENT
 
     @property
+    def outline_suspects(self) -> list[str]:
+        """The blocks that are off for a long prompt's early tokens, where their modules were not recorded."""
+        return off_in_outline(self.survey.outline, self._sides, self.origin != "export", self.compressed)
+
+    @property
+    def _sides(self) -> list[dict[str, str]]:
+        return [self.settings, self.reference_settings]
+
+    @property
     def _doing(self) -> str:
         return f"Measuring each layer's own error on {self.probe.device}"
 
-    @property
-    def _recording(self) -> jobs.Recording:
-        return jobs.Recording.of(self.example.reference)
+    def _compute(self, doing: str, job: Callable[..., Result], passes: list[ForwardPass], *others: Any) -> Result:
+        """The IR in f32 is the same rung for every device and setting, so it is kept with its reference."""
+        arguments = self.probe, passes, jobs.Recording.of(self.example.reference), *others
+        if self.origin != "export" or (label := self.lab.labels.get(self.example.reference.folder)) is None:
+            return self.lab.compute(doing, job, *arguments)
+        key = key_of([self.probe.model], label.key, self.lab.trusted, qualified(job), self.probe, passes, others)
+        return compute_once(self.lab, replace(label, key=key), doing, job, *arguments)
 
     def _measure(self, passed: set[str]) -> None:
-        arguments = self.probe, self.example.passes, self._recording, passed, {*self.unpaired}, self.origin != "export"
-        self.survey = self.lab.compute(self._doing, jobs.take_survey, *arguments)
+        arguments = self.example.passes, passed, {*self.unpaired}, self.origin != "export"
+        self.survey = self._compute(self._doing, jobs.take_survey, *arguments)
         self.settings = precisions(self.probe.device, self.survey.properties, self.probe.emulate)
-        sides = [self.settings, self.reference_settings]
-        self.verdicts = judge(self.survey.readings, sides, same_weights=self.origin != "export")
+        self.verdicts = judge(self.survey.readings, self._sides, same_weights=self.origin != "export")
 
     def _is_wanted(self, keys: Collection[str]) -> bool:
         """A lone suspect has nobody to trade with, unless the weights say that it does."""

@@ -1,23 +1,21 @@
 """The probe's jobs. A survey is a plain replay for accumulated error and range, and one for each layer's own error."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from ovdebug.checks.routing import Flip, find_flips
-from ovdebug.diagnosis.layers.readings import OwnError, Reading, difference, relative, rows
-from ovdebug.diagnosis.layers.segments import find_segments
+from ovdebug.diagnosis.layers.outline import Meter
+from ovdebug.diagnosis.layers.readings import Reading, difference, relative, rows
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup
-from ovdebug.experiments.probes import open_probe
+from ovdebug.experiments.probes import advancing, open_probe
 from ovdebug.graph.ir import Graph, upstream
 from ovdebug.graph.layers import Point
-from ovdebug.graph.originals import Originals
-from ovdebug.graph.weight_check import WeightVerdict, compare_weights
 from ovdebug.graph.weights import compressed_with, find_weights
 from ovdebug.models.exports import read_json
-from ovdebug.models.references import Source, is_source
 from ovdebug.runners.probe import Expected, ForwardPass, key, outermost
 from ovdebug.traces.trace import Trace
 
@@ -75,6 +73,9 @@ class Survey:
     # The keys of the routers' scores by their names, and the tokens that a plain run sends to other experts.
     routers: dict[str, str] = field(default_factory=dict)
     flips: list[Flip] = field(default_factory=list)
+    # Of a long prompt's early tokens: the own errors that span several points, and the keys of those points.
+    outline: list[Reading] = field(default_factory=list)
+    spans: dict[str, set[str]] = field(default_factory=dict)
 
     @property
     def paired(self) -> float:
@@ -89,7 +90,8 @@ class Survey:
 def replay(
     bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording | None, assigned: set[str]
 ) -> list[np.ndarray]:
-    return open_probe(bench, setup).run(passes, recording.open() if recording else None, assigned)
+    reference = recording.open() if recording else None
+    return open_probe(bench, setup).run(passes, reference, assigned, after=advancing(bench, passes))
 
 
 def take_survey(
@@ -113,22 +115,21 @@ def take_survey(
     survey.modules = {key(point): point.layers[0].module for point in probe.points}
     survey.names = {layer.name for point in probe.points for layer in point.layers}
     survey.routers = {point.routing.name: key(point) for point in probe.points if point.routing}
-    paired: dict[Point, None] = {}
+    # Each point that the reference has, and whether it has that for the early tokens too.
+    paired: dict[Point, bool] = {}
     with np.errstate(all="ignore"):
-        assigned = [*survey.routers.values()] if routed else []
-        survey.outputs = probe.run(passes, reference, assigned, lambda *seen: _note_plain(survey, paired, *seen))
-        if paired := {point: None for point in paired if key(point) not in unpaired}:
-            meter = OwnError(find_segments(probe.graph, paired), passed)
-            survey.own_outputs = probe.run(passes, reference, {key(point) for point in paired} - passed, meter)
-            survey.readings = list(meter.readings.values())
-    for reading in survey.readings if survey.fake_quantised else ():
+        assigned, note = [*survey.routers.values()] if routed else [], partial(_note_plain, survey, paired)
+        survey.outputs = probe.run(passes, reference, assigned, note, after=advancing(bench, passes, 0, 2))
+        if paired := {point: is_early for point, is_early in paired.items() if key(point) not in unpaired}:
+            meter = Meter(probe.graph, paired, passed)
+            assigned = [key(point) for point in paired if key(point) not in passed]
+            survey.own_outputs = probe.run(passes, reference, assigned, meter, after=advancing(bench, passes, 1, 2))
+            survey.readings, survey.outline, survey.spans = meter.readings, meter.outline, meter.spans
+    for name in survey.spans:
+        del survey.accumulated[name][: passes[0].window]
+    for reading in [*survey.readings, *survey.outline] if survey.fake_quantised else ():
         reading.traits, reading.explained = replace(reading.traits, constants="i8"), []
     return survey
-
-
-def check_weights(bench: Bench, model: str, reference: str) -> list[WeightVerdict]:
-    originals = Originals(Source(reference) if is_source(reference) else bench.export(reference))
-    return compare_weights(Graph.read(bench.export(model).xml), originals, lambda _: True)
 
 
 def _tail_storage(graph: Graph, points: list[Point]) -> str | None:
@@ -144,7 +145,7 @@ def _drops_cap(graph: Graph) -> bool:
 
 
 def _note_plain(
-    survey: Survey, paired: dict[Point, None], one: ForwardPass, known: Expected, point: Point, values: np.ndarray
+    survey: Survey, paired: dict[Point, bool], one: ForwardPass, known: Expected, point: Point, values: np.ndarray
 ) -> None:
     name, values = key(point), values.astype(np.float32, copy=False)
     expected = outermost(known[point]) if point in known else None
@@ -155,7 +156,7 @@ def _note_plain(
         survey.non_finite = NonFinite(name, point.layers[0].module, one.step, *counts, values.size)
     if expected is not None and expected.shape == values.shape and values.size:
         if not one.step:
-            paired[point] = None
+            paired.setdefault(point, one.is_early)
         if (router := point.routing) and np.isfinite(values).all():
             ours, theirs = (rows(side, point, one) for side in (values, expected))
             survey.flips += find_flips(router.name, one.step, one.position, ours, theirs, router.chosen)

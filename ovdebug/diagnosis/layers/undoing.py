@@ -3,6 +3,7 @@
 Unlike the reference's values, that hides nothing: an error from further up still passes through such a module.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -11,36 +12,52 @@ from ovdebug.diagnosis.layers.survey import Recording
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.documents import digest
-from ovdebug.experiments.probes import open_probe
+from ovdebug.experiments.probes import advancing, open_probe
 from ovdebug.formats.safetensors import Archive, write_arrays
 from ovdebug.graph.layers import Point
 from ovdebug.runners.probe import Expected, ForwardPass, Probe, key, outermost
 
 
 def replay_undoing(
-    bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording, cut: set[str], kept: dict[str, float]
+    bench: Bench,
+    setup: Setup,
+    passes: list[ForwardPass],
+    recording: Recording,
+    cut: set[str],
+    kept: dict[str, float],
+    kept_early: dict[str, float],
 ) -> list[np.ndarray]:
     """`cut` are the points at which own errors are measured. `kept` has the share that stays of those to take out.
 
     What stays gets random signs, which makes it an error of that size that points nowhere, as rounding's does.
+    `kept_early` is the same for a long prompt's early tokens.
     """
     probe, folder = open_probe(bench, setup), bench.scratch / f"errors-{digest((setup, passes, recording, cut))[:16]}"
+    replays = 1 if folder.is_dir() else 2
     if not folder.is_dir():
         for earlier in bench.scratch.glob("errors-*/*"):
             earlier.unlink()
         for earlier in bench.scratch.glob("errors-*"):
             earlier.rmdir()
-        _write_errors(probe, passes, recording, cut, folder)
+        _write_errors(probe, passes, recording, cut, folder, advancing(bench, passes, 0, 2))
 
     def shifts(number: int) -> dict[str, np.ndarray]:
         archive = Archive(folder / f"{number}.safetensors")
-        errors = {name: archive.view(name).array() for name in archive.names if name in kept}
-        return {name: error * (kept[name] * _signs(error.shape[-1:]) - 1) for name, error in errors.items()}
+        shares = kept_early if passes[number].is_early else kept
+        errors = {name: archive.view(name).array() for name in archive.names if name in shares}
+        return {name: error * (shares[name] * _signs(error.shape[-1:]) - 1) for name, error in errors.items()}
 
-    return probe.run(passes, shifts=shifts)
+    return probe.run(passes, recording.open(), shifts=shifts, after=advancing(bench, passes, replays - 1, replays))
 
 
-def _write_errors(probe: Probe, passes: list[ForwardPass], recording: Recording, cut: set[str], folder: Path) -> None:
+def _write_errors(
+    probe: Probe,
+    passes: list[ForwardPass],
+    recording: Recording,
+    cut: set[str],
+    folder: Path,
+    advance: Callable[[int], None],
+) -> None:
     errors: dict[str, np.ndarray] = {}
     (partial := folder.with_name(f"{folder.name}-partial")).mkdir()
 
@@ -53,6 +70,7 @@ def _write_errors(probe: Probe, passes: list[ForwardPass], recording: Recording,
     def write(number: int) -> None:
         write_arrays(partial / f"{number}.safetensors", errors)
         errors.clear()
+        advance(number)
 
     probe.run(passes, recording.open(), cut, note, after=write)
     partial.rename(folder)

@@ -33,7 +33,11 @@ def _ask(stage: Stage) -> Iterator[Finding]:
     ids = [*example.prompt_ids, *example.tokens[:step]]
     if not step and len(example.tokens) == 1 and example.stopped:
         return
-    if not step or len(ids) > example.piece:
+    # Of a long prompt, every step's attention was judged. A pass over all of it is for where that leaves a doubt.
+    is_sound = (
+        stage.origin == "export" and not stage.suspects and (stage.compressed or stage.gap.worst <= stage.agreement)
+    )
+    if not step or len(ids) > example.needs.piece or (example.window and is_sound):
         stage.unchecked.append(
             "Cached decoding was not compared with a recompute: the reply is too short or the prompt too long."
         )
@@ -41,7 +45,9 @@ def _ask(stage: Stage) -> Iterator[Finding]:
     whole, cached = stage.replay([ForwardPass(0, language_inputs(ids, 0))]), stage.survey.outputs[step : step + 1]
     if Gap.of_logits(cached, whole).worst <= stage.agreement:
         return
-    in_decode = [v.reading for v in stage.suspects if not v.over[np.array(v.reading.steps) == 0].any()]
+    # Only the first pass has no cache to read.
+    uncached = [(v.reading, v.over[np.array(v.reading.positions) < example.passes[0].count]) for v in stage.suspects]
+    in_decode = [reading for reading, over in uncached if over.size and not over.any()]
     readers = [reading.module for reading in in_decode if reading.traits.reads_cache]
     if stage.suspects and not readers:
         return  # A module that never touches the cache is wrong for one token or for many, and is named as a layer.

@@ -43,6 +43,7 @@ def ask(stage: Stage) -> Iterator[Finding]:
     if refusal := _ask_of_the_reference(stage):
         yield refusal
         return
+    _note_the_window(stage)
     if stage.traded:
         how = "AWQ moved scales between these modules" if stage.survey.awq else "These modules trade a scale"
         stage.notes.append(f"{how}. Judged in pairs, the scales cancel: {listing(stage.traded, 3)}.")
@@ -70,6 +71,17 @@ def ask(stage: Stage) -> Iterator[Finding]:
     if others := [group[0].reading.module for group in groups[MOST_FINDINGS:]]:
         stage.notes.append(f"More modules have unexplained own error: {listing(others)}.")
     yield from _ask_of_tail(stage)
+
+
+def _note_the_window(stage: Stage) -> None:
+    if not stage.survey.spans:
+        return
+    early, off = stage.example.passes[0].window, stage.outline_suspects
+    blocks = listing([*dict.fromkeys(map(block, stage.survey.spans))], 2)
+    line = f"For the prompt's first {early:,} tokens, {blocks} were compared as whole blocks, not module by module."
+    stage.unchecked += [line] * (line not in stage.unchecked)
+    if off := [name for name in off if name not in {block(one.reading.name) for one in stage.suspects}]:
+        stage.unchecked.append(f"Some of those tokens are off in {listing(off)}, where no module was found for it.")
 
 
 def _is_uncapped(stage: Stage, verdict: Verdict) -> bool:

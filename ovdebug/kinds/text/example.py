@@ -2,39 +2,39 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import REFERENCE, STEPPER, Call, Setup, Workload
+from ovdebug.experiments.data import STEPPER, Setup, Workload
 from ovdebug.experiments.lab import Lab
-from ovdebug.experiments.references import record_reference
-from ovdebug.graph.ir import Graph
+from ovdebug.experiments.references import record_reference, record_references
 from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.text.needs import EARLY_PIECE, Needs
 from ovdebug.kinds.text.plainest import Plainest, follow_ids, logits_of
 from ovdebug.kinds.text.requests import Request
 from ovdebug.kinds.text.routing import Routing, follow_routed
-from ovdebug.models.exports import Export
+from ovdebug.models.exports import Export, find_export
 from ovdebug.models.references import Source
-from ovdebug.runners.probe import ForwardPass, float_points
+from ovdebug.runners.probe import ForwardPass
 from ovdebug.runners.prompts import is_templated
-from ovdebug.runners.sizes import bytes_per_token
+from ovdebug.runners.window import Window
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.traces.event import Run
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
 
-# A pass of the probe holds every layer of the tokens that it reads, twice. A longer prompt is read in pieces.
-_PASS_BYTES = 1 << 30
-
 
 @dataclass(frozen=True, eq=False)
 class TextExample:
-    """`text` is None where the reference does not have it. `piece` is how many tokens a pass may read.
+    """`text` is None where the reference does not have it. `origin` is the model that was recorded.
 
+    Of a long prompt, that was done with a `window`.
     With `routing`, each run that is measured has its routers' ties broken that way.
     """
 
@@ -43,13 +43,15 @@ class TextExample:
     tokens: list[int]
     text: str | None
     logits: list[np.ndarray]
-    piece: int
+    needs: Needs
+    origin: Export | Source | None = None
+    window: Window | None = None
     routing: Routing | None = None
     probe_kind: ClassVar[str] = STEPPER
     same_input: ClassVar[str] = "With the reference's tokens forced"
 
     @classmethod
-    def read(cls, trace: Trace, steps: int, piece: int) -> "TextExample":
+    def read(cls, trace: Trace, steps: int, needs: Needs) -> "TextExample":
         """Read a trace as far as its steps are unbroken."""
         most = 0 if trace.statistics_only else min(steps, len(trace.tokens) + 1)
         count = next((step for step in range(most) if (step, "logits") not in trace), most)
@@ -61,7 +63,7 @@ class TextExample:
         logits = list(logits_of(trace, range(count)))
         tokens = [*trace.tokens, best_token(logits[-1])][:count]
         text = trace.run.text if isinstance(trace.run.text, str) and tokens == trace.tokens else None
-        return cls(trace, trace.prompt_ids, tokens, text, logits, piece)
+        return cls(trace, trace.prompt_ids, tokens, text, logits, needs)
 
     @property
     def outputs(self) -> list[np.ndarray]:
@@ -77,12 +79,14 @@ class TextExample:
 
     @property
     def passes(self) -> list[ForwardPass]:
-        passes, position = [], 0
-        for step, ids in enumerate([self.prompt_ids, *([token] for token in self.tokens[:-1])]):
-            for first in range(0, len(ids), self.piece):
-                part = ids[first : first + self.piece]
-                passes.append(ForwardPass(step, language_inputs(part, position), len(ids), first, len(part), position))
-                position += len(part)
+        ids, piece, passes = self.prompt_ids, self.needs.piece, []
+        window = self.window.start(len(ids)) if self.window else 0
+        edges = [*range(0, window, min(piece, EARLY_PIECE)), *range(window, len(ids), piece), len(ids)]
+        for first, stop in pairwise(edges):
+            inputs = language_inputs(ids[first:stop], first)
+            passes.append(ForwardPass(0, inputs, len(ids), first, stop - first, first, window=window))
+        for step in range(1, len(self.tokens)):
+            passes.append(ForwardPass(step, self.inputs_at(step), 1, 0, 1, len(ids) + step - 1))
         return passes
 
     def inputs_at(self, step: int) -> dict[str, np.ndarray]:
@@ -113,16 +117,21 @@ class TextExample:
         return replace(self, tokens=self.tokens[:steps], text=None, logits=self.logits[:steps])
 
     def against_itself(self, lab: Lab, model: str) -> "TextExample":
-        workload, doing = (
-            Workload.of("generate", inputs=self.prompt_ids),
-            "Running the model on the CPU at full precision",
+        return self.followed_by(lab, find_export(Path(model)))
+
+    def followed_by(self, lab: Lab, origin: Export | Source, blocks: Sequence[str] = ()) -> "TextExample":
+        """Return it with what a model makes of these tokens. Of a long prompt, it has the `blocks` whole."""
+        self.needs.require_scratch(len(self.prompt_ids), len(self.tokens), lab.scratch, blocks)
+        window = self.needs.window(len(self.prompt_ids), blocks)
+        workload = Workload.of(
+            "generate", inputs=self.prompt_ids, window=window, guess=self.tokens, blocks=self.needs.blocks
         )
-        trace = lab.run(doing, Setup(REFERENCE, model), workload, taps=EVERY_LAYER, follow=self.tokens)
-        return replace(self, reference=trace, logits=list(logits_of(trace, self.tokens)))
+        trace = record_reference(lab, origin, workload, EVERY_LAYER, self.tokens)
+        return replace(self, reference=trace, logits=[*logits_of(trace, self.tokens)], origin=origin, window=window)
 
-
-def piece_length(graph: Graph) -> int:
-    return max(_PASS_BYTES // max(2 * bytes_per_token(point.port for point in float_points(graph)), 1), 16)
+    def opening(self, lab: Lab, blocks: Sequence[str]) -> "TextExample":
+        assert self.origin is not None
+        return replace(self.followed_by(lab, self.origin, blocks), logits=self.logits)
 
 
 def rendered_by_genai_alone(plainest: Plainest, chat: Chat) -> str | None:
@@ -139,7 +148,7 @@ def record_replies(
     plainest: Plainest, reference: Export | Source, asked: Sequence[Request], taps: Sequence[str]
 ) -> list[Trace]:
     """Run the reference greedily on each request, with its own tokenizer and template."""
-    calls = []
+    workloads = []
     for request in asked:
         prompt, templated = request.prompt, request.settings["apply_chat_template"]
         if isinstance(prompt, str) and prompt.strip():
@@ -148,6 +157,9 @@ def record_replies(
         elif not isinstance(prompt, Chat) or rendered_by_genai_alone(plainest, prompt):
             prompt = plainest.ids(request)
         limit = request.settings["max_new_tokens"]
-        calls.append(Call("generate", {"inputs": prompt, "apply_chat_template": templated, "max_new_tokens": limit}))
-    trace = record_reference(plainest.lab, reference, Workload(tuple(calls)), taps)
-    return [Trace(trace.folder, number) for number in range(len(calls))]
+        window = plainest.needs.window(len(plainest.ids(request))) if taps else None
+        # Where the model is right, its reply is the reference's, which one pass then confirms.
+        guess = request.answer and request.answer.tokens
+        arguments = {"apply_chat_template": templated, "max_new_tokens": limit, "window": window, "guess": guess}
+        workloads.append(Workload.of("generate", inputs=prompt, blocks=plainest.needs.blocks, **arguments))
+    return record_references(plainest.lab, reference, workloads, taps)

@@ -18,6 +18,7 @@ from ovdebug.experiments.reviving import Reviver
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model
 from ovdebug.graph.states import is_hybrid
+from ovdebug.kinds.text.needs import Needs
 from ovdebug.kinds.text.requests import Answer, Request, answers
 from ovdebug.models.exports import MAIN_IR, Export, find_export
 from ovdebug.models.gguf import convert_gguf, is_gguf
@@ -43,6 +44,7 @@ class Plainest:
     lab: Lab
     export: Export
     graph: Graph
+    needs: Needs
     tokenizer: Any
     # The generation settings that the model comes with.
     own: dict[str, Any]
@@ -141,7 +143,9 @@ def open_plainest(lab: Lab, setup: Setup, name: str, portable: bool) -> Plainest
     stepper = stepper.changed(ATTENTION_BACKEND=None if backend == "SDPA" else "PA")
     follower = pipeline if tapped else stepper
     own = Describer().fields(loaded.generation_config())
-    return Plainest(lab, export, graph, tokenizer, own, pipeline, follower, setup.properties.get("adapters"))
+    return Plainest(
+        lab, export, graph, Needs(graph), tokenizer, own, pipeline, follower, setup.properties.get("adapters")
+    )
 
 
 def try_model(bench: Bench, setup: Setup, attempt: int = 0) -> tuple[str, str]:

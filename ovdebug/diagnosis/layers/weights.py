@@ -1,0 +1,22 @@
+"""The verdicts on a model's weights. They hold for every input, so they are kept."""
+
+from ovdebug import kept
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.identity import key_of
+from ovdebug.experiments.keeping import compute_once
+from ovdebug.experiments.lab import Lab
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.originals import Originals
+from ovdebug.graph.weight_check import WeightVerdict, compare_weights
+from ovdebug.models.references import Source, is_source
+
+
+def weight_verdicts(lab: Lab, model: str, reference: str) -> list[WeightVerdict]:
+    label = kept.Label(key_of([model, reference], "weights"), reference, f"the weights of {model}")
+    return compute_once(lab, label, "Comparing the weights with the reference's", check_weights, model, reference)
+
+
+def check_weights(bench: Bench, model: str, reference: str) -> list[WeightVerdict]:
+    bench.release()
+    originals = Originals(Source(reference) if is_source(reference) else bench.export(reference))
+    return compare_weights(Graph.read(bench.export(model).xml), originals, lambda _: True, bench.advance)

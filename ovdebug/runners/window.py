@@ -1,0 +1,62 @@
+"""Recording a long prompt: every layer of its last tokens, and only the outline of the model for those before."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from ovdebug.graph.ir import Graph, block, upstream
+from ovdebug.graph.layers import Layer
+from ovdebug.graph.states import find_states
+from ovdebug.traces.event import Event, Hook, Rows
+
+
+@dataclass(frozen=True)
+class Window:
+    """The last `tokens` of a prompt keep every layer. The early ones keep the `outline`, and all of some `blocks`."""
+
+    tokens: int
+    outline: tuple[str, ...]
+    blocks: tuple[str, ...] = ()
+
+    def start(self, prompt_length: int) -> int:
+        return max(prompt_length - self.tokens, 0)
+
+    def keeps(self, name: str) -> bool:
+        return block(name) in self.blocks or name in self.outline
+
+    def applied_to(self, hook: Hook) -> Hook:
+        """Return a hook that passes events on without the rows that are not kept."""
+
+        def trim(event: Event) -> None:
+            positions, ids, shape = event.positions or (), event.token_ids or (), event.array.shape
+            start = self.start(len(positions))
+            if start and event.kind == "layer" and not self.keeps(event.name):
+                array = event.array
+                if len(positions) in shape:
+                    array = array.take(range(start, len(positions)), shape.index(len(positions)))
+                event = replace(event, array=array, rows=Rows(0, positions[start:], ids[start:]))
+            hook(event)
+
+        return trim
+
+
+def outline(graph: Graph, named: Iterable[Layer], with_cache: bool) -> list[Layer]:
+    """Return each block's output and routing, and what comes before the blocks.
+
+    `with_cache` adds what the cache is made of. The last tokens' attention then reads the reference's keys and values,
+    and is not charged with the errors of the early tokens' projections.
+    """
+    layers = [layer for layer in named if layer.kind == "layer" and not layer.shared]
+    end = max(layer.port.node.index for layer in layers if block(layer.name))
+    outer = [layer for layer in layers if not block(layer.name) and layer.port.node.index <= end]
+    ports = {layer.port for layer in outer} | {x.port for x in layers if x.chosen or block(x.name) == x.name}
+    cut = {layer.port for layer in layers}
+    for state in find_states(graph) if with_cache else ():
+        feeding = upstream(state.written.node, lambda port: port.node.role == "data" and port not in cut)
+        read = [state.written] if state.written in cut else [port for node in feeding for port in node.inputs]
+        ports.update(cut.intersection(read))
+    return [layer for layer in layers if layer.port in ports]
+
+
+def names_of(layers: Iterable[Layer]) -> tuple[str, ...]:
+    """Return the names under which a reference may have these layers."""
+    return tuple(name for layer in layers for name in (layer.name, layer.wrapped) if name)

@@ -1,0 +1,126 @@
+"""A long prompt is recorded in outline, but for its last tokens and for the blocks where something is off."""
+
+import numpy as np
+import openvino.opset13 as ops
+import pytest
+
+import ovdebug as od
+from ovdebug.graph.ir import Graph
+from ovdebug.kinds.text import needs
+from tests import architectures, models, plants
+from tests.commands import assert_refused, ovdebug, python
+from tests.models import F32
+
+LONG = " ".join(models.CORPUS * 3)
+MLP, KEYS = "model.layers.1.mlp", "model.layers.2.self_attn.k_proj"
+
+
+@pytest.fixture(autouse=True)
+def no_trace_is_small(monkeypatch):
+    monkeypatch.setattr(needs, "SMALL_TRACE", 0)
+
+
+def diagnose(export, reference=None, **options):
+    """An fp32 export is a quicker reference than its source."""
+    result = od.diagnose(export, LONG, reference or models.tiny(), max_new_tokens=4, **F32 | options)
+    assert len(result.actual.prompt_ids) > needs.EARLY_PIECE + needs.WINDOW
+    return result
+
+
+def said(result):
+    return [(one.cause, one.layer, one.confirmed) for one in result.findings if one.cause != "near-tie"]
+
+
+def at_positions(first, last, factor):
+    """Add an op to the MLP that scales its activations for the tokens at these positions."""
+
+    def edit(model):
+        positions = ops.unsqueeze(model.input("position_ids"), np.int64(-1))
+        inside = ops.logical_and(ops.greater(positions, np.int64(first - 1)), ops.less(positions, np.int64(last + 1)))
+        factors = ops.select(inside, np.float32(factor), np.float32(1))
+        plants.behind_output(f"{MLP}.act_fn", lambda output: ops.multiply(output, factors))(model)
+
+    return edit
+
+
+def test_a_healthy_model_passes_and_is_told_what_was_compared_in_outline():
+    result = diagnose(models.tiny(), models.tiny(variant="source"))
+    early = len(result.actual.prompt_ids) - needs.WINDOW
+    assert (result.healthy, said(result), result.paired) == (True, [], 1)
+    assert any(f"first {early} tokens" in line and "whole blocks" in line for line in result.unchecked)
+
+
+def test_rounded_weights_are_confirmed_as_the_cause():
+    assert said(diagnose(models.tiny(variant="int4"))) == [("weight-compression", None, True)]
+
+
+@pytest.mark.parametrize(("weights", "factor"), [("fp32", 1.05), ("int8", 1.5)])
+def test_a_fault_of_early_tokens_alone_is_named(weights, factor, tmp_path):
+    broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", at_positions(40, 90, factor))
+    assert said(diagnose(broken))[0] == ("layer", MLP, True)
+
+
+def test_wrong_keys_are_not_charged_to_attention_and_are_reproduced(tmp_path):
+    broken = plants.scaled(models.tiny(), tmp_path / "m", KEYS, 1.1)
+    result = diagnose(broken, reproducer=tmp_path / "report")
+    assert said(result) == [("layer", KEYS, True)]
+    assert "Several of its parts" not in str(result.findings[0])
+    assert "FAULT REPRODUCED" in python(tmp_path / "report" / "reproduce.py").stdout
+
+
+def test_a_fault_in_more_blocks_than_are_opened_is_one_confirmed_finding(tmp_path):
+    broken = plants.edit_graph(models.tiny(variant="int8"), tmp_path / "m", plants.in_every_block("mlp.up_proj", 1.2))
+    assert said(diagnose(broken)) == [("layer", "model.layers.0.mlp.up_proj", True)]
+
+
+def test_a_corrupt_cache_is_still_told_from_a_layer(tmp_path):
+    broken = plants.edit_graph(models.tiny(), tmp_path / "m", plants.corrupt_cache(1, 1.5))
+    assert said(diagnose(broken, ATTENTION_BACKEND="SDPA")) == [("state", "model.layers.1.self_attn", True)]
+
+
+def test_an_early_nan_is_named(tmp_path):
+    broken = plants.edit_graph(models.tiny(), tmp_path / "m", at_positions(7, 7, np.nan))
+    assert said(diagnose(broken))[0] == ("overflow", MLP, True)
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe", "qwen3_5_text", pytest.param("granitemoehybrid", marks=pytest.mark.slow)]
+)
+def test_experts_and_hybrids_get_no_blame(name):
+    result = diagnose(architectures.model(name, "int8"), architectures.model(name), ATTENTION_BACKEND="SDPA")
+    assert said(result) == [("weight-compression", None, True)]
+
+
+@pytest.mark.slow
+def test_a_rotary_table_that_depends_on_the_length_survives_the_pieces():
+    name = "phi3"
+    assert said(diagnose(architectures.model(name), architectures.model(name, "source"))) == []
+
+
+def test_the_estimate_bounds_what_is_recorded(tmp_path, monkeypatch):
+    monkeypatch.setenv("OVDEBUG_KEEP", "1")
+    export, reference = models.tiny(variant="int8"), models.tiny()
+    monkeypatch.setenv("OVDEBUG_CACHE", str(tmp_path))
+    tokens = len(diagnose(export, reference).actual.prompt_ids)
+    [trace] = tmp_path.glob("references/*/content/manifest.json")
+    values = sum(
+        one.open(None).view.array().nbytes for step in range(4) for one in od.Trace(trace.parent).entries(step).values()
+    )
+    estimate = needs.Needs(Graph.read(export / "openvino_model.xml"))
+    assert 0.9 * estimate.trace(tokens, 4) < values < 1.02 * estimate.trace(tokens, 4)
+    assert values < 0.4 * estimate.trace(100, 0) * tokens / 100
+
+
+def test_too_little_memory_is_refused_before_anything_runs_with_a_length_that_fits(monkeypatch):
+    export, source = models.tiny(), models.tiny(variant="source")
+    estimate = needs.Needs(Graph.read(export / "openvino_model.xml"))
+    monkeypatch.setenv("OVDEBUG_MEMORY", f"{(estimate.memory(50, None) + 1) / 1e9:.9f}")
+    lines = []
+    with pytest.raises(od.OvdebugError, match=r"of memory.* Shorten the prompt to 50 tokens.*OVDEBUG_MEMORY=2"):
+        od.diagnose(export, LONG, source, progress=lines.append)
+    assert lines == ["Loading the tokenizer"]
+
+
+def test_too_little_disk_is_refused_with_fewer_steps_as_a_way_out():
+    done = ovdebug("diagnose", models.tiny(), "-p", "Hi", "-n", 10**12)
+    assert_refused(done, "of scratch space", "TMPDIR", "fewer steps with -n")

@@ -1,0 +1,94 @@
+"""References are kept between commands, and never outlive what they were made from."""
+
+import os
+import shutil
+
+import pytest
+
+import ovdebug as od
+from ovdebug import kept
+from ovdebug.experiments.pace import Pace
+from tests import models, plants
+from tests.commands import assert_refused, ovdebug, strict_json
+from tests.models import F32, PROMPT
+
+UP = "model.layers.2.mlp.up_proj"
+
+
+@pytest.fixture
+def cache(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("OVDEBUG_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OVDEBUG_KEEP", "1")
+    return tmp_path / "cache"
+
+
+def diagnose(export, reference, prompt=PROMPT, **options):
+    lines = []
+    result = od.diagnose(export, prompt, reference, max_new_tokens=3, progress=lines.append, **F32 | options)
+    return result, [line.split()[0] for line in lines if "(kept" in line]
+
+
+def stored(tmp_path, key, size):
+    (folder := tmp_path / key).mkdir()
+    (folder / "values").write_bytes(bytes(size))
+    kept.keep(kept.Label(key, "owner/model", f"prompt {key}"), folder, [f"warning {key}"])
+
+
+def test_the_next_question_gets_the_same_answer_without_the_reference(tiny, cache, tmp_path):
+    broken, source = plants.scaled(tiny, tmp_path / "m", UP, 1.2), tiny.parent / "source"
+    (first, reused), (second, again) = diagnose(broken, source), diagnose(broken, source)
+    assert (first.findings[0].layer, first.findings[0].confirmed, reused) == (UP, True, [])
+    assert again == ["Running", "Comparing", "Measuring", "Trying"]
+    assert (str(second), len(second.layers)) == (str(first), len(first.layers))
+    healthy, reused = diagnose(tiny, source)
+    assert (healthy.healthy, reused) == (True, ["Running"])
+
+
+@pytest.mark.parametrize("side", ["model", "reference"])
+def test_a_file_that_changed_in_place_is_measured_again(side, tiny, cache, tmp_path):
+    good = plants.scaled(tiny, tmp_path / "good", UP, 1.0)
+    sides = {name: models.copy_of(good, tmp_path / name) for name in ("model", "reference")}
+    assert diagnose(*sides.values())[0].healthy
+    bad = plants.scaled(tiny, tmp_path / "bad", UP, 1.2) / "openvino_model.bin"
+    assert bad.stat().st_size == (sides[side] / bad.name).stat().st_size
+    shutil.copyfile(bad, sides[side] / bad.name)
+    assert diagnose(*sides.values())[0].findings[0].layer == UP
+
+
+def test_the_least_recently_used_go_first_and_what_is_too_large_is_not_kept(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("OVDEBUG_KEEP", "0.00025")
+    for age, key in enumerate("ab"):
+        stored(tmp_path, key, 100_000)
+        os.utime(cache / "references" / key / "about.json", (age, age))
+    assert kept.fetch("a", tmp_path / "copy") == ["warning a"]
+    stored(tmp_path, "c", 100_000)
+    stored(tmp_path, "d", 300_000)
+    assert {one.label.key for one in kept.list_kept()} == {"a", "c"}
+
+
+@pytest.mark.parametrize("damaged", ["about.json", "content/values"])
+def test_a_damaged_entry_is_dropped(damaged, cache, tmp_path):
+    stored(tmp_path, "a", 100)
+    (cache / "references" / "a" / damaged).write_bytes(b"{")
+    assert kept.fetch("a", tmp_path / "copy") is None
+    assert (kept.list_kept(), (tmp_path / "copy").exists()) == ([], False)
+
+
+def test_the_command_lists_and_clears_them_but_leaves_exports(cache, tmp_path, monkeypatch):
+    stored(tmp_path, "a", 2_000_000)
+    (export := cache / "openvino-1" / "model").mkdir(parents=True)
+    assert "2.0 MB  owner/model  prompt a" in ovdebug("cache").stdout
+    cleared = strict_json(ovdebug("cache", "--clear", "--json"))
+    assert (cleared["references"], cleared["removed"] // 10**6, export.is_dir()) == ([], 2, True)
+    monkeypatch.setenv("OVDEBUG_KEEP", "lots")
+    assert_refused(ovdebug("cache"), "OVDEBUG_KEEP", "a number of GB")
+
+
+def test_time_left_is_that_of_the_part_under_way():
+    lines, times = [], iter([0, 50, 51, 60, 61, 70, 80])
+    pace = Pace("Running", lines.append, lambda: next(times))
+    for report in ((0.1, "the prompt"), (0.11, "the prompt"), (0.15, "the prompt"), (0.16, "the prompt")):
+        pace(*report)
+    pace(0.25, "the reply")
+    pace(0.5, "the reply")
+    assert lines == ["Running: 15% of the prompt, about 3 min left", "Running: 50% of the reply, about 20 s left"]
