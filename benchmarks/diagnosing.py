@@ -1,41 +1,100 @@
-"""What `diagnose` costs."""
+"""What `diagnose` costs, beside loading and running each side once."""
 
 import subprocess
 import sys
 
 from benchmarks.running import PROMPT
 from benchmarks.timing import process, report
+from ovdebug.graph.ir import Graph
+from ovdebug.kinds.text.needs import Needs
 from ovdebug.models import hub
+from ovdebug.models.exports import find_export
+from ovdebug.models.references import Source
+from ovdebug.runners.prompts import encode_prompt
 from tests import models
+from tests.commands import ROOT
 
+GIB = 1024
+# Llama 3 8B has 32 blocks. A model of fewer is measured twice, and the line through both figures goes on to that.
+BLOCKS, MEASURED_BLOCKS = 32, (2, 4)
 RUN_MODEL = (
     "import sys, openvino_genai as g; g.LLMPipeline(sys.argv[1], 'CPU').generate(sys.argv[2], max_new_tokens=32)"
 )
 RUN_REFERENCE = """
 import sys, torch, transformers as t
 model = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
-tokenizer, turn = t.AutoTokenizer.from_pretrained(sys.argv[1]), [{"role": "user", "content": sys.argv[2]}]
-turn = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
-model.generate(**turn, max_new_tokens=32, do_sample=False)
+tokenizer, text = t.AutoTokenizer.from_pretrained(sys.argv[1]), sys.argv[2]
+if tokenizer.chat_template:
+    turn = [{"role": "user", "content": text}]
+    text = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+model.generate(**tokenizer(text, return_tensors="pt"), max_new_tokens=32, do_sample=False)
 """
 
 
-def diagnose_beside_its_parts(label, source, export):
-    model, reference = process("-c", RUN_MODEL, export, PROMPT), process("-c", RUN_REFERENCE, source, PROMPT)
-    ours = process("-m", "ovdebug", "diagnose", export, "--reference", source, "-p", PROMPT)
-    print(f"<!-- {label}: {ours.output.splitlines()[0]} -->")
-    report(f"`diagnose`, {label}, s", ours.seconds, "each side once", model.seconds + reference.seconds, "4", 4)
-    report("the same, peak MiB", ours.peak, "the larger side", max(model.peak, reference.peak), "1.5", 1.5)
+def prose(export, tokens):
+    """Return a text that is about this many tokens long with the model's template."""
+    tokenizer, text = find_export(export).tokenizer, " ".join((ROOT / "LICENSE").read_text().split())
+    template = len(encode_prompt(tokenizer, "a", True)) - 1
+    return tokenizer.decode(encode_prompt(tokenizer, text * 2, False)[: tokens - template])
+
+
+def diagnose(label, export, source, prompt, *flags, **variables):
+    cost = process("-m", "ovdebug", "diagnose", export, "--reference", source, "-p", prompt, *flags, **variables)
+    print(f"<!-- {label}, {cost.seconds:.0f} s: {cost.output.splitlines()[0]} -->")
+    return cost
+
+
+def each_side(export, source, prompt):
+    return process("-c", RUN_MODEL, export, prompt), process("-c", RUN_REFERENCE, source, prompt)
 
 
 def diagnosing(scratch):
-    diagnose_beside_its_parts("SmolLM2-135M int4", models.SMOLLM, hub.export(models.SMOLLM, "int4"))
+    for weights in ("fp32", "int4"):
+        export, label = hub.export(models.SMOLLM, weights), f"SmolLM2-135M {weights}"
+        once = sum(side.seconds for side in each_side(export, models.SMOLLM, PROMPT))
+        keeping = {"OVDEBUG_KEEP": "10", "OVDEBUG_CACHE": str(scratch / weights)}
+        first, again = (diagnose(label, export, models.SMOLLM, PROMPT, **keeping) for _ in range(2))
+        report(f"`diagnose`, {label}, s", first.seconds, "each side once", once, "1.5", 1.5)
+        report("the same, with the reference kept", again.seconds, "each side once", once, "1.0", 1.0)
+    export = hub.export(models.DISTILGPT2)
+    prompt = prose(export, 1000)
+    sides, ours = (
+        each_side(export, models.DISTILGPT2, prompt),
+        diagnose("distilgpt2", export, models.DISTILGPT2, prompt, "-n", 24),
+    )
+    report("`diagnose`, distilgpt2, 1,000 tokens, own MiB", ours.private, "the target", 1.2 * GIB, "1", 1)
+    report("the same", ours.private, "the larger side", max(side.private for side in sides), "")
+    report("the same, MB of scratch", ours.scratch, "the target", 100, "1", 1)
+
+
+def random_llama(shape, blocks, weights):
+    folder = hub.cache_folder() / f"random-{shape}-{blocks}"
+    if not (folder / weights).is_dir():
+        command = [sys.executable, "-m", "benchmarks.large_model", shape, str(blocks), weights, folder]
+        subprocess.run(command, check=True, capture_output=True)
+    return folder / weights, folder / "source"
 
 
 def large(scratch):
-    medium = "HuggingFaceTB/SmolLM2-360M-Instruct"
-    diagnose_beside_its_parts("SmolLM2-360M int8", medium, hub.export(medium, "int8"))
-    folder = hub.cache_folder() / "random-1b"
-    if not (folder / "int8").is_dir():
-        subprocess.run([sys.executable, "-m", "benchmarks.large_model", folder], check=True, capture_output=True)
-    diagnose_beside_its_parts("random 1.1 B int8", folder / "source", folder / "int8")
+    export, source = random_llama("1b", 22, "int8")
+    sides, ours = each_side(export, source, PROMPT), diagnose("1.1 B", export, source, PROMPT)
+    report("`diagnose`, 1.1 B int8, peak MiB", ours.peak, "the target", 3 * GIB, "1", 1)
+    report("the same", ours.peak, "the larger side", max(side.peak for side in sides), "")
+    report("the same, s", ours.seconds, "each side once", sum(side.seconds for side in sides), "")
+
+
+def projected(scratch):
+    """The widths of an 8B model, int4, with 2,048 tokens."""
+    costs = []
+    for blocks in MEASURED_BLOCKS:
+        export, source = random_llama("8b", blocks, "int4")
+        costs.append(cost := diagnose(f"{blocks} blocks", export, source, prose(export, 2048)))
+        needs = Needs(Graph.read(find_export(export).xml))
+        estimate = needs.memory(2048, Source(str(source))) / 2**20
+        report(f"`diagnose`, {blocks} blocks of 8 B, own MiB", cost.private, "its estimate", estimate, "")
+        report("the same, peak MiB", cost.peak, "its estimate", estimate, "")
+        report("the same, MB of scratch", cost.scratch, "its estimate", needs.scratch(2048, 32) / 1e6, "")
+    onward = (BLOCKS - MEASURED_BLOCKS[1]) / (MEASURED_BLOCKS[1] - MEASURED_BLOCKS[0])
+    for unit, figure, target in (("peak MiB", "peak", 12 * GIB), ("MB of scratch", "scratch", 8000)):
+        fewer, more = (getattr(cost, figure) for cost in costs)
+        report(f"{BLOCKS} blocks, projected, {unit}", more + onward * (more - fewer), "the target", target, "1", 1)

@@ -1,12 +1,16 @@
 """Measuring work beside its baseline: in one run, in turns."""
 
+import itertools
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 
@@ -38,24 +42,43 @@ class Cost:
     seconds: float
     peak: float  # resident MiB, mapped files included
     private: float  # resident MiB that no file backs
+    scratch: float  # MB in the temporary folder, without links to the model's own files
     output: str
 
 
-def process(*arguments):
-    """Run Python and return what it cost, with its worker. Memory is sampled, and needs Linux."""
-    start, peak, private = time.perf_counter(), 0, 0
+def written_in(folder):
+    size = 0
+    for path in Path(folder).rglob("*"):
+        with suppress(OSError):
+            size += 0 if path.suffix == ".bin" else path.lstat().st_size
+    return size
+
+
+def process(*arguments, **variables):
+    """Run Python and return what it cost, with its workers. Memory is sampled, and needs Linux.
+
+    Unless the environment `variables` say otherwise, it keeps no reference and uses none.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        return _sampled(arguments, os.environ | {"OVDEBUG_KEEP": "0", "TMPDIR": scratch} | variables)
+
+
+def _sampled(arguments, variables):
+    start, peak, private, written, samples = time.perf_counter(), 0, 0, 0, itertools.count()
     command = [sys.executable, *map(str, arguments)]
-    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as child:
+    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=variables) as child:
         while child.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 sizes = [one.memory_info() for one in (child, *child.children(recursive=True))]
                 peak = max(peak, sum(size.rss for size in sizes))
                 private = max(private, sum(size.rss - size.shared for size in sizes))
-            time.sleep(0.02)
+            with suppress(OSError):
+                written = max(written, 0 if next(samples) % 10 else written_in(variables["TMPDIR"]))
+            time.sleep(0.03)
         seconds, output = time.perf_counter() - start, child.stdout.read()
     if child.returncode not in (0, 1):
         raise RuntimeError(f"{command} failed")
-    return Cost(seconds, peak / MIB, private / MIB, output)
+    return Cost(seconds, peak / MIB, private / MIB, written / 1e6, output)
 
 
 def report(work, ours, baseline, theirs, target, limit=None):
