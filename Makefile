@@ -9,9 +9,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 .PHONY: demo models test test-gpu test-all lint bench accuracy
 
-# int4 weights do change this model's text, so exit status 1, "a cause was found", is the demo's success.
 demo: $(READY)
-	$(BIN)/ovdebug diagnose HuggingFaceTB/SmolLM2-135M-Instruct --weights int4 -p "Why is the sky blue?" || test $$? -eq 1
+	$(BIN)/python samples/demo.py
 
 # The tests start hundreds of processes, which would each compile the source where Python may not keep bytecode.
 models: $(READY)

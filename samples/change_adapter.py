@@ -2,8 +2,10 @@
 
 ovdebug capture case samples/change_adapter.py
 ovdebug diagnose case
+python samples/change_adapter.py --no-prefix-cache
 """
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -22,8 +24,12 @@ weights = {
 }
 save_file({name: values.astype(np.float32) for name, values in weights.items()}, file)
 
-model = od.export("HuggingFaceTB/SmolLM2-135M-Instruct")
-pipe = genai.LLMPipeline(model, "CPU", adapters=genai.AdapterConfig(genai.Adapter(file)))
-prompt = "The air scatters blue light more than red light, and the sea reflects the sky. " * 4 + "Why is the sea blue?"
-print("with the adapter:", ascii(pipe.generate(prompt, max_new_tokens=8)))
-print("without it:      ", ascii(pipe.generate(prompt, max_new_tokens=8, adapters=genai.AdapterConfig())))
+properties = {"adapters": genai.AdapterConfig(genai.Adapter(file))}
+if "--no-prefix-cache" in sys.argv:  # The workaround that `diagnose` gives.
+    properties["scheduler_config"] = genai.SchedulerConfig()
+    properties["scheduler_config"].enable_prefix_caching = False
+
+pipe = genai.LLMPipeline(od.export("HuggingFaceTB/SmolLM2-135M-Instruct"), "CPU", **properties)
+prompt = "What is the capital of France?"
+print("with the adapter:", ascii(pipe.generate(prompt, max_new_tokens=7)))
+print("without it:      ", ascii(pipe.generate(prompt, max_new_tokens=7, adapters=genai.AdapterConfig())))

@@ -3,10 +3,11 @@
 import re
 import runpy
 import shlex
+import shutil
 
 import pytest
 
-from tests.commands import ROOT, ovdebug
+from tests.commands import ROOT, ovdebug, python
 
 EXPECTED = {
     "preview": ["hidden: bf16[1,12,576]", "codes(size=100): 0 0", "scores * 2: f32[2,2]", "!! 1 NaN, 1 Inf"],
@@ -22,8 +23,8 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
 def test_no_sample_goes_untested():
-    # By the tests of the pytest plugin, of captured calls, of releases and of the kinds.
-    elsewhere = {"guard_with_pytest", "change_adapter", "system_message"}
+    # By the tests below, and those of the pytest plugin, of captured calls, of releases and of the kinds.
+    elsewhere = {"demo", "guard_with_pytest", "change_adapter", "system_message"}
     elsewhere |= {"search_texts", "chat_about_pictures", "transcribe", "paint"}
     assert {path.stem for path in (ROOT / "samples").glob("*.py")} == {*EXPECTED, *elsewhere}
 
@@ -48,9 +49,32 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys):
     assert "model.layers.11" in capsys.readouterr().out
 
 
-def test_the_readmes_diagnosis_is_what_the_command_prints():
-    command, shown = re.search(r"```console\n\$ ovdebug (.*?)\n(.*?)```", README, re.DOTALL).groups()
+def test_the_int4_diagnosis_in_the_docs_is_what_the_command_prints():
+    page = (ROOT / "docs" / "compression.md").read_text(encoding="utf-8")
+    command, shown = re.search(r"```console\n\$ ovdebug (diagnose .*?)\n(.*?)```", page, re.DOTALL).groups()
     result = ovdebug(*shlex.split(command))
     # Figures and int4 tokens vary with the processor.
     assert (result.returncode, result.stdout.splitlines()[0]) == (1, shown.splitlines()[0])
     assert "The 210 u4 and 2 u8 weights have own errors" in result.stdout
+
+
+@pytest.mark.slow
+def test_the_demo_finds_and_mends_the_fault_as_the_readme_shows(tmp_path):
+    result = python(ROOT / "samples" / "demo.py", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    shown = re.search(r"```console\n(\$ ovdebug capture .*?)```", README, re.DOTALL)[1]
+    # The wrong replies and the figures vary with the processor.
+    starts = ("$", "Cause:", "  reference", "  - It needs", "  - With", "  Origin:", "  Do:", "without it:       'The")
+    steady = [line for line in shown.splitlines() if line.startswith(starts)]
+    assert len(steady) == 10
+    assert [line for line in result.stdout.splitlines() if line in steady] == steady
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_demo_fails_where_the_script_has_no_fault(tmp_path):
+    """That the script is right with its workaround is also what the README shows."""
+    script = (ROOT / "samples" / "change_adapter.py").read_text(encoding="utf-8")
+    (tmp_path / "change_adapter.py").write_text(f"import sys; sys.argv.append('--no-prefix-cache')\n{script}")
+    demo = shutil.copy(ROOT / "samples" / "demo.py", tmp_path)
+    with pytest.raises(SystemExit, match="the script is right, so this release may not have the fault"):
+        runpy.run_path(demo, run_name="__main__")

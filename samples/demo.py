@@ -1,0 +1,51 @@
+"""`make demo`: find a real fault of GenAI 2026.4.1 in change_adapter.py, and mend it. Nothing is planted.
+
+It exits with 1 unless the script is wrong, `diagnose` confirms why, and the script is right with the workaround.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import openvino_genai as genai
+
+import ovdebug as od
+
+SCRIPT = Path(__file__).resolve().with_name("change_adapter.py")
+PROGRAMS = {"python": [sys.executable], "ovdebug": [sys.executable, "-m", "ovdebug"]}
+
+
+def run(folder, program, *arguments, status=0):
+    """Show a command and its output, and return that."""
+    print("$", program, *("samples/change_adapter.py" if one == SCRIPT else one for one in arguments), flush=True)
+    command = [*PROGRAMS[program], *arguments]
+    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True, errors="replace", check=False)
+    print(done.stdout, flush=True)
+    require(done.returncode == status, f"that command exited with {done.returncode}, not {status}")
+    return done.stdout
+
+
+def require(holds, failure):
+    if not holds:
+        sys.exit(f"The demo failed under GenAI {genai.__version__}: {failure}.")
+
+
+model = od.export("HuggingFaceTB/SmolLM2-135M-Instruct", progress=print)
+right = ascii(genai.LLMPipeline(model, "CPU").generate("What is the capital of France?", max_new_tokens=7))
+
+with tempfile.TemporaryDirectory() as folder:
+    print(f"1. A script asks twice, and turns its adapter off in between. It should then get {right}\n")
+    replies = run(folder, "ovdebug", "capture", "case", SCRIPT)
+    require(right not in replies, "the script is right, so this release may not have the fault")
+
+    print("2. Find the cause.\n")
+    diagnosis = run(folder, "ovdebug", "diagnose", "case", status=1)
+    require(diagnosis.startswith("Cause: pipeline, confirmed"), "the cause was not confirmed")
+    require("Do: Pass a scheduler_config with enable_prefix_caching=False" in diagnosis, "the advice is another")
+
+    print("3. Run the same script with that workaround.\n")
+    replies = run(folder, "python", SCRIPT, "--no-prefix-cache")
+    require(replies.splitlines()[-1].endswith(right), "the workaround did not mend the reply")
+
+print("Mended: that is the reply of a pipeline that never had an adapter.")
