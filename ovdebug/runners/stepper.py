@@ -14,6 +14,7 @@ from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import fed_length, require_language_model
 from ovdebug.graph.layers import Point, choose, find_layers, group
+from ovdebug.graph.states import find_states
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
 from ovdebug.runners import static
@@ -26,12 +27,14 @@ from ovdebug.runners.paged import NoPagedForm, PagedDecoder
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import check_prompt, encode_prompt, non_greedy, settings_text
 from ovdebug.runners.step import Step, added_text
+from ovdebug.tensors.convert import conform
+from ovdebug.tensors.view import View
 from ovdebug.text import listing
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
-from ovdebug.traces.patterns import Patterns, as_patterns, kv_name
+from ovdebug.traces.patterns import KV_PARTS, Patterns, as_patterns, kv_name
 
 # A quantised cache is rounded again when it is cut short. Up to this many steps are replayed instead, which is exact.
 _REPLAY_LIMIT = 128
@@ -87,7 +90,7 @@ class Stepper:
         self._front, graph = front, Graph.read(front.xml if front else self.export.xml)
         if not (front and graph.is_stateful):
             require_language_model(graph)
-        self.tokenizer = self.export.tokenizer
+        self.graph, self.tokenizer = graph, self.export.tokenizer
         self.vocabulary = Vocabulary.of(self.tokenizer)
         self.config = self.export.generation_config()
         self.stop_token_ids = frozenset(self.config.stop_token_ids)
@@ -127,6 +130,8 @@ class Stepper:
         self._sequence = Tokens([])
         self._busy = self._stale = False
         self._assigned_at: int | None = None
+        # What `assign_kv` replaced after each step, for when that step is undone.
+        self._overwritten: dict[int, dict[str, np.ndarray]] = {}
 
     @property
     def run(self) -> Run:
@@ -187,7 +192,7 @@ class Stepper:
             raise OvdebugError("The prompt is empty. Give some text or ids.")
         check_prompt_fits(self.device, self._given, len(ids))
         self._decoder.truncate(0)
-        self.steps, self._fed, self._stale, self._assigned_at = [], [], False, None
+        self.steps, self._fed, self._stale, self._assigned_at, self._overwritten = [], [], False, None, {}
         self._begin_run(Tokens(ids), prompt if isinstance(prompt, str) else None)
         return self
 
@@ -241,7 +246,7 @@ class Stepper:
         if not self.steps:
             raise OvdebugError("The cache is empty until the first step has run.")
         names = [kv_name(layer, "key"), kv_name(layer, "value")]
-        known = [one.name for one in find_layers(self._decoder.graph) if one.kind == "state"]
+        known = [state.name for state in find_states(self.graph)]
         if names[0] not in known and (whole := [name for name in known if is_whole_state(name)]):
             keyed = sorted(int(name.split(".")[1]) for name in known if name.endswith(".key"))
             raise OvdebugError(
@@ -254,6 +259,28 @@ class Stepper:
             self._restore()
         source = self._replayed_cache() if is_npu(self.device) and not {*names} <= {*self.layers} else self._decoder
         return KeysAndValues(*source.cache(names).values())
+
+    def assign_kv(self, layer: int, key: Any = None, value: Any = None) -> None:
+        """Replace one block's cached keys, values or both, in the shape that `kv` gives.
+
+        The next steps read them, as the cache's type rounds them. Undoing the last step undoes this too.
+        """
+        if key is None and value is None:
+            raise OvdebugError("Nothing was assigned: give `key`, `value` or both.")
+        if is_npu(self.device):
+            raise OvdebugError("The NPU's cache cannot be assigned. Assign the projection that feeds it, in a hook.")
+        changes = {}
+        for part, own, given in zip(KV_PARTS, self.kv(layer), (key, value), strict=True):
+            if given is not None:
+                changes[kv_name(layer, part)] = own, np.array(conform(given, View.of_array(own).element, own.shape))
+        last = len(self.steps) - 1
+        self._assigned_at = last if self._assigned_at is None else self._assigned_at
+        for name, (own, new) in changes.items():
+            if self._decoder.can_truncate:
+                self._overwritten.setdefault(last, {}).setdefault(name, own.copy())
+            else:
+                self._fed[last].states[name] = new
+            self._decoder.set_cache(name, new)
 
     def token_id(self, token: int | str) -> int:
         """Return the id of a token that is given by its id or by its exact text."""
@@ -324,8 +351,12 @@ class Stepper:
         if self._assigned_at is not None and self._assigned_at >= steps:
             self._assigned_at = None
         unedited = self._assigned_at is None
+        undone = [self._overwritten.pop(step) for step in sorted(self._overwritten, reverse=True) if step >= steps]
         if decoder.truncates_exactly or (decoder.can_truncate and not (unedited and steps <= _REPLAY_LIMIT)):
             decoder.truncate(sum(fed_length(fed.feed) for fed in self._fed))
+            for overwritten in undone if steps else ():
+                for name, values in overwritten.items():
+                    decoder.set_cache(name, values[:, :, : decoder.length])
         else:
             decoder.truncate(0)
             for fed in self._fed:

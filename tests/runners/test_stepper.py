@@ -4,7 +4,7 @@ import pytest
 
 import ovdebug as od
 from ovdebug.models import hub
-from tests import models, plants
+from tests import architectures, models, plants
 from tests.models import F32, PROMPT
 
 
@@ -83,6 +83,58 @@ def test_the_cache_by_layer_equals_transformers(stepper, tiny_reference):
         stepper.kv(4)
 
 
+@pytest.mark.parametrize("cache", ["f32", "f16", "u8"])
+def test_an_assigned_cache_is_read_until_its_step_is_undone(tiny, cache):
+    stepper = od.Stepper(tiny, KV_CACHE_PRECISION=cache, **F32).start([9, 8, 7])
+    stepper.step(force=6)
+    stepper.step(force=5)
+    others = [stepper.kv(layer) for layer in range(4)]
+    after_others = stepper.step().logits
+    stepper.start([20, 21, 22]).step(force=23)
+    stepper.step(force=5)
+    own = stepper.step().logits
+    stepper.rewind(1)
+    # A quantised cache is rounded again when it is assigned or cut short.
+    close = {"atol": 0.05 if cache == "u8" else 1e-6, "rtol": 0}
+
+    for layer, (key, value) in enumerate(others):
+        stepper.assign_kv(layer, key, value)
+
+    assert np.abs(after_others - own).max() > 1
+    np.testing.assert_allclose(stepper.step().logits, after_others, **close)
+    stepper.assign_kv(0, value=np.zeros_like(stepper.kv(0).value))
+    stepper.step()
+    stepper.rewind(2)
+    np.testing.assert_allclose(stepper.step().logits, after_others, **close)
+    stepper.rewind(2)
+    stepper.step(force=5)
+    np.testing.assert_allclose(stepper.step().logits, own, atol=1e-6)
+
+
+def test_a_hybrid_keeps_an_assigned_cache_when_it_replays():
+    stepper = od.Stepper(architectures.model("granitemoehybrid"), **F32).start(PROMPT)
+    stepper.step()
+    own = stepper.step().logits
+    stepper.rewind(1)
+
+    stepper.assign_kv(2, value=-9 * stepper.kv(2).value)
+
+    changed = stepper.step().logits
+    stepper.rewind(1)
+    assert np.abs(changed - own).max() > 0.1
+    np.testing.assert_array_equal(stepper.step().logits, changed)
+    stepper.rewind(2)
+    np.testing.assert_array_equal([*stepper.generate(2)][1].logits, own)
+
+
+def test_a_cache_that_does_not_fit_changes_nothing(stepper):
+    stepper.start(PROMPT).step()
+    key, value = stepper.kv(1)
+    with pytest.raises(od.OvdebugError, match="same shape"):
+        stepper.assign_kv(1, key * 0, value[:, :, 1:])
+    np.testing.assert_array_equal(stepper.kv(1).key, key)
+
+
 def test_a_step_that_a_hook_breaks_has_not_happened(tiny, stepper):
     failures = [KeyboardInterrupt()]
 
@@ -118,6 +170,8 @@ def test_stop_tokens_come_from_the_config_and_may_be_zero(tiny, tmp_path):
         (lambda stepper: stepper.start([5]).step(force=-1), "outside"),
         (lambda stepper: stepper.start([5]).step(force="two words"), "not one token"),
         (lambda stepper: stepper.start([5]).rewind(1), "0 have been taken"),
+        (lambda stepper: stepper.start([5]).assign_kv(0, np.zeros(3)), "cache is empty"),
+        (lambda stepper: stepper.start([5]).assign_kv(0), "Nothing was assigned"),
     ],
 )
 def test_misuse_is_refused(stepper, misuse, message):
