@@ -18,14 +18,20 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape) // width, width
 
 
+def cell_edges(shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the row and the column at which each cell of a thumbnail begins, and where the last ones end."""
+    height, width = matrix_shape(shape)
+    return _edges(height, _ROWS), _edges(width, _COLUMNS)
+
+
 @np.errstate(invalid="ignore")  # A signalling NaN is a value like any other here.
 def thumbnail(shape: Sequence[int], flat: Callable[[int, int], np.ndarray]) -> np.ndarray:
     """Return a grid in which each cell holds the value of largest magnitude in its part of a non-empty tensor.
 
     `flat(start, stop)` gives values in row-major order, and is asked for a piece at a time.
     """
-    height, width = matrix_shape(shape)
-    rows, columns = _edges(height, _ROWS), _edges(width, _COLUMNS)
+    width = matrix_shape(shape)[1]
+    rows, columns = cell_edges(shape)
     high = np.full((len(rows) - 1, len(columns) - 1), -np.inf)
     low = -high
     stride = max(CHUNK // width, 1)

@@ -1,5 +1,6 @@
 """The HTML report and the notebook fragments, in a real browser."""
 
+import io
 import os
 import re
 import shutil
@@ -14,9 +15,11 @@ from PIL import Image
 
 import ovdebug as od
 from ovdebug.diagnosis.findings import Finding, LayerDetail
+from ovdebug.report.html.comparisons import files_page
 from ovdebug.report.html.diagnoses import diagnosis_page
 from ovdebug.report.html.page import quote, write_page
-from ovdebug.traces.patterns import EVERY_LAYER
+from ovdebug.tensors.view import View
+from ovdebug.traces.patterns import EVERY_LAYER, matches
 from tests import plants, staged_faults
 from tests.commands import assert_refused, ovdebug, strict_json
 from tests.models import F32, F32_FLAG, tiny
@@ -152,6 +155,119 @@ def test_clicks_show_the_token_and_the_layer_that_were_clicked(visit, diagnosis,
     assert page.text_content("#layer h2") == "model.layers.1.self_attn.k_proj"
 
 
+@pytest.fixture
+def report(visit, diagnosis, tmp_path):
+    write_page(tmp_path / "r.html", diagnosis_page(diagnosis))
+    return visit(tmp_path / "r.html")
+
+
+def shown_layers(page):
+    """Return the layers of the heat map, by going through it with the arrow keys."""
+    names = []
+    page.focus("#map")
+    count = int(page.text_content("#count").split()[0])
+    for _ in range(count):
+        page.keyboard.press("ArrowLeft")
+    for _ in range(count):
+        names.append(page.text_content("#layer h2"))
+        page.keyboard.press("ArrowRight")
+    return names
+
+
+def test_the_line_under_the_map_follows_the_keys_and_the_pointer(report, diagnosis):
+    layers = diagnosis.layers
+    click_cell(report, 10.5 / len(layers), 2.5 / 6)
+    report.keyboard.press("ArrowRight")
+    report.keyboard.press("ArrowDown")
+    assert report.text_content("#cell").startswith(f"{layers[11].name}, step 3:")
+
+    box = report.locator("#heat").bounding_box()
+    report.mouse.move(box["x"] + 2, box["y"] + 2)
+    assert report.text_content("#cell").startswith(f"{layers[0].name}, step 0:")
+    report.mouse.move(0, 0)
+    assert report.text_content("#cell").startswith(f"{layers[11].name}, step 3:")
+
+
+def test_a_search_never_leaves_a_hidden_layer_in_the_panel(report, diagnosis):
+    click_cell(report, 0.5 / len(diagnosis.layers), 0.5)
+
+    report.fill("#filter", "up_proj")
+    assert report.text_content("#layer h2") == FAULTY
+    assert ": own 2," in report.text_content("#picked-error")
+    report.fill("#filter", "no such layer")
+    assert report.text_content("#layer") == "No layer matches the search."
+    assert report.text_content("#cell") == report.text_content("#leads") == ""
+    report.fill("#filter", "")
+    assert report.text_content("#layer h2") == diagnosis.layers[0].name
+
+
+@pytest.mark.parametrize(
+    ("typed", "pattern"),
+    [
+        ("UP_Proj", "**up_proj"),
+        ("MODEL.layers.*", "model.layers.*"),
+        ("layers.*.MLP.*_proj", "**.layers.*.mlp.*_proj"),
+        ("model.layers.2.**", "model.layers.2.**"),
+        ("**:input", "**:input"),
+        ("layers.*.mlp.ga", "**.gate_proj"),
+    ],
+)
+def test_the_search_takes_text_and_tap_patterns_in_any_case(report, diagnosis, typed, pattern):
+    report.fill("#filter", typed)
+
+    assert shown_layers(report) == [one.name for one in diagnosis.layers if matches(one.name, [pattern])] != []
+
+
+def test_after_back_the_menu_and_the_search_agree_with_the_map(visit, report, tmp_path):
+    report.select_option("#measure", "accumulated")
+    report.fill("#filter", "mlp")
+    (tmp_path / "other.html").write_text("<p>another page")
+    visit(tmp_path / "other.html").go_back()
+    report.wait_for_timeout(200)  # A browser restores a form after the page has loaded.
+
+    before = lightness(report)
+    report.dispatch_event("#measure", "change")
+    np.testing.assert_array_equal(lightness(report), before)
+
+
+def test_the_largest_error_is_named_for_each_measure(report, diagnosis):
+    for measure in ("own", "accumulated"):
+        report.select_option("#measure", measure)
+        errors = np.array([getattr(one, measure) for one in diagnosis.layers])
+        size, name, step = re.match(r".*: (\S+) in (\S+) at step (\d+)", report.text_content("#largest")).groups()
+        named = errors[[one.name for one in diagnosis.layers].index(name), int(step)]
+        assert named == pytest.approx(errors.max(), rel=0.01)
+        assert float(size) == pytest.approx(errors.max(), rel=0.05)
+        click_cell(report, 0.01, 0.5)
+        report.click("#largest button")
+        assert report.text_content("#cell").startswith(f"{name}, step {step}:")
+
+
+@pytest.mark.parametrize("off", [-20, 0, 20])
+def test_a_click_near_the_mark_picks_the_blamed_layer(report, off):
+    click_cell(report, 0.01, 0.5)
+    mark = report.locator(".flag").bounding_box()
+
+    report.mouse.click(mark["x"] + mark["width"] / 2 + off, mark["y"] + mark["height"] / 2)
+
+    assert report.text_content("#layer h2") == FAULTY
+
+
+def test_long_replies_are_scrolled_to_where_they_part(visit, diagnosis, tmp_path):
+    long, ended = (replace(diagnosis.expected, pieces=(" token",) * count) for count in (2000, 1500))
+    result = replace(diagnosis, steps=diagnosis.steps[:1] * 2000, actual=ended, expected=long)
+    write_page(tmp_path / "r.html", diagnosis_page(replace(result, first_divergent_step=1500)))
+
+    page = visit(tmp_path / "r.html")
+
+    for side, step in (("model", 1499), ("reference", 1500)):
+        frame = page.locator(f"[data-side={side}]").bounding_box()
+        token = page.locator(f"[data-side={side}] [data-step='{step}']").bounding_box()
+        assert frame["y"] <= token["y"] <= frame["y"] + frame["height"] - token["height"]
+    assert page.evaluate("scrollY") == 0
+    assert "KL is how far" in page.text_content("body")
+
+
 def test_a_page_shows_what_there_is_when_a_side_could_not_run(visit, diagnosis, tmp_path):
     bare = replace(diagnosis, actual=None, steps=(), layers=(), first_divergent_step=None, backend=None, properties={})
     write_page(tmp_path / "r.html", diagnosis_page(bare))
@@ -219,10 +335,10 @@ def test_compare_writes_a_page_for_two_traces(visit, broken, tmp_path, statistic
     page = visit(tmp_path / "r.html")
     assert page.text_content("h1") == result.stdout.splitlines()[0]
     assert page.text_content("#layer h2") == FAULTY
-    assert page.text_content("[data-side=expected]").startswith(" sky blue")
+    assert page.text_content("[data-side=reference]").startswith(" sky blue")
     assert page.locator("#measure option").all_text_contents() == ["accumulated error"]
     assert page.locator("#histogram").count() == (not statistics_only)
-    page.click("[data-side=actual] [data-step='1']")
+    page.click("[data-side=model] [data-step='1']")
     if statistics_only:
         assert "Not measured" in page.text_content("#token")
     else:
@@ -259,6 +375,32 @@ def test_compare_writes_a_page_for_two_files_and_never_over_one(visit, tmp_path)
     page = visit(tmp_path / "r.html")
     assert "2 of 120000 values differ" in page.text_content("h1")
     assert [(row[0], row[3]) for row in cells(page, "#layer")[-2:]] == [("[299, 7]", "nan"), ("[5, 5]", "2")]
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+def test_a_nan_shows_in_the_map_of_differences_where_its_indices_say(visit, tmp_path, scheme):
+    expected = np.random.default_rng(0).normal(size=(2, 160, 480)).astype(np.float32)
+    actual = expected.copy()
+    actual[1, 45, 207] = np.nan
+    paths = tmp_path / "a.npy", tmp_path / "b.npy"
+    views = View.of_array(actual), View.of_array(expected)
+    write_page(tmp_path / "r.html", files_page(od.compare(actual, expected), paths, views))
+    page = visit(tmp_path / "r.html")
+    page.emulate_media(color_scheme=scheme)
+
+    def brightness(cell):
+        return np.array(Image.open(io.BytesIO(page.screenshot(clip=cell.bounding_box()))).convert("L"))[1:-1, 1:-1]
+
+    cell = page.locator("rect", has_text="nan")
+    assert cell.text_content() == "[1, 40, 200] to [1, 59, 209]: nan"
+    assert np.median(brightness(cell)) < 30, "the cell is dark"
+    assert brightness(cell).max() > 200, "and has a cross"
+    assert brightness(page.locator("rect", has_text="[1, 40, 210] to")).min() > 230, "which stays inside it"
+    box, row = cell.bounding_box(), page.locator("text.row", has_text="[1, 40, :]").bounding_box()
+    assert box["y"] < row["y"] + row["height"] / 2 < box["y"] + box["height"]
+    assert box["x"] <= page.locator("text.column", has_text="200").bounding_box()["x"] < box["x"] + box["width"]
+    assert page.locator("h2").first.text_content() == "Model minus reference"
+    assert page.locator("#layer tr").first.locator("th").all_text_contents() == ["", "model", "reference"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
@@ -299,7 +441,8 @@ def test_results_render_in_a_notebook_as_text(visit, diagnosis, tmp_path):
 
     for card, (_, text) in zip(page.locator(".ovdebug").all(), shown, strict=True):
         assert text in card.text_content()
-    assert page.locator("rect title").all_text_contents() == [f"{value:g}" for value in values.flat]
+    titles = [f"{list(index)}: {value:g}" for index, value in np.ndenumerate(values)]
+    assert page.locator("rect title").all_text_contents() == titles
     assert not page.locator("script").count()
 
 

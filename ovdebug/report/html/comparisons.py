@@ -1,6 +1,7 @@
 """Two files, or two traces, as the content of a page."""
 
 import math
+import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from ovdebug.diagnosis.findings import StepDetail
 from ovdebug.errors import OvdebugError
 from ovdebug.files import file_stem
 from ovdebug.models import hub
-from ovdebug.report.html.content import Layer, Page, Statement, Text
+from ovdebug.report.html.content import SIDES, Layer, Page, Statement, Text
 from ovdebug.report.html.picture import picture
 from ovdebug.report.html.profile import Profile, differences, figures, profile
 from ovdebug.tensors.statistics import Statistics, measure
@@ -25,7 +26,6 @@ from ovdebug.traces.recorder import versions
 from ovdebug.traces.results import Diff, Pair
 from ovdebug.traces.trace import Entry, Trace
 
-_SIDES = "actual", "expected"
 _ALTERNATIVES = 5
 
 
@@ -38,8 +38,9 @@ def files_page(result: Comparison, paths: tuple[Path, Path], views: tuple[View, 
         subject=str(paths[0]),
         fine=bool(result),
         statements=[Statement(head, evidence=evidence)],
-        sides=_SIDES,
-        setup={"Files": dict(zip(_SIDES, map(str, paths), strict=True)), "Versions": versions()},
+        sides=SIDES,
+        setup={"Files": dict(zip(SIDES, map(str, paths), strict=True)), "Versions": versions()},
+        notes=_other_names([head, *evidence]),
         layers=[layer] if described else [],
         picture=None if grid is None else picture(grid, shape),
     )
@@ -50,7 +51,7 @@ def diff_page(result: Diff) -> Page:
     traces = result.actual, result.expected
     vocabulary = next(filter(None, map(_vocabulary, traces)), None)
     layers, choices = _read(result, vocabulary)
-    notes = [f"{side}: {note}" for side, trace in zip(_SIDES, traces, strict=True) for note in trace.run.notes]
+    notes = [f"{side}: {note}" for side, trace in zip(SIDES, traces, strict=True) for note in trace.run.notes]
     if vocabulary is None and any(trace.tokens for trace in traces):
         notes.append("Tokens are shown by id: the model that the traces name, with its tokenizer, is not here.")
     pairs = zip(*(trace.tokens for trace in traces), strict=False)
@@ -58,17 +59,27 @@ def diff_page(result: Diff) -> Page:
         subject=str(result.actual.folder),
         fine=bool(result),
         statements=[Statement(head, evidence=evidence)],
-        sides=_SIDES,
-        setup={side.capitalize(): _setup(trace) for side, trace in zip(_SIDES, traces, strict=True)},
-        notes=notes,
+        sides=SIDES,
+        setup={side.capitalize(): _setup(trace) for side, trace in zip(SIDES, traces, strict=True)},
+        notes=[*_other_names([head, *evidence]), *notes],
         prompt=prompt if isinstance(prompt := result.actual.run.prompt, str) else None,
-        texts=[_text(side, trace, vocabulary) for side, trace in zip(_SIDES, traces, strict=True) if trace.tokens],
+        texts=[_text(side, trace, vocabulary) for side, trace in zip(SIDES, traces, strict=True) if trace.tokens],
         divergence=next((step for step, (ours, theirs) in enumerate(pairs) if ours != theirs), None),
         choices=choices,
         layers=layers,
         steps=result.steps,
         focus=next((layer.name for layer in layers if layer.flagged), None),
     )
+
+
+def _other_names(lines: list[str]) -> list[str]:
+    """The verdict is quoted as `compare` prints it, which names the sides after its arguments."""
+    pairs = [pair for pair in (("act", "ref"), ("actual", "expected")) if _mentions(lines, pair)]
+    return [f'Above, "{ours}" is the model and "{theirs}" the reference.' for ours, theirs in pairs]
+
+
+def _mentions(lines: list[str], words: tuple[str, str]) -> bool:
+    return any(word in words for line in lines for word in re.findall(r"[\w.]*\w", line))
 
 
 def _read(result: Diff, vocabulary: Vocabulary | None) -> tuple[list[Layer], dict[int, StepDetail]]:

@@ -9,6 +9,8 @@ from ovdebug.diagnosis.findings import Exhibit, StageResult, StepDetail, Trial
 from ovdebug.report.html.picture import Picture
 from ovdebug.report.html.profile import Profile
 
+SIDES = "model", "reference"
+
 
 @dataclass(frozen=True, slots=True)
 class Statement:

@@ -3,7 +3,7 @@
 import math
 
 from ovdebug.diagnosis.findings import Diagnosis, Finding, LayerDetail
-from ovdebug.report.html.content import Layer, Page, Statement, Text
+from ovdebug.report.html.content import SIDES, Layer, Page, Statement, Text
 from ovdebug.report.html.profile import profile
 from ovdebug.tensors.view import View
 
@@ -18,7 +18,7 @@ def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
         subject=result.model,
         fine=result.healthy,
         statements=[*map(_statement, result.findings), *mended] or [_healthy(result)],
-        sides=("model", "reference"),
+        sides=SIDES,
         setup={
             "Run": run | {"backend": result.backend or "unknown"},
             "Effective properties": result.properties,

@@ -2,20 +2,32 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
-from ovdebug.tensors.thumbnail import matrix_shape
+from ovdebug.tensors.thumbnail import cell_edges, matrix_shape
 
 # Blue against orange, which every kind of colour vision tells apart.
 _NEGATIVE, _ZERO, _POSITIVE = (33, 102, 172), (247, 247, 247), (179, 88, 6)
 
 
 @dataclass(frozen=True, slots=True)
-class Picture:
-    """Rows of (value, colour). A NaN or an Inf has no colour, and is drawn as a cross."""
+class Cell:
+    """A NaN or an Inf has no colour, and is drawn as a cross. `where` has the indices of the values that it covers."""
 
-    cells: list[list[tuple[float, str | None]]]
+    value: float
+    colour: str | None
+    where: str
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """`rows` and `columns` have the index at which each row and each column of cells begins."""
+
+    cells: list[list[Cell]]
+    rows: list[str]
+    columns: list[str]
     caption: str
 
 
@@ -37,4 +49,27 @@ def picture(grid: np.ndarray, shape: Sequence[int]) -> Picture:
         parts.append("a cell shows the largest of several")
     if not finite.all():
         parts.append("a cross is NaN or Inf")
-    return Picture([[(value, colour(value)) for value in row] for row in grid.tolist()], "; ".join(parts))
+    rows, columns = (edges.tolist() for edges in cell_edges(shape))
+    cells = [
+        [
+            Cell(value, colour(value), _span(top * width + left, (bottom - 1) * width + right - 1, shape))
+            for value, (left, right) in zip(values, pairwise(columns), strict=True)
+        ]
+        for values, (top, bottom) in zip(grid.tolist(), pairwise(rows), strict=True)
+    ]
+    labels = [_row_label(top * width, shape) for top in rows[:-1]]
+    return Picture(cells, labels, [*map(str, columns[:-1])], "; ".join(parts))
+
+
+def _index(flat: int, shape: Sequence[int]) -> list[int]:
+    return [int(one) for one in np.unravel_index(flat, shape)]
+
+
+def _span(first: int, last: int, shape: Sequence[int]) -> str:
+    return f"{_index(first, shape)}" if first == last else f"{_index(first, shape)} to {_index(last, shape)}"
+
+
+def _row_label(flat: int, shape: Sequence[int]) -> str:
+    """Return a row's index, with a colon for the axis that runs across."""
+    across = max((axis for axis, size in enumerate(shape) if size != 1), default=None)
+    return f"[{', '.join(':' if axis == across else str(one) for axis, one in enumerate(_index(flat, shape)))}]"

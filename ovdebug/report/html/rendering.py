@@ -10,6 +10,7 @@ from ovdebug.text import counted, visible
 
 # The KL, in nats, at which a token's colour gets one shade deeper.
 KL_SHADES = (0.001, 0.01, 0.1, 1.0)
+_KL_MEANING = "KL is how far the model's next-token probabilities are from the reference's, in nats: 0 if equal."
 
 
 @cache
@@ -24,6 +25,7 @@ def templates() -> Environment:
         finalize=lambda value: visible(value, keep="\n\t") if type(value) is str else value,
     )
     environment.filters.update(figure=figure, shade=shade, counted=counted, views=views)
+    environment.globals["kl_meaning"] = _KL_MEANING
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return environment
 

@@ -3,7 +3,10 @@
 const $ = (id) => document.getElementById(id);
 const data = JSON.parse($("data").textContent);
 const F16_MAX = 65504;
-const LEFT = 52, TOP = 14;
+const LEFT = 52, TOP = 22;
+// How many pixels from a marked layer a click still means it: above the heat map, and in the charts.
+const MARK_REACH = 24, BAR_REACH = 5;
+const MEASURES = { own: "own error", accumulated: "accumulated error", excess: "own error over its limit" };
 // The decades that the colours span. They are fixed, so that a healthy model looks it.
 const SCALES = { own: [-4, 0], accumulated: [-4, 0], excess: [Math.log10(0.5), Math.log10(4)] };
 
@@ -28,12 +31,23 @@ function figure(value, digits = 2) {
   return value && (value < 1e-3 || value >= 1e6) ? value.toExponential(digits - 1) : `${+value.toPrecision(digits)}`;
 }
 
+// Scrolls each reply to a step, or to its end if it is shorter. The page itself stays where it is.
+function revealStep(step) {
+  for (const reply of document.querySelectorAll("[data-side]")) {
+    const token = reply.querySelector(`[data-step="${step}"]`) ?? reply.lastElementChild;
+    if (!token) continue;
+    const top = token.offsetTop - reply.scrollTop;
+    if (top < 0 || top + token.offsetHeight > reply.clientHeight) reply.scrollTop += top - reply.clientHeight / 2;
+  }
+}
+
 function pickToken(button) {
   const step = button.dataset.step, choice = data.choices[step];
   const alike = [...document.querySelectorAll(`button[data-step="${step}"]:not(.unmeasured)`)];
   const measured = alike.includes(button);
   for (const one of document.querySelectorAll(".picked")) one.classList.remove("picked");
   for (const one of measured ? alike : [button]) one.classList.add("picked");
+  revealStep(step);
   if (!measured) {
     const why = "Not measured: at this step the two sides were not fed the same tokens, or have no logits to compare.";
     $("token").replaceChildren(make("h2", {}, `step ${step}`), hint(why));
@@ -58,12 +72,15 @@ function unpack(text) {
 const layers = data.layers.map((one, index) => ({ ...one, index, limit: Number(one.limit), peak: Number(one.peak) }));
 const steps = data.steps.map(([first, last]) => (first === last ? `${first}` : `${first}-${last}`));
 const errors = Object.fromEntries(Object.entries(data.errors).map(([kind, text]) => [kind, unpack(text)]));
-const view = { shown: layers, layer: layers[0], step: 0, width: 0, height: clamp(steps.length * 14, 42, 192) };
+// `chosen` is the cell that the reader last picked, which a search may hide for a while.
+const view = { shown: layers, layer: layers[0], step: 0, chosen: null, width: 0, height: clamp(steps.length * 14, 42, 192) };
 
 function error(kind, layer, step) {
   return kind === "excess" ? error("own", layer, step) / layer.limit : errors[kind][layer.index * steps.length + step];
 }
 const worstStep = (kind, layer) => worstOf([...steps.keys()], (step) => error(kind, layer, step));
+const worstError = (kind, layer) => (kind === "excess" ? layer.own / layer.limit : layer[kind]);
+const largest = () => worstOf(view.shown, (layer) => worstError(view.measure, layer));
 const left = (place) => LEFT + (place * view.width) / view.shown.length;
 
 // Where layers or steps outnumber pixels, a pixel stands for several and shows the worst, so that no fault vanishes.
@@ -122,7 +139,7 @@ function drawFrame() {
       free = x + 30;
     }
     block = number ?? block;
-    if (layer.flagged) parts.push(path("flag", `M${left(place + 0.5) - 5} 3h10l-5 9z`));
+    if (layer.flagged) parts.push(path("flag", `M${left(place + 0.5) - 8} 6h16l-8 14z`));
   });
   if (block !== undefined) parts.push(label(LEFT - 4, bottom + 13, "block"));
   const y = TOP + ((view.step + 0.5) * view.height) / steps.length;
@@ -190,7 +207,32 @@ function cellText(layer, step) {
   return `step ${steps[step]}: ${values.join(", ")}`;
 }
 
+function showCell({ layer, step }) {
+  $("cell").textContent = layer ? `${layer.name}, ${cellText(layer, step)}` : "";
+}
+
+// Names the marked layer and the largest error among the layers that are shown.
+function showLeads() {
+  const link = (layer) => {
+    const button = make("button", {}, layer.name);
+    button.onclick = () => choose(layer);
+    return button;
+  };
+  const parts = [], top = view.shown.length ? largest() : null, mark = firstMarked();
+  if (top && !Number.isNaN(worstError(view.measure, top))) {
+    const size = worstError(view.measure, top), scope = view.shown.length < layers.length ? " of those shown" : "";
+    const place = size ? [" in ", link(top), ` at step ${steps[worstStep(view.measure, top)]}`] : [];
+    parts.push(make("span", { id: "largest" }, `Largest ${MEASURES[view.measure]}${scope}: ${figure(size)}`, ...place, ". "));
+  }
+  if (mark && mark !== top) parts.push("\u25bc marks ", link(mark), ".");
+  $("leads").replaceChildren(...parts);
+}
+
 function showLayer() {
+  if (!view.layer) {
+    $("layer").replaceChildren(hint("No layer matches the search."));
+    return;
+  }
   const { layer } = view, { profile } = layer, parts = [make("h2", {}, layer.name)];
   if (steps.length) parts.push(make("p", { id: "picked-error" }, `Error at ${cellText(layer, view.step)}`));
   const facts = [
@@ -211,20 +253,57 @@ function showLayer() {
   $("layer").replaceChildren(...parts);
 }
 
-function pick(layer, step = worstStep(view.measure, layer)) {
+function pick(layer, step = layer ? worstStep(view.measure, layer) : 0) {
   Object.assign(view, { layer, step });
   drawFrame();
   drawCharts();
   showLayer();
+  showCell(view);
+}
+
+function choose(layer, step) {
+  pick(layer, step);
+  view.chosen = { layer, step: view.step };
+}
+
+function firstMarked() {
+  return view.shown.includes(layers[data.focus]) ? layers[data.focus] : view.shown.find((layer) => layer.flagged);
+}
+
+// Text is found anywhere in a name. With a star it is a tap pattern, of a whole name or else of its end.
+function search(text) {
+  const wanted = text.trim().toLowerCase();
+  if (!wanted.includes("*")) return layers.filter((layer) => layer.name.toLowerCase().includes(wanted));
+  const translated = (part) => (part === "*" ? "[^.]*" : part[0] === "*" ? ".*" : part.replace(/\W/g, "\\$&"));
+  const body = wanted.split(/(\*+)/).map(translated).join("");
+  const unlessInput = wanted.endsWith(":input") ? "" : "(?!.*:input$)";
+  // The last form finds something while a pattern is still being typed.
+  for (const form of [`^${unlessInput}${body}$`, `^${unlessInput}.*[./]${body}$`, body]) {
+    const pattern = new RegExp(form, "is"), found = layers.filter((layer) => pattern.test(layer.name));
+    if (found.length) return found;
+  }
+  return [];
 }
 
 function draw() {
   view.measure = $("measure").value;
   view.width = Math.max($("map").clientWidth - LEFT - 6, 10);
-  view.shown = layers.filter((layer) => layer.name.includes($("filter").value.trim()));
-  $("cell").textContent = `${view.shown.length} of ${layers.length} layers. Click a cell, or use the arrow keys.`;
+  view.shown = search($("filter").value);
+  $("count").textContent = `${view.shown.length} of ${layers.length} layers. Click a cell, or use the arrow keys.`;
   drawHeat();
-  pick(view.layer, view.step);
+  showLeads();
+  if (view.shown.includes(view.chosen?.layer)) pick(view.chosen.layer, view.chosen.step);
+  else pick(view.shown.length ? (firstMarked() ?? largest()) : null);
+}
+
+// A layer can be narrower than a pixel, so its mark and its bar catch the clicks around them.
+function markUnder(event) {
+  const box = $("heat").getBoundingClientRect(), isInMap = event.currentTarget === $("map");
+  const distance = (layer) => Math.abs(box.left - LEFT + left(view.shown.indexOf(layer) + 0.5) - event.clientX);
+  const marks = view.shown.filter((layer) => layer.flagged);
+  if (!marks.length || (isInMap && event.clientY >= box.top)) return null;
+  const layer = worstOf(marks, (one) => -distance(one));
+  return distance(layer) <= (isInMap ? MARK_REACH : BAR_REACH) ? { layer, step: worstStep(view.measure, layer) } : null;
 }
 
 function cellUnder(event) {
@@ -239,23 +318,21 @@ function startLayers() {
   for (const layer of layers) {
     for (const kind of ["own", "accumulated"]) layer[kind] = errors[kind] ? error(kind, layer, worstStep(kind, layer)) : NaN;
   }
-  view.measure = $("measure").value;
-  view.layer = layers[data.focus] ?? worstOf(layers, (layer) => layer[view.measure]);
-  view.step = worstStep(view.measure, view.layer);
   for (const target of [$("map"), $("depth"), $("headroom")]) {
     target.onpointermove = target.onclick = (event) => {
       if (!view.shown.length) return;
-      const { layer, step } = cellUnder(event);
-      $("cell").textContent = `${layer.name}, ${cellText(layer, step)}`;
-      if (event.type === "click") pick(layer, step);
+      const cell = markUnder(event) ?? cellUnder(event);
+      if (event.type === "click") choose(cell.layer, cell.step);
+      else showCell(cell);
     };
+    target.onpointerleave = () => showCell(view);
   }
   $("map").onkeydown = (event) => {
     const move = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key];
     if (!move || !view.shown.length) return;
     event.preventDefault();
     const place = clamp(view.shown.indexOf(view.layer) + move[0], 0, view.shown.length - 1);
-    pick(view.shown[place], clamp(view.step + move[1], 0, steps.length - 1));
+    choose(view.shown[place], clamp(view.step + move[1], 0, steps.length - 1));
   };
   $("measure").onchange = $("filter").oninput = window.onresize = draw;
   matchMedia("(prefers-color-scheme: dark)").onchange = draw;
