@@ -2,6 +2,7 @@
 
 from ovdebug.cli import options
 from ovdebug.errors import OvdebugError
+from ovdebug.files import file_stem
 from ovdebug.report.console import progress
 
 
@@ -37,8 +38,14 @@ def debug(
     media = {"images": images, "audio": audio, "generation": options.parse_generation(generation, None)}
     opening = {"prompt": prompt, "chat_template": chat_template, **media}
     settings = options.parse_properties(properties) | {"portable": portable, "emulate": emulate}
+    flags = {"--image": images, "--audio": audio, "--generation": generation}
+    given = [flag for flag, value in flags.items() if value]
+    if given and _is_hub_text_model(model):
+        _refuse_media(model, given)
     with progress() as doing:
         export = find_export(model, weights, doing)
+        if len(export.irs) == 1:
+            _refuse_media(model, given)
         if len(export.irs) > 1:
             against = Reference(reference or export, rtol, atol, opening)
         else:
@@ -46,3 +53,30 @@ def debug(
         doing(f"Compiling for {device}")
         timeline = Timeline(export, device, settings, opening)
     converse(Commands(timeline, against, max_new_tokens))
+
+
+def _is_hub_text_model(model: str) -> bool:
+    """Whether a Hugging Face id is known to read text alone, without the minutes that its export takes."""
+    from ovdebug.models import hub
+    from ovdebug.models.exports import model_irs, read_json
+
+    if not hub.is_hub_id(model):
+        return False
+    if exported := next(hub.cache_folder().glob(f"{file_stem(model)}-*"), None):
+        return len(model_irs(exported)) == 1
+    path = hub.source_file(model, "config.json")
+    config = read_json(path) if path else {}
+    # Some vision-language models call themselves causal, and tell their other half by a key.
+    has_other_half = any(word in key for key in config for word in ("vision", "visual", "img", "audio"))
+    classes = config.get("architectures") or ()
+    return not has_other_half and any(str(name).endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
+
+
+def _refuse_media(model: str, flags: list[str]) -> None:
+    if "--generation" in flags:
+        raise OvdebugError(
+            f"{model} is a model for text alone, which the debugger runs greedily. Leave --generation out, or use "
+            "`ovdebug diagnose` to try those settings."
+        )
+    if flags:
+        raise OvdebugError(f"{model} is a model for text alone. Leave {flags[0]} out, and give a prompt with -p.")

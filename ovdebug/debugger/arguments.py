@@ -1,4 +1,4 @@
-"""Reading what follows a command. Nothing is evaluated, and a backslash in a file name stays one."""
+"""Reading what follows a command. Nothing is evaluated here, and a backslash in a file name stays one."""
 
 import os
 import re
@@ -12,6 +12,10 @@ from ovdebug.tensors.view import View, describe
 
 _TARGET = re.compile(r"""("[^"]*"|'[^']*'|[^\s\[]+)\s*(?:\[([^\]]*)\])?(?:\s+([^\[].*))?""")
 _NUMBER = r"\s*(-?[0-9]{1,18})?\s*"
+_INDEX_PART = re.compile(rf"{_NUMBER}(?:(:){_NUMBER}(?::{_NUMBER})?)?|\s*\.\.\.\s*")
+_ASSIGNMENT = re.compile(r"""("[^"]*"|'[^']*'|[^\s=]+)\s*=(?!=)\s*(.*)""")
+# As a pattern, 2*3 would mean block 23.
+_ARITHMETIC = re.compile(r"[0-9]+\*+[0-9]+")
 _ESCAPE = re.compile(r"""\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|[nrt\\"'])""")
 
 
@@ -28,6 +32,21 @@ def parse_target(text: str, usage: str) -> Target:
     if not (match := _TARGET.fullmatch(text)):
         raise OvdebugError(f"Usage: {usage}")
     return Target(unquoted(match[1]), match[2], match[3] and os.path.expanduser(unquoted(match[3])))  # noqa: PTH111
+
+
+def plain_target(text: str) -> Target | None:
+    """Return a word with at most an index of numbers, ranges and dots, or None for what only Python can read."""
+    match = _TARGET.fullmatch(text)
+    if not match or match[3] or _ARITHMETIC.fullmatch(match[1]):
+        return None
+    is_plain = match[2] is None or all(_INDEX_PART.fullmatch(part) and part.strip() for part in match[2].split(","))
+    return Target(unquoted(match[1]), match[2], None) if is_plain else None
+
+
+def split_assignment(text: str) -> tuple[str, str] | None:
+    """Return both sides of `NAME = EXPRESSION`."""
+    match = _ASSIGNMENT.fullmatch(text)
+    return (unquoted(match[1]), match[2]) if match else None
 
 
 def sliced(view: View, index: str | None) -> View:
@@ -70,7 +89,7 @@ def unquoted(text: str) -> str:
 def _index_part(text: str) -> Any:
     if text.strip() == "...":
         return ...
-    match = re.fullmatch(f"{_NUMBER}(?:(:){_NUMBER}(?::{_NUMBER})?)?", text)
+    match = _INDEX_PART.fullmatch(text)
     if not match or not text.strip():
         raise OvdebugError(f"{text.strip()!r} is not an index. Use numbers, ranges and dots: [0, -1, :8] or [..., 3].")
     start, stop, stride = (part and int(part) for part in (match[1], match[3], match[4]))

@@ -35,7 +35,7 @@ def parse_breakpoint(text: str, timeline: Timeline, reference: Reference) -> Bre
         case ["text", quoted] if wanted := parse_text(quoted):
             return Breakpoint(text, lambda step: "completed" if _completes(wanted, step, timeline) else None)
         case ["nan" | "inf"]:
-            return Breakpoint("NaN or Inf", lambda _: timeline.non_finite)
+            return Breakpoint("NaN or Inf", lambda _: _non_finite(timeline))
         case ["margin", number] if (limit := _number(number)) > 0:
             # A margin of NaN is not known to be wide enough.
             return Breakpoint(text, lambda step: None if step.margin >= limit else f"the margin is {step.margin:.3g}")
@@ -72,12 +72,20 @@ def _completes(wanted: str, step: Step, timeline: Timeline) -> bool:
     return bool(step.text) and wanted in reply[-(len(step.text) + len(wanted) - 1) :]
 
 
+def _non_finite(timeline: Timeline) -> str | None:
+    if timeline.non_finite is None:
+        return None
+    timeline.current = timeline.non_finite.event.name
+    return str(timeline.non_finite)
+
+
 def _mismatch(names: list[str] | None, timeline: Timeline, reference: Reference) -> str | None:
     results = reference.compare(timeline.stepper.run, timeline.fed, timeline.tensors(names or timeline.names))
     if not (wrong := [name for name, result in results.items() if not result.comparison]):
         if lacking := [name for name in names or () if name not in results]:
             raise OvdebugError(f"{reference.name} has no {listing(lacking, 3)}. Name only what it has.")
         return None
+    timeline.current = wrong[0]
     count = f"{len(wrong)} of {counted(len(results), 'tensor')}"
     return f"{count} differ, first {wrong[0]}: {results[wrong[0]].comparison.summary}"
 
@@ -85,5 +93,7 @@ def _mismatch(names: list[str] | None, timeline: Timeline, reference: Reference)
 def _divergence(step: Step, timeline: Timeline, reference: Reference) -> str | None:
     expected = reference.compare(timeline.stepper.run, timeline.fed, timeline.tensors(["logits"]))["logits"].expected
     ours, theirs = best_token(step.logits), best_token(expected.array().reshape(-1))
-    label = step.vocabulary.label
-    return None if ours == theirs else f"the model prefers {label(ours)}, the reference {label(theirs)}"
+    if ours == theirs:
+        return None
+    timeline.current, label = "logits", step.vocabulary.label
+    return f"the model prefers {label(ours)}, the reference {label(theirs)}"

@@ -4,8 +4,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from ovdebug.checks.comparison import Comparison
 from ovdebug.checks.judge import Judge, is_logits, last_token_alike
+from ovdebug.debugger.timeline import KEPT_BYTES, KV_NAME, cache_part
 from ovdebug.errors import OvdebugError
 from ovdebug.formats import registry
 from ovdebug.formats.stored import Stored, Wanted
@@ -16,9 +19,9 @@ from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.references import open_reference
 from ovdebug.runners.stepper import Stepper
 from ovdebug.tensors.view import View
-from ovdebug.text import listing
+from ovdebug.text import counted, listing
 from ovdebug.traces.event import Event, Run
-from ovdebug.traces.patterns import EVERY_LAYER
+from ovdebug.traces.patterns import EVERY_LAYER, KV_PREFIX
 from ovdebug.traces.recorder import versions
 from ovdebug.traces.runs import judge_of
 from ovdebug.traces.trace import Trace
@@ -53,7 +56,12 @@ class Reference:
             )
         self._trace = self._reference if isinstance(self._reference, Trace) else None
         self._stepper: Stepper | SourceStepper | None = None
-        self._events: dict[str, Event] = {}
+        # What the reference was last fed, and its tensors at that step. Those that did not fit are None.
+        self._fed: Fed = []
+        self._kept: dict[str, View | None] = {}
+        self._bytes = 0
+        # The keys and values that each step of a source added, by name and step.
+        self._appended: dict[tuple[str, int], np.ndarray] = {}
         self._wanted: tuple[int, Collection[str]] = 0, ()
         self._warned = self._whole = False
         if isinstance(self._reference, Trace):
@@ -64,10 +72,18 @@ class Reference:
             is_source = isinstance(self._reference, references.Source)
             self.name, self.kind = self._reference.name, "transformers in f32" if is_source else "CPU at full precision"
 
+    def reopen(self, opening: Mapping[str, Any]) -> None:
+        """Start afresh next time, because the prompt has changed."""
+        self._opening, self._whole = self._opening and opening, False
+
+    def tensors(self, fed: Fed, actual: Mapping[str, View]) -> dict[str, View]:
+        """Return the reference's partners of those tensors of the last step that it has."""
+        stored = self._stored(fed, actual)
+        return {name: _for_last_token(name, actual[name], one).view for name, one in stored.items()}
+
     def compare(self, run: Run, fed: Fed, actual: Mapping[str, View]) -> dict[str, Compared]:
         """Compare those tensors of the last step that the reference has too, which must be at least one."""
-        stored = self._recorded(self._trace, fed, actual) if self._trace else self._computed(fed, actual)
-        if not stored:
+        if not (stored := self._stored(fed, actual)):
             raise OvdebugError(
                 f"Nothing was compared: {self.name} has no {listing(list(actual), 3)} at step {len(fed) - 1}. "
                 "Choose another tensor, or give a file."
@@ -81,28 +97,57 @@ class Reference:
     def compare_file(self, path: str, name: str, actual: View) -> Compared:
         """Compare a tensor with a file instead."""
         stored = registry.shaped_like(registry.read(path, Wanted(like=actual)), actual)
-        return _compared(Judge(False, self._rtol, self._atol), name, actual, stored)
+        return self.compare_values(name, actual, stored)
+
+    def compare_values(self, name: str, actual: View, given: Stored) -> Compared:
+        """Compare a tensor with given values, one by one."""
+        return _compared(Judge(False, self._rtol, self._atol), name, actual, given)
+
+    def _stored(self, fed: Fed, actual: Mapping[str, View]) -> dict[str, Stored]:
+        return self._recorded(self._trace, fed, actual) if self._trace else self._computed(fed, actual)
 
     def _computed(self, fed: Fed, actual: Mapping[str, View]) -> dict[str, Stored]:
         if self._stepper is None:
             assert not isinstance(self._reference, Trace)
+            # An export's cache can be read whole at any time. That of a source shows only in events.
+            states = [f"{KV_PREFIX}**"] if isinstance(self._reference, references.Source) else []
             with progress() as doing:
-                doing(f"Loading the reference, {self.name}")
-                self._stepper = open_reference(self._reference, EVERY_LAYER, self._keep)
+                doing(f"Loading the reference, {self.name} ({self.kind}), once")
+                self._stepper = open_reference(self._reference, [*EVERY_LAYER, *states], self._keep)
+        if self._whole and fed[:-1] == self._fed and self._stepper.tokens[-1:] == fed[-1]:
+            # One step more, as under a breakpoint, is too quick to speak of.
+            self._follow(self._stepper, fed, actual)
+        elif not (self._whole and fed == self._fed) or any(self._kept.get(name, True) is None for name in actual):
+            with progress() as doing:
+                doing(f"Running the reference on {counted(len(fed[0]), 'prompt token')}, up to step {len(fed) - 1}")
+                self._follow(self._stepper, fed, actual)
+        views = {name: view for name in actual if (view := self._kept.get(name))}
+        views |= {name: view for name in actual if KV_NAME.fullmatch(name) and (view := self._cache(name, len(fed)))}
+        return {name: registry.shaped_like(Stored(view), actual[name]) for name, view in views.items()}
+
+    def _follow(self, stepper: Stepper | SourceStepper, fed: Fed, wanted: Collection[str]) -> None:
         # Ctrl-C can stop the stepper anywhere, so after one it starts afresh.
         if not self._whole:
-            self._stepper.start(**self._opening or {"prompt": fed[0]})
-        if self._stepper.prompt_ids != fed[0] and self._opening:
+            stepper.start(**self._opening or {"prompt": fed[0]})
+        if stepper.prompt_ids != fed[0] and self._opening:
             raise OvdebugError(f"Nothing was compared: {self.name} makes another prompt of this input. Use `diagnose`.")
-        self._whole, self._wanted, self._events = False, (len(fed) - 1, actual), {}
-        for _ in follow(self._stepper, fed[0], [*(ids[0] for ids in fed[1:]), None]):
+        self._whole, self._wanted, self._kept, self._bytes = False, (len(fed) - 1, wanted), {}, 0
+        for _ in follow(stepper, fed[0], [*(ids[0] for ids in fed[1:]), None]):
             pass
-        self._whole = True
-        return {name: registry.shaped_like(Stored(event.view), actual[name]) for name, event in self._events.items()}
+        self._whole, self._fed = True, list(fed)
+
+    def _cache(self, name: str, steps: int) -> View | None:
+        if not isinstance(self._stepper, Stepper):
+            return _joined([self._appended.get((name, step)) for step in range(steps)])
+        block, part = cache_part(name)
+        return View.of_array(getattr(self._stepper.kv(block), part))
 
     def _keep(self, event: Event) -> None:
-        if event.step == self._wanted[0] and event.name in self._wanted[1]:
-            self._events[event.name] = event
+        if KV_NAME.fullmatch(event.name):
+            self._appended[event.name, event.step] = event.array
+        elif event.step == self._wanted[0]:
+            self._bytes += event.array.nbytes
+            self._kept[event.name] = event.view if self._bytes <= KEPT_BYTES or event.name in self._wanted[1] else None
 
     def _recorded(self, trace: Trace, fed: Fed, actual: Mapping[str, View]) -> dict[str, Stored]:
         for step, ids in enumerate(fed):
@@ -116,13 +161,29 @@ class Reference:
             if not known and step in trace.steps and not self._warned:
                 self._warned = True
                 say(f"note: {self.name} does not say which tokens it was fed. They may not be this run's.")
-        entries = {name: trace.find(len(fed) - 1, name) for name in actual}
-        return {name: entry.open(actual[name]) for name, entry in entries.items() if entry}
+        found = {}
+        for name, view in actual.items():
+            if KV_NAME.fullmatch(name):
+                entries = [trace.find(step, name) for step in range(len(fed))]
+                if cache := _joined([entry.open(None).view.array() if entry else None for entry in entries]):
+                    found[name] = Stored(cache)
+            elif entry := trace.find(len(fed) - 1, name):
+                found[name] = entry.open(view)
+        return found
+
+
+def _joined(appended: Sequence[np.ndarray | None]) -> View | None:
+    """Return a cache from what each step added to it, unless a step is missing or has another layout."""
+    parts = [part for part in appended if part is not None and part.ndim == 4]
+    return View.of_array(np.concatenate(parts, axis=2)) if len(parts) == len(appended) else None
+
+
+def _for_last_token(name: str, actual: View, stored: Stored) -> Stored:
+    return replace(stored, view=last_token_alike(actual, stored.view)[1]) if is_logits(name) else stored
 
 
 def _compared(judge: Judge, name: str, actual: View, stored: Stored) -> Compared:
-    if is_logits(name):
-        stored = replace(stored, view=last_token_alike(actual, stored.view)[1])
+    stored = _for_last_token(name, actual, stored)
     return Compared(stored.view, judge(name, actual, stored))
 
 

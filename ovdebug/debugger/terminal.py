@@ -1,6 +1,7 @@
 """Where commands come from: a terminal with history and completion, or a pipe."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 
@@ -55,7 +56,11 @@ class _Names(Completer):
 
     def get_completions(self, document: Document, complete_event: CompleteEvent) -> Iterator[Completion]:
         *words, typed = document.text_before_cursor.lstrip().split(" ")
-        options = self._options([ALIASES.get(word, word) for word in words if word])
+        words = [ALIASES.get(word, word) for word in words if word]
+        if words[:1] == ["print"]:
+            # In an expression, the name begins after the last operator or bracket.
+            words, typed = ["print"], re.split(r"[^\w.:]", typed)[-1].removeprefix("ref.")
+        options = self._options(words)
         # A part from the middle, such as `3.mlp`, finds the names that hold it.
         found = [one for one in options if one.startswith(typed)] or [one for one in options if typed in one]
         return (Completion(one, -len(typed), display=visible(one)) for one in found)
@@ -67,7 +72,7 @@ class _Names(Completer):
             case ["break"]:
                 return list(KINDS)
             case ["print" | "compare" | "assign" | "save" | "layers"] | ["break", "mismatch"]:
-                return self._commands.timeline.names
+                return [*self._commands.timeline.names, *self._commands.timeline.cache_names]
         return []
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.errors import OvdebugError
+from ovdebug.graph.states import find_states
 from ovdebug.models.exports import Export
 from ovdebug.runners.step import Step
 from ovdebug.runners.stepper import Stepper
@@ -16,7 +17,7 @@ from ovdebug.tensors.convert import conform
 from ovdebug.tensors.view import View
 from ovdebug.traces.event import Event
 from ovdebug.traces.hooks import NonFiniteError, StopOnNan
-from ovdebug.traces.patterns import EVERY_LAYER, matches, select
+from ovdebug.traces.patterns import EVERY_LAYER, KV_PARTS, KV_PREFIX, kv_name, matches, select
 
 # All layers of a long prompt would fill the memory. What does not fit is computed again when it is asked for.
 KEPT_BYTES = 256 << 20
@@ -30,15 +31,24 @@ class Timeline:
     def __init__(self, export: Export, device: str, settings: dict[str, Any], opening: dict[str, Any]) -> None:
         self.stepper = Stepper(export, device, taps=EVERY_LAYER, hooks=self._see, **settings)
         self.stepper.start(**opening)
+        self.opening = opening
         self.names = [*_INPUTS, *self.stepper.layers, "logits"]
+        blocks = sorted({cache_part(state.name)[0] for state in find_states(self.stepper.graph) if not state.whole})
+        self.cache_names = [kv_name(block, part) for block in blocks for part in KV_PARTS]
         self.fed: list[list[int]] = []
+        self._positions: list[range] = []
+        # The tensor that was last looked at, or that a breakpoint named.
+        self.current = "logits"
         # Where the latest pass first had a NaN or an Inf.
-        self.non_finite: str | None = None
-        self._assigned: dict[int, dict[str, np.ndarray]] = {}
+        self.non_finite: NonFiniteError | None = None
+        self.assignments: dict[int, dict[str, np.ndarray]] = {}
         self._kept: dict[str, View] = {}
+        # What the latest pass computed where something was assigned.
+        self._replaced: dict[str, np.ndarray] = {}
         self._wanted: Collection[str] = ()
         self._seen: list[str] = []
         self._ids: list[int] = []
+        self._appended = range(0)
         self._bytes = 0
         self._nan_check = StopOnNan()
         self._interrupted = self._may_abandon = False
@@ -50,18 +60,27 @@ class Timeline:
         return self.stepper.steps[-1]
 
     @property
+    def positions(self) -> range:
+        """The positions that the last step read. With pictures, they can outnumber its ids."""
+        return self._positions[self.last.index]
+
+    @property
     def assigned(self) -> Collection[str]:
         """The tensors of the last step that hold assigned values."""
-        return self._assigned.get(self.last.index, {}).keys()
+        return self.assignments.get(self.last.index, {}).keys()
 
-    def resolve(self, pattern: str) -> list[str]:
-        """Return the tensors that a name, a pattern or the end of a name stands for."""
+    def find(self, pattern: str) -> list[str]:
+        """Return the tensors that a name, a pattern or the end of a name stands for, which may be none."""
         if pattern in self.names or KV_NAME.fullmatch(pattern):
             return [pattern]
-        for attempt in (pattern, f"**.{pattern}"):
-            if found := [name for name in self.names if matches(name, [attempt])]:
-                return found
-        return select(pattern, self.names, optional=())
+        if pattern.startswith(KV_PREFIX):
+            return [name for name in self.cache_names if matches(name, [pattern])]
+        whole = [name for name in self.names if matches(name, [pattern])]
+        return whole or [name for name in self.names if matches(name, [f"**.{pattern}"])]
+
+    def resolve(self, pattern: str) -> list[str]:
+        """As `find`, but a pattern that stands for nothing is an error."""
+        return self.find(pattern) or select(pattern, [*self.names, *self.cache_names], optional=())
 
     def advance(self, force: int | str | None = None) -> Step:
         """Run the next step. Ctrl-C abandons it."""
@@ -72,7 +91,17 @@ class Timeline:
         """Undo steps, with what was assigned in them."""
         with self._holding_interrupts():
             self._rewind(count)
-            self._assigned = {step: values for step, values in self._assigned.items() if step < len(self.fed)}
+            self.assignments = {step: values for step, values in self.assignments.items() if step < len(self.fed)}
+
+    def restart(self, prompt: str | None = None) -> None:
+        """Undo all steps, and go on with another prompt if one is given."""
+        if prompt is None:
+            self.back(len(self.fed))
+            return
+        opening: dict[str, Any] = self.opening | {"prompt": prompt}
+        with self._holding_interrupts():
+            self.stepper.start(**opening)
+            self.opening, self.fed, self._positions, self.assignments, self._kept = opening, [], [], {}, {}
 
     def tensors(self, names: Collection[str]) -> dict[str, View]:
         """Return tensors of the last step. A layer that gave no values is left out."""
@@ -86,49 +115,63 @@ class Timeline:
         found = {name: self._kept.get(name) or self._cached(name) for name in names}
         return {name: view for name, view in found.items() if view is not None}
 
+    def computed(self, name: str) -> np.ndarray:
+        """Return a tensor as the last step computed it, before anything was assigned to it."""
+        view = self.tensors([name])[name]
+        return self._replaced.get(name, view.array())
+
     def assign(self, values: Mapping[str, View]) -> Step:
-        """Run the last step again with these values in place of its own."""
+        """Put values in place of the last step's own. It runs again, unless they are all of the cache that it left."""
         last, own = self.last, self.tensors(values)
         fitted = {name: np.array(conform(view, own[name].element, own[name].shape)) for name, view in values.items()}
         for token in fitted.get("input_ids", np.empty(0)).flat:
             self.stepper.token_id(token)
-        earlier = self._assigned.get(last.index, {})
+        earlier = self.assignments.get(last.index, {})
         with self._holding_interrupts():
+            if all(map(KV_NAME.fullmatch, fitted)):
+                self._assign_cache(fitted)
+                self.assignments[last.index] = earlier | fitted
+                return last
             self._rewind(1)
-            self._assigned[last.index] = earlier | fitted
+            self.assignments[last.index] = earlier | fitted
             try:
                 return self._run(last.token_id if last.forced else None)
             except OvdebugError:
-                self._assigned[last.index] = earlier
+                self.assignments[last.index] = earlier
                 self._run(last.token_id)
                 self.stepper.steps[-1] = last
                 raise
 
     def _rewind(self, count: int) -> None:
         self.stepper.rewind(count)
-        del self.fed[len(self.stepper.steps) :]
+        del self.fed[len(self.stepper.steps) :], self._positions[len(self.stepper.steps) :]
         self._kept = {}
 
     def _run(self, force: int | str | None, wanted: Collection[str] = ()) -> Step:
-        self._kept, self._seen, self._bytes, self._wanted, self.non_finite = {}, [], 0, {*wanted}, None
+        self._kept, self._replaced, self._seen, self._bytes = {}, {}, [], 0
+        self._wanted, self.non_finite = {*wanted}, None
         try:
             step = self.stepper.step(force)
         except BaseException:
             self._kept = {}
             raise
         self.fed.append(self._ids)
+        self._positions.append(self._appended)
         self.names = self._seen
+        assigned = self.assignments.get(step.index, {})
+        self._assign_cache({name: values for name, values in assigned.items() if KV_NAME.fullmatch(name)})
         return step
 
     def _see(self, event: Event) -> None:
         if self._interrupted and self._may_abandon:
             raise KeyboardInterrupt
-        if (values := self._assigned.get(event.step, {}).get(event.name)) is not None:
+        if (values := self.assignments.get(event.step, {}).get(event.name)) is not None:
+            self._replaced[event.name] = event.array
             event.assign(values)
-        if event.name == "input_ids":
-            self._ids = event.array[0].tolist()
-        elif event.name == "inputs_embeds":
-            self._ids = list(event.token_ids or ())
+        if event.name in ("input_ids", "inputs_embeds"):
+            self._ids = event.array[0].tolist() if event.name == "input_ids" else list(event.token_ids or ())
+            assert event.positions
+            self._appended = range(event.positions[0], event.positions[-1] + 1)
         self._seen.append(event.name)
         self._bytes += event.array.nbytes
         if self._bytes <= KEPT_BYTES or event.kind != "layer" or event.name in self._wanted:
@@ -137,11 +180,20 @@ class Timeline:
             try:
                 self._nan_check(event)
             except NonFiniteError as error:
-                self.non_finite = str(error)
+                self.non_finite = error.with_traceback(None)
 
     def _cached(self, name: str) -> View | None:
-        match = KV_NAME.fullmatch(name)
-        return View.of_array(getattr(self.stepper.kv(int(match[1])), match[2])) if match else None
+        if not KV_NAME.fullmatch(name):
+            return None
+        block, part = cache_part(name)
+        return View.of_array(getattr(self.stepper.kv(block), part))
+
+    def _assign_cache(self, values: Mapping[str, np.ndarray]) -> None:
+        for name, new in values.items():
+            block, part = cache_part(name)
+            own = getattr(self.stepper.kv(block), part).copy()
+            self.stepper.assign_kv(block, **{part: new})
+            self._replaced.setdefault(name, own)
 
     @contextmanager
     def _holding_interrupts(self, may_abandon: bool = False) -> Iterator[None]:
@@ -154,3 +206,9 @@ class Timeline:
             signal.signal(signal.SIGINT, handler)
         if self._interrupted:
             raise KeyboardInterrupt
+
+
+def cache_part(name: str) -> tuple[int, str]:
+    """Return the block and the part that a name such as kv.3.key stands for."""
+    _, block, part = name.split(".")
+    return int(block), part

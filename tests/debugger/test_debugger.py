@@ -5,72 +5,25 @@ import re
 import signal
 import subprocess
 import sys
-from functools import cache
 
 import numpy as np
 import pytest
 
 import ovdebug as od
-from ovdebug.debugger import timeline
+from ovdebug.debugger import references, timeline
 from ovdebug.debugger.commands import Commands
 from ovdebug.debugger.references import Reference
 from ovdebug.models.exports import find_export
 from ovdebug.runners.devices import FULL_PRECISION
 from tests.commands import assert_refused, ovdebug
-from tests.models import tiny
+from tests.debugger.oracle import PROMPT, forward, greedy, source
+from tests.models import SMOLLM, tiny
 
-PROMPT = "Why is the sky"
 EXACT = [f"--property={name}={value}" for name, value in FULL_PRECISION.items()]
-
-
-@cache
-def source():
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    folder = tiny("llama", "source")
-    return AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
-
-
-def forward(tokens):
-    """Run transformers on the prompt and these tokens, in one pass."""
-    return cached_forward(*tokens)
-
-
-@cache
-def cached_forward(*tokens):
-    import torch
-
-    model, tokenizer = source()
-    with torch.no_grad():
-        return model(torch.tensor([[*tokenizer.encode(PROMPT), *tokens]]), output_hidden_states=True, use_cache=True)
-
-
-def greedy(count, start=()):
-    tokens = list(start)
-    while len(tokens) < count:
-        tokens.append(int(forward(tokens).logits[0, -1].argmax()))
-    return tokens
 
 
 def reply_ids(output):
     return [int(one) for one in re.findall(r"(?:^| )(\d+)\[", re.findall(r"reply \(\d+\):(.*)", output)[-1])]
-
-
-@pytest.fixture
-def debugger(capsys):
-    def start(variant="fp32", reference=None, limit=8, **settings):
-        export = find_export(tiny("llama", variant))
-        line = timeline.Timeline(export, "CPU", FULL_PRECISION | settings, {"prompt": PROMPT, "chat_template": False})
-        commands = Commands(line, Reference(str(reference or tiny()), None, None), limit)
-
-        def run(*lines):
-            for one in lines:
-                commands.run(one)
-            return capsys.readouterr().out
-
-        return run, commands.stepper
-
-    return start
 
 
 def test_a_piped_script_goes_back_forces_a_token_and_goes_on_past_mistakes():
@@ -91,6 +44,89 @@ def test_a_piped_script_goes_back_forces_a_token_and_goes_on_past_mistakes():
 
 def test_a_reference_that_does_not_exist_is_refused_at_once(tmp_path):
     assert_refused(ovdebug("debug", tiny(), "-p", PROMPT, "--reference", tmp_path / "gone", input=""), "gone")
+
+
+@pytest.mark.parametrize("flags", [["--generation", "top_k=3"], ["--image", __file__]])
+def test_a_text_model_refuses_other_inputs_before_compiling(flags):
+    for model in (tiny(), SMOLLM):
+        result = ovdebug("debug", model, "-p", PROMPT, *flags, input="")
+        assert_refused(result, f"Leave {flags[0]} out")
+        assert "Compiling" not in result.stderr
+
+
+def test_the_reference_says_what_it_does_and_runs_once_for_a_step(capsys):
+    line = timeline.Timeline(find_export(tiny()), "CPU", FULL_PRECISION, {"prompt": PROMPT})
+    commands = Commands(line, Reference(str(tiny()), None, None), 8)
+
+    def said(*lines):
+        for line in lines:
+            commands.run(line)
+        return capsys.readouterr().err
+
+    assert re.fullmatch(
+        r"Loading the reference.*\nRunning the reference .* step 2 ...\n", said("s 3", "compare logits")
+    )
+    assert said("compare layers.1", "step", "compare logits") == ""
+    assert "up to step 1" in said("back 2", "compare logits")
+
+
+def test_where_tells_the_step_the_stop_and_what_was_changed(debugger):
+    run, stepper = debugger()
+    assert run("where").startswith("before step 0")
+
+    run("step", "force 100", "assign layers.1.mlp = 0", "break 3", "continue", "print layers.2")
+    lines = run("where").splitlines()
+
+    assert lines[0].startswith(f"at step 3: {stepper.tokens[3]}[")
+    assert [int(one) for one in re.findall(r" (\d+)\[", lines[1])] == [*source()[1].encode(PROMPT), *stepper.tokens]
+    assert lines[2:] == [
+        "stopped at step 3 by breakpoint 1 (step 3): reached",
+        "step 1 has assigned values in model.layers.1.mlp",
+        f"step 1 was forced to take {stepper.steps[1].label}",
+        "x is model.layers.2",
+    ]
+    assert not re.search("stopped|assigned|forced", run("back 3", "where"))
+
+
+@pytest.mark.parametrize("variant", ["source", "fp32"])
+def test_restart_undoes_all_changes_and_keeps_the_breakpoints(debugger, variant):
+    run, stepper = debugger(reference=tiny("llama", variant))
+    run("restart", "break 4", "force 100", "assign kv.0.value = 1", "step", "assign model.norm = 0", "compare logits")
+
+    assert "stopped at step 4" in run("restart", "continue")
+    assert stepper.tokens == greedy(5)
+
+    shown = run('restart "the sea\\n"', "continue", "compare logits", "compare kv.**")
+    assert stepper.prompt_ids == source()[1].encode("the sea\n")
+    assert (shown.count(": match"), "stopped at step 4" in shown) == (9, True)
+
+
+@pytest.mark.parametrize("kind", ["source", "fp32", "trace", "files"])
+def test_assigning_the_cache_mends_the_steps_that_follow(debugger, tmp_path, kind):
+    reference, assignments = tiny("llama", "source" if kind == "source" else "fp32"), ["assign kv.**"]
+    expected = forward(greedy(2)).past_key_values.layers
+    if kind == "trace":
+        with od.record(reference := tmp_path / "trace") as hook:
+            od.run_transformers(tiny("llama", "source"), PROMPT, 3, taps="kv.**", hooks=hook, chat_template=False)
+    if kind == "files":
+        for block, layer in enumerate(expected):
+            np.save(tmp_path / f"kv.{block}.key.npy", layer.keys)
+            np.save(tmp_path / f"kv.{block}.value.npy", layer.values)
+        assignments = [f"assign {path.stem} {path}" for path in tmp_path.glob("*.npy")]
+    run, stepper = debugger(reference=reference)
+    forced, right = [f"force {token}" for token in greedy(3)], forward(greedy(3)).logits[0, -1]
+    run(forced[0], "assign layers.0 = 1", *forced[1:], "step")
+    broken = stepper.steps[-1].logits
+
+    assert "kv.2.key, which was: MISMATCH" in run("back", *assignments)
+
+    np.testing.assert_allclose(stepper.kv(3).value, expected[3].values, atol=1e-4)
+    # Looking at a step that was left behind runs it again, which must not lose what was assigned after it.
+    assert "kv.1.key (assigned)" in run("step 2", "back 2", "print layers.1", "print kv.1.key", "step")
+    assert np.abs(broken - right.numpy()).max() > 0.5
+    np.testing.assert_allclose(stepper.steps[-1].logits, right, atol=1e-4)
+    run("back 2", forced[2], "step")
+    np.testing.assert_allclose(stepper.steps[-1].logits, broken, atol=1e-5)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no pseudo-terminals that pexpect can drive")
@@ -134,6 +170,10 @@ def test_a_terminal_completes_remembers_and_survives_ctrl_c(tmp_path):
         enter("print model.layers.2.mlp.gate\t", "_proj")
         child.send("\r")
         child.expect(r"step 1 model.layers.2.mlp.gate_proj: f32\[1,1,128\]")
+        enter("p abs(ref.layers.2.mlp.gate\t", "_proj")
+        child.send(").ndim + 1000\r")
+        child.expect("Loading the reference")
+        child.expect("1003")
         enter("half a line\x03", r"\x1b\[\?2004l")
         enter("continue\r", r"\n +6  \d+\[")
         child.send("\x03")
@@ -185,12 +225,13 @@ def test_any_tensor_can_be_saved_after_going_back(debugger, tmp_path, monkeypatc
     assert not any(step.forced for step in stepper.steps)
 
 
-@pytest.mark.parametrize("variant", ["source", "fp32"])
-def test_a_reference_model_follows_the_tokens_taken(debugger, variant):
+@pytest.mark.parametrize(("variant", "kept"), [("source", 1 << 20), ("fp32", 1 << 20), ("fp32", 0)])
+def test_a_reference_model_follows_the_tokens_taken(debugger, monkeypatch, variant, kept):
+    monkeypatch.setattr(references, "KEPT_BYTES", kept)
     run, _ = debugger(reference=tiny("llama", variant))
 
     for commands in (["step"], ["step"], ["force 100", "step"], ["back 3", "force 101", "step"], ["back 2"]):
-        shown = run(*commands, "compare model.layers.**", "compare logits")
+        shown = run(*commands, "compare logits", "compare model.layers.**")
         assert "logits: match" in shown
         assert "layers.3.mlp: match" in shown
         assert "MISMATCH" not in shown
@@ -289,8 +330,15 @@ def test_bad_commands_say_why_and_change_nothing(debugger, tmp_path):
         "print model.layers.9.mlp": "Closest: model.layers",
         "print logits[0, 5]": "does not fit",
         "print logits[::0]": "does not fit",
-        "print logits[__import__('os')]": "not an index",
-        "print logits[0": "Usage: print",
+        "save logits[__import__('os')] a.npy": "not an index",
+        "print": "Usage: print",
+        "restart ' '": "prompt is empty",
+        "where to": "takes nothing",
+        f"assign kv.1.key {short}": "shapes differ",
+        "assign kv.9.key": "no layer 9",
+        "assign kv.*.kye": "Closest: kv",
+        "assign logits = logits[0, 0, :3]": "same shape",
+        "assign input_ids = 0.5": "does not fit i64",
         "save logits": "Usage: save",
         f"save model.layers.* {short}": "holds one tensor",
         f"assign logits {short}": "shapes differ",
