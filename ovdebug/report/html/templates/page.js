@@ -222,9 +222,9 @@ function showLeads() {
   if (top && !Number.isNaN(worstError(view.measure, top))) {
     const size = worstError(view.measure, top), scope = view.shown.length < layers.length ? " of those shown" : "";
     const place = size ? [" in ", link(top), ` at step ${steps[worstStep(view.measure, top)]}`] : [];
-    parts.push(make("span", { id: "largest" }, `Largest ${MEASURES[view.measure]}${scope}: ${figure(size)}`, ...place, ". "));
+    parts.push(make("span", { id: "largest" }, `Largest ${MEASURES[view.measure]}${scope}: ${figure(size)}`, ...place, "."), " ");
   }
-  if (mark && mark !== top) parts.push("\u25bc marks ", link(mark), ".");
+  if (mark && mark !== top) parts.push(make("span", {}, "\u25bc marks ", link(mark), "."));
   $("leads").replaceChildren(...parts);
 }
 
