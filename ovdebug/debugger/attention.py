@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from ovdebug.checks.precision import PRECISION, cache_types, noise, quantises_activations, token_limit
+from ovdebug.checks.precision import PRECISION, cache_types, noise, quantises_activations, token_limit, unit
 from ovdebug.debugger.timeline import Timeline
 from ovdebug.errors import OvdebugError
 from ovdebug.report.tables import table
@@ -14,6 +14,8 @@ from ovdebug.text import counted, joined
 _PER_HEAD, _LISTED, _BAR = 3, 40, 40
 # A weight below this would be shown as 0.0%.
 _VISIBLE = 0.0005
+# Weights that were rounded to bf16 can fall this far short of one without a sink.
+_SUM_ROUNDING = unit("bf16")
 
 
 def attention_of(timeline: Timeline, block: int, queries: slice = slice(None)) -> Attention:
@@ -46,7 +48,8 @@ def attention_text(timeline: Timeline, block: int, head: int | None, position: i
     whose = f"block {block}" if head is None else f"block {block}, head {head}"
     lines = [f"step {timeline.last.index} {whose}: what {labels[position]} at position {position} attends to"]
     lines += [_all_heads(weights, labels)] if head is None else _one_head(weights[head], labels)
-    if (sunk := 1 - weights.sum(axis=-1)[slice(None) if head is None else head].mean()) > 0.001:
+    shown = weights if head is None else weights[head]
+    if (sunk := 1 - shown.sum(axis=-1).mean()) > _SUM_ROUNDING:
         lines.append(f"{sunk:.1%}{' on average' * (head is None)} goes to the sink, which is no token.")
     lines.append(f"Checked: the weights give {found.checked_at} within {found.error:.2g} (relative L2).")
     return "\n".join(lines)
