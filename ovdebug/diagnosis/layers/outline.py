@@ -4,7 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from ovdebug.checks.precision import SIGMAS
 from ovdebug.diagnosis.layers.readings import OwnError, Reading
 from ovdebug.diagnosis.layers.segments import Segment, find_segments
 from ovdebug.diagnosis.layers.suspects import judge
@@ -14,6 +13,10 @@ from ovdebug.runners.probe import Expected, ForwardPass, key
 
 # So many of the last early tokens stand for the window, which they adjoin and whose modules were judged.
 _ADJOINING = 32
+# Single tokens, such as the first, have ten times the usual error in a healthy model. The median of a run has not.
+_RUN = 9
+# In SmolLM2 with int8 and int4 weights, the worst run has under twice the error of the adjoining tokens.
+_FAR_MORE = 3
 
 
 class Meter:
@@ -48,16 +51,15 @@ class Meter:
 def off_in_outline(
     outline: Sequence[Reading], settings: Sequence[Mapping[str, str]], same_weights: bool, is_compressed: bool
 ) -> list[str]:
-    """Return the blocks with more error than their types explain, or with a token far beyond the last ones'.
+    """Return the blocks with more error than their types explain.
 
-    The rounding of a whole block's weights has no tight limit, so there the second test is the one that tells.
+    The rounding of several weights together has no tight limit, so there the tokens are held against each other.
     """
-    off = []
-    for verdict in judge(outline, settings, same_weights):
-        own = verdict.reading.own
-        stands_out = is_compressed and max(own) > SIGMAS * max(own[-_ADJOINING:])
-        off += [block(verdict.reading.name)] * (verdict.suspect or stands_out)
-    return [*filter(None, dict.fromkeys(off))]
+    if is_compressed:
+        off = [reading for reading in outline if reading.own and _stands_out(np.array(reading.own))]
+    else:
+        off = [verdict.reading for verdict in judge(outline, settings, same_weights) if verdict.suspect]
+    return [*filter(None, dict.fromkeys(block(reading.name) for reading in off))]
 
 
 def early_shares(spans: Mapping[str, set[str]], erring: set[str], shares: Mapping[str, float]) -> dict[str, float]:
@@ -79,3 +81,8 @@ def _spanned(point: Point, segments: Mapping[Point, Segment], outline: Collectio
         found |= sources
         pending += sources
     return {*map(key, found)}
+
+
+def _stands_out(own: np.ndarray) -> bool:
+    runs = np.lib.stride_tricks.sliding_window_view(own, min(_RUN, len(own)))
+    return not np.isfinite(own).all() or np.median(runs, axis=1).max() > _FAR_MORE * np.median(own[-_ADJOINING:])
