@@ -14,6 +14,10 @@ def close_pair(size):
     return expected * np.float32(1 + 2e-6), expected
 
 
+def python(*arguments):
+    return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
+
+
 def comparing(scratch):
     import torch
     from polygraphy.comparator import CompareFunc, IterationResult
@@ -47,18 +51,18 @@ def files(scratch):
             close_pair(4 << 20)[0].tofile(file)
     np.save(scratch / "small.npy", np.ones(5))
     idle = process("-c", "import ovdebug.cli, numpy, time; time.sleep(0.3)").private
-    for name, count in (("f32", 1 << 28), ("bf16", 1 << 29), ("u4", 1 << 31)):
-        cost = process("-m", "ovdebug", "show", scratch / "big.bin", "--dtype", name, "--shape", count)
-        report(
-            f"`show`, 1 GiB of {name} ({cost.seconds:.1f} s), extra MiB", cost.private - idle, "the limit", 64, "1", 1
-        )
+    shows = {
+        name: ("-m", "ovdebug", "show", scratch / "big.bin", "--dtype", name, "--shape", str(count))
+        for name, count in (("f32", 1 << 28), ("bf16", 1 << 29), ("u4", 1 << 31))
+    }
+    times = in_turns(5, **{name: python(*command) for name, command in shows.items()})
+    for name in ("bf16", "u4"):
+        report(f"`show`, 1 GiB of {name}, s", times[name], "1 GiB of f32", times["f32"], "2", 2)
+    for name, command in shows.items():
+        report(f"`show`, 1 GiB of {name}, extra MiB", process(*command).private - idle, "the limit", 64, "1", 1)
     od.save(scratch / "values.txt", close_pair(10**7)[0])
     times = in_turns(2, ours=lambda: od.load(scratch / "values.txt"), numpy=lambda: np.loadtxt(scratch / "values.txt"))
     report("reading 10 M values of text, s", times["ours"], "`np.loadtxt`", times["numpy"], "1", 1)
-
-    def python(*arguments):
-        return lambda: subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
-
     times = in_turns(
         15, ours=python("-m", "ovdebug", "show", scratch / "small.npy"), numpy=python("-c", "import numpy")
     )

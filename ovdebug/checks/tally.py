@@ -1,19 +1,17 @@
 """Adding up the differences between two tensors of one shape, a piece at a time."""
 
 import math
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
 from ovdebug.checks.tolerance import Tolerance
 from ovdebug.tensors.statistics import dot
+from ovdebug.tensors.threads import in_parts
 from ovdebug.tensors.view import CHUNK, View
 
 LISTED = 10
-_PARALLEL_FROM = 1 << 22
-_MAX_THREADS = 4
 
 
 @dataclass(slots=True)
@@ -125,13 +123,7 @@ class Tally:
 
 def tally(actual: View, expected: View, tolerance: Tolerance) -> Tally:
     """Compare two tensors of one shape. Large ones are split among a few threads."""
-    size = actual.size
-    threads = min(os.cpu_count() or 1, _MAX_THREADS) if size >= _PARALLEL_FROM else 1
-    if threads == 1:
-        return _tally_range(actual, expected, tolerance, 0, size)
-    bounds = [size * part // threads for part in range(threads + 1)]
-    with ThreadPoolExecutor(threads) as pool:
-        total, *rest = pool.map(lambda i: _tally_range(actual, expected, tolerance, *bounds[i : i + 2]), range(threads))
+    total, *rest = in_parts(actual.size, partial(_tally_range, actual, expected, tolerance))
     for part in rest:
         total.merge(part)
     return total

@@ -69,14 +69,14 @@ def _show_weight(export: "Export", name: str, reference: str | None, as_json: bo
     from ovdebug.graph.weight_check import compare_weights
     from ovdebug.graph.weights import find_vectors, find_weights
     from ovdebug.models.references import resolve_reference
-    from ovdebug.tensors.preview import preview
+    from ovdebug.tensors.preview import text_preview
     from ovdebug.text import nearest
 
     graph = Graph.read(export.xml)
     if (weight := (found := find_weights(graph) | find_vectors(graph)).get(name)) is None:
         raise OvdebugError(f"No layer {name!r} has a weight. Closest: {nearest(name, found)}.")
     values = weight.dequantise().T if weight.is_transposed else weight.dequantise()
-    shown, result, verdict = preview(values, name), None, None
+    shown, result, verdict = text_preview(values, name), None, None
     if reference is not None:
         originals = Originals(resolve_reference(reference))
         if (original := originals.of(weight)) is None:

@@ -243,10 +243,10 @@ def _run_once(
     document: dict[str, Any],
 ) -> bool:
     from ovdebug.runners.plain import infer
-    from ovdebug.tensors.preview import preview
+    from ovdebug.tensors.preview import text_preview
 
     outputs = infer(export, feed, device, taps=taps, hooks=hooks, **settings)
-    document["outputs"] = shown = {name: preview(values, name) for name, values in outputs.items()}
+    document["outputs"] = shown = {name: text_preview(values, name) for name, values in outputs.items()}
     for one in shown.values():
         show_text(one)
     return not any(one.statistics and one.statistics.nan for one in shown.values())

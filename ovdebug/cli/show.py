@@ -25,7 +25,7 @@ def show(
 ) -> None:
     """Preview a tensor file, a dump folder or a trace."""
     from ovdebug.formats.registry import holds_several, read_as
-    from ovdebug.tensors.preview import flat_preview, preview
+    from ovdebug.tensors.preview import flat_preview, text_preview
 
     if file.is_dir() or ((name is None or "*" in name or step is not None) and holds_several(file, dtype is not None)):
         options.refuse_file_options(dtype, shape, layout)
@@ -33,15 +33,15 @@ def show(
         return
     view = read_as(file, name, dtype, options.parse_shape(shape), options.parse_layout(layout)).view
     if as_json:
-        show_json(preview(view, name or file.name))
+        show_json(text_preview(view, name or file.name))
     else:
-        show_text((flat_preview if flat else preview)(view, name or file.name))
+        show_text((flat_preview if flat else text_preview)(view, name or file.name))
 
 
 def _show_folder(folder: Path, pattern: str | None, step: int | None, run: int, as_json: bool) -> None:
     from ovdebug.formats.stored import UndecodableError, UntypedError
     from ovdebug.report.traces import entry_text, trace_text
-    from ovdebug.tensors.preview import preview
+    from ovdebug.tensors.preview import text_preview
     from ovdebug.text import listing, visible
     from ovdebug.traces.patterns import select
     from ovdebug.traces.trace import Trace
@@ -56,7 +56,7 @@ def _show_folder(folder: Path, pattern: str | None, step: int | None, run: int, 
         tensors: dict[str, Any] = {}
         for name in names:
             try:
-                tensors[name] = entries[name].statistics or preview(entries[name].open(None).view, name)
+                tensors[name] = entries[name].statistics or text_preview(entries[name].open(None).view, name)
             except (UndecodableError, UntypedError) as error:
                 tensors[name] = {"unread": str(error)}
         show_json({"trace": trace, "step": step, "tensors": tensors})

@@ -21,7 +21,7 @@ from ovdebug.report.console import progress
 from ovdebug.report.printers import StepPrinter
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES
 from ovdebug.runners.generation import StepMaker
-from ovdebug.tensors.preview import preview
+from ovdebug.tensors.preview import text_preview
 from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.event import Hook
 from ovdebug.traces.patterns import EVERY_LAYER
@@ -79,7 +79,7 @@ class StagedRun:
             steps.finish(run)
             document.update(text=outcomes[0].text, tokens=outcomes[0].tokens, times=outcomes[0].times)
             printer.show(f"\n{outcomes[0].text}\n")
-        results = [preview(one.values, "result") for one in outcomes if one.values is not None]
+        results = [text_preview(one.values, "result") for one in outcomes if one.values is not None]
         document.update(results=results, run=run, **({} if tap_check is None else {"tap_check": tap_check}))
         for line in (*results, f"({run.producer} {run.device})", *([] if tap_check is None else [tap_check])):
             printer.show(line)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ovdebug.report.tables import table
-from ovdebug.tensors.preview import preview
+from ovdebug.tensors.preview import text_preview
 from ovdebug.tensors.view import describe
 from ovdebug.text import counted, listing, visible
 from ovdebug.traces.coverage import PARTIAL
@@ -42,7 +42,7 @@ def entry_text(step: int, entry: Entry, values: bool) -> str:
     name = f"step {step} {entry.name}"
     if entry.statistics:
         return f"{visible(name)}: {describe(entry.type, entry.shape or ())} {entry.statistics}"
-    shown = preview(entry.open(None).view, name)
+    shown = text_preview(entry.open(None).view, name)
     return str(shown) if values else shown.summary
 
 

@@ -4,7 +4,7 @@ import ast
 import inspect
 import linecache
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -48,14 +48,20 @@ class Preview(Displayed):
 def preview(x: Any, name: str | None = None) -> Preview:
     """Describe a tensor: one summary line, then its values nested by shape and cut on every axis."""
     view = as_view(x)
+    shown = text_preview(view, name)
+    return replace(shown, thumbnail=thumbnail(view.shape, view.flat)) if shown.statistics and view.size else shown
+
+
+def text_preview(x: Any, name: str | None = None) -> Preview:
+    """Return a preview without the picture for a notebook, which takes another pass over the values."""
+    view = as_view(x)
     statistics = None if view.element.kind == "string" else measure(view)
-    grid = thumbnail(view.shape, view.flat) if statistics and view.size else None
-    return Preview(name, view.element.name, view.shape, statistics, _nested_values(view), grid)
+    return Preview(name, view.element.name, view.shape, statistics, _nested_values(view))
 
 
 def print_tensor(name: str, x: Any) -> None:
     """Print a tensor's preview under a name."""
-    print(preview(x, name))
+    print(text_preview(x, name))
 
 
 def print_array(x: Any, name: str = "array") -> None:
@@ -75,7 +81,7 @@ def flat_preview(x: Any, name: str = "array", count: int = 5) -> str:
 
 def print_expr(x: Any) -> Any:
     """Print the source text of the argument with its preview, and return the argument."""
-    print(preview(x, _argument_source(inspect.stack(context=0)[1]) or "<source unknown>"))
+    print(text_preview(x, _argument_source(inspect.stack(context=0)[1]) or "<source unknown>"))
     return x
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ovdebug.tensors.view import View
+from ovdebug.tensors.counting import count_values, is_worth_counting
+from ovdebug.tensors.view import CHUNK, View
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,12 +45,33 @@ class Statistics:
 
 def measure(view: View) -> Statistics:
     """Summarise a numeric tensor."""
+    return _measure_by_counting(view) if is_worth_counting(view) else _measure_in_pieces(view)
+
+
+def _measure_by_counting(view: View) -> Statistics:
+    values, counts = count_values(view)
+    nan, inf = int(counts[np.isnan(values)].sum()), int(counts[np.isinf(values)].sum())
+    finite = np.isfinite(values)
+    values, counts = values[finite], counts[finite]
+    if not values.size:
+        return Statistics(view.size, nan, inf, None, None, None, None)
+    number = float if view.element.kind == "float" else int
+    count = int(counts.sum())
+    mean = math.fsum((values * counts).tolist()) / count
+    std = math.sqrt(float((np.square(values - mean) * counts).sum()) / count)
+    return Statistics(view.size, nan, inf, number(values.min()), number(values.max()), mean, std)
+
+
+def _measure_in_pieces(view: View) -> Statistics:
     nan = inf = count = 0
     low, high, mean, spread = math.inf, -math.inf, 0.0, 0.0
     is_float = view.element.kind == "float"
+    # One buffer serves every piece. The system would take new ones back each time, and clear their pages again.
+    buffer = np.empty(min(view.size, CHUNK))
     with np.errstate(all="ignore"):
         for chunk in view.chunks():
-            values = chunk.astype(np.float64 if is_float else view.element.wide, copy=False)
+            # NumPy finds the extremes of f16 slowly.
+            values = chunk.astype(np.float32 if chunk.dtype == np.float16 else view.element.wide, copy=False)
             least, most = values.min(), values.max()
             if is_float and not (np.isfinite(least) and np.isfinite(most)):
                 nan += int(np.isnan(values).sum())
@@ -62,7 +84,7 @@ def measure(view: View) -> Statistics:
             low, high = min(low, least), max(high, most)
             # Pieces are merged by their means and root sums of squares, which neither cancel nor overflow.
             scale = float(max(abs(least), abs(most))) or 1.0
-            scaled = values / scale
+            scaled = np.divide(values, scale, out=buffer[: values.size], dtype=np.float64)
             centre = float(scaled.mean())
             scaled -= centre
             share = values.size / (count + values.size)

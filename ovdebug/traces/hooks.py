@@ -9,7 +9,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.formats.folders import step_file
 from ovdebug.formats.registry import WRITERS, save
-from ovdebug.tensors.preview import preview
+from ovdebug.tensors.preview import text_preview
 from ovdebug.tensors.statistics import measure
 from ovdebug.text import nearest, visible
 from ovdebug.traces.event import Event
@@ -45,7 +45,7 @@ class PrintHook:
 
     def __call__(self, event: Event) -> None:
         if self._selection.wants(event):
-            shown = preview(event.view, f"step {event.step} {event.kind} {event.key}")
+            shown = text_preview(event.view, f"step {event.step} {event.kind} {event.key}")
             print(shown if self._values else shown.summary, file=self._file)
 
     def finish(self) -> None:

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import openvino as ov
 import pytest
@@ -73,3 +75,45 @@ def test_an_expression_is_printed_with_its_source(capsys):
     total = od.print_expr(größe[1:] * 2).sum()
     assert capsys.readouterr().out.startswith("größe[1:] * 2: i64[3] min=2")
     assert total == 12
+
+
+def assert_statistics_are_of(values, found):
+    finite = values[np.isfinite(values)]
+    assert (found.size, found.nan, found.inf) == (values.size, np.isnan(values).sum(), np.isinf(values).sum())
+    assert (found.min, found.max) == (finite.min(), finite.max())
+    assert found.mean == pytest.approx(math.fsum(finite) / finite.size, abs=1e-14 * np.abs(finite).max())
+    assert found.std == pytest.approx(finite.std(), rel=1e-12)
+
+
+@pytest.mark.parametrize("name", [name for name, element in ELEMENT_TYPES.items() if 0 < element.bits <= 16])
+@pytest.mark.parametrize("size", [1_001, 1_200_000, 1_200_011], ids=["small", "whole bytes", "padded"])
+def test_the_statistics_of_a_narrow_type_are_those_of_openvinos_decoding(name, size):
+    tensor = ov.Tensor(getattr(ov.Type, name), [size])
+    data = tensor.data.view(np.uint8)
+    # Uneven, so that a count that goes to the wrong code shows.
+    data[:] = np.random.default_rng(0).random(data.size) ** 2 * (2 if name == "boolean" else 256)
+    with np.errstate(invalid="ignore"):
+        values = ov.op.Constant(tensor).get_data(dtype=np.float32, copy=True).astype(np.float64)
+    found = od.preview(tensor).statistics
+    assert_statistics_are_of(values, found)
+    assert isinstance(found.min, float) == ("f" in name)
+
+
+@pytest.mark.parametrize("dtype", ["<f2", ">f2", ">i2", "i1"])
+@pytest.mark.parametrize("part", [np.s_[:, ::2], np.s_[::-1, 1:]], ids=["strided", "reversed"])
+def test_the_statistics_of_a_large_array_hold_in_any_layout(dtype, part):
+    array = np.random.default_rng(0).normal(3, 20, (700, 901)).astype(dtype)
+    for one in (array[part], array.T[part], array.reshape(-1)[::2]):
+        assert_statistics_are_of(one.astype(np.float64).reshape(-1), od.preview(one).statistics)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.int16])
+def test_no_value_is_lost_or_counted_twice_among_threads(dtype):
+    array = np.random.default_rng(0).integers(-100, 120, (1 << 23) + 3, dtype)
+    assert od.preview(array).statistics.mean == array.sum(dtype=np.int64) / array.size
+
+
+def test_a_large_narrow_tensor_of_one_value_is_told_as_such():
+    assert od.preview(np.full(1 << 20, np.nan, np.float16)).summary == "f16[1048576] !! 1048576 NaN"
+    assert od.preview(od.zeros([1 << 20], "u4")).summary.endswith("min=0 max=0 mean=0 std=0 !! all zeros")
+    assert od.preview(np.full(1_000_003, 0.1, np.float16)).statistics.std == 0
