@@ -1,6 +1,6 @@
 """Speed and memory, each as a ratio to a baseline that is measured in the same run.
 
-python -m benchmarks.speed [GROUP ...]    `growth`, `large` and `projected` take minutes, and run only when named.
+python -m benchmarks.speed [GROUP ...]    The groups that are not usual take minutes, and run only when named.
 """
 
 import sys
@@ -9,7 +9,7 @@ import warnings
 from pathlib import Path
 
 from benchmarks.diagnosing import diagnosing, large, projected
-from benchmarks.growth import growth
+from benchmarks.growth import diffing, growth
 from benchmarks.running import running
 from benchmarks.tensors import comparing, files
 
@@ -18,7 +18,7 @@ USUAL = (comparing, files, running, diagnosing)
 
 def main():
     warnings.simplefilter("ignore")
-    groups = {group.__name__: group for group in (*USUAL, growth, large, projected)}
+    groups = {group.__name__: group for group in (*USUAL, diffing, growth, large, projected)}
     if unknown := set(sys.argv[1:]) - set(groups):
         sys.exit(f"No group {unknown.pop()}. Choose from {', '.join(groups)}.")
     print("| Work | Ours | Baseline | Its figure | Ratio | At most | |\n|---|--:|---|--:|--:|--:|---|")

@@ -128,7 +128,7 @@ class Judge:
         origin, atol = f"default for {self.basis}: logits within {limit:.1%} of their spread", None
         if worst.size > limit and (a != e).any():
             atol = min(limit * worst.spread, _listed(actual, expected, None, origin).max_abs / 2)
-        result = _with_logits(_listed(actual, expected, atol, origin), actual, expected)
+        result = _with_choice(_listed(actual, expected, atol, origin), errors)
         return replace(
             result, reason=None if result else str(worst), token_error=_rms(np.array([x.distance for x in errors]))
         )
@@ -169,9 +169,12 @@ def _with_logits(result: Comparison, actual: View, expected: View) -> Comparison
     if result.shared_nans or not actual.shape:
         return result
     a, e = (view.array().reshape(-1, view.shape[-1]) for view in (actual, expected))
-    errors = [logit_error(*rows) for rows in zip(a, e, strict=True)]
+    return _with_choice(result, [logit_error(*rows) for rows in zip(a, e, strict=True)])
+
+
+def _with_choice(result: Comparison, errors: list[LogitError]) -> Comparison:
     return replace(result, kl=float(np.mean([one.kl for one in errors])), same_top1=errors[-1].same_top1)
 
 
 def _rms(values: np.ndarray) -> float:
-    return float(np.sqrt(np.mean(np.square(values))))
+    return math.sqrt(np.square(values).sum() / values.size)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ovdebug.checks.precision import SIGMAS, output_limit
+from ovdebug.tensors.statistics import dot
 from ovdebug.tokens.logits import best_token, kl_divergence, top_ids
 
 # How many of either side's best tokens count as likely.
@@ -77,7 +78,7 @@ def logit_error(actual: np.ndarray, expected: np.ndarray) -> LogitError:
         float(kl_divergence(a, e)),
         float(against_others[at]),
         int(ids[likely[at]]),
-        float((error - error.mean()) @ centred) / (spread**2 * e.size),
+        dot(error - error.mean(), centred) / (spread**2 * e.size),
         best_token(a) == best_token(e),
         spread,
         abs(float(e.mean())) / spread,

@@ -45,6 +45,13 @@ def _errors(actual: np.ndarray, expected: np.ndarray) -> np.ndarray:
 
 
 def _relative(gap: np.ndarray, expected: np.ndarray) -> np.ndarray:
-    difference = np.sqrt(np.vecdot(gap, gap))
-    errors = np.where(difference == 0, 0.0, difference / np.sqrt(np.vecdot(expected, expected)))
-    return np.where(np.isnan(errors), np.inf, errors)
+    difference = _norms(gap)
+    errors = difference / _norms(expected)
+    errors[np.isnan(errors)] = np.inf
+    errors[difference == 0] = 0
+    return errors
+
+
+def _norms(rows: np.ndarray) -> np.ndarray:
+    # BLAS would wake its threads for each wide row, at a loss.
+    return np.sqrt(np.einsum("ij,ij->i", rows, rows))

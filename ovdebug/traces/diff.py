@@ -1,8 +1,10 @@
 """Aligning two traces by step and name."""
 
 import filecmp
+import gc
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +17,7 @@ from ovdebug.formats.nodes import node_key
 from ovdebug.formats.registry import shaped_like
 from ovdebug.formats.stored import Stored, UndecodableError, UntypedError
 from ovdebug.tensors.statistics import Statistics, measure
+from ovdebug.tensors.view import View
 from ovdebug.text import listing
 from ovdebug.traces.coverage import Coverage, has_infinite_row, needs_partner, only_fed, unmatched, was_requested
 from ovdebug.traces.patterns import Patterns, as_patterns, matches
@@ -53,8 +56,9 @@ def diff(
     a, e = as_trace(actual, dtype), as_trace(expected, dtype)
     asked = _Asked(None if only is None else as_patterns(only), names or {}, rtol, atol)
     count = 1 if a.chosen or e.chosen else min(a.runs, e.runs)
-    later = [_diff_run(a.at(number), e.at(number), asked) for number in range(1, count)]
-    runs = [_diff_run(a, e, asked), *later]
+    with _without_automatic_collection():
+        later = [_diff_run(a.at(number), e.at(number), asked) for number in range(1, count)]
+        runs = [_diff_run(a, e, asked), *later]
     gaps = [f"In run {number}: " * (count > 1) + gap for number, run in enumerate(runs) for gap in run.gaps]
     for side, ours, theirs in (("actual", a, e), ("expected", e, a)):
         if ours.runs > count and not (a.chosen or e.chosen):
@@ -66,6 +70,18 @@ def diff(
         gaps += unmatched(asked.patterns, (pair.name for run in runs for pair in run.pairs))
     shown = next((run for run in runs if run.differs), runs[0])
     return replace(shown, gaps=tuple(gaps), partial=partial, others=tuple(run for run in runs if run is not shown))
+
+
+@contextmanager
+def _without_automatic_collection() -> Iterator[None]:
+    """Python's collector would walk the results of all earlier steps again and again. Each step collects its own."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
@@ -82,9 +98,10 @@ def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
             coverage.refused.setdefault(ours.name, str(error))
             return None
 
+    expected_steps = {*e.steps}
     for step in a.steps:
         coverage.reach(step)
-        partners, unpaired = _partners(a, e, step, asked.names) if step in e.steps else ([], [])
+        partners, unpaired = _partners(a, e, step, asked.names) if step in expected_steps else ([], [])
         for entry in filter(lambda one: asked.wants(one.name), unpaired):
             lone[entry.name] = None
             requested = asked.patterns is not None or (entry.kind != "input" and was_requested(entry.name, a.run))
@@ -99,6 +116,7 @@ def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
             if asked.wants(ours.name) and step < parted.get(_sequence(ours.name), step + 1):
                 pair = compared(step, ours, theirs, judge)
                 pairs += [pair] if pair and pair.comparison.size else []
+        gc.collect(generation=0)
     if not pairs and not parted and coverage.refused:
         raise OvdebugError(next(iter(coverage.refused.values())))
     trivial = only_fed(pair.name for pair in pairs) and all(pair.comparison for pair in pairs)
@@ -148,7 +166,11 @@ def open_partners(actual: Trace, ours: Entry, theirs: Entry) -> tuple[Stored, St
     first, second = open_pair(ours.open, theirs.open)
     view = first.view if actual.recorded or not second.has_shape else shaped_like(first, second.view).view
     views = last_token_alike(view, second.view) if is_logits(ours.name) else (view, second.view)
-    return replace(first, view=views[0]), replace(second, view=views[1])
+    return _with_view(first, views[0]), _with_view(second, views[1])
+
+
+def _with_view(stored: Stored, view: View) -> Stored:
+    return stored if view is stored.view else replace(stored, view=view)
 
 
 def _partners(a: Trace, e: Trace, step: int, names: Mapping[str, str]) -> tuple[list[tuple[Entry, Entry]], list[Entry]]:

@@ -1,3 +1,4 @@
+import gc
 import json
 import subprocess
 import sys
@@ -177,3 +178,24 @@ def test_file_names_are_safe_and_distinct_where_case_is_ignored():
     stems = [file_stem(name) for name in names]
     assert len({stem.lower() for stem in stems}) == len(names)
     assert all(stem.isascii() and len(stem) < 100 and not set(stem) & set("/:.") for stem in stems)
+
+
+def test_a_long_diff_walks_its_results_once_at_most_and_leaves_the_collector_on(tmp_path):
+    for step in range(40):
+        np.savez(tmp_path / f"step{step}.npz", **{f"x{i}": np.ones(2) for i in range(40)})
+    trace, generations = od.Trace(tmp_path), []
+
+    def note(phase, info):
+        generations.extend([info["generation"]] if phase == "start" else [])
+
+    gc.collect()
+    gc.callbacks.append(note)
+    try:
+        result = od.diff(trace, trace)
+    finally:
+        gc.callbacks.remove(note)
+    assert len(result.pairs) == 1600
+    assert sum(generation > 0 for generation in generations) <= 1
+    with pytest.raises(od.OvdebugError, match="Nothing pairs up"):
+        od.diff(trace, trace, only="absent")
+    assert gc.isenabled()
