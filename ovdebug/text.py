@@ -1,7 +1,9 @@
 """Showing users' text (prompts, tokens, layer names) as text and nothing else."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import TextIO
 
 
 def visible(text: str, keep: str = "") -> str:
@@ -9,6 +11,12 @@ def visible(text: str, keep: str = "") -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+
+def print_text(text: object, file: TextIO | None = None) -> None:
+    """Print, with an escape for each character that the stream's encoding lacks, as cp1252 lacks most."""
+    encoding = getattr(file or sys.stdout, "encoding", None) or "utf-8"
+    print(str(text).encode(encoding, "backslashreplace").decode(encoding), file=file)
 
 
 def listing(names: Sequence[object], limit: int = 6) -> str:

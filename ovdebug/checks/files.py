@@ -16,7 +16,7 @@ from ovdebug.formats.stored import Stored
 from ovdebug.tensors import convert
 from ovdebug.tensors.elements import ELEMENT_TYPES
 from ovdebug.tensors.view import View
-from ovdebug.text import visible
+from ovdebug.text import print_text, visible
 
 Opener = Callable[[View | None], Stored]
 
@@ -163,11 +163,11 @@ def read_tensor(
     actual = convert.as_view(tensor)
     reference = read_for(path, actual, name, dtype, layout)
     result = compare_stored(actual, reference, rtol=rtol, atol=atol)
-    print(f"{visible(str(path))}: {result}")
+    print_text(f"{visible(str(path))}: {result}")
     if assign:
         try:
             convert.assign(tensor, reference.view)
         except OvdebugError as error:
             raise OvdebugError(f"{path} was not assigned, and the tensor is unchanged. {error}") from error
-        print("  assigned the reference to the tensor")
+        print_text("  assigned the reference to the tensor")
     return result

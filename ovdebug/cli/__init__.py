@@ -10,8 +10,9 @@ import typer
 
 from ovdebug import __version__, telemetry
 from ovdebug.cli import cache, capture, compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
+from ovdebug.cli.streams import outlive_readers
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
-from ovdebug.report.console import say
+from ovdebug.report.console import say, show_text
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -40,7 +41,7 @@ app.command(context_settings=capture.SETTINGS)(capture.capture)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"ovdebug {__version__}")
+        show_text(f"ovdebug {__version__}")
         raise typer.Exit
 
 
@@ -57,6 +58,7 @@ def _root(
 def main() -> None:
     """Run the command line. Whatever stops it gives one message and exit status 2, so that 1 always is a result."""
     telemetry.opt_out()
+    outlive_readers()
     streams = {stream: stream.errors for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)}
     for stream in streams:
         stream.reconfigure(errors="backslashreplace")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from ovdebug.text import visible
+from ovdebug.text import print_text, visible
 
 _STYLES = {
     r"MISMATCH|!! .*|(?m:^error:)": "bold red",
@@ -19,7 +19,8 @@ def show_text(text: object, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     safe = visible(str(text), keep="\n\t")
     if not stream.isatty():
-        print(safe, file=stream, flush=True)
+        print_text(safe, stream)
+        stream.flush()
         return
     from rich.console import Console
     from rich.text import Text
@@ -39,7 +40,7 @@ def show_json(document: Any) -> None:
     """Print one strict JSON document."""
     from ovdebug.report.documents import dumps
 
-    print(dumps(document))
+    print(dumps(document), flush=True)
 
 
 @contextmanager

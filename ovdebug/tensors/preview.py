@@ -14,7 +14,7 @@ from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.statistics import Statistics, measure
 from ovdebug.tensors.thumbnail import thumbnail
 from ovdebug.tensors.view import View, describe
-from ovdebug.text import visible
+from ovdebug.text import print_text, visible
 
 _MAX_ROWS = 18
 _MAX_COLUMNS = 8
@@ -61,12 +61,12 @@ def text_preview(x: Any, name: str | None = None) -> Preview:
 
 def print_tensor(name: str, x: Any) -> None:
     """Print a tensor's preview under a name."""
-    print(text_preview(x, name))
+    print_text(text_preview(x, name))
 
 
 def print_array(x: Any, name: str = "array") -> None:
     """Print a tensor on one line, as `flat_preview` gives it."""
-    print(flat_preview(x, name))
+    print_text(flat_preview(x, name))
 
 
 def flat_preview(x: Any, name: str = "array", count: int = 5) -> str:
@@ -81,7 +81,7 @@ def flat_preview(x: Any, name: str = "array", count: int = 5) -> str:
 
 def print_expr(x: Any) -> Any:
     """Print the source text of the argument with its preview, and return the argument."""
-    print(text_preview(x, _argument_source(inspect.stack(context=0)[1]) or "<source unknown>"))
+    print_text(text_preview(x, _argument_source(inspect.stack(context=0)[1]) or "<source unknown>"))
     return x
 
 

@@ -9,7 +9,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.formats.stored import UndecodableError
 from ovdebug.tensors.view import describe
-from ovdebug.text import counted, listing, visible
+from ovdebug.text import counted, listing, print_text, visible
 from ovdebug.traces.coverage import Coverage, has_infinite_row, only_fed, shared_nans, unmatched, was_requested
 from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Event, Run
@@ -64,7 +64,7 @@ class CheckHook:
         rtol: float | None = None,
         atol: float | None = None,
         names: Mapping[str, str] | None = None,
-        report: Callable[[Checked], object] | None = print,
+        report: Callable[[Checked], object] | None = print_text,
         partial: bool = False,
     ) -> None:
         self.reference = self._given = as_trace(reference)
@@ -78,6 +78,8 @@ class CheckHook:
         self.parted_at: int | None = None
         # What the first run and its reference record otherwise.
         self.differences: dict[str, tuple[str, str]] = {}
+        # False where the run's taps were chosen from the reference, which may have a layer at some steps only.
+        self.taps_need_partners = True
         self._only = None if only is None else as_patterns(only)
         self._selection = Selection(self._only)
         self._assigned = Selection(None if assign is True else assign or ())
@@ -214,7 +216,7 @@ class CheckHook:
 
     def _needs_partner(self, event: Event) -> bool:
         """A step that the reference lacks is a gap of its own."""
-        requested = self._only is not None or was_requested(event.key, event.run)
+        requested = self._only is not None or (self.taps_need_partners and was_requested(event.key, event.run))
         asked_for = event.kind == "output" or (event.kind != "input" and requested)
         return asked_for and event.step in self.reference.steps
 

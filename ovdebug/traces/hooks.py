@@ -11,7 +11,7 @@ from ovdebug.formats.folders import step_file
 from ovdebug.formats.registry import WRITERS, save
 from ovdebug.tensors.preview import text_preview
 from ovdebug.tensors.statistics import measure
-from ovdebug.text import nearest, visible
+from ovdebug.text import nearest, print_text, visible
 from ovdebug.traces.event import Event
 from ovdebug.traces.patterns import Patterns, as_patterns, matches
 
@@ -46,7 +46,7 @@ class PrintHook:
     def __call__(self, event: Event) -> None:
         if self._selection.wants(event):
             shown = text_preview(event.view, f"step {event.step} {event.kind} {event.key}")
-            print(shown if self._values else shown.summary, file=self._file)
+            print_text(shown if self._values else shown.summary, self._file)
 
     def finish(self) -> None:
         self._selection.require_match()
