@@ -19,7 +19,7 @@ def tokens(
     as_json: options.Json = False,
 ) -> None:
     """Turn text into the ids that GenAI feeds, or ids into text."""
-    from ovdebug.models.exports import find_export
+    from ovdebug.models.exports import locate_export
     from ovdebug.runners.prompts import check_prompt, encode_prompt, render_prompt
     from ovdebug.text import counted
     from ovdebug.tokens.vocabulary import Vocabulary
@@ -30,7 +30,7 @@ def tokens(
     if text is not None:
         check_prompt(text)
     with progress() as doing:
-        tokenizer = find_export(model, weights, doing).tokenizer
+        tokenizer = locate_export(model, weights, doing).tokenizer
     vocabulary = Vocabulary.of(tokenizer)
     sequence = (
         options.parse_numbers(ids or "", "--ids") if text is None else encode_prompt(tokenizer, text, chat_template)

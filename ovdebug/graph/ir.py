@@ -11,6 +11,7 @@ import openvino as ov
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.models.exports import Export, part_name
+from ovdebug.models.integrity import require_whole_ir
 
 _MODULE = re.compile(r"__module\.([^/]+)")
 _TRACED_OP = re.compile(r"(?:^|/)(?:aten|prim|ov_ext)::[^/]*/[A-Za-z]+(?:_(\d+))?")
@@ -114,12 +115,11 @@ class Graph:
     @classmethod
     def read(cls, xml: Path) -> "Graph":
         """Read an IR. Its weights are mapped, not loaded."""
+        require_whole_ir(xml)
         try:
             return cls(core().read_model(xml), xml)
         except RuntimeError as error:
-            weights = xml.with_suffix(".bin")
-            cause = native_reason(error) if weights.is_file() else f"{weights.name} is missing"
-            raise OvdebugError(f"Cannot read {xml}: {cause}. Copy or export the model again.") from error
+            raise OvdebugError(f"Cannot read {xml}: {native_reason(error)}. Copy or export the model again.") from error
 
     @property
     def is_stateful(self) -> bool:

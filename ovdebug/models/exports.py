@@ -13,7 +13,8 @@ from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.files import StrPath
 from ovdebug.models import hub
 from ovdebug.models.gguf import convert_gguf, is_gguf
-from ovdebug.models.tokenizers import TOKENIZER_IRS, suited
+from ovdebug.models.integrity import require_data, require_whole_ir
+from ovdebug.models.tokenizers import TOKENIZER_IRS, require_whole_tokenizers, suited
 from ovdebug.text import listing
 
 MAIN_IR = "openvino_model.xml"
@@ -65,6 +66,7 @@ class Export:
                 f"{self.name} has no tokenizer: {missing[0]} is missing. Export the model again with optimum-cli, "
                 "or run `convert_tokenizer SOURCE --with-detokenizer -o FOLDER`."
             )
+        require_whole_tokenizers(self.folder)
 
     @cached_property
     def loadable(self) -> Path:
@@ -100,6 +102,14 @@ def find_export(model: "Export | StrPath", weights: str | None = None, progress:
     """Resolve an exported folder, an .xml, a .gguf or a Hugging Face id, which is exported on first use."""
     if isinstance(model, Export):
         return model
+    export = locate_export(model, weights, progress)
+    for xml in export.irs:
+        require_whole_ir(xml)
+    return export
+
+
+def locate_export(model: StrPath, weights: str | None = None, progress: hub.Progress | None = None) -> Export:
+    """Resolve a name as `find_export` does, but take an export whose weights are not there: its tokenizer may be."""
     name, path = str(model), Path(model)
     if hub.is_hub_id(model):
         folder = hub.export(name, weights or "fp32", progress)
@@ -112,6 +122,7 @@ def find_export(model: "Export | StrPath", weights: str | None = None, progress:
     if weights is not None:
         raise OvdebugError(f"{name} is exported already, so its weights cannot be chosen. Leave --weights out.")
     if path.is_file() and is_gguf(path):
+        require_data(path)
         folder = Path(tempfile.mkdtemp(prefix="ovdebug-gguf-"))
         converted = Export(name, folder, (folder / MAIN_IR,), gguf=path)
         weakref.finalize(converted, shutil.rmtree, folder, ignore_errors=True)

@@ -10,6 +10,7 @@ from xml.etree import ElementTree
 
 from ovdebug.errors import OvdebugError, OvdebugWarning, require_hf
 from ovdebug.files import link_or_copy
+from ovdebug.models.integrity import require_whole_ir
 from ovdebug.releases.processes import command, ending, here, home
 from ovdebug.releases.release import OLDEST, Number, loaded, name_of, number_in
 
@@ -26,8 +27,16 @@ def too_new(folder: Path, release: Number) -> str | None:
     return name_of(made) if made and made[:2] > release[:2] else None
 
 
+def require_whole_tokenizers(folder: Path) -> None:
+    """Refuse a damaged tokenizer or detokenizer. A diffusion model keeps each of its own in a subfolder."""
+    for name in TOKENIZER_IRS:
+        for xml in (*folder.glob(name), *sorted(folder.glob(f"tokenizer*/{name}"))):
+            require_whole_ir(xml)
+
+
 def suited(folder: Path) -> Path:
     """Return the folder that GenAI is to load. It is another only where ovdebug, not the user, chose the release."""
+    require_whole_tokenizers(folder)
     release = name_of(loaded())
     if (made := too_new(folder, loaded())) is None:
         return folder
