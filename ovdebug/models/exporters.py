@@ -40,7 +40,9 @@ def as_typed(command: list[str]) -> str:
     return " ".join(word if re.fullmatch(r"[\w./\\:-]+", word) else quoted(word) for word in command)
 
 
-def run_with(version: str | None, code: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+def run_with(
+    version: str | None, code: str, *arguments: str, offline: bool = False
+) -> subprocess.CompletedProcess[str]:
     """Run Python code with a version from the cache folder, or else with the installed one."""
     if version and "diffusers" not in arguments:
         # optimum-intel imports diffusers wherever it is installed, and that fails beside an older transformers.
@@ -48,5 +50,6 @@ def run_with(version: str | None, code: str, *arguments: str) -> subprocess.Comp
     paths = [str(folder_of(version))] if version else []
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     environment = os.environ | ({"PYTHONPATH": os.pathsep.join(paths)} if version else {})
+    environment |= {"HF_HUB_OFFLINE": "1"} if offline else {}
     command = [home().python, "-P", "-c", code, *arguments]
     return subprocess.run(command, capture_output=True, errors="replace", env=environment, check=False)

@@ -5,12 +5,13 @@ import re
 import shutil
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ovdebug.errors import OvdebugError, require_hf
 from ovdebug.files import cache_root, file_stem
-from ovdebug.models import exporters
+from ovdebug.models import exporters, tasks
 from ovdebug.releases.processes import home
 
 Progress = Callable[[str], object]
@@ -18,6 +19,12 @@ Progress = Callable[[str], object]
 WEIGHT_FORMATS = ("fp32", "fp16", "int8", "int4")
 _WIDTH_KEYS = ("hidden_size", "intermediate_size", "moe_intermediate_size", "n_embd", "n_inner", "d_model", "ffn_dim")
 _OPTIMUM_CLI = "from optimum.commands.optimum_cli import main; main()"
+# The file by which a model is one of sentence-transformers'.
+_SENTENCE_MODULES = "modules.json"
+_EXPORT_BY_HAND = "Export it with `optimum-cli export openvino`, and give the folder."
+_GO_ONLINE = "Run this once with a network, and without HF_HUB_OFFLINE."
+_NOT_ALL_CACHED = f"Hugging Face is out of reach, and its cache here may lack some of the model's files. {_GO_ONLINE}"
+_HUB_TIMEOUT_SECONDS = 30
 
 
 def is_hub_id(name: object) -> bool:
@@ -40,12 +47,20 @@ def export(model_id: str, weights: str = "fp32", progress: Progress | None = Non
     if folder.is_dir():
         return folder
     require_hf(f"No folder is called {model_id}, and exporting it from Hugging Face", "optimum", "torch")
+    offline = not _can_reach_hub(model_id)
+    config = _download_config(model_id, offline)
+    if offline:
+        task = tasks.task_of(model_id, config, embeds=_cached(model_id, _SENTENCE_MODULES) is not None)
+        doing = f"Exporting {model_id} from Hugging Face's cache as {weights}, for {task} (once)"
+    else:
+        with suppress(OvdebugError):  # Into the cache, so that a later export offline is for the same task.
+            source_file(model_id, _SENTENCE_MODULES)
+        # The hub calls a cross-encoder's task by a name that the exporter does not know.
+        task = tasks.RANKING if tasks.ranks(config) else "auto"
+        doing = f"Downloading and exporting {model_id} as {weights} (once)"
     if progress:
-        progress(f"Downloading and exporting {model_id} as {weights} (once)")
-    config = _download_config(model_id)
-    # The hub calls a cross-encoder's task by a name that the exporter does not know.
-    ranks = any(str(name).endswith("ForSequenceClassification") for name in config.get("architectures") or ())
-    return _export(model_id, config, weights, folder, *(["--task", "text-classification"] if ranks else []))
+        progress(doing)
+    return _export(model_id, config, weights, folder, task, offline)
 
 
 def export_folder(source: Path, weights: str, folder: Path, progress: Progress) -> Path:
@@ -56,19 +71,24 @@ def export_folder(source: Path, weights: str, folder: Path, progress: Progress) 
         config = json.loads((source / "config.json").read_bytes())
     except ValueError as error:
         raise OvdebugError(f"Cannot read {source / 'config.json'}: {error}. Mend it.") from error
-    return _export(str(source.absolute()), config, weights, folder, "--task", "text-generation-with-past")
+    return _export(str(source.absolute()), config, weights, folder, tasks.TEXT_GENERATION)
 
 
-def _export(model_id: str, config: dict[str, Any], weights: str, folder: Path, *more: str) -> Path:
+def _export(
+    model_id: str, config: dict[str, Any], weights: str, folder: Path, task: str, offline: bool = False
+) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
     library = "diffusers" if "_diffusers_version" in config else "transformers"
-    options = ["--weight-format", weights, "--library", library, *more]
+    options = ["--weight-format", weights, "--library", library, "--task", task]
+    options += ["--cache_dir", HF_HUB_CACHE]  # The exporter's default ignores the variable of that name.
     if weights == "int4":
         options += ["--group-size", str(group_size(config))]
     folder.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
     try:
         command = [_OPTIMUM_CLI, "export", "openvino", "--model", model_id, *options, str(scratch)]
-        done = exporters.run_with(None, *command)
+        done = exporters.run_with(None, *command, offline=offline)
         if done.returncode and (version := exporters.wanted_by(done.stderr)):
             if not exporters.folder_of(version).is_dir():
                 raise OvdebugError(
@@ -76,13 +96,11 @@ def _export(model_id: str, config: dict[str, Any], weights: str, folder: Path, *
                     "into ovdebug's cache, where only such exports use it, and run this again: "
                     + exporters.as_typed(exporters.install_command(version))
                 )
-            done = exporters.run_with(version, *command)
+            done = exporters.run_with(version, *command, offline=offline)
         if done.returncode or not any(scratch.rglob("*.xml")):
             cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")
-            raise OvdebugError(
-                f"Exporting {model_id} failed: {cause[:400].rstrip('.')}. "
-                "Export it with `optimum-cli export openvino`, and give the folder."
-            )
+            advice = _NOT_ALL_CACHED if offline else _EXPORT_BY_HAND
+            raise OvdebugError(f"Exporting {model_id} failed: {cause[:400].rstrip('.')}. {advice}")
         if not folder.is_dir():
             scratch.rename(folder)
     finally:
@@ -114,14 +132,36 @@ def source_file(source: str, name: str) -> Path | None:
         raise OvdebugError(f"Hugging Face did not give {source}: {_cause(error)}. Check the name.") from error
 
 
-def _download_config(model_id: str) -> dict[str, Any]:
-    from huggingface_hub import errors, hf_hub_download
+def _can_reach_hub(model_id: str) -> bool:
+    """Ask what the exporter would ask. A refusal is an answer too."""
+    from huggingface_hub import errors, model_info
 
     try:
+        model_info(model_id, timeout=_HUB_TIMEOUT_SECONDS)
+    except Exception as error:  # The hub raises its own errors, one for HF_HUB_OFFLINE, and its HTTP client's.
+        return isinstance(error, errors.HfHubHTTPError | errors.HFValidationError)
+    return True
+
+
+def _cached(model_id: str, name: str) -> str | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    return path if isinstance(path := try_to_load_from_cache(model_id, name), str) else None
+
+
+def _download_config(model_id: str, offline: bool) -> dict[str, Any]:
+    from huggingface_hub import errors, hf_hub_download
+
+    if offline and not (_cached(model_id, "config.json") or _cached(model_id, "model_index.json")):
+        raise OvdebugError(
+            f"{model_id} is no folder here, Hugging Face is out of reach, and its cache here lacks that model. "
+            f"Check the name. {_GO_ONLINE}"
+        )
+    try:
         try:
-            path = hf_hub_download(model_id, "config.json")
+            path = hf_hub_download(model_id, "config.json", local_files_only=offline)
         except errors.EntryNotFoundError:
-            path = hf_hub_download(model_id, "model_index.json")
+            path = hf_hub_download(model_id, "model_index.json", local_files_only=offline)
         return json.loads(Path(path).read_bytes())
     except Exception as error:  # The hub raises its own errors and its HTTP client's.
         raise OvdebugError(
