@@ -84,13 +84,13 @@ def run(
     if release is not None or python is not None:
         _run_elsewhere(model, weights, release, python, not inputs, transformers)
     from ovdebug.cli import staged
-    from ovdebug.graph.ir import Graph
+    from ovdebug.graph.held import HeldEvents, HeldLayers
+    from ovdebug.graph.ir import Graph, read_graphs
     from ovdebug.kinds.staged.data import Given
     from ovdebug.report.printers import MismatchPrinter, SetupPrinter, StepPrinter
     from ovdebug.runners.generation import Generation, generate
     from ovdebug.runners.inputs import read_inputs
     from ovdebug.runners.prompts import STEPS, check_prompt, encode_prompt
-    from ovdebug.runners.references import layers_held
     from ovdebug.runners.sizes import estimate_trace
     from ovdebug.traces import hooks as stock
     from ovdebug.traces.checking import CheckHook
@@ -132,7 +132,7 @@ def run(
     taps = tap or (list(EVERY_LAYER) if record or stop_on_nan else [])
     document: dict[str, Any] = {}
     hooks: list[Hook] = []
-    checker = None
+    checker = only_held = None
     with ExitStack() as stack:
         if as_json:
             stack.enter_context(redirect_stdout(sys.stderr))
@@ -156,11 +156,13 @@ def run(
                 reference, assign=assigned, rtol=rtol, atol=atol, names=names, report=report, partial=partial
             )
             hooks += [SetupPrinter(reference), checker]
-            if not taps and isinstance(subject, str):
-                held = reference.entries(reference.steps[0]).values()
-                taps = [x.name for x in held if x.kind in ("layer", "state") and reference.recorded]
-            elif not (taps or call or isinstance(subject, str)):
-                taps = layers_held(graph or Graph.read(subject.xml), reference, names)
+            if not tap:
+                held, checker.taps_need_partners = HeldLayers(reference, names), False
+                if isinstance(subject, str):
+                    only_held = None if taps else held
+                    taps = list(dict.fromkeys([*taps, *held.source_taps]))
+                else:
+                    taps = [*taps, *held.taps({None: graph} if graph else read_graphs(subject), beyond=taps)]
         if save:
             hooks.append(stock.SaveHook(save, overwrite=overwrite))
         if record:
@@ -169,6 +171,7 @@ def run(
             hooks.append(stack.enter_context(recorder))
         if stop_on_nan:
             hooks.append(stock.StopOnNan())
+        hooks = [HeldEvents(only_held, hooks)] if only_held else hooks
         try:
             if call:
                 fine = call.show(device, taps, hooks, settings, document, top, as_json)

@@ -44,7 +44,7 @@ class StagedRun:
     def reference(
         self, stack: ExitStack, name: str, taps: list[str], settings: Mapping[str, Any]
     ) -> tuple[Trace, list[str]]:
-        """Return the reference as a trace, and the taps that it has values for unless some are given."""
+        """Return the reference as a trace, and the taps that it was recorded with unless some are given."""
         if isinstance(reference := resolve_reference(name), Trace):
             return reference, taps or reference.run.taps
         if isinstance(reference, Source):
