@@ -1,5 +1,7 @@
 """What ten times the work costs."""
 
+from functools import partial
+
 import ovdebug as od
 from benchmarks.running import TOKENS, recording
 from benchmarks.tensors import close_pair
@@ -15,14 +17,14 @@ def tapped_stepper():
 
 
 def diffing(scratch):
-    """The rows of `diff` alone."""
+    """The time of `diff` alone."""
     tapped = tapped_stepper()
     for factor in (1, 10):
         recording(tapped, scratch / str(factor), factor * TOKENS)
-    report_diff(scratch / "1", scratch / "10")
+    report_diff_time(scratch / "1", scratch / "10")
 
 
-def report_diff(short, long):
+def report_diff_time(short, long):
     def ten_short():
         for _ in range(10):
             od.diff(short, short)
@@ -30,8 +32,6 @@ def report_diff(short, long):
     # Both works take about as long, so that a slow spell of the machine is as likely to hit either.
     times = in_turns(3, short=ten_short, long=lambda: od.diff(long, long))
     report("`diff` at 10 times, s", times["long"], "usual size", times["short"] / 10, "10", 10)
-    small, large = extra_memory(lambda: od.diff(short, short)), extra_memory(lambda: od.diff(long, long))
-    report("`diff` at 10 times, MiB", large, "usual size", small, "10", 10)
 
 
 def growth(scratch):
@@ -53,5 +53,7 @@ def growth(scratch):
     int4, tapped = hub.export(models.SMOLLM, "int4"), tapped_stepper()
     grown("`compare`", compare)
     grown("recording", lambda factor: measured(lambda: recording(tapped, scratch / str(factor), factor * TOKENS)))
-    report_diff(scratch / "1", scratch / "10")
+    report_diff_time(scratch / "1", scratch / "10")
+    small, large = (extra_memory(partial(od.diff, scratch / name, scratch / name)) for name in ("1", "10"))
+    report("`diff` at 10 times, MiB", large, "usual size", small, "10", 10)
     grown("`diagnose`", diagnose)
