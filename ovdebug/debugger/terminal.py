@@ -45,7 +45,7 @@ def _run(commands: Commands, line: str) -> None:
     except OvdebugError as error:
         say(f"error: {error}")
     except Exception as error:  # A generation that took minutes to reach is worth more than a traceback.
-        if isinstance(error, BrokenPipeError) or os.environ.get("OVDEBUG_TRACEBACK"):
+        if os.environ.get("OVDEBUG_TRACEBACK"):
             raise
         say(f"error: {type(error).__name__}: {native_reason(error)}. Set OVDEBUG_TRACEBACK=1 to see where.")
 

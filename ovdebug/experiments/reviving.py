@@ -11,6 +11,7 @@ import numpy as np
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.experiments.data import Native
 from ovdebug.experiments.describing import CONFIGS, KEPT
+from ovdebug.models.exports import find_export
 from ovdebug.models.tokenizers import suited
 from ovdebug.releases import genai
 from ovdebug.releases.release import loaded, name_of
@@ -83,7 +84,8 @@ class Reviver:
         if kind == "Tokenizer":
             return genai.Tokenizer(suited(Path(fields["model"])), fields["properties"])
         if kind == "draft_model":
-            return genai.draft_model(suited(Path(fields["model"])), fields["device"], **fields["properties"])
+            find_export(folder := Path(fields["model"]))  # It names a damaged file, which GenAI does not.
+            return genai.draft_model(suited(folder), fields["device"], **fields["properties"])
         if kind == "AdapterConfig":
             pairs = [(self._adapter(one["path"]), one["alpha"]) for one in fields["adapters"]]
             return genai.AdapterConfig(pairs, fields.get("mode", genai.AdapterConfig.Mode.MODE_AUTO))

@@ -13,7 +13,7 @@ from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.files import StrPath
 from ovdebug.models import hub
 from ovdebug.models.gguf import convert_gguf, is_gguf
-from ovdebug.models.integrity import require_data, require_whole_ir
+from ovdebug.models.integrity import require_whole_ir
 from ovdebug.models.tokenizers import TOKENIZER_IRS, require_whole_tokenizers, suited
 from ovdebug.text import listing
 
@@ -122,7 +122,6 @@ def locate_export(model: StrPath, weights: str | None = None, progress: hub.Prog
     if weights is not None:
         raise OvdebugError(f"{name} is exported already, so its weights cannot be chosen. Leave --weights out.")
     if path.is_file() and is_gguf(path):
-        require_data(path)
         folder = Path(tempfile.mkdtemp(prefix="ovdebug-gguf-"))
         converted = Export(name, folder, (folder / MAIN_IR,), gguf=path)
         weakref.finalize(converted, shutil.rmtree, folder, ignore_errors=True)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.files import link_or_copy
+from ovdebug.models.integrity import require_data
 from ovdebug.releases.release import loaded, name_of
 
 _FIRST_THAT_SAVES = (2025, 3, 0)
@@ -17,6 +18,7 @@ def convert_gguf(path: Path, folder: Path) -> None:
     """Write the model and its tokenizer into an empty folder. GenAI saves them beside the file that it reads."""
     import openvino_genai
 
+    require_data(path)
     if loaded() < _FIRST_THAT_SAVES:
         raise OvdebugError(
             f"GenAI {name_of(loaded())} cannot save the IR that it makes of {path}, which ovdebug needs. "

@@ -1,12 +1,9 @@
 """Running a model as a reference: an export on the CPU at full precision, or its source in f32."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import replace
 
 import numpy as np
 
-from ovdebug.graph.ir import Graph
-from ovdebug.graph.layers import find_layers
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Source
 from ovdebug.runners.devices import FULL_PRECISION
@@ -16,10 +13,8 @@ from ovdebug.runners.pytorch.language import Transformers
 from ovdebug.runners.pytorch.plain import infer_source
 from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.stepper import Stepper
-from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Hook
 from ovdebug.traces.patterns import Patterns
-from ovdebug.traces.trace import Trace
 
 
 def open_reference(reference: Export | Source, taps: Patterns, hook: Hook) -> Stepper | SourceStepper:
@@ -44,19 +39,3 @@ def infer_reference(
         infer_source(reference.name, inputs, outputs, taps, hooks)
     else:
         infer(reference, inputs, taps=taps, hooks=hooks, **FULL_PRECISION)
-
-
-def layers_held(graph: Graph, reference: Trace, names: Mapping[str, str]) -> list[str]:
-    """Return the layers that a reference has values for. Any other tap would only change how a run rounds."""
-    # torch names one value once for each module that reads it.
-    layers = [
-        layer for layer in find_layers(graph) if not layer.shared or reference.run.build or not reference.recorded
-    ]
-    step = reference.steps[0]
-    if any(layer.wrapped and reference.find(step, layer.wrapped) for layer in layers):
-        layers = [replace(layer, name=layer.wrapped or layer.name) for layer in layers]
-    found = ((layer, reference.find(step, rename(layer.name, names))) for layer in layers)
-    ends = {*graph.inputs, *graph.outputs}
-    return [
-        layer.name for layer, entry in found if entry and entry.kind in ("layer", "state") and layer.name not in ends
-    ]
