@@ -111,10 +111,9 @@ def diagnose(
         job = asking.put_to(lab, choose_release(release, python, not inputs, lab.progress), bundle is not None)
         result = job.result(partial)
         if fix is not None:
-            from ovdebug.diagnosis import mending
-            from ovdebug.diagnosis.stages import mending as staged
+            from ovdebug.diagnosis.mending import mend
 
-            result = (staged if result.stages else mending).mend(lab, job, result, Path(fix))
+            result = mend(lab, job, result, Path(fix))
         if bundle is None:
             return result
         from ovdebug.diagnosis.bundles.sending import send

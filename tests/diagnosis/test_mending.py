@@ -7,6 +7,7 @@ import openvino_genai as genai
 import pytest
 
 import ovdebug as od
+from ovdebug.diagnosis.timing import time_in_turns
 from ovdebug.graph.disguise import disguise
 from tests import models, plants
 from tests.commands import assert_refused, ovdebug, python, strict_json
@@ -111,6 +112,17 @@ def test_a_faulty_weight_is_reported_to_the_exporter_and_not_mended(tiny, tmp_pa
     [report] = (tmp_path / "r").iterdir()
     assert "optimum-intel" in report.read_text()
     assert not any(word in report.read_text() for word in ("up_proj", "sky", str(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("seconds", "slowdown", "is_noise"),
+    [([2, 1, 1, 1], 1, True), ([2, 0.9, 1, 1.1], 0.9, True), ([2, 1, 2, 1], 0.5, False), ([1, 3, 1.2, 3.3], 3, False)],
+    ids=["the load goes", "the rounds disagree", "a gain", "a cost"],
+)
+def test_a_change_of_load_is_not_taken_for_a_change_of_speed(seconds, slowdown, is_noise):
+    in_order_of_time = iter(seconds)
+    ratio, said = time_in_turns(lambda model, attempt: [next(in_order_of_time)], "original", "mended", "an inference")
+    assert (ratio, "that is noise" in said) == (slowdown, is_noise)
 
 
 def test_a_folder_that_cannot_take_the_copy_is_refused_at_once(tiny, tmp_path):

@@ -6,12 +6,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Mended
+from ovdebug.diagnosis.findings import Diagnosis, Finding
 from ovdebug.diagnosis.job import Job
-from ovdebug.diagnosis.mending import NONE, cost_of, is_among, is_uncured, noted, why_not
 from ovdebug.diagnosis.stages.glue import with_settings
-from ovdebug.diagnosis.stages.subjects import StagedSubject
-from ovdebug.errors import OvdebugError
+from ovdebug.diagnosis.timing import time_in_turns
 from ovdebug.experiments.lab import Lab
 from ovdebug.files import new_folder
 from ovdebug.graph.edits import Edit, write_edited
@@ -21,36 +19,47 @@ from ovdebug.kinds.staged import jobs
 from ovdebug.models.exports import find_export, part_name
 
 
-def mend(lab: Lab, job: Job, result: Diagnosis, folder: Path) -> Diagnosis:
-    """Return the diagnosis with the mended model, or with a note on why there is none."""
-    cured = [one for one in result.findings if one.confirmed and {"edit", "settings"} & {*(one.fix or {})}]
-    if not cured:
-        return noted(result, f"{NONE}: {why_not(result)}")
-    subject = next(one for one in job.staged if one.numbers is None or cured[0].call in one.numbers)
-    original = Path(subject.setup.model)
-    twin = lab.twin_folder(original)
-    try:
-        changes = _apply([one for one in cured if one.call in (subject.numbers or [None])], original, twin)
-        after = job.again(str(original), twin)
-    except OvdebugError as error:
-        return noted(result, f"{NONE}: it could not be checked. {error}")
-    said = "; ".join(line for lines in changes.values() for line in lines)
-    stays = (one for one in after.findings if is_uncured(result, one) or is_among(one, cured))
-    if left := next(stays, None):
-        return noted(result, f"{NONE}: with {said}, another diagnosis still finds this. {left.cause}: {left.summary}.")
-    slowdown, cost = _cost(lab, subject, twin)
-    try:
+class StagedMender:
+    """A `Mender` for the pipeline that has the first of the `cured` findings."""
+
+    def __init__(self, lab: Lab, job: Job, cured: list[Finding]) -> None:
+        self._lab, self._job = lab, job
+        self._subject = next(one for one in job.staged if one.numbers is None or cured[0].call in one.numbers)
+        self._findings = [one for one in cured if one.call in (self._subject.numbers or [None])]
+        self._original = Path(self._subject.setup.model)
+        self._twin = lab.twin_folder(self._original)
+        self._changed_files: list[Path] = []
+        self.changes = ""
+
+    def try_out(self) -> Diagnosis:
+        by_file = _apply(self._findings, self._original, self._twin)
+        self._changed_files = [*by_file]
+        self.changes = "; ".join(line for lines in by_file.values() for line in lines)
+        return self._job.again(str(self._original), self._twin)
+
+    def measure_cost(self) -> tuple[float | None, str]:
+        subject = self._subject
+
+        def timer(model: str, attempt: int) -> list[float]:
+            setup = replace(subject.setup, model=model)
+            return self._lab.compute("Timing it", jobs.time_calls, setup, list(subject.calls), attempt)
+
+        work = "your calls, whose replies may differ in length" if subject.kind.decoder else "your calls"
+        return time_in_turns(timer, subject.setup.model, str(self._twin), work)
+
+    def write(self, folder: Path) -> Path:
         with new_folder(folder) as draft:
-            others = partial(_own_folders, {draft.resolve(), folder.resolve()})
-            shutil.copytree(original, draft, ignore=others, copy_function=shutil.copyfile, dirs_exist_ok=True)
-            for name in changes:
-                shutil.copyfile(twin / name, draft / name)
-    except OvdebugError as error:
-        return noted(result, f"{NONE}. {error}")
-    checked = f"Untapped, in your pipeline on {after.device}, against the reference: {after.outcome}."
-    evidence = checked, *(f"Not cured by it: {one.summary}." for one in after.findings), cost
-    summary = f"{folder} is a copy of the model with {said}."
-    return replace(result, mended=Mended(str(folder), cured[0].fix or {}, summary, evidence, slowdown))
+            own = partial(_own_folders, {draft.resolve(), folder.resolve()})
+            shutil.copytree(self._original, draft, ignore=own, copy_function=shutil.copyfile, dirs_exist_ok=True)
+            for name in self._changed_files:
+                shutil.copyfile(self._twin / name, draft / name)
+        return folder
+
+    def how_it_went(self, after: Diagnosis) -> str:
+        return f"Untapped, in your pipeline on {after.device}, against the reference: {after.outcome}."
+
+    def remarks(self) -> list[str]:
+        return []
 
 
 def _own_folders(own: set[Path], folder: str, names: list[str]) -> list[str]:
@@ -72,12 +81,3 @@ def _apply(findings: list[Finding], original: Path, twin: Path) -> dict[Path, li
             write_edited(Parts(Graph.read(original / name)), edit := Edit.of(fix), twin / name)
             changes[name] = [f"{edit}, in {finding.model}"]
     return changes
-
-
-def _cost(lab: Lab, subject: StagedSubject, twin: Path) -> tuple[float | None, str]:
-    setups = subject.setup, replace(subject.setup, model=str(twin))
-    try:
-        before, after = (lab.compute("Timing it", jobs.time_calls, setup, list(subject.calls)) for setup in setups)
-    except OvdebugError as error:
-        return None, f"Its cost in speed is not known. {error}"
-    return cost_of(before, after, "your calls" + ", whose replies may differ in length" * bool(subject.kind.decoder))

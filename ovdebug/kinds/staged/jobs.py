@@ -33,7 +33,7 @@ from ovdebug.traces.recorder import record
 
 # These make the setup, and are not called again.
 _BUILDING = ("reshape", "compile")
-_TIMED = 2
+_RUNS_A_ROUND = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +67,7 @@ def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) 
         return list(_make(bench, kind, pipeline, calls, revive)), run
 
 
-def time_calls(bench: Bench, setup: Setup, calls: list[Call]) -> list[float]:
+def time_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int) -> list[float]:
     """Return the seconds that they take each time but the first, which chooses and compiles kernels."""
     bench.release()
     kind, revive = KINDS[setup.kind], Reviver(bench.kept)
@@ -75,7 +75,10 @@ def time_calls(bench: Bench, setup: Setup, calls: list[Call]) -> list[float]:
         pipeline = kind.construct(
             bench.export(setup.model).loadable, setup.device, revive(setup.changed(CACHE_DIR=None).properties)
         )
-    return timeit.repeat(lambda: list(_make(bench, kind, pipeline, calls, revive)), number=1, repeat=_TIMED + 1)[1:]
+    seconds = timeit.repeat(
+        lambda: list(_make(bench, kind, pipeline, calls, revive)), number=1, repeat=1 + _RUNS_A_ROUND
+    )
+    return seconds[1:]
 
 
 def follow(bench: Bench, setup: Setup, request: Call, given: list[Pass], attempt: int = 0) -> Flow:
