@@ -1,10 +1,11 @@
 """What a diagnosis shows beside its findings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from ovdebug.checks.precision import CACHE
 from ovdebug.diagnosis.findings import Diagnosis, LayerDetail, Reply, StepDetail
 from ovdebug.diagnosis.inquiry import TextInquiry
 from ovdebug.diagnosis.layers.stage import Stage
@@ -40,13 +41,18 @@ def wrong_reply(plainest: Plainest, request: Request, steps: int, result: Diagno
     limited, ids = replace(request, settings=request.settings | {"max_new_tokens": limit}), plainest.ids(request)
     actual = reply(plainest.vocabulary, request, ids, request.answer)
     expected = reply(plainest.vocabulary, limited, ids, plainest.answer(limited))
-    step, note = (
-        first_difference(actual.tokens, expected.tokens),
-        "The reference's reply above is the plainest pipeline's.",
-    )
+    step = first_difference(actual.tokens, expected.tokens)
     if step is None:
         return result
+    note = "The reference's reply above is the plainest pipeline's."
     return replace(result, actual=actual, expected=expected, first_divergent_step=step, notes=(note,))
+
+
+def without_cache_precision(result: Diagnosis, given: Mapping[str, object]) -> Diagnosis:
+    """For a model without a cache. A plugin reports a precision for one all the same; the user's own stays."""
+    if CACHE in given:
+        return result
+    return replace(result, properties={key: value for key, value in result.properties.items() if key != CACHE})
 
 
 def reference_reply(inquiry: TextInquiry) -> Reply:
@@ -85,8 +91,15 @@ def _layer_detail(stage: Stage, verdict: Verdict, count: int, peak: float) -> La
         with np.errstate(all="ignore"):
             return np.sqrt(np.bincount(steps, np.square(errors), count) / np.bincount(steps, minlength=count))
 
-    own, accumulated = by_step(reading.own), by_step(stage.survey.accumulated[reading.key])
-    where = reading.steps[at], reading.positions[at]
     return LayerDetail(
-        reading.name, reading.module, own, accumulated, float(verdict.limits.max()), peak, *where, actual, expected
+        name=reading.name,
+        module=reading.module,
+        own=by_step(reading.own),
+        accumulated=by_step(stage.survey.accumulated[reading.key]),
+        limit=float(verdict.limits.max()),
+        peak=peak,
+        step=reading.steps[at],
+        position=reading.positions[at],
+        actual=actual,
+        expected=expected,
     )

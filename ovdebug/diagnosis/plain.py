@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ovdebug.diagnosis.details import without_cache_precision
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
 from ovdebug.diagnosis.ladder import Ladder
@@ -51,12 +52,12 @@ def diagnose_plain(
     example = plain_example(lab, reference, inputs, {name: trace[0, name] for name in graph.outputs})
     outputs, run = example.measure(lab, setup, _RUNNING)
     inquiry = Inquiry(lab=lab, subject=setup, example=example, reference=reference, outputs=outputs, run=run)
-    spoilt = [name for name, values in inputs.items() if values.dtype.kind == "f" and np.isnan(values).any()]
-    if spoilt and not inquiry.gap.finite:
-        evidence, advice = (f"{listing(spoilt)} holds NaN before any op has run.",), "Look at what made that input."
+    with_nan = [name for name, values in inputs.items() if values.dtype.kind == "f" and np.isnan(values).any()]
+    if with_nan and not inquiry.gap.finite:
+        evidence, advice = (f"{listing(with_nan)} holds NaN before any op has run.",), "Look at what made that input."
         finding = Finding("input", "an input is not a number", evidence, advice, origin="application", rank=Rank.INPUT)
         return replace(blank, findings=(finding,))
-    inquiry.notes += [f"The input {name} holds NaN, which does not reach the outputs." for name in spoilt]
+    inquiry.notes += [f"The input {name} holds NaN, which does not reach the outputs." for name in with_nan]
     inquiry.findings += repetition.ask(inquiry)
     if inquiry.findings and (drawing := [node.name for node in graph.nodes if node.type in _RANDOM]):
         raise OvdebugError(
@@ -66,11 +67,12 @@ def diagnose_plain(
     inquiry.findings += _ask_of_outputs(inquiry, example)
     if lone := [name for name, partner in zip(example.names, example.expected, strict=True) if partner is None]:
         inquiry.gaps.append(f"The reference has no partner for these outputs: {listing(lone)}.")
-    inquiry.gaps += ["The recording of the reference did not finish."] * (not example.reference.complete)
-    inquiry.unchecked += [
-        "The model keeps state. Neither that nor a second inference was compared."
-    ] * graph.is_stateful
-    return ladder.climb(inquiry, blank)
+    if not example.reference.complete:
+        inquiry.gaps.append("The recording of the reference did not finish.")
+    if graph.is_stateful:
+        inquiry.unchecked.append("The model keeps state. Neither that nor a second inference was compared.")
+    result = ladder.climb(inquiry, blank)
+    return result if graph.is_stateful else without_cache_precision(result, setup.properties)
 
 
 def _ask_of_outputs(inquiry: Inquiry, example: PlainExample) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ovdebug.checks.precision import AGREEMENT
+from ovdebug.checks.precision import AGREEMENT, unit
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer, defaults
@@ -28,6 +28,10 @@ _POOLINGS = {"cls": "CLS", "cls_token": "CLS", "mean": "MEAN", "mean_tokens": "M
 _BATCHING = ("batch_size", "pad_to_max_length", "padding_side", "top_n")
 # Beyond this, a score is within 2% of 0 or 1. Smaller logits are sums of terms as large, and have their errors.
 _TYPICAL_LOGIT = 4.0
+# Two embeddings whose lengths differ by less than this share are not said to differ in length.
+_SAME_LENGTH = 0.01
+# A score nearer than this to 0 or 1 has no logit to speak of in f32.
+_LEAST_SCORE = 1e-7
 
 
 class _Texts(Kind):
@@ -109,8 +113,10 @@ class Embedding(_Texts):
     )
 
     def _ask(self, given: Given) -> list[Call]:
-        queries = [Call("embed_query", {"texts": [prompt]}) for prompt in given.prompts]
-        return queries + [Call("embed_documents", {"texts": [*given.documents]})] * bool(given.documents)
+        calls = [Call("embed_query", {"texts": [prompt]}) for prompt in given.prompts]
+        if given.documents:
+            calls.append(Call("embed_documents", {"texts": [*given.documents]}))
+        return calls
 
     def named(self, call: Call) -> Call:
         method = call.method.removeprefix("start_").removesuffix("_async")
@@ -144,9 +150,9 @@ class Embedding(_Texts):
             model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", **options).eval()
             tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         settings, lacking = _sentence_settings(lambda file: source_file(name, file))
-        unchecked = [f"{name} has no {_MODULES}, so your pooling and normalisation were taken as right."] * (
-            not settings
-        )
+        unchecked = []
+        if not settings:
+            unchecked.append(f"{name} has no {_MODULES}, so your pooling and normalisation were taken as right.")
         settings.setdefault("max_length", (_longest(model, tokenizer), "tokenizer_config.json"))
         changes = {one.setting: one.theirs for one in self.suspects(export, setup, request, {_MODULES: settings})}
         used = self._defaults | {"pooling_type": "CLS"} | setup.properties | changes
@@ -158,12 +164,13 @@ class Embedding(_Texts):
         states = [one.outputs["last_hidden_state"][0] for one in passes]
         values = np.array([{"CLS": x[0], "MEAN": x.mean(0), "LAST_TOKEN": x[-1]}[used["pooling_type"]] for x in states])
         values /= np.linalg.norm(values, axis=1, keepdims=True) if used["normalize"] else 1
-        return Expected(Flow(passes, Outcome(values)), {_MODULES: settings}, {}, lacking, [], unchecked), parts
+        flow = Flow(passes, Outcome(values))
+        return Expected(flow, {_MODULES: settings}, lacking=lacking, unchecked=unchecked), parts
 
     def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
         sizes = [np.linalg.norm(side, axis=1).clip(1e-30) for side in (ours, theirs)]
         cosine, ratio = (np.vecdot(ours, theirs) / sizes[0] / sizes[1]).min(), (sizes[0] / sizes[1])[0]
-        length = f", at {ratio:.3g} times the length" * bool(abs(ratio - 1) > 0.01)
+        length = f", at {ratio:.3g} times the length" if abs(ratio - 1) > _SAME_LENGTH else ""
         return f"off by {distance:.2g} (relative L2), with a cosine of {cosine:.4g}{length}"
 
 
@@ -211,6 +218,7 @@ class Rerank(_Texts):
         encoded = [tokenizer(query, text, truncation=True, max_length=limit) for text in request.arguments["texts"]]
         passes, parts = self._run(model, encoded, "logits")
         logits = np.concatenate([one.outputs["logits"] for one in passes])
+        # A single logit is taken against 0, which makes the softmax a sigmoid.
         shares = np.exp(np.pad(logits, ((0, 0), (int(logits.shape[1] == 1), 0))).astype(np.float64))
         outcome = Outcome((shares[:, 1] / shares.sum(axis=1)).astype(np.float32))
         return Expected(Flow(passes, outcome), {_MODULES: {"max_length": (limit, "tokenizer_config.json")}}), parts
@@ -219,10 +227,8 @@ class Rerank(_Texts):
         """Scores are compared as logits. One that was left out must be no better than the worst that was returned."""
         ours = np.where(ours < 0, np.minimum(theirs, ours[ours >= 0].min(initial=1)), ours)
         # Near 1, a score in 16 bits has few digits left of its logit.
-        slack = np.minimum(np.abs(ours - theirs), 2.0**-8 * theirs) * (theirs > 0.5)
-        a, e = (
-            np.log(x.clip(1e-7, 1 - 1e-7) / (1 - x).clip(1e-7)) for x in (ours + np.sign(theirs - ours) * slack, theirs)
-        )
+        slack = np.minimum(np.abs(ours - theirs), unit("bf16") * theirs) * (theirs > 0.5)
+        a, e = _logits(ours + np.sign(theirs - ours) * slack), _logits(theirs)
         return float((np.abs(a - e) / np.maximum(np.abs(e), _TYPICAL_LOGIT)).max())
 
     def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
@@ -264,3 +270,7 @@ def _sentence_settings(find: Callable[[str], Path | None]) -> tuple[dict[str, An
     prompts = read(file := "config_sentence_transformers.json").get("prompts") or {}
     starts = {"query": prompts.get("query"), "embed": prompts.get("document") or prompts.get("passage")}
     return settings | {f"{use}_instruction": (text, file) for use, text in starts.items() if text}, lacking
+
+
+def _logits(scores: np.ndarray) -> np.ndarray:
+    return np.log(scores.clip(_LEAST_SCORE, 1 - _LEAST_SCORE) / (1 - scores).clip(_LEAST_SCORE))

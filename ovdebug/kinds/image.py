@@ -23,7 +23,8 @@ from ovdebug.runners.pytorch.language import loading
 from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
 
 _TEXT, _UNET, _VAE = "text_encoder", "unet", "vae_decoder"
-_SCHEDULER, _SHAPE = "scheduler/scheduler_config.json", ("num_images_per_prompt", "height", "width", "guidance_scale")
+_SCHEDULER = "scheduler/scheduler_config.json"
+_SHAPE = ("num_images_per_prompt", "height", "width", "guidance_scale")
 # The steps and the guidance that GenAI takes unless told, for the pipelines whose source can be run beside it.
 _DEFAULTS = {
     "StableDiffusionPipeline": {"num_inference_steps": 50, "guidance_scale": 7.5},
@@ -35,8 +36,11 @@ _SEED = 42
 class Image(Kind):
     """A request has a `prompt`. The property `reshape` has the sizes that the pipeline is fixed to."""
 
-    pipeline, config, accumulates = IMAGE, "ImageGenerationConfig", True
-    takes, usage = ("prompts",), "Give a prompt with -p."
+    pipeline = IMAGE
+    config = "ImageGenerationConfig"
+    accumulates = True
+    takes = ("prompts",)
+    usage = "Give a prompt with -p."
     files = (
         SettingsFile(_SCHEDULER),
         SettingsFile(f"{_VAE}/config.json", ("scaling_factor", "shift_factor"), source="vae/config.json"),
@@ -149,7 +153,7 @@ class Image(Kind):
         }
         # With whole timesteps, the noise may be that of the next training step, which moves the latents by its beta.
         limits = dict.fromkeys(("scheduler", "latents"), float(source.scheduler.config.get("beta_end", 0)))
-        return Expected(Flow(_with_one_text_pass(passes), outcome), files, limits), parts
+        return Expected(Flow(_with_one_text_pass(passes), outcome), files, limits=limits), parts
 
     def _distance(self, ours: np.ndarray, theirs: np.ndarray) -> float:
         """GenAI cuts a level's fraction off, where diffusers rounds it."""

@@ -19,7 +19,8 @@ from ovdebug.runners.pipelines.replies import TokenCollector
 from ovdebug.runners.pytorch.language import loading
 from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
 
-_ENCODER, _DECODER, _GENERATION = "encoder_model", "decoder_model", "generation_config.json"
+_ENCODER, _DECODER = "encoder_model", "decoder_model"
+_GENERATION = "generation_config.json"
 _FEATURES = ("feature_size", "sampling_rate", "hop_length", "n_fft", "chunk_length", "n_samples", "nb_max_frames")
 _TOKENS = (
     *("decoder_start_token_id", "eos_token_id", "no_timestamps_token_id", "is_multilingual", "lang_to_id"),
@@ -27,13 +28,20 @@ _TOKENS = (
 )
 # transformers puts these before other windows than GenAI does, or has no such thing.
 _UNFOLLOWED = ("initial_prompt", "hotwords", "word_timestamps")
+# The start, the language, the task and "no timestamps" take positions of the decoder too.
+_START_TOKENS = 4
+# Resampling can take a sound a little beyond 1, but not this far.
+_LOUDEST = 2
 
 
 class Speech(Kind):
     """A request has the `samples` of a sound."""
 
-    pipeline, config, decoder = SPEECH, "WhisperGenerationConfig", _DECODER
-    takes, usage = ("audio",), "Give a sound with --audio."
+    pipeline = SPEECH
+    config = "WhisperGenerationConfig"
+    decoder = _DECODER
+    takes = ("audio",)
+    usage = "Give a sound with --audio."
     files = SettingsFile("preprocessor_config.json", _FEATURES), SettingsFile(_GENERATION, _TOKENS)
     stages: ClassVar = (
         Stage("features", "the mel spectrogram"),
@@ -159,20 +167,19 @@ def _arguments(model: Any, settings: Mapping[str, Any], is_long: bool) -> dict[s
     if getattr(model.generation_config, "is_multilingual", False):
         arguments |= {"language": settings.get("language"), "task": settings.get("task") or "transcribe"}
     limit = settings.get("max_new_tokens") or model.config.max_target_positions
-    return arguments | ({"max_new_tokens": limit} if limit < model.config.max_target_positions - 4 else {})
+    return arguments | ({"max_new_tokens": limit} if limit < model.config.max_target_positions - _START_TOKENS else {})
 
 
 def _remarks(model: Any, passes: Sequence[Pass], samples: np.ndarray, settings: Mapping[str, Any]) -> list[str]:
     """Both sides get the same sound and the same language, so no comparison can tell that those are wrong."""
     notes = []
-    if (peak := float(np.abs(samples).max())) > 2:
+    if (peak := float(np.abs(samples).max())) > _LOUDEST:
         notes.append(
             f"The samples reach {peak:,.0f}. Whisper takes them between -1 and 1: divide 16-bit ones by 32768."
         )
     if (told := settings.get("language")) and getattr(model.generation_config, "is_multilingual", False):
         heard = int(model.detect_language(**tensors(passes[0].inputs))[0])
         name = next(name for name, token in model.generation_config.lang_to_id.items() if token == heard)
-        notes += [f"You give the language {told}, but the source hears {name}."] * (
-            name.strip("<|>") != told.strip("<|>")
-        )
+        if name.strip("<|>") != told.strip("<|>"):
+            notes.append(f"You give the language {told}, but the source hears {name}.")
     return notes

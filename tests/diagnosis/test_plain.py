@@ -91,6 +91,12 @@ def test_without_module_paths_the_node_is_named(rows, tmp_path):
     assert (alone.healthy, alone.self_reference, len(alone.layers)) == (True, True, 6)
 
 
+def test_a_model_without_a_cache_has_no_precision_for_one(tmp_path):
+    result = od.diagnose(perceptron(tmp_path / "model.xml"), inputs={"x": X})
+    assert "INFERENCE_PRECISION_HINT" in result.properties
+    assert "KV_CACHE_PRECISION" not in result.properties
+
+
 def test_an_overflow_in_f16_is_the_plugins(tmp_path):
     result = od.diagnose(perceptron(tmp_path / "m.xml", gains=(1e5, 1)), inputs={"x": X}, emulate="f16", **F32)
     assert said(result) == [("overflow", "first", "plugin", True)]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from ovdebug.diagnosis.calls.captured import ask_of_the_end
+from ovdebug.diagnosis.details import without_cache_precision
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Exhibit, Finding, Rank, Reply, StageResult
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.stages import ending, glue, parts
@@ -16,6 +17,7 @@ from ovdebug.diagnosis.stages.subjects import StagedSubject
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call
 from ovdebug.experiments.lab import Lab
+from ovdebug.graph.ir import Graph
 from ovdebug.kinds.staged.data import Flow, Outcome
 from ovdebug.kinds.staged.kind import gives_result, in_force
 from ovdebug.models.exports import Export, find_export, read_json
@@ -53,8 +55,8 @@ class StagedDiagnoser:
         self._export = replace(find_export(Path(setup.model)), name=self.blank.model)
         self._export.require_tokenizer()
         self._reference = reference = self._chosen_reference()
-        how = "on CPU, full precision" if isinstance(reference, Export) else "in transformers, f32"
-        how = how.replace("transformers", "diffusers") if setup.kind == IMAGE else how
+        library = "diffusers" if setup.kind == IMAGE else "transformers"
+        how = "on CPU, full precision" if isinstance(reference, Export) else f"in {library}, f32"
         self.blank = replace(self.blank, reference=f"{reference.name} {how}", device=setup.device)
 
     def diagnose(self) -> None:
@@ -73,16 +75,17 @@ class StagedDiagnoser:
                 off.append(index)
                 if subject.numbers is not None:
                     break
-        deep = wanted if subject.numbers is None else off or _largest(rung, wanted)
-        for index in deep:
+        followed = wanted if subject.numbers is None else off or _largest(rung, wanted)
+        for index in followed:
             self.results.append(self._examine(rung, index, index in off, rounded.pop(index, None)))
-        for index, tie in ((index, tie) for index, tie in rounded.items() if isinstance(tie, Finding)):
+        ties = {index: found for index, found in rounded.items() if isinstance(found, Finding)}
+        for index, tie in ties.items():
             call = subject.number(index)
             self.results.append(replace(self.blank, findings=(replace(tie, call=call),), call=call))
         if self.checked < len(wanted):
             self.unchecked.append(f"The calls from {subject.number(wanted[self.checked])} on were not checked.")
-        if self.checked > len(deep):
-            numbers = listing([subject.number(index) for index in deep])
+        if self.checked > len(followed):
+            numbers = listing([subject.number(index) for index in followed])
             self.unchecked.append(
                 f"Only call {numbers} was followed stage by stage. The others were compared with the plainest "
                 "pipeline. --call N follows one."
@@ -138,14 +141,12 @@ class StagedDiagnoser:
         blamed = next((one.model for one in findings if one.layer and one.model), None)
         shown = blamed or max(results, key=lambda x: (bool(results[x].layers), results[x].distance or 0), default=None)
         ours, theirs = (kind.pictures(exam.request, x, exam.expected.files) for x in (Flow(flow.passes, own), wanted))
-        properties = rung.run.properties | ({"emulate": rung.setup.emulate} if rung.setup.emulate else {})
         result = replace(
             self.blank,
             backend=rung.run.backend,
             prompt=kind.prompt(exam.request),
             findings=tuple(replace(one, call=call) for one in findings),
-            properties=properties
-            | {k: str(v) for k, v in rung.setup.properties.items() if k.islower() and k != "adapters"},
+            properties=_shown_properties(rung),
             notes=(*([SELF_REFERENCE] if exam.is_self else []), *exam.notes),
             unchecked=(*exam.unchecked, *exam.gaps),
             gaps=tuple(exam.gaps),
@@ -156,6 +157,8 @@ class StagedDiagnoser:
             outcome=kind.against(own, wanted.outcome),
             exhibits=tuple(Exhibit(title, values, theirs[title]) for title, values in ours.items() if title in theirs),
         )
+        if not self._has_cache():
+            result = without_cache_precision(result, rung.setup.properties)
         if shown is not None:
             result = replace(result, layers=results[shown].layers, paired=results[shown].paired, layers_of=shown)
         if own.tokens is None or wanted.outcome.tokens is None:
@@ -169,29 +172,42 @@ class StagedDiagnoser:
             first_divergent_step=first_difference(actual.tokens, expected.tokens),
         )
 
+    def _has_cache(self) -> bool:
+        """A language model that embeds or ranks texts may have one too."""
+        return bool(self.subject.kind.decoder) or any(Graph.read(xml).is_stateful for xml in self._export.irs)
+
     def _note_the_replay(self, rung: CallsRung, checked: list[int]) -> None:
         """Say what the replay changed, and where it did not give what the script got."""
-        subject, kind, sampled = self.subject, self.subject.kind, dict[str, object]()
-        asking, own = (
-            [call for call in subject.calls if gives_result(call)],
-            self._export.folder / "generation_config.json",
-        )
+        subject, kind = self.subject, self.subject.kind
+        asking = [call for call in subject.calls if gives_result(call)]
+        defaults = self._export.folder / "generation_config.json"
+        sampled: dict[str, object] = {}
         for index, request in enumerate(kind.requests(subject.calls, rung.outcomes)):
             if index not in checked:
                 continue
-            settings = ({} if "generation_config" in request.arguments else read_json(own)) | in_force(request)
-            sampled |= (changed := non_greedy(SimpleNamespace(**settings)) if kind.decoder else {})
+            settings = ({} if "generation_config" in request.arguments else read_json(defaults)) | in_force(request)
+            changed = non_greedy(SimpleNamespace(**settings)) if kind.decoder else {}
+            sampled |= changed
             entry = subject.captured[index] if subject.is_exact and not changed else None
             if entry and entry.finished and not entry.error and not rung.outcomes[index].error:
                 got = kind.captured(asking[index], entry.result)
                 if kind.distance(got, rung.outcomes[index]) > allowance(rung.run):
                     said = kind.against(got, rung.outcomes[index])
                     gap = f"In call {subject.number(index)}, the script got another result than its replay: {said}."
-                    self.results[-1] = replace(last := self.results[-1], gaps=(*last.gaps, gap))
+                    last = self.results[-1]
+                    self.results[-1] = replace(last, gaps=(*last.gaps, gap))
                     self.unchecked.append(gap)
                     break
         if sampled:
             self.unchecked.append(f"The replies were made greedily, without {settings_text(sampled)}.")
+
+
+def _shown_properties(rung: CallsRung) -> dict[str, str]:
+    """Return the plugin's settings, and then the pipeline's own, whose names are in lower case."""
+    setup = rung.setup
+    emulated = {"emulate": setup.emulate} if setup.emulate else {}
+    own = {key: str(value) for key, value in setup.properties.items() if key.islower() and key != "adapters"}
+    return rung.run.properties | emulated | own
 
 
 def _has(request: Call, key: str) -> bool:

@@ -25,7 +25,7 @@ def check(exam: Examination) -> None:
         exam.findings[exam.findings.index(rounded)] = replace(rounded, evidence=(*rounded.evidence, symptom))
     elif kind.accumulates and distance <= ALIKE:
         exam.notes.append(f"Each step is right, and what they round adds up. {symptom}")
-    elif exam.expected.smooth and (finding := _ask_of_resizing(exam, symptom)):
+    elif exam.expected.pictures and (finding := _ask_of_resizing(exam, symptom)):
         exam.findings.append(finding)
     elif (found := ties.parting(kind.decoder, wanted, own)) and found.is_tie(AGREEMENT):
         summary, evidence = f"step {found.step} is a toss-up between two tokens", found.said("the reference", AGREEMENT)

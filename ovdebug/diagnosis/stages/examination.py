@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.findings import Finding, StageResult
 from ovdebug.diagnosis.stages.subjects import plainest
 from ovdebug.errors import OvdebugError
@@ -15,6 +16,8 @@ from ovdebug.kinds.staged.kind import Kind
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Source, location
 from ovdebug.runners.pipelines.ends import Pass
+
+_FOLLOWING = "Following the input through GenAI's pipeline"
 
 
 @dataclass(eq=False)
@@ -30,6 +33,8 @@ class Examination:
     expected: Expected = field(init=False)
     # Of a source: the episode of each model whose layers were recorded.
     recorded: dict[str, jobs.Recorded] = field(default_factory=dict)
+    # How far a stage may differ beyond rounding: at first what the reference allows, which an experiment can narrow.
+    leeway: dict[str, float] = field(init=False)
     verdicts: dict[str, StageResult] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -49,6 +54,7 @@ class Examination:
             self.expected = Expected(self.follow("Running the reference on the CPU at full precision", plain), files)
         if error := self.expected.flow.outcome.error:
             raise OvdebugError(f"GenAI refuses this input on the CPU too: {error}. Check the input and its settings.")
+        self.leeway = dict(self.expected.limits)
         self.notes += self.expected.notes
         self.unchecked += self.expected.unchecked
 
@@ -59,6 +65,10 @@ class Examination:
     @property
     def is_self(self) -> bool:
         return isinstance(self.reference, Export) and self.reference.folder.samefile(self.export.folder)
+
+    def limit(self, stage: str) -> float:
+        """Return how far a stage that is right may be from the reference."""
+        return AGREEMENT + self.leeway.get(stage, 0)
 
     def run_source(self, chosen: Mapping[str, int]) -> None:
         """Run the source, and record the layers of these episodes in the place of the largest."""
@@ -78,9 +88,6 @@ class Examination:
     def outcome(self, doing: str, setup: Setup, request: Call | None = None) -> Outcome:
         """Make the request alone, with no taps."""
         return alone(self.lab, self.kind, doing, setup, [request or self.request])[0]
-
-
-_FOLLOWING = "Following the input through GenAI's pipeline"
 
 
 def alone(lab: Lab, kind: Kind, doing: str, setup: Setup, requests: Sequence[Call]) -> list[Outcome]:

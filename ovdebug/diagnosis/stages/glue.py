@@ -22,6 +22,10 @@ from ovdebug.runners.pipelines.ends import numbered
 from ovdebug.text import first_difference, listing
 
 _SHOWN_IDS = 6
+# Two values that take this many characters are left out of a finding's summary.
+_LONG_VALUES = 60
+# Where a finding's `fix` has a setting, by where the setting is.
+_FIX_KEYS = {"file": "settings", "property": "properties", "argument": "generation"}
 
 
 @dataclass(frozen=True)
@@ -43,33 +47,54 @@ def check(exam: Examination) -> tuple[Flow, Flow]:
     mended, after = _measure(exam, suspects)
     if mended.outcome.error:
         exam.unchecked.append(f"GenAI does not run with the reference's {_names(suspects)}.")
-        mended, after, suspects = flow, before, []
-    shown = Readings()
+        mended, after = flow, before
+        suspects = []
+    controls = _ask_of_settings(exam, suspects, before, after)
+    if resized := _ask_of_sizes(exam, suspects, after):
+        mended, after = resized
+    if not exam.findings and (narrower := _leeway_without_detail(exam, suspects, after)) is not None:
+        exam.leeway[PICTURE] = narrower
+    blamed = {one.stage for one in exam.findings}
+    if wrong := next((name for name in after if name not in blamed and _is_off(exam, name, after)), None):
+        _ask_of_the_rest(exam, wrong, after[wrong])
+    _give_verdicts(exam, before, after, controls)
+    return flow, mended
+
+
+def _ask_of_settings(exam: Examination, suspects: list[Suspect], before: Readings, after: Readings) -> Readings:
+    """Blame each setting that a stage needs right. Return those stages' readings with only that setting wrong."""
+    controls = Readings()
+    guilty: dict[str, Suspect] = {}
+    harmless = []
     for suspect in suspects:
         others = [one for one in suspects if one is not suspect]
         without = _measure(exam, others)[1] if _improved(before, after) else after
         if stage := _improved(without, after):
             control = without if others else _measure(exam, [], attempt=1)[1]
-            exam.findings.append(_finding(exam, suspect, suspects, stage, (before, after, control)))
-            shown[stage] = control[stage]
+            exam.findings.append(_finding(exam, suspect, suspects, stage, before=before, after=after, control=control))
+            controls[stage] = control[stage]
+            guilty[suspect.setting] = suspect
         elif suspect.where != "file" or suspect.ours is not None:
+            harmless.append(suspect)
+    for suspect in harmless:
+        if (same := guilty.get(suspect.setting)) and same.file:
+            exam.notes.append(f"{_both_values(suspect)} GenAI follows {same.file} here, but keep the two alike.")
+        else:
             exam.notes.append(f"{_both_values(suspect)} That makes no difference to this input.")
-    if exam.expected.resized and (resized := _ask_of_sizes(exam, suspects, after)):
-        mended, after = resized
-    if not exam.findings:
-        _look_past_detail(exam, suspects, after)
+    return controls
+
+
+def _give_verdicts(exam: Examination, before: Readings, after: Readings, controls: Readings) -> None:
+    """A stage that is blamed is shown as it is, or else, where an earlier fault hides it, as in its control."""
     blamed = {one.stage for one in exam.findings}
-    if wrong := next((name for name in after if name not in blamed and _is_off(exam, name, after)), None):
-        _ask_of_the_rest(exam, wrong, after[wrong])
-    blamed = {one.stage for one in exam.findings}
-    for name, reading in (after | shown | {name: before[name] for name in before if name in blamed}).items():
+    shown = after | controls | {name: reading for name, reading in before.items() if name in blamed}
+    for name, reading in shown.items():
         if name in blamed:
             exam.verdicts[name] = StageResult(name, "wrong", reading.said)
         elif exam.is_self or name in exam.expected.borrowed:
             exam.verdicts[name] = StageResult(name, "not checked", "its only reference is GenAI itself")
         elif not _is_off(exam, name, after):
             exam.verdicts[name] = StageResult(name, "right", reading.said)
-    return flow, mended
 
 
 def with_settings(path: Path, section: str | None, settings: dict[str, Any]) -> None:
@@ -87,7 +112,8 @@ def _changed(exam: Examination, setup: Setup, suspects: Sequence[Suspect]) -> tu
             for one in in_files:
                 with_settings(twin / str(one.file), one.section, {one.setting: one.theirs})
         setup = replace(setup, model=str(exam.twins[key]))
-    properties, arguments = ({x.setting: x.theirs for x in suspects if x.where == y} for y in ("property", "argument"))
+    properties = {one.setting: one.theirs for one in suspects if one.where == "property"}
+    arguments = {one.setting: one.theirs for one in suspects if one.where == "argument"}
     return setup.changed(**properties), exam.request.changed(**arguments)
 
 
@@ -99,34 +125,41 @@ def _measure(exam: Examination, suspects: Sequence[Suspect], attempt: int = 0) -
 
 def _readings(exam: Examination, flow: Flow) -> Readings:
     """Go through the passes in time, as far as both sides do the same work."""
-    kind, theirs, found, unpaired = exam.kind, numbered(exam.expected.flow.passes), Readings(), None
+    kind, theirs = exam.kind, numbered(exam.expected.flow.passes)
+    found = Readings()
+    # The latest model whose outputs are GenAI's own, since the reference has none to put in their place.
+    unpaired = None
     for (model, number), ours in numbered(flow.passes).items():
-        if (partner := theirs.get((model, number))) is None and (model, 0) in theirs:
+        partner = theirs.get((model, number))
+        if partner is None and (model, 0) in theirs:
             break
-        for name in (name for name in ours.inputs if partner and name in partner.inputs):
-            assert partner is not None
-            if (stage := kind.stage_of(model, name, number)) is None:
+        wanted = partner.inputs if partner else {}
+        for name, values in ours.inputs.items():
+            if name not in wanted or (stage := kind.stage_of(model, name, number)) is None:
                 continue
-            where = f"{name} of {model}" + f", in its pass {number}" * bool(number)
-            distance, how = apart(ours.inputs[name], partner.inputs[name])
+            where = f"{name} of {model}, in its pass {number}" if number else f"{name} of {model}"
+            distance, how = apart(values, wanted[name])
             if stage not in found or distance > found[stage].distance:
-                doubt = unpaired if ours.inputs[name].dtype.kind == "f" else None
+                doubt = unpaired if values.dtype.kind == "f" else None
                 found[stage] = _Reading(distance, f"{where}: {how}", doubt)
             if distance == math.inf:
                 return found
-        unpaired = unpaired if partner and partner.outputs else model
-    last, sides = kind.stages[-1].name, (flow.outcome, exam.expected.flow.outcome)
-    if last not in found or kind.distance(*sides) >= found[last].distance:
-        found[last] = _Reading(kind.distance(*sides), kind.against(*sides))
+        if not (partner and partner.outputs):
+            unpaired = model
+    last = kind.stages[-1].name
+    distance = kind.distance(flow.outcome, exam.expected.flow.outcome)
+    if last not in found or distance >= found[last].distance:
+        found[last] = _Reading(distance, kind.against(flow.outcome, exam.expected.flow.outcome))
     return found
 
 
 def apart(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:
     """Ids are the same or not. So are shapes, but for axes of one."""
-    is_whole = ours.dtype.kind != "f" and theirs.dtype.kind != "f"
-    if is_whole and (at := first_difference(*(side.reshape(-1).tolist() for side in (ours, theirs)))) is not None:
-        a, e = (side.reshape(-1)[at : at + _SHOWN_IDS].tolist() for side in (ours, theirs))
-        return math.inf, f"{ours.size} values against {theirs.size}, and from index {at} on {a} against {e}"
+    if ours.dtype.kind != "f" and theirs.dtype.kind != "f":
+        our_ids, their_ids = ours.reshape(-1).tolist(), theirs.reshape(-1).tolist()
+        if (at := first_difference(our_ids, their_ids)) is not None:
+            shown = f"{our_ids[at : at + _SHOWN_IDS]} against {their_ids[at : at + _SHOWN_IDS]}"
+            return math.inf, f"{ours.size} values against {theirs.size}, and from index {at} on {shown}"
     if ours.squeeze().shape != theirs.squeeze().shape:
         return math.inf, f"the shape {list(ours.shape)} against {list(theirs.shape)}"
     error = np.linalg.norm(ours.reshape(-1).astype(np.float64) - theirs.reshape(-1))
@@ -136,13 +169,15 @@ def apart(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:
 
 def _is_off(exam: Examination, stage: str, readings: Readings) -> bool:
     """A stage that was not reached is not known to be right."""
-    return stage not in readings or readings[stage].distance > AGREEMENT + exam.expected.limits.get(stage, 0)
+    return stage not in readings or readings[stage].distance > exam.limit(stage)
 
 
 def _improved(before: Readings, after: Readings) -> str | None:
     """Return the first stage that has come clearly nearer to the reference."""
-    both = (name for name in before if name in after)
-    return next((x for x in both if before[x].distance > CLEARLY_MORE * after[x].distance + AGREEMENT), None)
+    for name, reading in before.items():
+        if name in after and reading.distance > CLEARLY_MORE * after[name].distance + AGREEMENT:
+            return name
+    return None
 
 
 def _stage(exam: Examination, name: str) -> tuple[Stage, Cause]:
@@ -162,12 +197,20 @@ def _both_values(suspect: Suspect) -> str:
 
 
 def _finding(
-    exam: Examination, suspect: Suspect, every: list[Suspect], name: str, runs: tuple[Readings, Readings, Readings]
+    exam: Examination,
+    suspect: Suspect,
+    every: list[Suspect],
+    name: str,
+    *,
+    before: Readings,
+    after: Readings,
+    control: Readings,
 ) -> Finding:
-    """`runs` are the pipeline as it is, with every setting changed, and with all but this one."""
-    (stage, cause), (_, after, control), setting = _stage(exam, name), runs, suspect.setting
-    wanted = exam.expected.flow.outcome
-    own, changed = (exam.outcome("Running your pipeline", *_changed(exam, exam.setup, some)) for some in ([], every))
+    """`before` is the pipeline as it is, `after` has every setting changed, and `control` all but this one."""
+    stage, cause = _stage(exam, name)
+    setting, wanted = suspect.setting, exam.expected.flow.outcome
+    own = exam.outcome("Running your pipeline", *_changed(exam, exam.setup, []))
+    changed = exam.outcome("Running your pipeline", *_changed(exam, exam.setup, every))
     those = "that value" if len(every) == 1 else f"the reference's {_names(every)}"
     evidence = (
         _both_values(suspect),
@@ -175,68 +218,105 @@ def _finding(
         f"Your result against the reference's: {exam.kind.against(own, wanted)}. With {those}: "
         f"{exam.kind.against(changed, wanted)}.",
     )
-    healthy = min(AGREEMENT + exam.expected.limits.get(name, 0), CLEARLY_MORE * after[name].distance + AGREEMENT)
-    sizes = (run[name].distance if name in run else math.inf for run in runs)
-    other = "changing the other settings instead" if len(every) > 1 else "running it again"
-    origin: Origin = "export" if suspect.file else "application"
-    if suspect.where == "property" and setting not in exam.setup.properties:
-        origin, advice = "genai", f"GenAI does not read {suspect.source}. Pass {setting}={suspect.theirs!r}."
-    elif suspect.file:
-        advice = f"Put the reference's {setting} into {suspect.file}. --fix DIR writes a copy of the model with it."
-    else:
-        advice = f"Pass {setting}={suspect.theirs!r:.120}."
-    place = {"file": "settings", "property": "properties", "argument": "generation"}[suspect.where]
+    proof = Proof(
+        f"changing {setting}",
+        "changing the other settings instead" if len(every) > 1 else "running it again",
+        before=before[name].distance if name in before else math.inf,
+        after=after[name].distance,
+        after_control=control[name].distance,
+        healthy=min(exam.limit(name), CLEARLY_MORE * after[name].distance + AGREEMENT),
+    )
+    origin, advice = _origin_and_advice(exam, suspect)
     in_file = {"file": suspect.file, "section": suspect.section} if suspect.file else {}
-    is_brief = len(values := f"is {suspect.ours!r}, not {suspect.theirs!r}") < 60
+    values = f"is {suspect.ours!r}, not {suspect.theirs!r}"
     return Finding(
         cause,
-        f"{setting} {values if is_brief else 'is wrong'}, which changes {stage.what}",
+        f"{setting} {values if len(values) < _LONG_VALUES else 'is wrong'}, which changes {stage.what}",
         evidence,
         advice,
-        proof=Proof(f"changing {setting}", other, *sizes, healthy),  # type: ignore[call-arg]
+        proof=proof,
         setting=setting,
         origin=origin,
         stage=name,
         file=suspect.file or suspect.source,
-        fix={place: {setting: suspect.theirs}, **in_file},
+        fix={_FIX_KEYS[suspect.where]: {setting: suspect.theirs}, **in_file},
         rank=Rank.INPUT if cause == "preprocessing" else Rank.GENERATION,
     )
 
 
-def _look_past_detail(exam: Examination, suspects: list[Suspect], readings: Readings) -> None:
-    """Fine detail allows two resizers so much that a fault could hide. If a smooth picture is off too, it does not."""
-    if (smooth := exam.expected.smooth) is None or not smooth.images:
-        return
-    name, (setup, request) = PICTURE, _changed(exam, exam.plain, suspects)
-    if _is_off(exam, name, readings) or readings[name].distance <= AGREEMENT + smooth.limit:
-        return
-    asked = request.changed(prompt="?", images=smooth.images, max_new_tokens=1)
-    passes = exam.follow("Trying a picture without detail", setup, asked).passes
-    seen = (x for one in passes for key, x in one.inputs.items() if exam.kind.stage_of(one.model, key, 0) == name)
-    if any(apart(a, e)[0] > AGREEMENT + smooth.limit for a, e in zip(seen, smooth.pixels, strict=False)):
-        exam.expected.limits[name] = smooth.limit
+def _origin_and_advice(exam: Examination, suspect: Suspect) -> tuple[Origin, str]:
+    setting = suspect.setting
+    if suspect.where == "property" and setting not in exam.setup.properties:
+        return "genai", f"GenAI does not read {suspect.source}. Pass {setting}={suspect.theirs!r}."
+    if suspect.file:
+        advice = f"Put the reference's {setting} into {suspect.file}. --fix DIR writes a copy of the model with it."
+        return "export", advice
+    return "application", f"Pass {setting}={suspect.theirs!r:.120}."
+
+
+def _leeway_without_detail(exam: Examination, suspects: list[Suspect], readings: Readings) -> float | None:
+    """Return the leeway of a smooth picture, if GenAI exceeds it on that picture too.
+
+    Fine detail allows two resizers so much that a fault could hide.
+    """
+    if (pictures := exam.expected.pictures) is None or not pictures.smooth:
+        return None
+    limit = AGREEMENT + pictures.smooth_limit
+    if _is_off(exam, PICTURE, readings) or readings[PICTURE].distance <= limit:
+        return None
+    setup, request = _changed(exam, exam.plain, suspects)
+    asked = request.changed(prompt="?", images=pictures.smooth, max_new_tokens=1)
+    pixels = [
+        values
+        for one in exam.follow("Trying a picture without detail", setup, asked).passes
+        for name, values in one.inputs.items()
+        if exam.kind.stage_of(one.model, name, 0) == PICTURE
+    ]
+    pairs = zip(pixels, pictures.smooth_pixels, strict=False)
+    return pictures.smooth_limit if any(apart(ours, theirs)[0] > limit for ours, theirs in pairs) else None
 
 
 def _ask_of_sizes(exam: Examination, suspects: list[Suspect], before: Readings) -> tuple[Flow, Readings] | None:
     """Return the flow with pictures that need no scaling, if that cures their stage."""
-    name, (setup, request), resized = PICTURE, _changed(exam, exam.plain, suspects), exam.expected.resized
-    if name not in before or before[name].distance < math.inf:
+    resized = exam.expected.pictures.resized if exam.expected.pictures else []
+    if not resized or PICTURE not in before or before[PICTURE].distance < math.inf:
         return None
-    doing, passes = "Trying pictures of the reference's size", exam.expected.flow.passes
-    flow = exam.follow(doing, setup, request.changed(images=resized), passes)
-    if _is_off(exam, name, after := _readings(exam, flow)):
+    setup, request = _changed(exam, exam.plain, suspects)
+    doing = "Trying pictures of the reference's size"
+    flow = exam.follow(doing, setup, request.changed(images=resized), exam.expected.flow.passes)
+    after = _readings(exam, flow)
+    if _is_off(exam, PICTURE, after):
         return None
-    sizes = (run[name].distance for run in (before, after, _measure(exam, suspects, attempt=1)[1]))
-    proof = Proof("scaling it first", "running it again", *sizes, AGREEMENT + exam.expected.limits[name])  # type: ignore[call-arg]
-    given, chosen = (listing([f"{x.shape[1]}x{x.shape[0]}" for x in y]) for y in (request.arguments["images"], resized))
-    evidence = (
-        f"The reference scales {given} pixels to {chosen}.",
-        f"As it is: {before[name].said}. With that size given to GenAI: {after[name].said}.",
+    _, control = _measure(exam, suspects, attempt=1)
+    proof = Proof(
+        "scaling it first",
+        "running it again",
+        before=before[PICTURE].distance,
+        after=after[PICTURE].distance,
+        after_control=control[PICTURE].distance,
+        healthy=exam.limit(PICTURE),
     )
-    summary, advice = "GenAI scales a picture to another size", f"Scale to {chosen} yourself, and report it."
-    where = {"setting": "picture size", "origin": "genai", "stage": name, "rank": Rank.INPUT}
-    exam.findings.append(Finding("preprocessing", summary, evidence, advice, proof=proof, **where))  # type: ignore[arg-type]
+    evidence = (
+        f"The reference scales {_sizes(request.arguments['images'])} pixels to {_sizes(resized)}.",
+        f"As it is: {before[PICTURE].said}. With that size given to GenAI: {after[PICTURE].said}.",
+    )
+    finding = Finding(
+        "preprocessing",
+        "GenAI scales a picture to another size",
+        evidence,
+        f"Scale to {_sizes(resized)} yourself, and report it.",
+        proof=proof,
+        setting="picture size",
+        origin="genai",
+        stage=PICTURE,
+        rank=Rank.INPUT,
+    )
+    exam.findings.append(finding)
     return flow, after
+
+
+def _sizes(images: Sequence[np.ndarray]) -> str:
+    return listing([f"{image.shape[1]}x{image.shape[0]}" for image in images])
 
 
 def _ask_of_the_rest(exam: Examination, name: str, reading: _Reading) -> None:
@@ -246,7 +326,7 @@ def _ask_of_the_rest(exam: Examination, name: str, reading: _Reading) -> None:
         return
     evidence = [f"With each model's outputs replaced by the reference's, {stage.what}: {reading.said}."]
     advice = "No setting explains it. Report it to openvino.genai with `ovdebug env`."
-    if exam.expected.lacking and name == (PICTURE if exam.expected.smooth else exam.kind.stages[-1].name):
+    if exam.expected.lacking and name == (PICTURE if exam.expected.pictures else exam.kind.stages[-1].name):
         evidence.append(f"The source's {listing(exam.expected.lacking)}.")
         advice = "GenAI cannot do that. Make up for it in your own code or in the settings, and report it."
     summary = f"GenAI differs from the reference in {stage.what}"

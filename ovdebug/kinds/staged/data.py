@@ -1,8 +1,8 @@
 """What goes into such a pipeline, what passes through it, and what comes out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal
 
 import numpy as np
@@ -73,32 +73,35 @@ class Suspect:
 
 
 @dataclass(frozen=True, eq=False)
-class Pictures:
-    """Other pictures for a request. `pixels` are the reference's of them, which any resizer gives within `limit`."""
+class TrialPictures:
+    """Pictures to try in the place of a request's own, which tell a fault from what two resizers differ by."""
 
-    images: list[np.ndarray]
-    pixels: list[np.ndarray]
-    limit: float
+    # The request's pictures in the sizes that the reference chooses, where those depend on the picture.
+    resized: list[np.ndarray]
+    # Pictures of the request's sizes without detail, and the reference's pixels of them.
+    smooth: list[np.ndarray]
+    smooth_pixels: list[np.ndarray]
+    # How near to those pixels any resizer comes.
+    smooth_limit: float
 
 
 @dataclass(frozen=True, eq=False)
 class Expected:
-    """What a reference makes of a request. `files` has the settings in force, by the export's file that holds them.
-
-    `limits` is how far a stage may differ beyond rounding, and `lacking` what the reference does and GenAI cannot.
-    `resized` has the request's pictures in the sizes that the reference chooses, where those depend on the picture.
-    `smooth` has pictures of the same sizes without detail. `borrowed` are the stages whose values came from GenAI.
-    """
+    """What a reference makes of a request. `files` has the settings in force, by the export's file that holds them."""
 
     flow: Flow
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
-    limits: dict[str, float] = field(default_factory=dict)
+    _: KW_ONLY
+    # How far a stage may differ beyond rounding.
+    limits: Mapping[str, float] = field(default_factory=dict)
+    # What the reference does and GenAI cannot.
     lacking: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
-    resized: list[np.ndarray] = field(default_factory=list)
-    smooth: Pictures | None = None
+    # The stages whose values came from GenAI.
     borrowed: list[str] = field(default_factory=list)
+    # Only the source of a vision-language model has these.
+    pictures: TrialPictures | None = None
 
 
 def largest(found: Sequence[Sequence[Pass]]) -> int:

@@ -42,8 +42,11 @@ _PICTURE_KEYS = (
 class VisionLanguage(Kind):
     """A request has a `prompt`, and all `images` that it has. In a conversation, each has its tag in a message."""
 
-    pipeline, config, decoder = VISION_LANGUAGE, "GenerationConfig", LANGUAGE
-    takes, usage = ("prompts", "images"), "Give a prompt with -p, and pictures with --image."
+    pipeline = VISION_LANGUAGE
+    config = "GenerationConfig"
+    decoder = LANGUAGE
+    takes = ("prompts", "images")
+    usage = "Give a prompt with -p, and pictures with --image."
     files = (
         SettingsFile(PREPROCESSOR, _PICTURE_KEYS),
         SettingsFile(PROCESSOR, _PICTURE_KEYS, "image_processor"),
@@ -97,9 +100,12 @@ class VisionLanguage(Kind):
         history: list[tuple[dict[str, Any], dict[str, Any]]] = []
         images, template = list[np.ndarray](), None
         for call in calls:
-            if call.method in ("start_chat", "finish_chat"):
-                system, images = call.arguments.get("system_message"), []
-                turns = [{"role": "system", "content": system}] * bool(system) if call.method == "start_chat" else None
+            if call.method == "start_chat":
+                system = call.arguments.get("system_message")
+                turns = [{"role": "system", "content": system}] if system else []
+                images = []
+            elif call.method == "finish_chat":
+                turns, images = None, []
             template = call.arguments.get("chat_template", template)
             if not gives_result(call):
                 continue

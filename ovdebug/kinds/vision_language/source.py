@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.experiments.data import Call
-from ovdebug.kinds.staged.data import PICTURE, Expected, Flow, Outcome, Pictures
+from ovdebug.kinds.staged.data import PICTURE, Expected, Flow, Outcome, TrialPictures
 from ovdebug.kinds.staged.kind import Parts, in_force
 from ovdebug.kinds.vision_language.requests import (
     LANGUAGE,
@@ -58,20 +58,38 @@ class SourceRun:
         embeddings = model.get_input_embeddings()
         parts[TEXT] = SourcePart(embeddings, lambda again: iter(again))
         parts[LANGUAGE] = SourcePart(model, lambda _: self._generate())
-        pictures = processor.image_processor.to_dict()
-        if edges := pictures.get("size") if "longest_edge" in (pictures.get("size") or {}) else None:
-            pictures |= {"min_pixels": edges.get("shortest_edge"), "max_pixels": edges["longest_edge"]}
-        pictures = {key: list(value) if isinstance(value, tuple) else value for key, value in pictures.items()}
-        files = dict.fromkeys((PREPROCESSOR, PROCESSOR), pictures) | {"chat_template": {"text": self._template}}
+        settings = self._picture_settings()
+        files = dict.fromkeys((PREPROCESSOR, PROCESSOR), settings) | {"chat_template": {"text": self._template}}
         files["generation_config.json"] = model.generation_config.to_dict()
-        flow = Flow(passes, Outcome(text=processor.tokenizer.decode(tokens, skip_special_tokens=True), tokens=tokens))
-        limits, ramps = {PICTURE: self._resizing(self._images)}, [_ramps(*x.shape[:2]) for x in self._images[:1]]
-        smooth = Pictures(ramps, [array(self._pixels(one)) for one in ramps], self._resizing(ramps))
-        lacking = [
-            f"{PREPROCESSOR} has {k}={pictures[k]}" for k, v in _UNREAD.items() if pictures.get(k, v) not in (v, None)
-        ]
-        remarks, borrowed = (self._notes, self._unchecked), ["prompt"] * bool(self._unchecked)
-        return Expected(flow, files, limits, lacking, *remarks, self._resized(), smooth, borrowed), parts
+        text = processor.tokenizer.decode(tokens, skip_special_tokens=True)
+        unread = [key for key, assumed in _UNREAD.items() if settings.get(key) not in (assumed, None)]
+        expected = Expected(
+            Flow(passes, Outcome(text=text, tokens=tokens)),
+            files,
+            limits={PICTURE: self._resizing(self._images)},
+            lacking=[f"{PREPROCESSOR} has {key}={settings[key]}" for key in unread],
+            notes=self._notes,
+            unchecked=self._unchecked,
+            borrowed=["prompt"] if self._unchecked else [],
+            pictures=self._trial_pictures(),
+        )
+        return expected, parts
+
+    def _picture_settings(self) -> dict[str, Any]:
+        """Return the image processor's settings as an export's JSON has them."""
+        settings = self._processor.image_processor.to_dict()
+        if "longest_edge" in (size := settings.get("size") or {}):
+            settings |= {"min_pixels": size.get("shortest_edge"), "max_pixels": size["longest_edge"]}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in settings.items()}
+
+    def _trial_pictures(self) -> TrialPictures:
+        ramps = [_ramps(*image.shape[:2]) for image in self._images[:1]]
+        return TrialPictures(
+            resized=self._resized(),
+            smooth=ramps,
+            smooth_pixels=[array(self._pixels(one)) for one in ramps],
+            smooth_limit=self._resizing(ramps),
+        )
 
     @property
     def _template(self) -> str | None:
