@@ -33,7 +33,8 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     # Reports carry the paths, so that they also arrive from the workers of pytest-xdist.
     reports = [report for reports in terminalreporter.stats.values() for report in reports]
     paths = {path for report in reports for key, path in getattr(report, "user_properties", ()) if key == _WROTE}
-    terminalreporter.section(f"ovdebug wrote {len(paths)} reference{'s' * (len(paths) != 1)} and checked none")
+    noun = "reference" if len(paths) == 1 else "references"
+    terminalreporter.section(f"ovdebug wrote {len(paths)} {noun} and checked none")
     for path in sorted(paths):
         terminalreporter.line(path)
 
@@ -139,9 +140,12 @@ def _difference(actual: Path, expected: Path, rtol: float | None, atol: float | 
     if ours.runs != theirs.runs and not partial:
         return f"The number of generations is {ours.runs}, but the reference has {theirs.runs}."
     if not result:
-        which = f"In generation {ours.run.number}: " * (result.differs and ours.runs > 1)
-        texts = f"\ntext:      {ours.run.text!r}\nreference: {theirs.run.text!r}"
-        return which + diff_text(result) + texts * (ours.run.text != theirs.run.text)
+        message = diff_text(result)
+        if result.differs and ours.runs > 1:
+            message = f"In generation {ours.run.number}: {message}"
+        if ours.run.text != theirs.run.text:
+            message += f"\ntext:      {ours.run.text!r}\nreference: {theirs.run.text!r}"
+        return message
     # Two traces may tap other layers. Here a lost layer is a regression too.
     lost = next((run for run in (result, *result.others) if run.only_actual or run.only_expected), None)
     if lost is not None and not partial:

@@ -191,8 +191,9 @@ class Listener:
         return state
 
     def _call(self, name: str, original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
-        call, method, entry = LiveCall(name, args, kwargs), partial(original, pipeline), None
-        name, streamer = "generate" if name == "__call__" else name, None
+        call, method = LiveCall(name, args, kwargs), partial(original, pipeline)
+        name = "generate" if name == "__call__" else name
+        entry, streamer = None, None
         with self._own_work():
             state = self._pipelines.get(pipeline) or self._found_late(pipeline)
             if name == "step":
@@ -222,7 +223,8 @@ class Listener:
         self, entry: Entry, work: Callable[[], Any], learnt: Callable[[], dict[str, Any]] = dict
     ) -> tuple[int | None, Any]:
         """Do the script's work between two writes of its entry. `learnt` gives arguments that are known only after."""
-        number, result, finished = None, None, True
+        number, result = None, None
+        finished = True
         with self._own_work():
             number = self._writer.write(entry)
         try:

@@ -31,7 +31,8 @@ Cause = Literal[
 # Whose fault it is: the rung at which the gap opens.
 Origin = Literal["export", "compression", "plugin", "genai", "application"]
 
-
+REPORT_IT = "Report it with `ovdebug env`."
+TIE_ADVICE = "The flip itself is not a bug. Compare logits with forced tokens, not texts."
 SELF_REFERENCE = (
     "The model was compared with itself, which checks the device and the settings, but not its weights, graph or "
     "tokenizer. For those, give its source as the reference."
@@ -263,12 +264,12 @@ class Diagnosis(Displayed):
     def extent(self) -> str:
         """How much was compared."""
         calls = "" if self.calls_checked is None else f"{counted(self.calls_checked, 'call')}; "
-        weights = f", {counted(self.weights_checked, 'weight')}" * bool(self.weights_checked)
+        weights = f", {counted(self.weights_checked, 'weight')}" if self.weights_checked else ""
         if self.stages:
             stages = counted(sum(one.verdict != "not checked" for one in self.stages), "stage")
             return f"{calls}{stages} of {len(self.stages)}{weights}"
         if self.mean_kl is None:
-            layers = f"{counted(len(self.layers), 'layer')}{weights}, " * bool(self.layers or weights)
+            layers = f"{counted(len(self.layers), 'layer')}{weights}, " if self.layers or weights else ""
             return f"{layers}outputs within {self.distance or 0:.1g}"
         share = f" ({self.paired:.0%} paired)" if self.paired is not None and self.paired < 1 else ""
         layers = f"{counted(len(self.layers), 'layer')}{share} over" if self.layers else "the logits of"

@@ -67,7 +67,10 @@ class Ladder:
         if self.reporter and blamed:
             self.reporter.reproduce(blamed, located[1] if located and located[0] is blamed else shown)
         # Where a device is compared with the CPU, its outputs alone can show that it is right.
-        gaps = inquiry.gaps + ["No layer was judged."] * (shown is not None and not shown.verdicts)
+        gaps = [*inquiry.gaps]
+        if shown is not None and not shown.verdicts:
+            gaps.append("No layer was judged.")
+        weights = inquiry.stages[0].weights if inquiry.stages else []
         properties = {key: value for key, value in inquiry.run.properties.items() if key != "enable_prefix_caching"}
         return replace(
             blank,
@@ -77,7 +80,7 @@ class Ladder:
             unchecked=(*inquiry.unchecked, *gaps),
             gaps=tuple(gaps),
             self_reference=inquiry.is_self,
-            weights_checked=sum(one.status != "unknown" for one in (shown and inquiry.stages[0].weights) or ()),
+            weights_checked=sum(one.status != "unknown" for one in weights),
             mean_kl=gap.kl,
             top1_agreement=gap.top1,
             distance=gap.distance,

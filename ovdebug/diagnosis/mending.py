@@ -9,6 +9,7 @@ from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Mended, Rank
 from ovdebug.diagnosis.job import Job
 from ovdebug.diagnosis.kernels.mending import ModelMender
+from ovdebug.diagnosis.merging import identity
 from ovdebug.diagnosis.stages.mending import StagedMender
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.lab import Lab
@@ -96,5 +97,4 @@ def _is_uncured(before: Diagnosis, finding: Finding) -> bool:
 
 
 def _is_among(finding: Finding, others: Iterable[Finding]) -> bool:
-    identity = finding.cause, finding.layer, finding.setting, finding.model
-    return any(identity == (one.cause, one.layer, one.setting, one.model) for one in others)
+    return identity(finding) in map(identity, others)

@@ -18,17 +18,16 @@ def merged(results: Sequence[Diagnosis]) -> Diagnosis:
         for finding in result.findings:
             is_known = result is ordered[0] or result.call is not None or not result.prompt
             source = () if is_known else (f"Found with the prompt {result.prompt[:60]!r}.",)
-            identity = finding.cause, finding.layer, finding.setting, finding.model
-            findings.setdefault(identity, replace(finding, evidence=(*finding.evidence, *source)))
+            findings.setdefault(identity(finding), replace(finding, evidence=(*finding.evidence, *source)))
     trials = [
         Trial(
-            one.prompt,
-            len(one.actual.prompt_ids) if one.actual else 0,
-            one.first_divergent_step,
-            one.mean_kl,
-            one.top1_agreement,
-            one.findings[0].cause if one.findings else "healthy",
-            one.call,
+            prompt=one.prompt,
+            prompt_tokens=len(one.actual.prompt_ids) if one.actual else 0,
+            first_divergent_step=one.first_divergent_step,
+            mean_kl=one.mean_kl,
+            top1_agreement=one.top1_agreement,
+            verdict=one.findings[0].cause if one.findings else "healthy",
+            call=one.call,
         )
         for one in results
         if one.prompt
@@ -43,6 +42,11 @@ def merged(results: Sequence[Diagnosis]) -> Diagnosis:
         gaps=_gathered(ordered, lambda one: one.gaps),
         self_reference=any(one.self_reference for one in results),
     )
+
+
+def identity(finding: Finding) -> tuple[str | None, ...]:
+    """Return what two findings of the same fault have in common."""
+    return finding.cause, finding.layer, finding.setting, finding.model
 
 
 def concluded(result: Diagnosis, unchecked: Sequence[str], partial: bool) -> Diagnosis:

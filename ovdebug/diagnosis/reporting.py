@@ -78,7 +78,7 @@ class Reporter:
         run = {"model": None if self.private else result.model, "device": result.device, "backend": result.backend}
         devices = {f"{name} {key}": value for name, known in machine["devices"].items() for key, value in known.items()}
         sections = [
-            f"# [Bug]: {what}{f' from {types}' * bool(types)}",
+            f"# [Bug]: {what} from {types}" if types else f"# [Bug]: {what}",
             f"<!-- For {_tracker(finding)} -->",
             "## What goes wrong",
             _block([*found, *_pairs(facts)]),
@@ -91,7 +91,7 @@ class Reporter:
 
     def _steps(self, result: Diagnosis, version: str) -> list[str]:
         if self._has_script:
-            weights = " Its weights and inputs are random." * self.private
+            weights = " Its weights and inputs are random." if self.private else ""
             return [
                 f"The attached folder has the faulty ops alone, as `module.xml`.{weights}",
                 _block([f"pip install openvino=={version}", "python reproduce.py    # ends in FAULT REPRODUCED"]),

@@ -95,21 +95,29 @@ def case_subjects(
         unchecked += [f"Not replayed: {listing(list(dict.fromkeys(one.omitted)), 20)}."] if one.omitted else []
         is_exact = not (device or properties or emulate or (release and release.number != case.release))
         if is_staged:
-            setup, facts = KINDS[setup.kind].prepared(setup, ()), (tuple(one.numbers), tuple(one.captured), one.built)
-            subjects.append(StagedSubject(setup, calls, *facts, is_exact and not one.omitted, only, (*one.omitted,)))
+            staged = StagedSubject(
+                KINDS[setup.kind].prepared(setup, ()),
+                calls,
+                numbers=tuple(one.numbers),
+                captured=tuple(one.captured),
+                built=one.built,
+                is_exact=is_exact and not one.omitted,
+                only=only,
+                omitted=tuple(one.omitted),
+            )
+            subjects.append(staged)
             continue
-        own = () if "INFERENCE_PRECISION_HINT" in setup.properties else types
         subjects.append(
             TextSubject(
                 setup,
                 Workload(calls),
-                tuple(one.numbers),
-                tuple(one.captured),
-                one.built,
-                is_exact,
-                own,
-                only,
-                tuple(dict.fromkeys(one.omitted)),
+                numbers=tuple(one.numbers),
+                captured=tuple(one.captured),
+                built=one.built,
+                is_exact=is_exact,
+                captured_types=() if "INFERENCE_PRECISION_HINT" in setup.properties else types,
+                only=only,
+                omitted=tuple(dict.fromkeys(one.omitted)),
             )
         )
     if not subjects:
@@ -171,8 +179,9 @@ def prompt_workload(setup: Setup, inputs: Sequence[Any], settings: Mapping[str, 
             calls += _by_start_chat(one, settings, setup.release)
             continue
         calls += [Call("generate", {"inputs": one, **settings})] * 2
-        # With SDPA, a conversation leaves the pipeline in a chat.
-        calls += [Call("finish_chat")] * isinstance(one, Chat)
+        if isinstance(one, Chat):
+            # With SDPA, a conversation leaves the pipeline in a chat.
+            calls.append(Call("finish_chat"))
     return Workload(tuple(calls))
 
 

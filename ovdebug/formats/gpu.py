@@ -60,10 +60,11 @@ def port_of(path: Path) -> Port | None:
     if match is None:
         return None
     kind, _, node = match[4].partition("_")
-    if "__module." in match[4]:
-        kind, node = match[4][: (at := match[4].index("__module."))].rstrip("_"), match[4][at:]
-    port = {"src0": "in0"}.get(match[5], match[5].replace("dst", "out"))
-    return Port(path, "GPU", int(match[3] or 0), kind, node or kind, port, f"program{match[1]}_network{match[2]}")
+    if (at := match[4].find("__module.")) >= 0:
+        kind, node = match[4][:at].rstrip("_"), match[4][at:]
+    port = "in0" if match[5] == "src0" else match[5].replace("dst", "out")
+    graph = f"program{match[1]}_network{match[2]}"
+    return Port(path, "GPU", step=int(match[3] or 0), kind=kind, node=node or kind, port=port, graph=graph)
 
 
 def _in_order(values: View, shape: list[int], layout: str, exact: bool) -> View:

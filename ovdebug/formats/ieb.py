@@ -71,7 +71,8 @@ def port_of(path: Path) -> Port | None:
     match = _STEM.fullmatch(path.stem) if path.suffix.lower() == ".ieb" else None
     if match is None:
         return None
-    return Port(path, "CPU", int(match[4] or 0), match[2], match[3], match[5], f"#{match[1]}", int(match[1]))
+    order, kind, node, step, port = match.group(1, 2, 3, 4, 5)
+    return Port(path, "CPU", step=int(step or 0), kind=kind, node=node, port=port, graph=f"#{order}", order=int(order))
 
 
 def _header(path: Path) -> _Header:

@@ -9,13 +9,15 @@ from ovdebug.formats.stored import Stored, Wanted
 from ovdebug.tensors.elements import element_type
 
 _SIDECAR = re.compile(rb"(?:\xef\xbb\xbf)?\s*(boolean|(?:[fiu]|bf|nf)\d\w*) +\[([\d, ]{0,200})\]\s*")
+# A type and a shape take fewer bytes. A longer .txt is something else, and is not read.
+_LONGEST_SIDECAR = 256
 _ITERATION = re.compile(r"(.+)_iter_(\d+)(_(?:input|output)_\d+.*)")
 
 
 def sidecar_of(path: Path) -> re.Match[bytes] | None:
     """Return the type and the shape that describe `path`, which is either file of the pair."""
     for sidecar in (path.with_suffix(".txt"), path.with_suffix(".TXT")):
-        if sidecar.is_file() and sidecar.stat().st_size < 256:
+        if sidecar.is_file() and sidecar.stat().st_size < _LONGEST_SIDECAR:
             return _SIDECAR.fullmatch(sidecar.read_bytes())
     return None
 

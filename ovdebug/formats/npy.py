@@ -1,6 +1,7 @@
 """NumPy's .npy files."""
 
 import io
+import sys
 import warnings
 from pathlib import Path
 from tokenize import TokenError
@@ -38,7 +39,9 @@ def decode(data: np.ndarray, wanted: Wanted) -> Stored:
     else:
         element = element_type(dtype)
         require_bytes(data, count_of(shape) * dtype.itemsize, describe(element, shape))
-        if not dtype.itemsize or (dtype.kind == "U" and data.view(f"{dtype.byteorder}u4").max(initial=0) > 0x10FFFF):
+        if not dtype.itemsize or (
+            dtype.kind == "U" and data.view(f"{dtype.byteorder}u4").max(initial=0) > sys.maxunicode
+        ):
             raise OvdebugError("its strings are damaged. Save it again with numpy.save.")
         view = View(element, stored_shape, data.view(dtype).reshape(stored_shape))
     return Stored(View(view.element, shape, view.storage.T) if fortran else view)

@@ -23,6 +23,13 @@ _SPELLINGS = [
 _DECIMAL = re.compile(r"[-+]?(\d*)\.?(\d*)(?:[eE]([-+]?\d{1,3}))?")
 # What C++ streams print. Shorter numbers, such as 0.5, are taken as exact unless the text shows otherwise.
 _USUAL_DIGITS = 6
+# An f64 holds this many digits, so a text with more has lost none.
+_F64_DIGITS = 15
+# A format shows in the length that this share of the words have. Python's round() and C's %g drop trailing zeros.
+_MOST_WORDS = 0.6
+# With fewer, values that are simply round, such as 0.25, would pass for a format.
+_LEAST_DECIMALS = 3
+_LEAST_DIGITS = 4
 
 
 def respelled(text: str) -> str:
@@ -79,10 +86,11 @@ def rounding_of(words: Sequence[str]) -> Rounding | None:
     decimals = [len(match[2]) - int(match[3] or 0) for match in numbers]
     exponents = sum(match[3] is not None for match in numbers) > len(numbers) / 2
     most_digits, most_decimals = max(digits), max(decimals)
-    # A format shows in the length that most words share. Python's round() and C's %g drop only trailing zeros.
-    is_fixed = not exponents and most_decimals >= 3 and decimals.count(most_decimals) > 0.6 * len(numbers)
-    is_short = digits.count(most_digits) > 0.6 * len(numbers) and most_digits >= 4 and (exponents or most_decimals >= 3)
-    if most_digits > 15 and not (is_fixed and most_decimals < 15):
+    most_words = _MOST_WORDS * len(numbers)
+    has_decimals = most_decimals >= _LEAST_DECIMALS
+    is_fixed = not exponents and has_decimals and decimals.count(most_decimals) > most_words
+    is_short = digits.count(most_digits) > most_words and most_digits >= _LEAST_DIGITS and (exponents or has_decimals)
+    if most_digits > _F64_DIGITS and not (is_fixed and most_decimals < _F64_DIGITS):
         return None
     if is_fixed:
         return Rounding(max(most_digits, _USUAL_DIGITS), most_decimals)

@@ -12,7 +12,9 @@ from typing import TextIO
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.formats import numerals
 
-_SAMPLED_LINES, _LONGEST_LINE, _LONGEST_CELL = 20, 1 << 23, 200
+_SAMPLED_LINES = 20
+_LONGEST_LINE = 1 << 23
+_LONGEST_CELL = 200
 _SETTLE = "Give --shape, or save it as .npy."
 _FRACTION = re.compile(r"|[-+]?(\d*\.\d+|\d+\.|\d+(?=e))(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
 

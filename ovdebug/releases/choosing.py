@@ -42,7 +42,7 @@ def _interpreter(given: StrPath, with_genai: bool, progress: Callable[[str], obj
     if tuple(map(int, version.split("."))) < _PYTHON:
         raise OvdebugError(f"{given} is Python {version}. Give one of {'.'.join(map(str, _PYTHON))} or later.")
     asking = command(Release(OLDEST, python=python), f"{__name__}:look_around", None)
-    answer = _ask([*asking, *["openvino_genai"] * with_genai], given)
+    answer = _ask([*asking, "openvino_genai"] if with_genai else asking, given)
     if (number := number_in(answer)) is None:
         raise OvdebugError(f"{given} {answer}")
     return Release(supported(number), python=python)

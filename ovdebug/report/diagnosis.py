@@ -8,7 +8,9 @@ from ovdebug.report.tables import table
 from ovdebug.text import listing, visible
 
 _WIDTH = 110
+# Further findings get only their headline.
 _IN_FULL = 2
+# The characters of a reply that are shown on either side of the step at which two part.
 _BEFORE, _AFTER = 45, 45
 
 
@@ -25,25 +27,32 @@ def diagnosis_text(result: Diagnosis) -> str:
         sections.append("\n".join([_wrap(mended.summary, "Mended: ", "  "), *lines]))
     if result.trials:
         sections.append(_trials(result.trials))
-    setup = " ".join(filter(None, [result.device, result.backend, *(f"{k}={v}" for k, v in _settings(result).items())]))
-    setup += f", under {result.release}" * bool(result.release)
-    footer = [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
-    if not findings:
-        footer[:0] = [f"checked: {result.extent}", f"not checked: {result.beyond}"]
-    sections.append("\n".join(_wrap(line, "", "  ") for line in [*footer, *(f"note: {note}" for note in result.notes)]))
+    sections.append(_footer(result))
     return "\n\n".join(filter(None, sections))
 
 
 def bisection_text(result: Bisection) -> str:
     earlier, later = (result.good, result.bad) if result.change == "regression" else (result.bad, result.good)
     head = f"The fault {'comes' if result.change == 'regression' else 'goes'} between {earlier} and {later}."
-    head += f" It could not be judged in between, under {listing(result.skipped)}." * bool(result.skipped)
+    if result.skipped:
+        head += f" It could not be judged in between, under {listing(result.skipped)}."
     starts = [f"  {one.release:<10}{one.verdict:<9}" for one in result.tried]
     rows = [
         _wrap(one.why, start, " " * len(start)) if one.why else start.rstrip()
         for one, start in zip(result.tried, starts, strict=True)
     ]
     return "\n\n".join([head, "\n".join(rows), diagnosis_text(result.diagnosis)])
+
+
+def _footer(result: Diagnosis) -> str:
+    settings = [f"{key}={value}" for key, value in _settings(result).items()]
+    setup = " ".join(filter(None, [result.device, result.backend, *settings]))
+    if result.release:
+        setup += f", under {result.release}"
+    lines = [] if result.findings else [f"checked: {result.extent}", f"not checked: {result.beyond}"]
+    lines += [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
+    lines += [f"note: {note}" for note in result.notes]
+    return "\n".join(_wrap(line, "", "  ") for line in lines)
 
 
 def _headline(finding: Finding) -> str:
@@ -66,10 +75,9 @@ def _stages(result: Diagnosis) -> str:
         _wrap(x.detail, start, " " * len(start)) or start.rstrip()
         for x, start in zip(result.stages, starts, strict=True)
     ]
-    is_shown_below = result.actual is not None and result.expected is not None
-    return "\n".join(
-        rows + [_wrap(f"Against the reference, you get: {result.outcome}.", "  ", "  ")] * (not is_shown_below)
-    )
+    if result.actual is None or result.expected is None:  # Otherwise both replies are shown below.
+        rows.append(_wrap(f"Against the reference, you get: {result.outcome}.", "  ", "  "))
+    return "\n".join(rows)
 
 
 def _texts(result: Diagnosis) -> str:
@@ -91,9 +99,8 @@ def _marked(reply: Reply, step: int | None) -> str:
     before = "".join(reply.pieces[:step])
     before = before if len(before) <= _BEFORE else "..." + before[-_BEFORE:]
     token = reply.pieces[step] if step < len(reply.pieces) else "(ends)"
-    return (
-        f"{before}>>>{token}<<<{_clip(''.join(reply.pieces[step + 1 :]), _AFTER + _BEFORE - len(before) - len(token))}"
-    )
+    after = _clip("".join(reply.pieces[step + 1 :]), _AFTER + _BEFORE - len(before) - len(token))
+    return f"{before}>>>{token}<<<{after}"
 
 
 def _clip(text: str, width: int) -> str:
@@ -107,9 +114,8 @@ def _trials(trials: tuple[Trial, ...]) -> str:
         rows.append((_clip(trial.prompt, 40), trial.prompt_tokens or "", *figures, trial.verdict))
     if all(trial.call is None for trial in trials):
         return table(rows, "<>>>")
-    return table(
-        [(call, *row) for call, row in zip(["call", *(one.call for one in trials)], rows, strict=True)], "><>>>"
-    )
+    calls = ["call", *(trial.call for trial in trials)]
+    return table([(call, *row) for call, row in zip(calls, rows, strict=True)], "><>>>")
 
 
 def _settings(result: Diagnosis) -> dict[str, str]:
@@ -118,5 +124,11 @@ def _settings(result: Diagnosis) -> dict[str, str]:
 
 
 def _wrap(text: str, first: str, rest: str) -> str:
-    options = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(visible(text), _WIDTH, initial_indent=first, subsequent_indent=rest, **options)  # type: ignore[arg-type]
+    return textwrap.fill(
+        visible(text),
+        _WIDTH,
+        initial_indent=first,
+        subsequent_indent=rest,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )

@@ -39,6 +39,7 @@ def test_the_default_pooling_is_wrong_for_minilm_and_the_reranker_is_right(captu
     assert (done.returncode, finding["cause"], finding["confirmed"], finding["call"]) == (1, "postprocessing", True, 0)
     assert (finding["fix"], finding["file"]) == ({"properties": {"pooling_type": "MEAN"}}, "1_Pooling/config.json")
     assert "'CLS'" in finding["evidence"][0]
+    assert "KV_CACHE_PRECISION" not in strict_json(done)["properties"]
     assert all_are_right(od.diagnose(case, call=2, reference=staged_models.RERANKER))
 
 
@@ -96,6 +97,16 @@ def test_fine_detail_hides_no_fault_of_the_pixels_and_a_stop_token_is_the_users_
 
 
 @pytest.mark.slow
+def test_a_setting_that_is_wrong_in_two_files_is_not_called_harmless_in_either(tmp_path):
+    subject = staged_faults.subject("llava", tmp_path)
+    model = staged_models.with_picture_settings(subject.export, tmp_path / "model", size={"shortest_edge": 40})
+    result = subject.diagnose(model, **F32)
+    [finding] = result.findings
+    [note] = [note for note in result.notes if note.startswith("size ")]
+    assert (finding.setting, finding.confirmed) == ("size", True)
+    assert f"GenAI follows {finding.file}" in note
+
+
 def test_compressed_weights_are_not_taken_for_a_fault(tmp_path):
     subject = staged_faults.subject("llava", tmp_path)
     result = subject.diagnose(staged_models.as_int8(subject.export, tmp_path / "int8"), **models.precision(16))

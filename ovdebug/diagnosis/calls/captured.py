@@ -64,11 +64,9 @@ def differs(entry: Entry, request: Request) -> bool:
 def ask(entry: Entry, request: Request, judge: Judge) -> Finding | None:
     """Of a greedy request that `differs`: return a finding unless a near tie explains it."""
     assert request.answer is not None
-    theirs, tokens, decode = (
-        captured_reply(entry, request),
-        request.answer.tokens or [],
-        judge.plainest.tokenizer.decode,
-    )
+    theirs = captured_reply(entry, request)
+    tokens = request.answer.tokens or []
+    decode = judge.plainest.tokenizer.decode
     if theirs is None:
         evidence = (f"The script got: {entry.error}.", "The replay gives a reply.")
         return Finding(

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,7 @@ class Difference:
     undo: Callable[[Attempt], Attempt]
     advice: str
     fix: dict[str, Any]
+    _: KW_ONLY
     cost: int
     cause: Cause = "pipeline"
     origin: Origin = "genai"
@@ -130,26 +131,28 @@ def _of_calls(attempt: Attempt, request: Request, plainest: Plainest) -> Iterato
     if request.in_chat or isinstance(attempt.call.arguments["inputs"], Chat):
         name = "start_chat" if request.in_chat else "ChatHistory"
         advice = "Render the conversation with apply_chat_template, and generate from its ids outside a chat."
-        yield Difference(name, f"a chat by {name}", as_ids, advice, {"inputs": "ids"}, 3)
+        yield Difference(name, f"a chat by {name}", as_ids, advice, {"inputs": "ids"}, cost=3)
     if request.rows > 1:
-        yield Difference("batch", "a batch", as_ids, "Generate one prompt a call.", {"batch": False}, 3)
+        yield Difference("batch", "a batch", as_ids, "Generate one prompt a call.", {"batch": False}, cost=3)
     if request.settings["num_beams"] > 1:
         undo = lambda one: replace(one, call=with_settings(one.call, num_beams=1, num_return_sequences=1))  # noqa: E731
-        yield Difference("num_beams", "beam search", undo, "Set num_beams=1.", {"generation": {"num_beams": 1}}, 4)
+        yield Difference("num_beams", "beam search", undo, "Set num_beams=1.", {"generation": {"num_beams": 1}}, cost=4)
     if any(call.arguments["streamer"].fields.get("status") for call in everything if "streamer" in call.arguments):
         advice = "Let the streamer read the reply to its end."
         undo = lambda one: one.with_calls(lambda call: call.changed(streamer=None))  # noqa: E731
         if not request.ended_early:
-            yield Difference("streamer", "a streamer that ends a reply", undo, advice, {"streamer": None}, 3)
+            yield Difference("streamer", "a streamer that ends a reply", undo, advice, {"streamer": None}, cost=3)
     if other_calls(attempt) or any(call.method in ASKING for call in attempt.after):
         advice = "Build a new pipeline for this request."
-        yield Difference(EARLIER_CALLS, "an earlier call", first_turn, advice, {"fresh_pipeline": True}, 5, "state")
+        yield Difference(
+            EARLIER_CALLS, "an earlier call", first_turn, advice, {"fresh_pipeline": True}, cost=5, cause="state"
+        )
     if "adapters" in attempt.setup.properties:
         same = request.adapters or Native("AdapterConfig", {"adapters": []})
         undo = lambda one: one.with_calls(lambda call: with_settings(call, adapters=same))  # noqa: E731
         if len({digest(one.adapters) for one in requests(attempt.setup, attempt.workload, plainest.own, [])}) > 1:
             advice, fix = "Keep one pipeline for each choice of adapters.", {"pipeline_per_adapter": True}
-            yield Difference("adapters", "a change of adapters", undo, advice, fix, 4)
+            yield Difference("adapters", "a change of adapters", undo, advice, fix, cost=4)
 
 
 def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: bool) -> Iterator[Difference]:
@@ -162,7 +165,7 @@ def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: boo
             return one.with_properties(**{key: None}, ATTENTION_BACKEND=_backend(one, plainest))
 
         return Difference(
-            key, phrase, undo, f"Build the pipeline without {key}.", {"properties": {key: None}}, 2, **more
+            key, phrase, undo, f"Build the pipeline without {key}.", {"properties": {key: None}}, cost=2, **more
         )
 
     if "adapters" in setup.properties and not request.adapters:
@@ -179,7 +182,7 @@ def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: boo
     if is_gguf(Path(setup.model)):
         advice = "Save the model once with enable_save_ov_model=True, and load that folder."
         undo = lambda one: replace(one, setup=replace(one.setup, model=plainest.pipeline.model))  # noqa: E731
-        yield Difference("gguf", "loading from GGUF", undo, advice, {"model": "the saved IR"}, 2)
+        yield Difference("gguf", "loading from GGUF", undo, advice, {"model": "the saved IR"}, cost=2)
     if paged:
         yield from _of_scheduler(setup, plainest)
     if paged and not plainest.tapped and setup.kind == "LLMPipeline":
@@ -187,7 +190,14 @@ def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: boo
         undo = lambda one: one.with_properties(**sdpa)  # noqa: E731
         advice = 'Pass ATTENTION_BACKEND="SDPA".'
         yield Difference(
-            "ATTENTION_BACKEND", "paged attention", undo, advice, {"properties": sdpa}, 4, "state", "plugin"
+            "ATTENTION_BACKEND",
+            "paged attention",
+            undo,
+            advice,
+            {"properties": sdpa},
+            cost=4,
+            cause="state",
+            origin="plugin",
         )
 
 
@@ -214,4 +224,4 @@ def _of_scheduler(setup: Setup, plainest: Plainest) -> Iterator[Difference]:
         fix = {"properties": {"scheduler_config": {key: plain[key]}}}
         cause: Cause = "state" if key == "enable_prefix_caching" else "pipeline"
         phrase = (value and _SCHEDULER_PHRASES.get(key)) or f"{key}={value}"
-        yield Difference(key, phrase, undo, advice, fix, 1, cause, is_room=key in _ROOM)
+        yield Difference(key, phrase, undo, advice, fix, cost=1, cause=cause, is_room=key in _ROOM)

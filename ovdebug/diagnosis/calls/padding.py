@@ -24,6 +24,7 @@ _STEPS = 2
 # A padded token sees nothing but padding, however much of it there is and whatever follows.
 _SHORT_ROW = 8
 _DOING = "Running the IR on a padded row"
+_NOT_FINITE = "a batch's padding makes values that are not finite"
 _ADVICE = "Generate one prompt a call, and export the model again: the fault is in the IR."
 
 
@@ -43,7 +44,7 @@ def ask_of_batching(plainest: Plainest, prompts: Sequence[Request]) -> Finding |
     )
     return Finding(
         "overflow",
-        "a batch's padding makes values that are not finite" + f", first in {module}" * bool(module),
+        f"{_NOT_FINITE}, first in {module}" if module else _NOT_FINITE,
         evidence,
         _ADVICE,
         proof=Proof.of_signs("leaving the padding out", "padding with other tokens", padded, alone, other),
@@ -62,8 +63,8 @@ def refine(plainest: Plainest, attempt: Attempt, request: Request, finding: Find
     ids, tokens = plainest.ids(request), ((request.answer and request.answer.tokens) or [])[: _STEPS - 1]
     if not (count := max(len(plainest.ids(one)) for one in rows) - len(ids)):
         return finding
-    probe, passes, logits = _try_padding(plainest, ids, tokens, count)
-    gap = Gap.of_logits(logits[1], logits[0])
+    probe, passes, (alone, padded, other) = _try_padding(plainest, ids, tokens, count)
+    gap = Gap.of_logits(padded, alone)
     if gap.distance <= AGREEMENT:
         return replace(
             finding, evidence=(*finding.evidence, "The IR itself treats a padded row rightly, on the CPU in f32.")
@@ -71,8 +72,8 @@ def refine(plainest: Plainest, attempt: Attempt, request: Request, finding: Find
     module = plainest.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
     evidence = [f"Without GenAI, on the CPU in f32, {count} masked tokens before this row give {gap}."]
     if not gap.finite:
-        summary = "a batch's padding makes values that are not finite"
-    elif Gap.of_logits(logits[2], logits[1]).distance > AGREEMENT:
+        summary = _NOT_FINITE
+    elif Gap.of_logits(other, padded).distance > AGREEMENT:
         summary = "attention sees a batch's padding"
         evidence.append("Other tokens in the padding change the result, although the mask hides them.")
     else:
@@ -91,7 +92,9 @@ def refine(plainest: Plainest, attempt: Attempt, request: Request, finding: Find
 
 def first_to_differ(bench: Bench, setup: Setup, alone: list[ForwardPass], padded: list[ForwardPass]) -> str | None:
     """Return the first module whose values for the real tokens change with the padding, or are not finite."""
-    probe, known, found = survey.open_probe(bench, setup), {}, []
+    probe = survey.open_probe(bench, setup)
+    known: dict[tuple[int, Point], np.ndarray] = {}
+    found = []
 
     def keep(one: ForwardPass, _: object, point: Point, values: np.ndarray) -> None:
         known[one.step, point] = values.swapaxes(0, point.token_axis or 0)
@@ -101,7 +104,8 @@ def first_to_differ(bench: Bench, setup: Setup, alone: list[ForwardPass], padded
         real = values.swapaxes(0, point.token_axis or 0)[-len(expected) :]
         if real.shape == expected.shape and np.isfinite(expected).all():
             is_off = not np.isfinite(values).all() or Gap.of_outputs([real], [expected]).distance > AGREEMENT
-            found.extend([point.layers[0].module] * is_off)
+            if is_off:
+                found.append(point.layers[0].module)
 
     probe.run(alone, observe=keep)
     probe.run(padded, observe=compare)
@@ -114,7 +118,8 @@ def _try_padding(
     """Run a row alone, after `count` padding tokens, and after as many other tokens that are masked too."""
     probe = Setup(STEPPER, plainest.pipeline.model, "CPU", FULL_PRECISION)
     pad = max(plainest.tokenizer.get_pad_token_id(), 0)
-    passes = [_passes(ids, tokens, padding) for padding in ([], [pad] * count, [pad - 1 if pad else 1] * count)]
+    other = pad - 1 if pad else 1
+    passes = [_passes(ids, tokens, padding) for padding in ([], [pad] * count, [other] * count)]
     return probe, passes, [plainest.lab.compute(_DOING, survey.replay, probe, one, None, set()) for one in passes]
 
 

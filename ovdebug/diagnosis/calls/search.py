@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ovdebug.diagnosis.calls import omissions, padding
 from ovdebug.diagnosis.calls.differences import EARLIER_CALLS, Attempt, Difference, differences, keeping, other_calls
 from ovdebug.diagnosis.calls.symptoms import Judge, Sign, Symptom
-from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.findings import REPORT_IT, Finding, Rank
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
@@ -17,7 +17,6 @@ from ovdebug.text import joined
 _SINGLE_CALLS_TRIED = 4
 # A try that ends in one of these, and not in the fault in question, has not shown that fault to be gone.
 _INCONCLUSIVE = (Sign.CRASH, Sign.ERROR, Sign.UNJUDGED)
-_REPORT = "Report it with `ovdebug env`."
 _SYMPTOMS = {
     Sign.CRASH: "the process crashes",
     Sign.ERROR: "generate fails",
@@ -69,7 +68,9 @@ class Search:
             return seen is not None and seen.sign in faulty
 
         smallest = whole
-        needed, innocent, untried = list[Difference](), list[Difference](), list[Difference]()
+        needed: list[Difference] = []
+        innocent: list[Difference] = []
+        untried: list[Difference] = []
         for difference in differences(whole, request, self.judge.plainest, self.paged):
             trial = difference.undo(smallest)
             # Where a change of adapters is needed, so are the adapters.
@@ -128,7 +129,7 @@ def _finding(symptom: Symptom, needed: list[Difference], cure: Difference | None
         next((one.cause for one in named if one.cause != "state"), "state"),
         summary,
         evidence,
-        f"{cure.advice} {_REPORT}" if cure else _REPORT,
+        f"{cure.advice} {REPORT_IT}" if cure else REPORT_IT,
         setting=lead.setting,
         origin=lead.origin,
         fix=cure.fix if cure else None,
@@ -160,11 +161,11 @@ def _without_a_cause(symptom: Symptom, evidence: tuple[str, ...], repeats: bool,
     what = _SYMPTOMS[symptom.sign]
     summary = f"{what}, also without any feature" if repeats else f"{what}, but not every time"
     if symptom.sign == Sign.CRASH:
-        return Finding("crash", summary, evidence, f"Check the model's files and the free memory. {_REPORT}")
+        return Finding("crash", summary, evidence, f"Check the model's files and the free memory. {REPORT_IT}")
     if symptom.sign == Sign.ERROR and repeats:
         advice = "Check the generation settings and the properties."
         return Finding("unknown", "GenAI's generate failed", evidence, advice, rank=Rank.INPUT)
     if kind == "LLMPipeline" or not repeats:
-        return Finding("unknown", summary, evidence, _REPORT, rank=Rank.SYMPTOM)
-    advice = f"Try LLMPipeline. {_REPORT}"
+        return Finding("unknown", summary, evidence, REPORT_IT, rank=Rank.SYMPTOM)
+    advice = f"Try LLMPipeline. {REPORT_IT}"
     return Finding("pipeline", f"{what} in a {kind}", evidence, advice, setting=kind, origin="genai", rank=Rank.CALLS)

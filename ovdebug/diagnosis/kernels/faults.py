@@ -55,16 +55,33 @@ def isolate(region: Isolation) -> Fault | None:
     over = over or next(filter(region.overflows, region.parts.inputs(outcome.part)), None)
     if over and not region.is_wrong(wide):
         kind = Kind.OVERFLOW
+    elif again:
+        kind = Kind.UNSTEADY
     else:
-        kind = Kind.UNSTEADY if again else Kind.WRONG if outcome.gap.finite else Kind.NOT_FINITE
+        kind = Kind.WRONG if outcome.gap.finite else Kind.NOT_FINITE
     further, rest = _in_the_rest(region, ops) if kind != Kind.OVERFLOW else ([], inf)
     # The control keeps these ops on the device, and gives the CPU those before them instead.
     onward = [node for node in region.ops if node in ops or node not in region.parts.behind(_outputs(ops))]
     control = region.alone(region.part(onward))
-    figures = whole.gap.worst, rest, control.gap.worst if control else 0.0, region.limit
-    proof = Proof("leaving these ops to the CPU", "leaving it the ops before them", *figures)
-    is_right_in_f32 = wide is not None and not region.is_wrong(wide)
-    return Fault(ops, outcome, kind, wide.gap if wide else None, is_right_in_f32, again, over, further, proof)
+    proof = Proof(
+        "leaving these ops to the CPU",
+        "leaving it the ops before them",
+        before=whole.gap.worst,
+        after=rest,
+        after_control=control.gap.worst if control else 0.0,
+        healthy=region.limit,
+    )
+    return Fault(
+        ops=ops,
+        outcome=outcome,
+        kind=kind,
+        in_f32=wide.gap if wide else None,
+        is_right_in_f32=wide is not None and not region.is_wrong(wide),
+        again=again,
+        over=over,
+        further=further,
+        proof=proof,
+    )
 
 
 def _in_the_rest(region: Isolation, found: list[Node]) -> tuple[list[list[Node]], float]:

@@ -49,8 +49,13 @@ class Isolation:
         ops: list[Node],
         ends: list[Port],
     ) -> None:
-        self.lab, self.parts, self.device, self.precision = lab, parts, device, precision
-        self.ops, self.ends, self.calls = ops, ends, len(passes)
+        self.lab = lab
+        self.parts = parts
+        self.device = device
+        self.precision = precision
+        self.ops = ops
+        self.ends = ends
+        self.calls = len(passes)
         self.limit = output_limit(noise([precision]))
         self._cpu = Setup(IR, device.model, "CPU", FULL_PRECISION)
         self._fed = Values(lab.scratch, (one.inputs for one in passes))

@@ -77,7 +77,8 @@ class Cutter:
         return found if stage.suspects or stage.survey.non_finite else None
 
     def _look(self, cuts: list[str]) -> Stage:
-        return Stage(self.lab, replace(self.probe, cuts=tuple(cuts)), self.example, "plugin", [], [], [])
+        probe = replace(self.probe, cuts=tuple(cuts))
+        return Stage(self.lab, probe, self.example, origin="plugin", weights=[], notes=[], unchecked=[])
 
     def _around_the_curing_cut(self, cuts: list[str], said: str) -> Region:
         """The fewest cuts from the start that cure it end in one that is needed, however many more are."""

@@ -49,11 +49,13 @@ def write_ops(region: Isolation, fault: Fault, folder: Path, private: bool) -> s
         return f"No reproducer was written. {which} do not run: {error}"
     is_alike = fault.kind == Kind.UNSTEADY or math.isfinite(on_device) == fault.outcome.gap.finite
     if on_device <= region.limit or on_cpu > region.limit or not is_alike:
-        return f"No reproducer was written. {which} do not show this fault." + " Leave --private out." * private
+        advice = " Leave --private out." if private else ""
+        return f"No reproducer was written. {which} do not show this fault.{advice}"
     with new_folder(folder) as target:
         shutil.copytree(draft, target, dirs_exist_ok=True)
     checked = f"It fails on {device.device}" + (f" under {device.release.name}" if device.release else "")
-    checked += " and passes on the CPU" * (not is_cpu(device.device))
+    if not is_cpu(device.device):
+        checked += " and passes on the CPU"
     holds = f"{'random' if private else 'real'} weights and inputs"
     return f"Wrote a reproducer of {counted(len(fault.ops), 'op')} to {folder}, with {holds}. {checked}."
 

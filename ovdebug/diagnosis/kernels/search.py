@@ -60,8 +60,11 @@ class Search:
     """The `inquiry` expects the same IR's outputs on the CPU in f32, and its subject quantises nothing at run time."""
 
     def __init__(self, inquiry: Inquiry) -> None:
-        self._inquiry, self._lab, subject = inquiry, inquiry.lab, inquiry.subject
-        self._parts, self._models = Parts(Graph.read(Path(subject.model))), dict[Edit, str]()
+        self._inquiry, self._lab = inquiry, inquiry.lab
+        subject = inquiry.subject
+        self._parts = Parts(Graph.read(Path(subject.model)))
+        # The twin that has each edit.
+        self._models: dict[Edit, str] = {}
         own = subject.changed(**dict.fromkeys((*PIPELINE_PROPERTIES, "CACHE_DIR")))
         paged = "PA" if inquiry.run.backend == "PA" else None
         self._probe = replace(own, kind=inquiry.example.probe_kind, cuts=()).changed(**{BACKEND: paged})
@@ -101,7 +104,7 @@ class Search:
             return None
         # What other modules compute for it, such as a mask, comes along with a region.
         ops = [node for node in found.ops if within(node.module, found.ends[0].node.module or "")]
-        return Location(inquiry.gap, found, ops, self._kernels(ops), isolation, None, None)
+        return Location(inquiry.gap, found, ops, self._kernels(ops), isolation, fault=None, cure=None)
 
     def _only_decides_otherwise(self, fault: Fault) -> bool:
         """An op that ranks, compares or rounds floats turns the least rounding into another result. That is no bug."""
@@ -120,7 +123,8 @@ class Search:
 
     def _cure(self, region: Region, isolation: Isolation, fault: Fault) -> Cure | None:
         """Take the first edit that leaves no more than one rounding a value does, or else the best within `_rough`."""
-        inquiry, rough, gaps = self._inquiry, self._rough, dict[Edit, Gap]()
+        inquiry, rough = self._inquiry, self._rough
+        gaps: dict[Edit, Gap] = {}
         try:
             for edit in self._edits(region, isolation, fault):
                 if (gap := self._gap_with(edit)) is not None and rough.excess(gap) <= 1:
@@ -137,7 +141,7 @@ class Search:
         other = "the same edit of innocent ops" if control else "running it again"
         control = control or inquiry.example.gap(inquiry.repeated)
         before, after, after_control = map(rough.excess, (inquiry.gap, gaps[edit], control))
-        return Cure(edit, gaps[edit], control, Proof(str(edit), other, before, after, after_control, 1.0))
+        return Cure(edit, gaps[edit], control, Proof(str(edit), other, before, after, after_control, healthy=1.0))
 
     def _edits(self, region: Region, isolation: Isolation, fault: Fault) -> Iterator[Edit]:
         parts = self._parts

@@ -48,7 +48,12 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
             f"position {flips[0].position} in {flips[0].name}, has a margin of {flips[0].margin:.2g}."
         )
     proof = _test(stage.shortened(_STEPS), evidence) if stage.survey.complete and not opaque else None
-    if proof and proof.after > proof.healthy and proof.after_control >= proof.before / 2 <= proof.after:
+    if (
+        proof
+        and proof.after > proof.healthy
+        and proof.after >= proof.before / 2
+        and proof.after_control >= proof.before / 2
+    ):
         return  # Most of the gap is something else's.
     yield Finding(
         "weight-compression",
@@ -65,7 +70,8 @@ def _test(stage: Stage, evidence: list[str]) -> Proof:
     # What is left of the suspects here is constants that export has rounded along with the weights.
     rounded = keys(stage.rounded) | keys(stage.suspects)
     after, control = stage.gap_undoing(rounded), stage.gap_undoing(keys(stage.verdicts) - rounded)
-    extent = f" in the first {_STEPS} steps" * (stage.gap.kl is not None and len(stage.gap.distances) == _STEPS)
+    is_shortened = stage.gap.kl is not None and len(stage.gap.distances) == _STEPS
+    extent = f" in the first {_STEPS} steps" if is_shortened else ""
     evidence.append(f"Without their own errors{extent}: {after}. Without those of every other op instead: {control}.")
     undoing, others = "taking the rounded weights' own errors out", "the same for every other op"
     return Proof.of_gaps(undoing, others, stage.gap, after, control, stage.agreement)

@@ -15,8 +15,10 @@ from ovdebug.graph.states import is_hybrid
 from ovdebug.runners.devices import is_npu
 from ovdebug.text import joined, listing
 
-_REPORT = "Write a reproducer with --reproducer DIR, and report it to OpenVINO."
-_NAMED_TYPES, _MOST_KERNELS = 4, 6
+_REPRODUCE = "Write a reproducer with --reproducer DIR, and report it to OpenVINO."
+# More than these are too many to read in a sentence.
+_NAMED_TYPES = 4
+_MOST_KERNELS = 6
 
 
 def ask(inquiry: Inquiry) -> tuple[Finding, Location] | None:
@@ -35,14 +37,16 @@ def ask(inquiry: Inquiry) -> tuple[Finding, Location] | None:
         inquiry.stages.append(stage)
     finding = _finding(own, location)
     if location.fault is None and (paged := next((one for one in vague if _is_of_paging(one)), None)):
-        inquiry.findings[inquiry.findings.index(paged)] = (finding := _placed(paged, finding))
+        finding = _placed(paged, finding)
+        inquiry.findings[inquiry.findings.index(paged)] = finding
         return finding, location
     in_f32 = next((one for one in vague if one.setting == PRECISION and one.confirmed), None)
     if finding.cause == "overflow" and not finding.confirmed and in_f32:
         finding = replace(finding, proof=in_f32.proof, evidence=(*finding.evidence, *in_f32.evidence[-1:]))
     replaced = [one for one in vague if finding.confirmed or not one.confirmed]
     inquiry.findings[:] = [one for one in inquiry.findings if one not in replaced]
-    inquiry.findings.append(finding := _with_workarounds(finding, replaced))
+    finding = _with_workarounds(finding, replaced)
+    inquiry.findings.append(finding)
     return finding, location
 
 
@@ -84,7 +88,7 @@ def _finding(inquiry: Inquiry, location: Location) -> Finding:
         evidence.append(f"With {cure.edit}: {cure.gap}. As a control, {cure.proof.control}: {cure.control}.")
     is_overflow = fault is not None and fault.kind == Kind.OVERFLOW
     kernels = dict.fromkeys(kernel.name for kernel in location.kernels if kernel.name)
-    advice = "" if is_overflow else _REPORT
+    advice = "" if is_overflow else _REPRODUCE
     return Finding(
         "overflow" if is_overflow else "layer",
         _summary(location, module, device),
@@ -111,12 +115,15 @@ def _summary(location: Location, module: str, device: str) -> str:
     fault, ops = location.fault, location.ops
     types = Counter(node.type for node in ops)
     if fault is None:
-        subject, one = module or "the model", True
+        subject = module or "the model"
     else:
         named = joined([kind if count == 1 else f"{count} {kind} ops" for kind, count in types.items()])
-        span = f"{len(ops)} ops from {ops[0].type} to {ops[-1].type}"
-        subject, one = (named if len(types) <= _NAMED_TYPES else span) + f" in {module}" * bool(module), len(ops) == 1
-    s, together = "s" * one, "" if one else "together "
+        subject = named if len(types) <= _NAMED_TYPES else f"{len(ops)} ops from {ops[0].type} to {ops[-1].type}"
+        if module:
+            subject += f" in {module}"
+    is_singular = fault is None or len(ops) == 1
+    s = "s" if is_singular else ""
+    together = "" if is_singular else "together "
     what = {
         Kind.OVERFLOW: f"overflow{s} f16",
         Kind.UNSTEADY: f"give{s} values that change from run to run",
@@ -129,7 +136,8 @@ def _summary(location: Location, module: str, device: str) -> str:
 def _of_the_fault(location: Location, fault: Fault) -> list[str]:
     region, names = location.isolation, listing([short_name(node.name) for node in fault.ops], 8)
     lines = [f"With only {names}, fed the CPU's values: {fault.outcome.gap}."]
-    lines[0] += " No op can be left out." * (len(fault.ops) > 1)
+    if len(fault.ops) > 1:
+        lines[0] += " No op can be left out."
     if fault.further:
         lines.append(f"Wrong alone too: {listing([short_name(node.name) for ops in fault.further for node in ops])}.")
     if fault.over:
@@ -149,11 +157,17 @@ def _of_the_kernels(location: Location) -> list[str]:
     said = []
     for kernel in location.kernels:
         names = joined([*map(short_name, kernel.ops)])
-        how = "only a view" if kernel.name is None else f"{'fused into ' * (len(kernel.ops) > 1)}{kernel.name}"
-        said.append(f"{names}: {how}")
+        if kernel.name is None:
+            said.append(f"{names}: only a view")
+        elif len(kernel.ops) > 1:
+            said.append(f"{names}: fused into {kernel.name}")
+        else:
+            said.append(f"{names}: {kernel.name}")
     if said and location.fault and (gone := _absorbed(location)):
         said.append(f"none of their own: {listing([*map(short_name, gone)], 8)}")
-    return [f"Kernels: {'; '.join(said[:_MOST_KERNELS])}{'; and more' * (len(said) > _MOST_KERNELS)}."] if said else []
+    if len(said) > _MOST_KERNELS:
+        said = [*said[:_MOST_KERNELS], "and more"]
+    return [f"Kernels: {'; '.join(said)}."] if said else []
 
 
 def _absorbed(location: Location) -> list[str]:
@@ -184,9 +198,10 @@ def _with_workarounds(finding: Finding, replaced: list[Finding]) -> Finding:
     ways = [f"{key}={value}" for one in known for key, value in (one.fix or {})["properties"].items()]
     if not ways:
         return replace(finding, advice=finding.advice or "Rescale the weights so that this value fits.")
+    otherwise = f"Or: {finding.advice}" if finding.fix else finding.advice
     return replace(
         finding,
-        advice=f"Pass {' or '.join(dict.fromkeys(ways))}. {'Or: ' * bool(finding.fix)}{finding.advice}".strip(),
+        advice=f"Pass {' or '.join(dict.fromkeys(ways))}. {otherwise}".strip(),
         setting=finding.setting or known[0].setting,
         fix=finding.fix or known[0].fix,
     )

@@ -99,7 +99,7 @@ def ask_of_headroom(inquiry: Inquiry) -> Iterator[Finding]:
 
 
 def _advice(inquiry: Inquiry, offer_f32: bool) -> str:
-    ways = [f"run with {PRECISION}=f32"] * offer_f32
+    ways = [f"run with {PRECISION}=f32"] if offer_f32 else []
     if inquiry.precision == "f16" and not is_npu(inquiry.subject.device):
         ways.append(f"{'raise' if SCALE in inquiry.subject.properties else 'set'} {SCALE} on a GPU")
     text = ", or ".join([*ways, _RESCALE])

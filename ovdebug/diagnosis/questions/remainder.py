@@ -6,14 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ovdebug.checks.logits import logit_error, tie_limit
-from ovdebug.checks.precision import AGREEMENT, CACHE, PRECISION, bits
-from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.checks.precision import AGREEMENT, CACHE, PRECISION
+from ovdebug.diagnosis.caches import is_coarse
+from ovdebug.diagnosis.findings import TIE_ADVICE, Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.kinds.gap import TOLERABLE_LOSS
 from ovdebug.tokens.logits import best_token
-
-_ADVICE = "The flip itself is not a bug. Compare logits with forced tokens, not texts."
 
 
 def ask(inquiry: Inquiry) -> Iterator[Finding]:
@@ -64,7 +63,7 @@ def _near_tie(inquiry: TextInquiry, step: int) -> Finding | None:
     if (lead := float(example.logits[step][theirs] - example.logits[step][ours])) < 0:
         return None
     said = f"In the reference, {label(theirs)} leads {label(ours)} by {lead:.2g}"
-    tie = Finding("near-tie", f"step {step} is a toss-up between two tokens", (said,), _ADVICE, rank=Rank.TIE)
+    tie = Finding("near-tie", f"step {step} is a toss-up between two tokens", (said,), TIE_ADVICE, rank=Rank.TIE)
     ask = _gone_in_f32 if best_token(inquiry.outputs_in_f32[step]) == theirs else _within_the_noise
     return ask(inquiry, step, lead, tie)
 
@@ -75,10 +74,14 @@ def _gone_in_f32(inquiry: TextInquiry, step: int, lead: float, tie: Finding) -> 
     limit = tie_limit(inquiry.example.logits[step], inquiry.allowance)
     if lead > limit or logit_error(inquiry.outputs[step], in_f32).size > inquiry.allowance:
         return None
-    is_coarse = bits(inquiry.run.properties.get(CACHE)) < 8
-    before, after, control = (
-        token != theirs for token in (inquiry.tokens[step], *map(best_token, (in_f32, inquiry.repeated[step])))
-    )
+    setting: str | None = None
+    if is_coarse(inquiry.run.properties.get(CACHE)):
+        setting = CACHE
+    elif inquiry.precision != "f32":
+        setting = PRECISION
+    before = inquiry.tokens[step] != theirs
+    after = best_token(in_f32) != theirs
+    control = best_token(inquiry.repeated[step]) != theirs
     return replace(
         tie,
         evidence=(
@@ -86,7 +89,7 @@ def _gone_in_f32(inquiry: TextInquiry, step: int, lead: float, tie: Finding) -> 
             "The same IR in f32 does not flip.",
         ),
         proof=Proof.of_signs("running it in f32, with nothing quantised", "running it again", before, after, control),
-        setting=CACHE if is_coarse else None if inquiry.precision == "f32" else PRECISION,
+        setting=setting,
         origin="plugin",
     )
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ovdebug.checks.precision import AGREEMENT, SUMMED_IN_F16, noise, output_limit
-from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.findings import REPORT_IT, Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.kinds.gap import Gap
@@ -28,7 +28,7 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
         "state",
         f"the same request gives other {'outputs' if again.kl is None else 'logits'} when it is repeated",
         (f"Between two runs on the same input: {again}.", f"Between the first and one in a new process: {fresh}."),
-        f"{cause}. Report it with `ovdebug env`.",
+        f"{cause}. {REPORT_IT}",
         proof=proof,
         origin="plugin",
         rank=Rank.STATE,

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ovdebug.checks.precision import bits, noise, token_limit
+from ovdebug.checks.precision import token_limit
 from ovdebug.checks.routing import Flip
+from ovdebug.diagnosis.caches import allowed_noise
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.inquiry import Inquiry, TextInquiry
 from ovdebug.diagnosis.proof import Proof
@@ -14,7 +15,6 @@ from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.routing import Routing, follow_routed
 from ovdebug.runners.devices import is_npu
 from ovdebug.text import counted, joined
-from ovdebug.traces.runs import roundings
 
 _ADVICE = "The flip itself is not a bug. Compare layers with `diagnose`, which judges experts on the same routing."
 _STEERING = "Running it with the routers' ties broken as in f32"
@@ -46,13 +46,13 @@ def _of_the_export(inquiry: TextInquiry) -> None:
 
 
 def _of_the_subject(inquiry: TextInquiry, chosen: dict[str, int]) -> None:
-    example, lab, subject, in_f32 = inquiry.example, inquiry.lab, inquiry.subject, inquiry.outputs_in_f32
+    lab, subject = inquiry.lab, inquiry.subject
+    example, in_f32 = inquiry.example, inquiry.outputs_in_f32
     if not (before := example.gap(inquiry.outputs, in_f32)).finite or before.worst <= inquiry.agreement:
         return
     asking, doing = Workload.of("generate", inputs=example.prompt_ids), "Reading the routers' scores in f32"
     trusted = lab.run(doing, Setup(REFERENCE, subject.model), asking, taps=[*chosen], follow=example.tokens)
-    types, caches = roundings(inquiry.run)
-    routing = Routing(str(trusted.folder), chosen, token_limit(noise(types, [x for x in caches if bits(x) >= 8])))
+    routing = Routing(str(trusted.folder), chosen, token_limit(allowed_noise(inquiry.run)))
     if not (ties := follow_routed(lab, _STEERING, subject, example.prompt_ids, example.tokens, routing)[1]):
         return
     steered = replace(example, routing=routing)
@@ -68,7 +68,9 @@ def _of_the_subject(inquiry: TextInquiry, chosen: dict[str, int]) -> None:
         "breaking the ties as in f32", "only tapping the routers", before, after, control, inquiry.allowance
     )
     _note(inquiry, ties, "the same IR in f32", before, after, proof)
-    inquiry.example, inquiry.outputs, inquiry.gap = steered, outputs, example.gap(outputs)
+    inquiry.example = steered
+    inquiry.outputs = outputs
+    inquiry.gap = example.gap(outputs)
 
 
 def _note(inquiry: TextInquiry, ties: Sequence[Flip], trusted: str, before: Gap, after: Gap, proof: Proof) -> None:

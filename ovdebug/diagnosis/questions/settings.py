@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ovdebug.checks.precision import CACHE, PRECISION, SUMMED_IN_F16, bits
-from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.checks.precision import CACHE, PRECISION, SUMMED_IN_F16
+from ovdebug.diagnosis.caches import is_coarse
+from ovdebug.diagnosis.findings import REPORT_IT, Finding, Rank
 from ovdebug.diagnosis.inquiry import BACKEND, Change, Inquiry, TextInquiry
 from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
@@ -59,14 +60,16 @@ def _amplifies(inquiry: Inquiry) -> bool:
 
 
 def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:
-    subject, effective, gap, floor = inquiry.subject, inquiry.run.properties, inquiry.gap, inquiry.floor
-    exact, is_default = inquiry.exact_settings(), not {*inquiry.exact_settings()} & {*subject.properties}
+    subject, effective = inquiry.subject, inquiry.run.properties
+    gap, floor = inquiry.gap, inquiry.floor
+    exact = inquiry.exact_settings()
+    is_default = not any(key in subject.properties for key in exact)
     is_cheap = bool(exact) and is_default and gap.loss - floor.loss < TOLERABLE_LOSS
     measure = "the outputs' error" if gap.kl is None else "mean KL"
     defaults = " and ".join(f"{key}={effective[key]}" for key in exact)
     cost = f"With the default {defaults}, {measure} goes from {floor.loss:.2g} to {gap.loss:.2g}."
     healthy = inquiry.example.gap(inquiry.outputs, inquiry.floor_outputs).worst <= inquiry.allowance
-    if is_cheap and healthy and bits(effective.get(CACHE, "u8")) >= 8:
+    if is_cheap and healthy and not is_coarse(effective.get(CACHE)):
         inquiry.notes.append(cost)
         return
     trials: dict[str, Change] = {}
@@ -83,7 +86,7 @@ def _ask_of_quantising(inquiry: Inquiry) -> Iterator[Finding]:
     if (cure := together or trials[best]).switched and not _worse(inquiry, cure.control, floor):
         yield from _ask_of_backend(inquiry)  # GenAI changed the backend too, and that alone does it.
         return
-    if is_cheap and bits(effective.get(CACHE)) < 8:
+    if is_cheap and is_coarse(effective.get(CACHE)):
         # So narrow a cache would hide a fault, but the trial has shown that there is none.
         inquiry.accept(cost)
         return
@@ -156,18 +159,18 @@ def _ask_of_backend(inquiry: Inquiry) -> Iterator[Finding]:
             "state",
             "cached decoding on the NPU differs from a full recompute",
             (f"In the NPU's LLM mode: {gap}.", f"In a static-shape copy without a cache: {floor}."),
-            "The fault is in the LLM mode's cache, padding or partitioning. Report it with `ovdebug env`.",
+            f"The fault is in the LLM mode's cache, padding or partitioning. {REPORT_IT}",
             proof=inquiry.proof(Change("running without the cache", floor, inquiry.example.gap(inquiry.repeated))),
             origin="plugin",
             rank=rank,
         )
     elif not inquiry.is_probed:
         evidence = (f"Against the same IR on the CPU in f32: {gap}, which no setting explains.",)
-        summary, advice = f"{inquiry.subject.device} gives other values than the CPU", "Report it with `ovdebug env`."
-        yield Finding("unknown", summary, evidence, advice, origin="plugin", rank=Rank.SYMPTOM)
+        summary = f"{inquiry.subject.device} gives other values than the CPU"
+        yield Finding("unknown", summary, evidence, REPORT_IT, origin="plugin", rank=Rank.SYMPTOM)
     else:
         both = (f"As you run it: {gap}, which no setting explains.", f"With every layer an output: {floor}.")
-        advice = "Extra outputs undo fusions and buffer reuse, so suspect those. Report it with `ovdebug env`."
+        advice = f"Extra outputs undo fusions and buffer reuse, so suspect those. {REPORT_IT}"
         summary = "the error vanishes when the layers are looked at"
         yield Finding("unknown", summary, both, advice, origin="plugin", rank=Rank.SYMPTOM)
 

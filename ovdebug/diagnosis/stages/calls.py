@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ovdebug.checks.precision import GROUP, PRECISION, SUMMED_IN_F16, bits, noise, output_limit
-from ovdebug.diagnosis.findings import Cause, Finding, Origin, Rank
+from ovdebug.checks.precision import GROUP, PRECISION, SUMMED_IN_F16, bits, output_limit
+from ovdebug.diagnosis.caches import allowed_noise
+from ovdebug.diagnosis.findings import REPORT_IT, TIE_ADVICE, Cause, Finding, Origin, Rank
 from ovdebug.diagnosis.inquiry import BACKEND
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.diagnosis.stages import ties
@@ -22,19 +23,17 @@ from ovdebug.kinds.text.requests import GREEDY
 from ovdebug.runners.devices import FULL_PRECISION, is_cpu, is_gpu, is_npu, unquantised
 from ovdebug.runners.pipelines.building import TWO_BACKENDS
 from ovdebug.traces.event import Run
-from ovdebug.traces.runs import roundings
 
 # Two pictures that have nothing in common are 1.4 apart. Within this, most of one is still in the other.
 ALIKE = 0.5
 _PLAINEST = "Making each call alone, in the plainest pipeline"
-_REPORT = "Report it with `ovdebug env`."
 
 
 def allowance(run: Run) -> float:
     """Return how far a healthy run with these settings strays from one in f32."""
-    types, caches = roundings(run)
+    limit = output_limit(allowed_noise(run))
     is_summed = is_gpu(run.device or "CPU") and run.properties.get(PRECISION) == "f16"
-    return max(output_limit(noise(types, [one for one in caches if bits(one) >= 8])), SUMMED_IN_F16 * is_summed)
+    return max(limit, SUMMED_IN_F16) if is_summed else limit
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,9 @@ class CallsRung:
 
     def rounding(self, index: int) -> Finding | str | None:
         """Return a near tie, or a note, if rounding explains a call that is off."""
-        kind, own, plain, level = self._kind, self.outcomes[index], self.plain(index), allowance(self.run)
+        kind = self._kind
+        own, plain = self.outcomes[index], self.plain(index)
+        level = allowance(self.run)
         exact = self._exact()
         if kind.accumulates:
             if kind.distance(own, plain) > ALIKE or (exact and self._shows(index, exact)):
@@ -83,28 +84,26 @@ class CallsRung:
             return None
         evidence = (found.said("f32", level), *(["With nothing rounded, your calls do not flip."] if proof else []))
         summary = f"step {found.step} is a toss-up between two tokens"
-        return Finding("near-tie", summary, evidence, ties.ADVICE, proof=proof, origin="plugin", rank=Rank.TIE)
+        return Finding("near-tie", summary, evidence, TIE_ADVICE, proof=proof, origin="plugin", rank=Rank.TIE)
 
     def explain(self, index: int) -> Finding:
         """Change one thing at a time, until the call gives what the plainest pipeline gives."""
         symptom = (
             f"Your call against the plainest pipeline: {self._kind.against(self.outcomes[index], self.plain(index))}."
         )
-        if self._shows(index, _Change("", self.setup, "state", "", "plugin"), attempt=1) is False:
+        if self._shows_again(index) is False:
             evidence = symptom, "Made again in the same way, it gives the plainest pipeline's result."
             summary = "the same calls give another result each time"
-            return Finding("state", summary, evidence, _REPORT, origin="plugin", rank=Rank.CALLS)
+            return Finding("state", summary, evidence, REPORT_IT, origin="plugin", rank=Rank.CALLS)
         tried = []
         for change in self._changes(index):
             if self._shows(index, change) is False:
                 settings = change.properties or {}
-                advice = f"Pass {said(settings)}." if settings and None not in settings.values() else ""
-                advice = advice or (f"Leave {next(iter(settings))} out." if settings else _REPORT)
                 return Finding(
                     change.cause,
                     change.summary,
                     (symptom, f"With {change.said}, the two agree."),
-                    advice,
+                    _advice(settings),
                     proof=self._proof(index, change),
                     setting=next(iter(settings), None),
                     origin=change.origin,
@@ -113,7 +112,9 @@ class CallsRung:
                 )
             tried.append(change.said)
         evidence = symptom, f"It stays with each of these: {'; '.join(tried) or 'there is nothing to change'}."
-        return Finding("unknown", "your call differs from the plainest pipeline", evidence, _REPORT, rank=Rank.SYMPTOM)
+        return Finding(
+            "unknown", "your call differs from the plainest pipeline", evidence, REPORT_IT, rank=Rank.SYMPTOM
+        )
 
     @cached_property
     def _all_plain(self) -> list[Outcome]:
@@ -137,12 +138,17 @@ class CallsRung:
         plain = self._plain(kind.requests(self._up_to(index), outcomes)[index]) if kind.decoder else self.plain(index)
         return kind.distance(outcomes[index], plain) > allowance(run)
 
+    def _shows_again(self, index: int) -> bool | None:
+        unchanged = _Change(said="", setup=self.setup, cause="state", summary="", origin="plugin")
+        return self._shows(index, unchanged, attempt=1)
+
     def _up_to(self, index: int) -> list[Call]:
-        return self._calls[: [place for place, call in enumerate(self._calls) if gives_result(call)][index] + 1]
+        places = [place for place, call in enumerate(self._calls) if gives_result(call)]
+        return self._calls[: places[index] + 1]
 
     def _proof(self, index: int, change: _Change) -> Proof:
-        again = _Change("", self.setup, "state", "", "plugin")
-        after, control = self._shows(index, change) is not False, self._shows(index, again, attempt=1) is True
+        after = self._shows(index, change) is not False
+        control = self._shows_again(index) is True
         return Proof.of_signs(change.said, "making the calls again", True, after, control)
 
     def _exact(self) -> _Change | None:
@@ -173,12 +179,11 @@ class CallsRung:
             else:
                 yield passing({key: None}, "pipeline", summary, "genai")
         if len(kind.alone(request)) > 1:
-            yield _Change(
-                "one text a call", setup, "pipeline", "a batch differs from its texts alone", "genai", None, True
-            )
+            summary = "a batch differs from its texts alone"
+            yield _Change("one text a call", setup, "pipeline", summary, "genai", is_alone=True)
         elif self._up_to(index)[:-1]:
             summary = "earlier calls change this one's result"
-            yield _Change("this call alone, in a new pipeline", setup, "state", summary, "genai", None, True)
+            yield _Change("this call alone, in a new pipeline", setup, "state", summary, "genai", is_alone=True)
         if setup.kind in TWO_BACKENDS and self.run.backend != "SDPA":
             change = passing({BACKEND: "SDPA"}, "state", "paged attention differs from SDPA", "plugin")
             yield replace(change, setup=change.setup.changed(scheduler_config=None))
@@ -192,6 +197,15 @@ class CallsRung:
         if setup.release:
             summary = f"GenAI {setup.release.name} gives another result than the installed release"
             yield _Change("the installed release", replace(setup, release=None), "pipeline", summary, "genai")
+
+
+def _advice(settings: dict[str, Any]) -> str:
+    """Say how to make the change that cured a call. None is for a property to leave out."""
+    if not settings:
+        return REPORT_IT
+    if None in settings.values():
+        return f"Leave {next(iter(settings))} out."
+    return f"Pass {said(settings)}."
 
 
 def _rounding(run: Run, exact: dict[str, str], has_cache: bool) -> Sequence[tuple[str, str]]:

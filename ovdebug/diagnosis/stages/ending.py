@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ovdebug.checks.precision import AGREEMENT
-from ovdebug.diagnosis.findings import Finding, Rank, StageResult
+from ovdebug.diagnosis.findings import REPORT_IT, TIE_ADVICE, Finding, Rank, StageResult
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.diagnosis.stages import ties
 from ovdebug.diagnosis.stages.calls import ALIKE
@@ -28,11 +28,12 @@ def check(exam: Examination) -> None:
     elif exam.expected.pictures and (finding := _ask_of_resizing(exam, symptom)):
         exam.findings.append(finding)
     elif (found := ties.parting(kind.decoder, wanted, own)) and found.is_tie(AGREEMENT):
-        summary, evidence = f"step {found.step} is a toss-up between two tokens", found.said("the reference", AGREEMENT)
-        exam.findings.append(Finding("near-tie", summary, (symptom, evidence), ties.ADVICE, rank=Rank.TIE))
+        summary = f"step {found.step} is a toss-up between two tokens"
+        evidence = symptom, found.said("the reference", AGREEMENT)
+        exam.findings.append(Finding("near-tie", summary, evidence, TIE_ADVICE, rank=Rank.TIE))
     else:
-        summary, advice = "the results differ, and no stage says why", "Report it with `ovdebug env`."
-        exam.findings.append(Finding("unknown", summary, (symptom,), advice, rank=Rank.UNEXPLAINED))
+        summary = "the results differ, and no stage says why"
+        exam.findings.append(Finding("unknown", summary, (symptom,), REPORT_IT, rank=Rank.UNEXPLAINED))
 
 
 def _ask_of_resizing(exam: Examination, symptom: str) -> Finding | None:
@@ -56,7 +57,7 @@ def _ask_of_resizing(exam: Examination, symptom: str) -> Finding | None:
     found = ties.parting(kind.decoder, wanted, flow.outcome)
     if found and distance <= ALIKE and found.is_tie(AGREEMENT + distance):
         summary = f"GenAI resizes a little otherwise, which turns a close choice at step {found.step}"
-        return Finding("near-tie", summary, evidence, ties.ADVICE, proof=proof, origin="genai", rank=Rank.TIE)
+        return Finding("near-tie", summary, evidence, TIE_ADVICE, proof=proof, origin="genai", rank=Rank.TIE)
     exam.verdicts[PICTURE] = StageResult(PICTURE, "wrong", detail)
     advice = "Resize the picture to the model's size yourself, and report it to openvino.genai."
     summary = "GenAI resizes the picture otherwise than the reference"

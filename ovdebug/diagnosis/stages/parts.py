@@ -24,6 +24,9 @@ from ovdebug.text import listing
 from ovdebug.traces.event import Run
 from ovdebug.traces.trace import Trace
 
+# An episode with this many times the error of the largest is looked into in its place.
+_FAR_WORSE = 2
+
 
 @dataclass(frozen=True, eq=False)
 class _Part:
@@ -78,7 +81,8 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
     if not passes or (borrowed and len(own) < len(passes)):
         raise OvdebugError("GenAI does not get as far as to feed it.")
     if borrowed and is_paired and not all(map(_fit_together, own, theirs)):
-        passes, borrowed, is_paired = own, [], False
+        passes, borrowed = own, []
+        is_paired = False
     if borrowed:
         passes = [replace(one, inputs=ours.inputs | one.inputs) for one, ours in zip(passes, own, strict=False)]
     grouped = episodes(passes, graph.is_stateful)
@@ -89,10 +93,21 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
     subject = Setup(found[0].probe_kind, str(xml.absolute()), setup.device, properties, setup.emulate, setup.release)
     doing = f"Running {name} on {setup.device}"
     outputs, run = exam.lab.compute(doing, run_untouched, subject, [one.passes for one in found], 0)
-    sizes, shown = [one.gap(given).worst for one, given in zip(found, outputs, strict=True)], largest(grouped)
-    if max(sizes) > max(2 * sizes[shown], allowance(run)):
-        shown = sizes.index(max(sizes))
-    return _Part(name, stage, subject, found, outputs, run, shown, is_paired and name in exam.recorded, borrowed)
+    errors = [one.gap(given).worst for one, given in zip(found, outputs, strict=True)]
+    shown = largest(grouped)
+    if max(errors) > max(_FAR_WORSE * errors[shown], allowance(run)):
+        shown = errors.index(max(errors))
+    return _Part(
+        name=name,
+        stage=stage,
+        subject=subject,
+        episodes=found,
+        outputs=outputs,
+        run=run,
+        shown=shown,
+        is_paired=is_paired and name in exam.recorded,
+        borrowed=borrowed,
+    )
 
 
 def _fit_together(ours: Pass, theirs: Pass) -> bool:
@@ -102,15 +117,24 @@ def _fit_together(ours: Pass, theirs: Pass) -> bool:
 
 
 def _climb(exam: Examination, part: _Part, ladder: Ladder, blank: Diagnosis) -> Diagnosis:
-    episode, reference, weights = part.episodes[part.shown], _reference(exam, part), None
+    episode = part.episodes[part.shown]
+    reference = _reference(exam, part)
+    weights = None
     if isinstance(reference, Export):
         example = PartExample.recorded(exam.lab, episode, str(reference.xml.absolute()))
     else:
         recorded = exam.recorded[part.name]
         example = PartExample(episode.passes, episode.expected, episode.stepwise, Trace(recorded.folder))
         weights = recorded.weights
-    sides = {"subject": part.subject, "example": example, "reference": reference, "weights": weights}
-    inquiry = Inquiry(lab=exam.lab, outputs=part.outputs[part.shown], run=part.run, **sides)  # type: ignore[arg-type]
+    inquiry = Inquiry(
+        lab=exam.lab,
+        subject=part.subject,
+        example=example,
+        reference=reference,
+        outputs=part.outputs[part.shown],
+        run=part.run,
+        weights=weights,
+    )
     return ladder.climb(inquiry, blank)
 
 

@@ -9,8 +9,6 @@ from ovdebug.kinds.staged.data import Flow, Outcome
 from ovdebug.runners.pipelines.ends import of_model
 from ovdebug.text import first_difference
 
-ADVICE = "The flip itself is not a bug. Compare logits with forced tokens, not texts."
-
 
 @dataclass(frozen=True, eq=False)
 class Parting:
@@ -34,12 +32,17 @@ def parting(decoder: str | None, trusted: Flow, other: Outcome) -> Parting | Non
     A transcript leaves tokens out, such as its times. Of those, and of a stop token, the other's choice is not known,
     so it is taken to be the second best.
     """
-    passes, ours, theirs = of_model(trusted.passes, decoder or ""), trusted.outcome.tokens, other.tokens
+    passes = of_model(trusted.passes, decoder or "")
+    ours, theirs = trusted.outcome.tokens, other.tokens
     if not passes or ours is None or theirs is None:
         return None
-    step, shown, found = first_difference(ours, theirs), 0, []
+    step = first_difference(ours, theirs)
+    # How many of the reply's tokens the passes so far have given.
+    shown = 0
+    found = []
     for one, following in zip(passes, [*passes[1:], None], strict=True):
-        row, fed = one.outputs["logits"].reshape(-1), following.inputs.get("input_ids") if following else None
+        row = one.outputs["logits"].reshape(-1)
+        fed = following.inputs.get("input_ids") if following else None
         is_shown = shown < len(ours) and (fed is None or fed.reshape(-1).tolist() == [ours[shown]])
         if is_shown and shown == step and step < len(theirs):
             found.append(Parting(step, abs(float(row[ours[step]] - row[theirs[step]])), row))

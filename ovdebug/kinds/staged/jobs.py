@@ -48,7 +48,8 @@ class Recorded:
 def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) -> tuple[list[Outcome], Run]:
     """Return each result, and the settings with which the pipeline's coarsest model runs."""
     bench.release()
-    kind, export, revive = KINDS[setup.kind], bench.export(setup.model), Reviver(bench.kept)
+    kind, revive = KINDS[setup.kind], Reviver(bench.kept)
+    export = bench.export(setup.model)
     graph = max((Graph.read(xml) for xml in export.irs), key=lambda one: (one.is_stateful, len(one.nodes)))
     with ExitStack() as stack:
         properties = revive(with_copied_caches(setup.properties, bench, stack))
@@ -84,12 +85,14 @@ def time_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int) -> l
 def follow(bench: Bench, setup: Setup, request: Call, given: list[Pass], attempt: int = 0) -> Flow:
     """Make a request alone, on the CPU. The values in `given` take the place of the pipeline's own."""
     bench.release()
-    kind, revive, ends = KINDS[setup.kind], Reviver(bench.kept), Ends(bench.export(setup.model))
+    kind, revive = KINDS[setup.kind], Reviver(bench.kept)
+    ends = Ends(bench.export(setup.model))
     with ExitStack() as stack:
         with _building(setup):
             tapped = ends.pipeline(setup.kind, revive(setup.properties), lambda x, y: kind.construct(x, "CPU", dict(y)))
             pipeline = stack.enter_context(tapped)
-        ends.given, flows, done = numbered(given), [], 0
+        ends.given = numbered(given)
+        flows, done = [], 0
         with ends.listening():
             for outcome in _make(bench, kind, pipeline, kind.alone(request), revive, ends):
                 flows.append(Flow(ends.passes[done:], outcome))

@@ -165,11 +165,10 @@ class Kind(ABC):
         for file in self.files:
             ours, theirs = file.read(export.folder), files.get(file.name) or {}
             known = file.keys or [key for key in theirs if not key.startswith("_") or key == "_class_name"]
-            found += [
-                Suspect(key, ours.get(key), theirs[key], file.source or file.name, "file", file.name, file.section)
-                for key in known
-                if ours is not None and theirs.get(key) is not None and ours.get(key) != theirs[key]
-            ]
+            for key in known:
+                if ours is not None and theirs.get(key) is not None and ours.get(key) != theirs[key]:
+                    source = file.source or file.name
+                    found.append(Suspect(key, ours.get(key), theirs[key], source, file=file.name, section=file.section))
         return found
 
     def files_of(self, folder: Path) -> dict[str, dict[str, Any]]:
