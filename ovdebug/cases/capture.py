@@ -24,7 +24,11 @@ class Capture:
 
         listener = Listener(self.writer, Looking(self._taps, self._hooks) if self._hooks else None)
         self._stack.enter_context(listener.attached())
-        self._stack.callback(lambda: vars(self).update(pipelines=listener.built, calls=listener.calls))
+
+        def count() -> None:
+            self.pipelines, self.calls = listener.built, listener.calls
+
+        self._stack.callback(count)
 
     def close(self) -> None:
         with suppress(OvdebugError):  # A full disk has been reported, and is not the script's failure.

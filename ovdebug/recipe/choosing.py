@@ -18,6 +18,10 @@ from ovdebug.runners.pytorch.language import Transformers
 _MODES = {"u4": "int4_asym", "i4": "int4_sym", "nf4": "nf4"}
 # Each probe halves what NNCF may leave unspent, which starts at its largest weight.
 _PROBES = 2
+# Bytes are not quite in proportion to values, so NNCF may overshoot by a little more than its largest weight.
+_OVERSHOOT = 1.1
+# Rounding and AWQ's scaling keep a weight's sign. Unrelated weights differ in half of their signs.
+_MOST_FLIPPED = 0.25
 
 
 def four_bit(weights: Mapping[str, Weight]) -> dict[str, Weight]:
@@ -45,9 +49,8 @@ def require_source(reference: Transformers, weights: Mapping[str, Weight], model
     if not names or any(_shape(small[name]) != shapes[name] for name in names):
         cause = "their layers differ in name or shape"
     else:
-        # Rounding and AWQ's scaling keep a weight's sign. Unrelated weights agree on half.
         ours, theirs = _matrix(small[names[0]]), reference.matrix(names[0])
-        if np.count_nonzero(ours * theirs < 0) < 0.25 * ours.size:
+        if np.count_nonzero(ours * theirs < 0) < _MOST_FLIPPED * ours.size:
             return
         cause = f"their weights in {names[0]} are unrelated"
     raise OvdebugError(f"{model} was not made from {reference.name}: {cause}. Give its source as the reference.")
@@ -76,7 +79,8 @@ def spend(costs: Sequence[WeightCost], room: int) -> list[WeightCost]:
     marked = []
     for cost in costs:
         kept = cost.kl > 0 and cost.extra_bytes <= room
-        room -= cost.extra_bytes * kept
+        if kept:
+            room -= cost.extra_bytes
         marked.append(replace(cost, kept=kept))
     return marked
 
@@ -88,8 +92,7 @@ def nncf_ratio(extras: Sequence[int], room: int, fits: Callable[[float], bool]) 
     if room >= sum(extras):
         return 0.0
     low = 1 - room / sum(extras)
-    # The margin covers that bytes are not quite in proportion to values.
-    high = min(low + 1.1 * max(extras) / sum(extras), 1.0)
+    high = min(low + _OVERSHOOT * max(extras) / sum(extras), 1.0)
     for _ in range(_PROBES):
         middle = round((low + high) / 2, 5)
         low, high = (low, middle) if fits(middle) else (middle, high)

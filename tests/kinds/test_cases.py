@@ -97,6 +97,7 @@ def test_fine_detail_hides_no_fault_of_the_pixels_and_a_stop_token_is_the_users_
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_setting_that_is_wrong_in_two_files_is_not_called_harmless_in_either(tmp_path):
     subject = staged_faults.subject("llava", tmp_path)
     model = staged_models.with_picture_settings(subject.export, tmp_path / "model", size={"shortest_edge": 40})
