@@ -13,6 +13,9 @@ from ovdebug.tensors.view import CHUNK, View
 
 LISTED = 10
 
+# Within these, squares neither vanish nor overflow in f32, whose range is 1e-38 to 3e38.
+_LEAST_SUM, _MOST_SUM, _LEAST_GAP = 1e-20, 1e30, 1e-15
+
 
 @dataclass(slots=True)
 class Tally:
@@ -45,16 +48,19 @@ class Tally:
         """Add a piece in f32 arithmetic. Return False, adding nothing, when its values are too special for that."""
         gap, spare = scratch[0, : actual.size], scratch[1, : actual.size]
         np.subtract(actual, expected, out=gap)
-        gg, aa, ee = float(gap.dot(gap)), float(actual.dot(actual)), float(expected.dot(expected))
-        if not (1e-20 < aa < 1e30 and 1e-20 < ee < 1e30):
+        # The sums of the squares.
+        of_gap, of_actual, of_expected = float(gap.dot(gap)), float(actual.dot(actual)), float(expected.dot(expected))
+        if not (_LEAST_SUM < of_actual < _MOST_SUM and _LEAST_SUM < of_expected < _MOST_SUM):
             return False
         at = int(np.abs(gap, out=gap).argmax())
         largest = float(gap[at])
-        if 0 < largest < 1e-15:
+        if 0 < largest < _LEAST_GAP:
             return False
         # The product follows from the norms, unless they are so unlike that it would cancel.
-        product = (aa + ee - gg) / 2 if gg < min(aa, ee) else float(actual.dot(expected))
-        self._add_norms(math.sqrt(gg), math.sqrt(aa), math.sqrt(ee), product)
+        product = (of_actual + of_expected - of_gap) / 2
+        if not of_gap < min(of_actual, of_expected):
+            product = float(actual.dot(expected))
+        self._add_norms(math.sqrt(of_gap), math.sqrt(of_actual), math.sqrt(of_expected), product)
         self._add_largest(start, at, largest)
         if largest <= tolerance.atol:
             return True

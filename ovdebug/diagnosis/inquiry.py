@@ -18,6 +18,7 @@ from ovdebug.checks.precision import (
     noise,
     output_limit,
 )
+from ovdebug.diagnosis.caches import allowed_noise
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.layers.stage import Stage, precisions
 from ovdebug.diagnosis.layers.weights import weight_verdicts
@@ -35,10 +36,11 @@ from ovdebug.models.references import Reference, location
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, is_cpu, is_npu, unquantised
 from ovdebug.text import counted, first_difference
 from ovdebug.traces.event import Run
-from ovdebug.traces.runs import roundings
 from ovdebug.traces.trace import Trace
 
 BACKEND = "ATTENTION_BACKEND"
+# The endings of the notes that only say that a device is right.
+AGREES_WITH_PROBE, NOTHING_CUT = "the outputs agree with those.", "so no layer was cut."
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,7 @@ class Inquiry:
     @property
     def allowance(self) -> float:
         """The same, with the subject's quantised cache and activations."""
-        types, caches = roundings(self.run)
-        limit = output_limit(noise(types, [name for name in caches if bits(name) >= 8]))
+        limit = output_limit(allowed_noise(self.run))
         return max(self.agreement, limit, *(CLEARLY_MORE * distance for distance in self.accepted))
 
     @property
@@ -176,8 +177,10 @@ class Inquiry:
             # In bf16, paged attention cannot be built with an f32 cache.
             exact |= {key: "bf16" for key in (CACHE, *HALF_CACHE_PRECISIONS) if key in exact}
         # The group size applies to quantised weights only, and the cache to a model that has one.
-        stage = self.stages[0] if self.stages else None
-        quantised = stage.quantised or not stage.survey.readings if stage else bits(self.run.weights) <= 8
+        if self.stages:
+            quantised = self.stages[0].quantised or not self.stages[0].survey.readings
+        else:
+            quantised = bits(self.run.weights) <= 8
         applies = {GROUP: quantised, CACHE: self.gap.kl is not None}
         return {
             key: value for key, value in exact.items() if effective.get(key, value) != value and applies.get(key, True)
@@ -253,9 +256,9 @@ class Inquiry:
             release = self.subject.release
             where = f"{self.subject.device} in {self.precision}" + (f" under {release.name}" if release else "")
             self.notes.append(
-                f"Layers were judged on the CPU in f32. On {where}, the outputs agree with those."
+                f"Layers were judged on the CPU in f32. On {where}, {AGREES_WITH_PROBE}"
                 if self.stages
-                else f"On {where}, the untouched model's outputs agree with the CPU's in f32, so no layer was cut."
+                else f"On {where}, the untouched model's outputs agree with the CPU's in f32, {NOTHING_CUT}"
             )
         return strays
 

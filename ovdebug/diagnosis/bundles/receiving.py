@@ -112,15 +112,18 @@ class _Judging:
             findings += own.findings
         elif own and own.findings:
             notes.append(f"Of {export.name} here, which is not that machine's model: {own.findings[0].summary}.")
-        gaps = ["No layer was judged."] * (not stage.verdicts)
-        gaps += ["Its recording did not finish."] * (not trace.complete)
-        gaps += [f"It holds {trace.runs} runs, and only the first was compared."] * (trace.runs > 1)
+        gaps = [] if stage.verdicts else ["No layer was judged."]
+        if not trace.complete:
+            gaps.append("Its recording did not finish.")
+        if trace.runs > 1:
+            gaps.append(f"It holds {trace.runs} runs, and only the first was compared.")
         if not stage.gap.finite and not findings:
             gaps.append("Both sides have NaN or Inf in their outputs, which compares nothing.")
         if stage.verdicts and not stage.survey.complete:
             unchecked.append("The trace has only some of the layers, so a fault may be missed or named loosely.")
         is_self = (self.reference is None and same is not False) or (self.reference is export and bool(same))
-        notes += [SELF_REFERENCE] * is_self
+        if is_self:
+            notes.append(SELF_REFERENCE)
         result = replace(
             self.blank,
             reference=f"{describe_reference(self.reference or export)}, run here",

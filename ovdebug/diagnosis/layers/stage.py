@@ -175,9 +175,11 @@ class Stage:
         """That of the probe's precision and the reference's own settings."""
         reference, sides = self.reference_settings, (self.settings, self.reference_settings)
         types = [side.get(PRECISION) for side in sides]
-        types += [stored] if bits(stored := reference["weights"]) == 16 and self.origin == "export" else []
+        if bits(reference["weights"]) == 16 and self.origin == "export":
+            types.append(reference["weights"])
         is_quantising = self.quantised and any(side.get(GROUP, "0") != "0" for side in sides)
-        types += ["i8"] if is_quantising or self.survey.fake_quantised else []
+        if is_quantising or self.survey.fake_quantised:
+            types.append("i8")
         return precision.noise(types, precision.cache_types(reference))
 
     @property

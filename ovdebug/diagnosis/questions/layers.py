@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from ovdebug.checks.precision import CLEARLY_MORE, SIGMAS, unit
-from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.findings import REPORT_IT, Finding, Rank
 from ovdebug.diagnosis.layers.blame import MOST_FINDINGS, Place, grouped, keys, missing_modules
 from ovdebug.diagnosis.layers.experts import faulty_expert
 from ovdebug.diagnosis.layers.stage import Stage
@@ -26,6 +26,8 @@ _ADVICE = {
 }
 _TABLE = "Export with --weight-format fp32, or with int8 weights, which leaves this table in f32."
 _CAP = "config.json has attn_logit_softcapping, which the export's attention leaves out."
+# For describing a fault, not for finding it: a share that is nearly all, and a run of tokens that may be chance.
+_MOSTLY, _FEW_TOKENS = 0.9, 3
 _CHECKPOINT = "The reference may be another checkpoint, such as the base of a fine-tuned model."
 
 
@@ -79,7 +81,8 @@ def _note_the_window(stage: Stage) -> None:
     early, off = stage.example.passes[0].window, stage.outline_suspects
     blocks = listing([*dict.fromkeys(map(block, stage.survey.spans))], 2)
     line = f"For the prompt's first {early:,} tokens, {blocks} were compared as whole blocks, not module by module."
-    stage.unchecked += [line] * (line not in stage.unchecked)
+    if line not in stage.unchecked:
+        stage.unchecked.append(line)
     if off := [name for name in off if name not in {block(one.reading.name) for one in stage.suspects}]:
         stage.unchecked.append(f"Some of those tokens are off in {listing(off)}, where no module was found for it.")
 
@@ -111,7 +114,7 @@ def _ask_of_the_reference(stage: Stage) -> Finding | None:
         return None
     said = other_checkpoint(stage.weights) or f"{off} of {len(weighted)} modules with weights are off"
     if stage.origin != "export":
-        summary, advice = f"nearly every layer is off on {stage.probe.device}", "Report it with `ovdebug env`."
+        summary, advice = f"nearly every layer is off on {stage.probe.device}", REPORT_IT
         return Finding("unknown", summary, (f"{said}.",), advice, origin=stage.origin, rank=Rank.LAYER)
     advice = f"{_CHECKPOINT} Give the one that was exported."
     return Finding("unknown", "the weights differ nearly everywhere", (f"{said}.",), advice, rank=Rank.LAYER)
@@ -179,9 +182,11 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
             f"Its frequencies are stored as {verdict.reading.traits.constants}, and positions multiply that."
         )
         advice = _TABLE if not stage.quantised else "Export with --weight-format fp32, and compress that."
-    evidence += [_CAP] * _is_uncapped(stage, verdict)
+    if _is_uncapped(stage, verdict):
+        evidence.append(_CAP)
     undoing = "taking its own error out" if stage.origin == "export" else "assigning the reference there"
-    undoing += ", and the other weights' rounding" * stage.compressed
+    if stage.compressed:
+        undoing += ", and the other weights' rounding"
     evidence.append(f"After {undoing}: {stage.gap} becomes {alone}.")
     if len(keys(group)) < len(keys(stage.suspects)):
         evidence.append(f"With every suspect treated so: {mended}.")
@@ -216,17 +221,18 @@ def _describe(verdict: Verdict, with_siblings: bool) -> list[str]:
     reason = explains or siblings or f"its precision explains under {verdict.limits.max():.1g}"
     lines = [f"On the reference's inputs, {what} is off by {rms(own[over]):.2g} (relative L2); {reason}.", *direct]
     factor = median(gain[over].tolist())
-    if verdict.test == "gain" or abs(factor) > 0.9 * median(own[over].tolist()):
-        lines += [f"The output is the reference's times {1 + factor:.4g}."] * (not direct)
+    if verdict.test == "gain" or abs(factor) > _MOSTLY * median(own[over].tolist()):
+        if not direct:
+            lines.append(f"The output is the reference's times {1 + factor:.4g}.")
     elif verdict.test == "channel" and reading.channels is not None:
         lines.append(f"The error is largest in output channel {int(reading.channels[0].argmax())}.")
     if verdict.test == "channel" or (reading.explained and verdict.excess < 2):
         return lines  # So near the rounding error, single tokens pass or fail by chance.
-    if over[steps == 0].mean() < 0.1 and steps.any() and over[steps > 0].all() and not reading.traits.is_rotary:
+    if over[steps == 0].mean() < 1 - _MOSTLY and steps.any() and over[steps > 0].all() and not reading.traits.is_rotary:
         lines.append("The prompt pass is right, and every decode step is wrong.")
     elif over[steps == 0].any() and steps.any() and not over[steps > 0].any():
         lines.append("Only the prompt pass is wrong.")
-    elif steps.any() and (first := int(over.argmax())) > 3:
+    elif steps.any() and (first := int(over.argmax())) > _FEW_TOKENS:
         lines.append(f"It is right up to position {reading.positions[first] - 1}.")
     return lines
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Rank, StageResult
-from ovdebug.diagnosis.inquiry import Inquiry
+from ovdebug.diagnosis.inquiry import AGREES_WITH_PROBE, NOTHING_CUT, Inquiry
 from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.stages.calls import allowance
 from ovdebug.diagnosis.stages.examination import Examination
@@ -180,7 +180,7 @@ def _gather(exam: Examination, parts: list[_Part], results: dict[str, Diagnosis]
 
 def _is_routine(note: str) -> bool:
     """Each stage's figure says that its outputs agree."""
-    return note.endswith(("the outputs agree with those.", "so no layer was cut."))
+    return note.endswith((AGREES_WITH_PROBE, NOTHING_CUT))
 
 
 def _placed(finding: Finding, part: _Part, is_alone: bool) -> Finding:
