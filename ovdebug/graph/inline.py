@@ -25,10 +25,14 @@ _shared: Any = sys.modules.setdefault("_ovdebug_taps", types.ModuleType("_ovdebu
 
 
 class Switchboard:
-    """Connects the taps of one model to a listener. Without a listener they pass values through."""
+    """Connects the taps of one model to a listener. Without a listener they pass values through.
+
+    It owns the taps, and every copy that OpenVINO makes of them. A model that outlives it fails when it is run.
+    """
 
     def __init__(self) -> None:
         self.listener: Listener | None = None
+        self.ops: list[OvdebugTap] = []
         self._error: BaseException | None = None
         self._number = str(next(_shared.numbers))
         _shared.boards[self._number] = self
@@ -47,8 +51,8 @@ class Switchboard:
 
     def pass_on(self, tap: int, arrays: list[np.ndarray], outputs: Sequence[Any]) -> bool:
         try:
-            if self.listener and self._error is None:
-                for number, values in self.listener(tap, arrays).items():
+            if self.listener and self._error is None and (changes := self.listener(tap, arrays)):
+                for number, values in changes.items():
                     assign(outputs[number], values)
         except BaseException as error:
             self.abort(error)
@@ -58,12 +62,21 @@ class Switchboard:
 
 
 class OvdebugTap(ov.Op):
-    """OpenVINO takes the op's type from the name of the class."""
+    """The Python half of an op. The native half lasts as long as this one, or as any model that has it."""
 
     def __init__(self, inputs: Sequence[Any] | None = None, key: str = "") -> None:
         self._attributes = {"key": key}
         self._stand_in: Any = None
-        super().__init__(self, inputs)
+        self._board: Callable[[], Switchboard | None] = lambda: None
+        self._tap = 0
+        # The native half holds its first argument. Given `self`, as is usual, the two would hold each other and all the
+        # weights before them for good. It may let go without the GIL, so it gets an object that is never freed.
+        super().__init__(Ellipsis, inputs)
+        _shared.unowned.add(self)
+        self._join_board()
+
+    def get_type_info(self) -> Any:
+        return ov.DiscreteTypeInfo(OP_TYPE, OP_SET)
 
     def validate_and_infer_types(self) -> None:
         self.set_output_size(self.get_input_size())
@@ -71,40 +84,49 @@ class OvdebugTap(ov.Op):
             self.set_output_type(number, self.get_input_element_type(number), self.get_input_partial_shape(number))
 
     def clone_with_new_inputs(self, new_inputs: Sequence[Any]) -> Any:
-        board = self._address()[0]
+        board = self._board()
         if board is None or board.listener is None:
             return type(self)(new_inputs, self._attributes["key"])
         # In mid-inference the plugin clones an op at every step, only to read its output shapes. Python ops are slow
-        # to make and never freed, so it gets the input itself, which has the same shape, or one op again and again.
+        # to make and the board keeps them, so it gets the input itself, which has the same shape, or always one op.
         if len(new_inputs) == 1:
             return new_inputs[0].get_node()
         if self._stand_in is None:
-            self._stand_in = type(self)(new_inputs)
+            self._stand_in = type(self)(new_inputs, self._attributes["key"])
         self._stand_in.set_arguments(new_inputs)
         return self._stand_in
 
     def visit_attributes(self, visitor: Any) -> bool:
         visitor.on_attributes(self._attributes)
+        self._join_board()  # An op that is read from an IR learns its key here.
         return True
 
     def has_evaluate(self) -> bool:
         return True
 
     def evaluate(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> bool:
-        board, tap = self._address()
-        arrays = [pass_through(inputs[number], outputs[number]) for number in range(len(inputs))]
+        board = self._board()
+        if len(inputs) == 1:  # Nearly every tap. It spares them the loop.
+            arrays = [pass_through(inputs[0], outputs[0])]
+        else:
+            arrays = [pass_through(inputs[number], outputs[number]) for number in range(len(inputs))]
         try:
-            return board is None or board.pass_on(tap, arrays, outputs)
+            return board is None or board.pass_on(self._tap, arrays, outputs)
         finally:
             del outputs, inputs
 
-    def _address(self) -> tuple[Switchboard | None, int]:
-        board, _, tap = self._attributes["key"].partition(":")
-        return _shared.boards.get(board), int(tap or 0)
+    def _join_board(self) -> None:
+        number, _, tap = self._attributes["key"].partition(":")
+        if self in _shared.unowned and (board := _shared.boards.get(number)) is not None:
+            self._board, self._tap = weakref.ref(board), int(tap)
+            board.ops.append(self)
+            _shared.unowned.remove(self)
 
 
 if not hasattr(_shared, "op"):
     _shared.op, _shared.boards, _shared.numbers = OvdebugTap, weakref.WeakValueDictionary(), itertools.count()
+    # Ops that know no board yet. OpenVINO holds only their native halves.
+    _shared.unowned = set()
     _shared.extension = ov.OpExtension(OvdebugTap)
 
 

@@ -156,6 +156,7 @@ def test_transformers_follows_forced_tokens(tiny):
 
 def test_stepping_leaves_no_tap_objects_behind(tiny):
     def taps():
+        gc.collect()
         return sum(type(thing).__name__ == "OvdebugTap" for thing in gc.get_objects())
 
     stepper = od.Stepper(tiny, taps="**").start(PROMPT)

@@ -137,8 +137,9 @@ def open_pipeline(
     try:
         yield pipeline
     finally:
-        # Kept, so that its scratch folder is removed only once the pipeline has let go of the files.
-        pipeline._kept, pipeline._session = session, None
+        # Methods that give no events, such as `decode`, still run the models, which need their taps.
+        pipeline._boards = session.boards if isinstance(session, TappedSession) else []
+        pipeline._session = pipeline._untapped = None
     finish(all_hooks)
 
 

@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from ovdebug import scratch
 from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.graph.inline import Switchboard
 from ovdebug.graph.ir import read_graphs
 from ovdebug.graph.layers import choose_among
 from ovdebug.graph.states import is_hybrid
@@ -60,13 +63,24 @@ class TappedSession:
         """Whether a hook changed the last call."""
         return any(model.emitter.assigned for model in self._models)
 
+    @property
+    def boards(self) -> list[Switchboard]:
+        """What the pipeline's models cannot run without."""
+        return [model.board for model in self._models]
+
     def build(self, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         """Construct the pipeline on the backend that the same arguments would give without taps."""
         building.register_tap()
         self._describe(kind, properties)
         folder = shadow.shadow_of(self._export.loadable)
-        # Windows cannot remove a file that is mapped, so what is left of the folder goes when the pipeline does.
-        weakref.finalize(self, shadow.remove, folder)
+        try:
+            pipeline = self._build_in(folder, construct, kind, properties)
+        finally:
+            shadow.remove(folder)
+        weakref.finalize(pipeline, scratch.remove_released)
+        return pipeline
+
+    def _build_in(self, folder: Path, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         asked = building.asked_backend(kind, self._device, properties)
         evicts = getattr(properties.get("scheduler_config"), "use_cache_eviction", False)
         hybrid = any(is_hybrid(model.graph) for model in self._models)
@@ -80,7 +94,6 @@ class TappedSession:
                 break
             except RuntimeError as error:
                 self._explain(error, kind, backend, asked, properties)
-        shadow.remove(folder)
         self.run.backend = backend
         self.run.notes += notes + [_STATES_HIDDEN] * any(model.hides_states for model in self._models)
         scheduler = options.get("scheduler_config")

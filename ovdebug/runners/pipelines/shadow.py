@@ -4,10 +4,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
+from ovdebug import scratch
 from ovdebug.errors import OvdebugError
 from ovdebug.files import link
 from ovdebug.models.exports import DIFFUSION_INDEX
 
+_PREFIX = ".ovdebug-"
 _COPIED_BELOW = 1 << 20
 _SETTINGS = (".xml", ".json", ".jinja")
 
@@ -22,7 +24,8 @@ def shadow_of(folder: Path, stem: str | None = None) -> Path:
     for parent in (None, folder.resolve().parent):
         shadow = None
         try:
-            shadow = Path(tempfile.mkdtemp(prefix=".ovdebug-", dir=parent))
+            shadow = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            scratch.remove_abandoned(shadow.parent, _PREFIX)
             for path in files:
                 _mirror(path.resolve(), shadow / path.relative_to(folder))
             return shadow
@@ -37,7 +40,8 @@ def shadow_of(folder: Path, stem: str | None = None) -> Path:
 
 
 def remove(shadow: Path) -> None:
-    shutil.rmtree(shadow, ignore_errors=True)
+    """Remove a twin, as soon as whatever was built from it has let go of its weights."""
+    scratch.discard(shadow)
 
 
 def _mirror(source: Path, target: Path) -> None:
