@@ -1,6 +1,9 @@
 """Bytes of a file as a tensor, once what a header claims has been checked against them."""
 
 import math
+import mmap
+import os
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,11 +17,39 @@ from ovdebug.text import byte_size
 MAX_RANK = 32
 # For what cannot be mapped and must be parsed or inflated in memory.
 MAX_PARSED_BYTES = 2_000_000_000
+# Reading this much takes less time than mapping a file anew for each of a hundred tensors.
+_READ_WHOLE_BYTES = 4 << 20
 
 
 def mapped(path: Path) -> np.ndarray:
     """Return a file's bytes, read-only, without reading them."""
     return np.asarray(np.memmap(path, np.uint8, mode="r")) if path.stat().st_size else np.empty(0, np.uint8)
+
+
+class FileBytes:
+    """A file that is mapped only while an array uses its buffer. In between, even Windows can remove it."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self._stamp = _stamp(path.stat())
+        self._content: bytes | None = None
+        self._mapping: weakref.ref[mmap.mmap] | None = None
+
+    def buffer(self) -> bytes | mmap.mmap:
+        """Return the file's bytes, read-only."""
+        return self._content or (self._mapping and self._mapping()) or self._open()
+
+    def _open(self) -> bytes | mmap.mmap:
+        with self._path.open("rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if _stamp(status) != self._stamp:
+                raise OvdebugError("it has changed since it was opened. Open it again.")
+            if status.st_size <= _READ_WHOLE_BYTES:
+                self._content = file.readall()
+                return self._content
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        self._mapping = weakref.ref(mapping)
+        return mapping
 
 
 def require_parsable(size: int, what: str) -> None:
@@ -74,3 +105,7 @@ def reshaped(view: View, shape: Sequence[int], layout: Sequence[int] | None = No
         )
     stored = view.array().reshape([sizes[axis] for axis in order])
     return View(view.element, sizes, stored.transpose(np.argsort(order)))
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int]:
+    return status.st_size, status.st_mtime_ns

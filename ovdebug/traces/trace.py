@@ -43,6 +43,7 @@ class Entry:
 class Trace:
     """The tensors of one run, by step and name: `trace[0, "logits"]`. Files are read when asked for.
 
+    A file is mapped only while the values that an entry gave are in use, so the folder can be removed in between.
     Without `run` it shows the first, and a comparison takes them all. `dtype` is the type of a folder's raw files.
     """
 
@@ -135,7 +136,7 @@ class Trace:
     def entries(self, step: int) -> dict[str, Entry]:
         """Return a step's tensors by name; none for a step that the trace lacks."""
         if step not in self._cache:
-            # One step at a time, or a long trace would keep thousands of files mapped.
+            # One step at a time, so that memory does not grow with the trace.
             self._cache = {step: self._recorded_entries(step) if self._manifest else self._file_entries(step)}
         return self._cache[step]
 
@@ -188,17 +189,17 @@ class Trace:
         if self.statistics_only:
             raise OvdebugError(f"{self.folder} holds statistics and no values. Record it again with values.")
         try:
-            element, shape = element_type(item["type"]), tuple(item["shape"])
+            element = element_type(item["type"])
             if element.kind == "string":
-                return Stored(View.of_array(np.array(item["strings"], dtype=str).reshape(shape)))
+                return Stored(View.of_array(np.array(item["strings"], dtype=str).reshape(item["shape"])))
             view = archive.view(item["name"])
             if not element.packed:
                 return Stored(view)
-            packed = View.of_bytes(view.storage, element, shape)
+            packed = View.of_bytes(view.storage, element, item["shape"])
             if view.shape != (element.nbytes(packed.size),):
                 raise ValueError(f"{item['name']!r} has the wrong length")
             return Stored(packed)
-        except (OvdebugError, ValueError, KeyError, TypeError) as error:
+        except (OSError, OvdebugError, ValueError, KeyError, TypeError) as error:
             raise _damaged(path, error) from error
 
 
