@@ -36,21 +36,28 @@ def gigabytes_in(variable: str) -> float | None:
 
 
 @contextmanager
+def writing(target: Path) -> Iterator[None]:
+    """Put the file's name and the next step into a failure of the disk."""
+    try:
+        yield
+    except OSError as error:
+        raise OvdebugError(
+            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another place."
+        ) from error
+
+
+@contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only when the block succeeds."""
     target = Path(path)
     scratch = target.parent / f".{uuid.uuid4().hex[:12]}.partial"
-    try:
+    with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
             yield scratch
             scratch.replace(target)
         finally:
             scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise OvdebugError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another place."
-        ) from error
 
 
 def check_new_folder(folder: Path, purpose: str) -> None:
@@ -66,7 +73,7 @@ def check_new_folder(folder: Path, purpose: str) -> None:
 def new_folder(folder: Path) -> Iterator[Path]:
     """Yield a draft that becomes `folder`, which may be there but empty, only when the block succeeds."""
     folder = folder.resolve()
-    try:
+    with writing(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
             (draft := Path(scratch, "draft")).mkdir()
@@ -76,10 +83,6 @@ def new_folder(folder: Path) -> Iterator[Path]:
                     path.rename(folder / path.name)
             else:
                 draft.rename(folder)
-    except OSError as error:
-        raise OvdebugError(
-            f"Cannot write {folder}: {error.strerror or error}. Free some space or choose another place."
-        ) from error
 
 
 def as_text(stream: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:

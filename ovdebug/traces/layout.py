@@ -9,11 +9,14 @@ from ovdebug.errors import OvdebugError
 from ovdebug.formats.buffers import require_parsable
 from ovdebug.formats.detection import refuse_pointer
 from ovdebug.formats.registry import reading
+from ovdebug.traces import journal
 from ovdebug.traces.event import Run, Tokens
 
 FORMAT = "ovdebug-trace"
-VERSION = 1
+# A recording has version 2 while it lasts: its runs and steps are in the journal. Closed, it needs only version 1.
+VERSION, CLOSED_VERSION = 2, 1
 MANIFEST = "manifest.json"
+JOURNAL = "journal.jsonl"
 # The key, in each safetensors file's metadata, of the JSON list that describes its tensors.
 INDEX = "tensors"
 PART_GLOB = "run*-step*-*.safetensors"
@@ -40,12 +43,9 @@ def is_trace(folder: Path) -> bool:
 
 def read_manifest(folder: Path) -> Manifest:
     """Read and check a trace's manifest."""
-    path = folder / MANIFEST
+    path, what = folder / MANIFEST, "manifest"
     try:
-        with reading(path):
-            require_parsable(path.stat().st_size, "JSON")
-            refuse_pointer(content := path.read_bytes())
-        data = json.loads(content)
+        data = json.loads(content := _read(path))
         if data["format"] != FORMAT:
             raise ValueError(f"its format is {data['format']!r}")
         if data["version"] > VERSION:
@@ -53,15 +53,31 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{path} is a trace of format {data['version']}, but this ovdebug reads up to {VERSION}. "
                 "Upgrade ovdebug."
             )
+        if data["version"] > CLOSED_VERSION:
+            try:
+                lines = _read(folder / JOURNAL)
+            except OvdebugError:
+                if _read(path) == content:
+                    raise
+                return read_manifest(folder)  # The recording has closed just now.
+            path, what = folder / JOURNAL, "journal"
+            data["runs"], data["steps"] = journal.replay(lines)
         runs = [_run(entry) for entry in data["runs"]]
         files = {
-            (int(step["run"]), int(step["step"])): [_inside(folder, name) for name in step["files"]]
+            (int(step["run"]), int(step["step"])): [_inside(path, name) for name in step["files"]]
             for step in data["steps"]
         }
         return Manifest(bool(data["complete"]), bool(data["statistics_only"]), dict(data["versions"]), runs, files)
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise OvdebugError(f"{path} is not the manifest of a trace ({cause}). Copy or record it again.") from error
+        raise OvdebugError(f"{path} is not the {what} of a trace ({cause}). Copy or record it again.") from error
+
+
+def _read(path: Path) -> bytes:
+    with reading(path):
+        require_parsable(path.stat().st_size, "JSON")
+        refuse_pointer(content := path.read_bytes())
+    return content
 
 
 def _run(entry: dict[str, Any]) -> Run:
@@ -77,7 +93,7 @@ def _run(entry: dict[str, Any]) -> Run:
     return Run(**known)
 
 
-def _inside(folder: Path, name: str) -> Path:
+def _inside(listing: Path, name: str) -> Path:
     if not isinstance(name, str) or any(mark in name for mark in "/\\:\0") or not name.endswith(".safetensors"):
-        raise OvdebugError(f"{folder / MANIFEST} names {name!r}, which is outside the trace. Record it again.")
-    return folder / name
+        raise OvdebugError(f"{listing} names {name!r}, which is outside the trace. Record it again.")
+    return listing.parent / name

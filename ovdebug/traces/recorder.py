@@ -1,12 +1,12 @@
 """Writing events to a trace as they come."""
 
 import json
-import math
 import platform
 import sys
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.errors import OvdebugError
-from ovdebug.files import StrPath, replacing, write_text
+from ovdebug.files import StrPath, replacing, write_text, writing
 from ovdebug.formats.safetensors import write_arrays
 from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.packing import pack
@@ -22,10 +22,12 @@ from ovdebug.tensors.statistics import measure
 from ovdebug.traces import layout
 from ovdebug.traces.event import Event, Run
 from ovdebug.traces.hooks import Selection
+from ovdebug.traces.journal import Journal, facts_of
 from ovdebug.traces.patterns import Patterns
 
 # A step that is larger than this, such as a long prompt, is written in several files.
 _BUFFER_BYTES = 32 << 20
+_element_of = cache(element_type)
 _PACKAGES = ("ovdebug", "openvino", "openvino_genai", "openvino_tokenizers", "numpy", "torch", "transformers")
 
 
@@ -47,7 +49,11 @@ class Recorder:
         self._steps = steps
         self._statistics_only = statistics_only
         self._stale = list(folder.glob(layout.PART_GLOB))
-        self._runs: dict[int, tuple[int, Run]] = {}
+        self._journal: Journal | None = None
+        self._runs: list[Run] = []
+        self._numbers: dict[int, int] = {}
+        # The run whose step was finished last. Its producer chooses that step's token only afterwards.
+        self._awaits_token: int | None = None
         self._finished: dict[tuple[int, int], list[str]] = {}
         self._current: tuple[int, int] | None = None
         self._files: list[str] = []
@@ -63,13 +69,21 @@ class Recorder:
             self._add(event)
         if event.ends_step:
             self._end_step()
+        elif (number := self._awaits_token) is not None:
+            self._begin().note(number, self._runs[number])
+            # A pipeline learns the token from the next step's inputs, once the hooks have seen those.
+            self._awaits_token = number if event.kind == "input" else None
 
     def close(self, complete: bool) -> None:
         """Write what is left. A step that an error cut short is kept too: it shows how far the run got."""
         self._closed = True
         if self.recorded:
-            self._end_step()
-            self._write_manifest(complete)
+            try:
+                self._end_step()
+            except OvdebugError:
+                self._fold_journal(complete=False)
+                raise
+            self._fold_journal(complete)
         elif complete:
             self._selection.require_match()
             raise OvdebugError(
@@ -78,12 +92,11 @@ class Recorder:
             )
 
     def _add(self, event: Event) -> None:
-        place = self._runs.setdefault(id(event.run), (len(self._runs), event.run))[0], event.step
-        if place != self._current:
+        if (self._numbers.get(id(event.run)), event.step) != self._current:
             self._end_step()
-            self._current = place
+            self._current = self._number_of(event.run), event.step
         name, array = event.key, event.array
-        element = event.element or element_type(array.dtype)
+        element = event.element or _element_of(array.dtype)
         entry: dict[str, Any] = {"name": name, "kind": event.kind, "type": element.name, "shape": array.shape}
         if positions := event.rows.positions:
             entry["position"] = positions[0]
@@ -102,38 +115,58 @@ class Recorder:
         if self._buffered > _BUFFER_BYTES:
             self._write_part()
 
+    def _number_of(self, run: Run) -> int:
+        if id(run) not in self._numbers:
+            self._numbers[id(run)] = len(self._runs)
+            self._runs.append(run)
+        return self._numbers[id(run)]
+
     def _write_part(self) -> None:
         if not self._index or self._current is None:
             return
         arrays, index, self._arrays, self._index, self._buffered = self._arrays, self._index, {}, {}, 0
-        if self._stale:
-            self._write_manifest(complete=False)
-            while self._stale:
-                self._stale.pop().unlink(missing_ok=True)
+        self._begin()
         name = layout.part_name(*self._current, self._serial)
+        described = json.dumps([*index.values()], check_circular=False, separators=(",", ":"))
         with replacing(self.folder / name) as scratch:
-            write_arrays(scratch, arrays, {layout.INDEX: json.dumps(list(index.values()))})
+            write_arrays(scratch, arrays, {layout.INDEX: described})
         self._serial += 1
         self._files.append(name)
 
     def _end_step(self) -> None:
         self._write_part()
         if self._files and self._current is not None:
+            number, step = self._current
             self._finished.setdefault(self._current, []).extend(self._files)
-            self._files = []
-            self._write_manifest(complete=False)
+            files, self._files = self._files, []
+            if (earlier := self._awaits_token) is not None and earlier != number:
+                self._begin().note(earlier, self._runs[earlier])
+            self._begin().note(number, self._runs[number], step, files)
+            self._awaits_token = number
 
-    def _write_manifest(self, complete: bool) -> None:
-        manifest = {
-            "format": layout.FORMAT,
-            "version": layout.VERSION,
-            "complete": complete,
-            "statistics_only": self._statistics_only,
-            "versions": versions(),
-            "runs": [_run_entry(run, number) for number, run in self._runs.values()],
-            "steps": [{"run": run, "step": step, "files": files} for (run, step), files in self._finished.items()],
-        }
-        write_text(self.folder / layout.MANIFEST, json.dumps(manifest, default=str))
+    def _begin(self) -> Journal:
+        """Make the folder a trace without steps, unless that was done. Until then an earlier trace stays whole."""
+        if self._journal is None:
+            journal = Journal(self.folder / layout.JOURNAL)
+            self._write_manifest({"version": layout.VERSION, "complete": False})
+            for path in self._stale:
+                with writing(path):
+                    path.unlink(missing_ok=True)
+            self._journal = journal
+        return self._journal
+
+    def _fold_journal(self, complete: bool) -> None:
+        """Put all that the journal says into the manifest, with whatever the runs have learnt since."""
+        self._begin()
+        runs = [_run_entry(run, number) for number, run in enumerate(self._runs)]
+        steps = [{"run": run, "step": step, "files": files} for (run, step), files in self._finished.items()]
+        self._write_manifest({"version": layout.CLOSED_VERSION, "complete": complete, "runs": runs, "steps": steps})
+        with suppress(OSError):  # Windows refuses while a reader has it open. The manifest no longer refers to it.
+            (self.folder / layout.JOURNAL).unlink()
+
+    def _write_manifest(self, members: dict[str, Any]) -> None:
+        manifest = {"format": layout.FORMAT, **members, "statistics_only": self._statistics_only}
+        write_text(self.folder / layout.MANIFEST, json.dumps(manifest | {"versions": versions()}, default=str))
 
 
 @contextmanager
@@ -174,9 +207,5 @@ def versions() -> dict[str, str]:
 
 
 def _run_entry(run: Run, number: int) -> dict[str, Any]:
-    entry = {key: getattr(run, key) for key in Run.__slots__}
-    entry["sequences"] = [{"prompt_ids": one.prompt_ids, "tokens": one.tokens} for one in run.sequences]
-    for key in ("properties", "generation"):
-        # Strict JSON has no Infinity.
-        entry[key] = {k: str(v) if isinstance(v, float) and not math.isfinite(v) else v for k, v in entry[key].items()}
-    return entry | {"number": number}
+    sequences = [{"prompt_ids": one.prompt_ids, "tokens": one.tokens} for one in run.sequences]
+    return facts_of(run) | {"number": number, "sequences": sequences}
