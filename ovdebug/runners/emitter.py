@@ -32,7 +32,7 @@ class Emitter:
         """Emit one event, which takes the array over. Return the values that a hook assigned, if any."""
         if not self.hooks:
             return None
-        event = Event(kind, name, self.step, array, self.run, rows, self.model, ends_step, refusal=self.refusal)
+        event = Event(kind, name, self.step, array, self.run, rows, self.model, ends_step, None, self.refusal)
         event.nan_in_padding = self.nan_in_padding
         if not emit(self.hooks, event):
             return None
@@ -41,10 +41,13 @@ class Emitter:
 
     def send_point(self, point: Point, array: np.ndarray, rows: Rows = _ONE_SEQUENCE) -> np.ndarray | None:
         """Emit a value under each of its names. Each name sees what was assigned under the one before."""
+        if not array.size:
+            self._empty.update(layer.name for layer in point.layers)
+            return None
         changed = None
         for layer in point.layers:
-            (self._fired if array.size else self._empty).add(layer.name)
-            if array.size and (values := self.send(layer.kind, layer.name, array, rows)) is not None:
+            self._fired.add(layer.name)
+            if (values := self.send(layer.kind, layer.name, array, rows)) is not None:
                 array = changed = values
         return changed
 

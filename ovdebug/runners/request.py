@@ -21,6 +21,8 @@ Visit = Callable[[Point, np.ndarray], np.ndarray | None]
 # A flag or a mask of where to replace, and the values to put there.
 Replacement = tuple[np.ndarray, np.ndarray]
 
+_F32 = np.dtype(np.float32)
+
 
 class Request:
     """Edits a graph's model so that its points can be visited, then compiles and runs it."""
@@ -145,6 +147,8 @@ class Request:
 
 def declared(values: np.ndarray, element: str) -> np.ndarray:
     """Undo the CPU plugin's narrowing of integers and booleans. Floats stay as it computes them."""
+    if values.dtype is _F32 and element == "f32":
+        return values
     wanted = element_type(element)
     return values if wanted.kind == "float" else values.astype(wanted.dtype, copy=False)
 

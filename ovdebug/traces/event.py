@@ -93,7 +93,7 @@ class Event:
     nan_in_padding: int = 0
 
     def __post_init__(self) -> None:
-        self.array.flags.writeable = False
+        self.array.setflags(write=False)
 
     @property
     def sequence(self) -> int | None:
@@ -113,7 +113,7 @@ class Event:
     @property
     def key(self) -> str:
         """The name that is unique within a step: `model/name#sequence`, without the parts that do not apply."""
-        return f"{self.model + '/' if self.model else ''}{self.name}{self.rows.suffix}"
+        return (f"{self.model}/{self.name}" if self.model else self.name) + self.rows.suffix
 
     @property
     def view(self) -> View:

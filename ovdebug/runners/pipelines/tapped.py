@@ -41,6 +41,8 @@ class TappedModel:
         self.emitter = Emitter(hooks, Run("pipeline"), label)
         rounded = [layer for layer in find_layers(graph) if layer.port.is_float] if emulate else []
         self.points = self._asked = group(layers, rounded)
+        # Worked out once: every tap needs them at every step.
+        self._layouts = {point: (point.token_axis, point.is_whole_state) for point in self.points}
         self._emulate = emulate
         self._outputs = {name: group([], [Layer(name, n.inputs[0], "")])[0] for name, n in graph.outputs.items()}
         self._by_token = graph.is_stateful or {"input_ids", "attention_mask"} <= {*graph.inputs}
@@ -56,6 +58,7 @@ class TappedModel:
         self._tracker: Tracker | None = None
         self._slots: list[Slot] = []
         self._width = self.calls = 0
+        self._has_padding = False
         # Each sequence's likeliest next token.
         self.best: dict[int, int] = {}
         # A language model that is fed embeddings learns their ids from the model that looked them up.
@@ -132,6 +135,7 @@ class TappedModel:
         self._slots = self._tracker.slots(inputs) if self._tracker else [Slot(Rows(), self.calls - 1, None, 0, 0)]
         if self._tracker:
             self._width = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
+        self._has_padding = not self._paged and any(slot.stop - slot.start != self._width for slot in self._slots)
         self._pass_ids_on(inputs)
         if self._paged and any(slot.rows.sequence is None for slot in self._slots):
             self.emitter.warn(_BEAMS_UNKNOWN)
@@ -164,15 +168,18 @@ class TappedModel:
     def _on_layer(self, point: Point, array: np.ndarray) -> np.ndarray | None:
         rounds = self._emulate is not None and array.dtype.kind == "f"
         whole = round_through(array, self._emulate) if self._emulate and rounds else declared(array, point.element)
-        changed = rounds
-        self.emitter.nan_in_padding = self._nan_in_padding(whole, point.token_axis) if point.layers else 0
-        for slot in self._each_slot() if point.layers else ():
-            part, rows = self._cut(slot, whole, point.token_axis), slot.rows
-            if point.is_whole_state:
+        if not point.layers:
+            return whole if rounds else None
+        changed, emitter, (token_axis, is_whole_state) = rounds, self.emitter, self._layouts[point]
+        emitter.nan_in_padding = self._nan_in_padding(whole, token_axis) if self._has_padding else 0
+        for slot in self._slots:
+            emitter.step = slot.step
+            part, rows = self._cut(slot, whole, token_axis), slot.rows
+            if is_whole_state:
                 part, rows = whole[slot.row or 0 :][:1], replace(rows, positions=None, token_ids=None)
-            if (values := self.emitter.send_point(point, part.copy(), rows)) is not None:
+            if (values := emitter.send_point(point, part.copy(), rows)) is not None:
                 part[...], changed = values, True
-        self.emitter.nan_in_padding = 0
+        emitter.nan_in_padding = 0
         return whole if changed else None
 
     def _on_output(self, index: int, array: np.ndarray) -> np.ndarray | None:
@@ -196,7 +203,7 @@ class TappedModel:
         return whole if changed else None
 
     def _nan_in_padding(self, array: np.ndarray, token_axis: int | None) -> int:
-        if self._paged or array.dtype.kind != "f" or all(x.stop - x.start == self._width for x in self._slots):
+        if array.dtype.kind != "f":
             return 0
         shown = sum(np.isnan(self._cut(slot, array, token_axis)).sum() for slot in self._slots)
         return max(int(np.isnan(array).sum() - shown), 0)
