@@ -21,6 +21,7 @@ from ovdebug.models.hub import Progress
 from ovdebug.models.references import is_source
 from ovdebug.releases.processes import command
 from ovdebug.releases.release import Release
+from ovdebug.scratch import discard
 from ovdebug.traces.trace import Trace
 
 Arguments = ParamSpec("Arguments")
@@ -159,7 +160,7 @@ class Lab:
     def close(self) -> None:
         self.stop()
         for folder in self._twins:
-            shutil.rmtree(folder, ignore_errors=True)
+            discard(folder)
 
     def _release_of(self, arguments: Sequence[Any]) -> Release | None:
         setup = next((one for one in arguments if isinstance(one, Setup)), None)
@@ -210,7 +211,7 @@ def open_lab(progress: Progress | None = None, *, confined: bool = False, conver
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="ovdebug-", ignore_cleanup_errors=True))
+        stack.callback(discard, scratch := tempfile.mkdtemp(prefix="ovdebug-"))
         lab = Lab(Path(scratch).absolute(), progress or (lambda _: None), confined, converts)
         stack.callback(lab.close)
         yield lab

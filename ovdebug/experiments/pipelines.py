@@ -28,6 +28,7 @@ from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.conversation import Conversation
 from ovdebug.runners.pipelines.opening import open_pipeline
 from ovdebug.runners.pipelines.replies import can_stream, generate, with_ids
+from ovdebug.scratch import discard
 from ovdebug.tokens.chat import Chat
 from ovdebug.traces.event import Event, Hook, Run, Tokens
 
@@ -147,7 +148,7 @@ def with_copied_caches(value: Any, bench: Bench, stack: ExitStack) -> Any:
     result = {key: with_copied_caches(item, bench, stack) for key, item in value.items()}
     if cache := value.get("CACHE_DIR"):
         result["CACHE_DIR"] = copy = tempfile.mkdtemp(prefix="cache-", dir=bench.scratch)
-        stack.callback(shutil.rmtree, copy, ignore_errors=True)
+        stack.callback(discard, copy)
         for path in Path(cache).iterdir() if Path(cache).is_dir() else ():
             if path.suffix in _CACHED_FILES and path.is_file():
                 shutil.copyfile(path, Path(copy, path.name))

@@ -1,7 +1,6 @@
 """An exported model on disk: its IR, its tokenizer and its settings."""
 
 import json
-import shutil
 import tempfile
 import weakref
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from ovdebug.models import hub
 from ovdebug.models.gguf import convert_gguf, is_gguf
 from ovdebug.models.integrity import require_whole_ir
 from ovdebug.models.tokenizers import TOKENIZER_IRS, require_whole_tokenizers, suited
+from ovdebug.scratch import discard
 from ovdebug.text import listing
 
 MAIN_IR = "openvino_model.xml"
@@ -124,7 +124,7 @@ def locate_export(model: StrPath, weights: str | None = None, progress: hub.Prog
     if path.is_file() and is_gguf(path):
         folder = Path(tempfile.mkdtemp(prefix="ovdebug-gguf-"))
         converted = Export(name, folder, (folder / MAIN_IR,), gguf=path)
-        weakref.finalize(converted, shutil.rmtree, folder, ignore_errors=True)
+        weakref.finalize(converted, discard, folder)
         convert_gguf(path, folder)
         return converted
     if path.is_file():

@@ -2,7 +2,6 @@
 
 import gc
 import math
-import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +22,7 @@ from ovdebug.recipe.results import Recipe
 from ovdebug.recipe.scripts import Script
 from ovdebug.runners.pytorch.costs import Reply, record_replies
 from ovdebug.runners.pytorch.language import Transformers
+from ovdebug.scratch import discard
 from ovdebug.text import byte_size, counted, listing
 
 _REPLY_TOKENS = 32
@@ -110,7 +110,7 @@ def _contest(
     def fits(ratio: float) -> bool:
         begin(f"Trying whether NNCF's ratio {ratio:g} fits the budget")
         size = file_bytes(find_export(informed.with_options(ratio=ratio).build(fp32, work / "probe")))
-        shutil.rmtree(work / "probe")
+        discard(work / "probe")
         return size <= limit
 
     small = choosing.four_bit(found)

@@ -1,6 +1,5 @@
 """A worker's jobs for the search: running a part of a model alone, and asking which kernels the whole of it runs."""
 
-import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,6 +20,7 @@ from ovdebug.graph.ir import Graph
 from ovdebug.runners.devices import compile_model, plugin_properties
 from ovdebug.runners.kernels import Kernel, executed_kernels
 from ovdebug.runners.probe import ForwardPass
+from ovdebug.scratch import discard
 from ovdebug.tensors.convert import to_numpy, to_tensor
 
 
@@ -29,7 +29,7 @@ class Values:
 
     def __init__(self, scratch: Path, calls: Iterable[Mapping[str, np.ndarray]] = ()) -> None:
         self.folder = tempfile.mkdtemp(prefix="values-", dir=scratch)
-        weakref.finalize(self, shutil.rmtree, self.folder, ignore_errors=True)
+        weakref.finalize(self, discard, self.folder)
         for call, arrays in enumerate(calls):
             write_arrays(_file(self.folder, call), arrays)
 
