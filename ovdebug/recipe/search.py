@@ -109,8 +109,9 @@ def _contest(
 
     def fits(ratio: float) -> bool:
         begin(f"Trying whether NNCF's ratio {ratio:g} fits the budget")
-        size = file_bytes(find_export(informed.with_options(ratio=ratio).build(fp32, work / "probe")))
-        discard(work / "probe")
+        trial = Path(tempfile.mkdtemp(dir=work))
+        size = file_bytes(find_export(informed.with_options(ratio=ratio).build(fp32, trial / "probe")))
+        discard(trial)
         return size <= limit
 
     small = choosing.four_bit(found)
