@@ -37,6 +37,11 @@ class Weight:
         return TensorType(shape, storage, self.port.element, self._quantisation(shape) if self.scale else None)
 
     @property
+    def size(self) -> int:
+        """How many values it has. Unlike `type`, this decodes no scales."""
+        return math.prod(self.port.output.get_shape())
+
+    @property
     def nbytes(self) -> int:
         """The bytes in the file, with scales and zero points."""
         return sum(node.op.get_byte_size() for node in (self.stored, self.scale, self.zero_point) if node)

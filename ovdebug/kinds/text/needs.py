@@ -152,7 +152,7 @@ class Needs:
 
     @cached_property
     def _bytes_in_f32(self) -> int:
-        return 4 * sum({weight.stored: weight.type.size for weight in find_weights(self.graph).values()}.values())
+        return 4 * sum({weight.stored: weight.size for weight in find_weights(self.graph).values()}.values())
 
     @cached_property
     def _heads(self) -> int:
