@@ -49,10 +49,14 @@ class Ladder:
             routing.settle(inquiry)
         for stage in inquiry.climb_stages():
             _ask_of_stage(inquiry, stage)
+            if stage.errs_at_once:
+                break
             if stage.origin == "export":
                 routing.settle(inquiry)
         located = None
-        if paged := paging.is_doubtful(inquiry) and paging.ask(inquiry):
+        if any(stage.errs_at_once for stage in inquiry.stages):
+            inquiry.unchecked.append("The settings and the kernels were not judged, since they would get the blame.")
+        elif paged := paging.is_doubtful(inquiry) and paging.ask(inquiry):
             inquiry.findings.append(paged)
         else:
             inquiry.findings += settings.ask(inquiry)

@@ -86,7 +86,7 @@ def _step(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], t
         stepper.start(call.arguments["inputs"], chat_template=call.arguments.get("apply_chat_template", True))
         limit = call.arguments.get("max_new_tokens", 0)
         if isinstance(stepper, SourceStepper):
-            stepper.head_rows = window.tokens if (window := call.arguments.get("window")) else 0
+            stepper.head_rows = window.last if (window := call.arguments.get("window")) else 0
         if isinstance(stepper, SourceStepper) and "guess" in call.arguments:
             stepper.reply(tokens or call.arguments["guess"], len(tokens) if tokens else limit, forced=bool(tokens))
         else:

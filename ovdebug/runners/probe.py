@@ -37,7 +37,7 @@ class ForwardPass:
     first of them is at `position` in the sequence. Otherwise `total` is None. A pass that is `whole` has all rows of
     its step, and may hold values whose rows are no tokens, such as the keys of cross-attention.
 
-    Of the rows before `window`, the reference has only an outline.
+    Of the rows from `middle[0]` to `middle[1]`, the reference has only an outline.
     """
 
     step: int
@@ -47,11 +47,11 @@ class ForwardPass:
     count: int = 0
     position: int = 0
     whole: bool = False
-    window: int = 0
+    middle: tuple[int, int] = (0, 0)
 
     @property
-    def is_early(self) -> bool:
-        return self.first < self.window
+    def in_outline(self) -> bool:
+        return self.middle[0] <= self.first < self.middle[1]
 
     @property
     def ends_step(self) -> bool:
@@ -213,10 +213,16 @@ def _expected(reference: Trace, one: ForwardPass, points: Collection[Point]) -> 
 
 
 def _rows_of(entry: Entry, point: Point, one: ForwardPass) -> np.ndarray | None:
-    """Return a pass's rows of a value that is stored for its whole step, or for its window."""
-    axis = point.token_axis or 0
-    for start in {0} if one.is_early else {0, one.window}:
-        stored = (one.total or 0) - start
+    """Return a pass's rows of a value that is stored for its whole step, or without the middle of that."""
+    axis, (begin, end) = point.token_axis or 0, one.middle
+    # How many rows may be left out, and how many of those come before this pass. A head may have only the last rows.
+    layouts = {0: 0}
+    if one.first < begin:
+        layouts[end - begin] = 0
+    elif one.first >= end:
+        layouts |= {end - begin: end - begin, end: end}
+    for missing, start in layouts.items():
+        stored = (one.total or 0) - missing
         wanted = tuple(stored if index == axis else size or 1 for index, size in enumerate(point.dims or ()))
         if (shape := _fitted(entry.shape, wanted)) is not None:
             rows = slice(one.first - start, one.first - start + one.count)

@@ -1,24 +1,27 @@
-"""Recording a long prompt: every layer of its last tokens, and only the outline of the model for those before."""
+"""Recording a long prompt: every layer at its two ends, and only the outline of the model in its middle."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from ovdebug.graph.ir import Graph, block, upstream
 from ovdebug.graph.layers import Layer
 from ovdebug.graph.states import find_states
-from ovdebug.traces.event import Event, Hook, Rows
+from ovdebug.traces.event import Event, Hook
 
 
 @dataclass(frozen=True)
 class Window:
-    """The last `tokens` of a prompt keep every layer. The early ones keep the `outline`, and all of some `blocks`."""
+    """A prompt's `first` and `last` tokens keep every layer. Its middle keeps the `outline` and some `blocks`."""
 
-    tokens: int
+    first: int
+    last: int
     outline: tuple[str, ...]
     blocks: tuple[str, ...] = ()
 
-    def start(self, prompt_length: int) -> int:
-        return max(prompt_length - self.tokens, 0)
+    def middle(self, prompt_length: int) -> range:
+        return range(self.first, max(prompt_length - self.last, self.first))
 
     def keeps(self, name: str) -> bool:
         return block(name) in self.blocks or name in self.outline
@@ -27,13 +30,13 @@ class Window:
         """Return a hook that passes events on without the rows that are not kept."""
 
         def trim(event: Event) -> None:
-            positions, ids, shape = event.positions or (), event.token_ids or (), event.array.shape
-            start = self.start(len(positions))
-            if start and event.kind == "layer" and not self.keeps(event.name):
-                array = event.array
-                if len(positions) in shape:
-                    array = array.take(range(start, len(positions)), shape.index(len(positions)))
-                event = replace(event, array=array, rows=Rows(0, positions[start:], ids[start:]))
+            length = len(event.positions or ())
+            # A head that ran for the last tokens only may be as wide as the prompt is long.
+            shape, middle = event.array.shape, self.middle(length)
+            leading = shape[:-1] if shape[-2:-1] == (self.last,) else shape
+            if middle and event.kind == "layer" and length in leading and not self.keeps(event.name):
+                rows = slice(middle.start, middle.stop)
+                event = replace(event, array=np.delete(event.array, rows, leading.index(length)))
             hook(event)
 
         return trim
@@ -43,7 +46,7 @@ def outline(graph: Graph, named: Iterable[Layer], with_cache: bool) -> list[Laye
     """Return each block's output and routing, and what comes before the blocks.
 
     `with_cache` adds what the cache is made of. The last tokens' attention then reads the reference's keys and values,
-    and is not charged with the errors of the early tokens' projections.
+    and is not charged with the errors of the projections in the middle.
     """
     layers = [layer for layer in named if layer.kind == "layer" and not layer.shared]
     end = max(layer.port.node.index for layer in layers if block(layer.name))

@@ -1,4 +1,4 @@
-"""A long prompt is recorded in outline, but for its last tokens and for the blocks where something is off."""
+"""A long prompt is recorded in outline, but for its two ends and for the blocks where something is off."""
 
 import numpy as np
 import openvino.opset13 as ops
@@ -23,7 +23,7 @@ def no_trace_is_small(monkeypatch):
 def diagnose(export, reference=None, **options):
     """An fp32 export is a quicker reference than its source."""
     result = od.diagnose(export, LONG, reference or models.tiny(), max_new_tokens=4, **F32 | options)
-    assert len(result.actual.prompt_ids) > needs.EARLY_PIECE + needs.WINDOW
+    assert len(result.actual.prompt_ids) > needs.MIDDLE_PIECE + needs.FIRST + needs.LAST
     return result
 
 
@@ -45,19 +45,36 @@ def at_positions(first, last, factor):
 
 def test_a_healthy_model_passes_and_is_told_what_was_compared_in_outline():
     result = diagnose(models.tiny(), models.tiny(variant="source"))
-    early = len(result.actual.prompt_ids) - needs.WINDOW
+    last = len(result.actual.prompt_ids) - needs.LAST - 1
     assert (result.healthy, said(result), result.paired) == (True, [], 1)
-    assert any(f"first {early} tokens" in line and "whole blocks" in line for line in result.unchecked)
+    assert any(f"tokens {needs.FIRST} to {last}" in line and "whole blocks" in line for line in result.unchecked)
 
 
 def test_rounded_weights_are_confirmed_as_the_cause():
     assert said(diagnose(models.tiny(variant="int4"))) == [("weight-compression", None, True)]
 
 
-@pytest.mark.parametrize(("weights", "factor"), [("fp32", 1.05), ("int8", 1.5)])
-def test_a_fault_of_early_tokens_alone_is_named(weights, factor, tmp_path):
-    broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", at_positions(40, 90, factor))
+@pytest.mark.parametrize(
+    ("weights", "first", "last", "factor"),
+    [("fp32", 40, 90, 1.05), ("int8", 40, 90, 1.5), ("int8", 16, 202, -5), ("int8", 100, 100, 30), ("int4", 0, 0, 3)],
+    ids=["small", "some tokens", "all of the middle", "one token", "the first token"],
+)
+def test_a_fault_that_spares_the_last_tokens_is_named(weights, first, last, factor, tmp_path):
+    broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", at_positions(first, last, factor))
     assert said(diagnose(broken))[0] == ("layer", MLP, True)
+
+
+@pytest.mark.parametrize("weights", ["fp32", "int8"])
+def test_a_fault_that_needs_more_rows_than_a_piece_has_is_blamed_on_nobody_else(weights, tmp_path):
+    def build(output):
+        rows = ops.reduce_prod(ops.gather(ops.shape_of(output), np.int64([0, 1]), np.int64(0)), np.int64(0))
+        factor = ops.select(ops.greater(rows, np.int64(needs.MIDDLE_PIECE)), np.float32(1.2), np.float32(1))
+        return ops.multiply(output, factor)
+
+    edit = plants.behind_output(f"{MLP}.act_fn", build)
+    result = diagnose(plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", edit), ATTENTION_BACKEND="SDPA")
+    assert (said(result), result.findings[0].origin) == ([("unknown", None, False)], "export")
+    assert "at once" in result.findings[0].summary
 
 
 def test_wrong_keys_are_not_charged_to_attention_and_are_reproduced(tmp_path):
@@ -78,8 +95,8 @@ def test_a_corrupt_cache_is_still_told_from_a_layer(tmp_path):
     assert said(diagnose(broken, ATTENTION_BACKEND="SDPA")) == [("state", "model.layers.1.self_attn", True)]
 
 
-def test_an_early_nan_is_named(tmp_path):
-    broken = plants.edit_graph(models.tiny(), tmp_path / "m", at_positions(7, 7, np.nan))
+def test_a_nan_in_the_middle_is_named(tmp_path):
+    broken = plants.edit_graph(models.tiny(), tmp_path / "m", at_positions(70, 70, np.nan))
     assert said(diagnose(broken))[0] == ("overflow", MLP, True)
 
 
@@ -108,7 +125,7 @@ def test_the_estimate_bounds_what_is_recorded(tmp_path, monkeypatch):
     )
     estimate = needs.Needs(Graph.read(export / "openvino_model.xml"))
     assert 0.9 * estimate.trace(tokens, 4) < values < 1.02 * estimate.trace(tokens, 4)
-    assert values < 0.4 * estimate.trace(100, 0) * tokens / 100
+    assert values < 0.5 * estimate.trace(100, 0) * tokens / 100
 
 
 def test_too_little_memory_is_refused_before_anything_runs_with_a_length_that_fits(monkeypatch):

@@ -1,33 +1,33 @@
-"""Own errors of a long prompt's early tokens, for which the reference has only an outline of the model."""
+"""Own errors in a long prompt's middle, for which the reference has only an outline of the model."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from ovdebug.checks.precision import SIGMAS
 from ovdebug.diagnosis.layers.readings import OwnError, Reading
 from ovdebug.diagnosis.layers.segments import Segment, find_segments
-from ovdebug.diagnosis.layers.suspects import judge
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import Point
 from ovdebug.runners.probe import Expected, ForwardPass, key
 
-# So many of the last early tokens stand for the window, which they adjoin and whose modules were judged.
+# So many tokens at either end of the middle stand for their neighbours, whose modules were judged.
 _ADJOINING = 32
-# Single tokens, such as the first, have ten times the usual error in a healthy model. The median of a run has not.
+# Single tokens have ten times the usual error in a healthy model. The median of a run has not.
 _RUN = 9
-# In SmolLM2 with int8 and int4 weights, the worst run has under twice the error of the adjoining tokens.
+# In SmolLM2 with int8 and int4 weights, the worst run has under twice the usual error.
 _FAR_MORE = 3
 
 
 class Meter:
-    """Observes a replay. A point's early tokens count apart where more ops lead to it than in the window.
+    """Observes a replay. A point's tokens in the middle count apart where more ops lead to it than at the ends.
 
-    `paired` says of each point whether the reference has it for those tokens.
+    `paired` says of each point whether the reference has it for the middle.
     """
 
     def __init__(self, graph: Graph, paired: Mapping[Point, bool], passed: Collection[str]) -> None:
-        early = [point for point, is_early in paired.items() if is_early]
-        narrow, wide = find_segments(graph, paired), find_segments(graph, early) if early else {}
+        outlined = [point for point, is_outlined in paired.items() if is_outlined]
+        narrow, wide = find_segments(graph, paired), find_segments(graph, outlined) if outlined else {}
         self._wide = {point: one for point, one in wide.items() if {*one.sources} != {*narrow[point].sources}}
         self._fine, self._coarse = OwnError(narrow, passed), OwnError(self._wide, passed)
         points = sorted(paired, key=lambda point: (point.port.node.index, point.port.number))
@@ -35,11 +35,11 @@ class Meter:
         self.spans = {key(point): _spanned(point, narrow, wide) for point in self._wide}
 
     def __call__(self, one: ForwardPass, known: Expected, point: Point, values: np.ndarray) -> None:
-        (self._coarse if one.is_early and point in self._wide else self._fine)(one, known, point, values)
+        (self._coarse if one.in_outline and point in self._wide else self._fine)(one, known, point, values)
 
     @property
     def readings(self) -> list[Reading]:
-        """In the order of execution, although the early tokens have shown some before the others."""
+        """In the order of execution, although some show only in the last tokens."""
         found = self._fine.readings
         return [found[layer] for layer in self._layers if layer in found]
 
@@ -48,30 +48,38 @@ class Meter:
         return list(self._coarse.readings.values())
 
 
-def off_in_outline(
-    outline: Sequence[Reading], settings: Sequence[Mapping[str, str]], same_weights: bool, is_compressed: bool
+def beyond_rounding(
+    outline: Sequence[Reading], readings: Sequence[Reading], spans: Mapping[str, set[str]]
 ) -> list[str]:
-    """Return the blocks with more error than their types explain.
+    """Return the blocks of a compressed model that are worth a closer look.
 
-    The rounding of several weights together has no tight limit, so there the tokens are held against each other.
+    The rounding of several weights together has no tight limit. So tokens are held against each other, and against
+    the usual errors of the modules that they pass through, which add as squares.
     """
-    if is_compressed:
-        off = [reading for reading in outline if reading.own and _stands_out(np.array(reading.own))]
-    else:
-        off = [verdict.reading for verdict in judge(outline, settings, same_weights) if verdict.suspect]
-    return [*filter(None, dict.fromkeys(block(reading.name) for reading in off))]
+    usual = {one.key: float(np.median(one.own)) for one in reversed(readings) if one.own}
+    off = []
+    for reading in (one for one in outline if one.own and one.name == one.key):
+        own = np.array(reading.own)
+        together = np.linalg.norm([usual.get(name, 0.0) for name in spans[reading.key]])
+        worst_run = np.median(np.lib.stride_tricks.sliding_window_view(own, min(_RUN, len(own))), axis=1).max()
+        baseline = min(np.median(own[:_ADJOINING]), np.median(own[-_ADJOINING:]), together)
+        # Keys and values may be near zero for a token, which makes any error large beside them.
+        token_limit = SIGMAS * together if block(reading.name) == reading.name else np.inf
+        if not np.isfinite(own).all() or worst_run > _FAR_MORE * baseline or own.max() > token_limit:
+            off.append(block(reading.name))
+    return [*filter(None, dict.fromkeys(off))]
 
 
-def early_shares(spans: Mapping[str, set[str]], erring: set[str], shares: Mapping[str, float]) -> dict[str, float]:
-    """Say which own errors an experiment takes out of the early tokens, given the `shares` that the window keeps.
+def outline_shares(spans: Mapping[str, set[str]], erring: set[str], shares: Mapping[str, float]) -> dict[str, float]:
+    """Say which own errors an experiment takes out of the middle, given the `shares` that the ends keep.
 
     An error that spans several points goes only if that of each `erring` one among them does.
     """
-    early = {name: share for name, share in shares.items() if name not in spans}
+    kept = {name: share for name, share in shares.items() if name not in spans}
     for name, spanned in spans.items():
         if (sources := spanned & erring or {name}) <= shares.keys():
-            early[name] = max(shares[source] for source in sources)
-    return early
+            kept[name] = max(shares[source] for source in sources)
+    return kept
 
 
 def _spanned(point: Point, segments: Mapping[Point, Segment], outline: Collection[Point]) -> set[str]:
@@ -81,8 +89,3 @@ def _spanned(point: Point, segments: Mapping[Point, Segment], outline: Collectio
         found |= sources
         pending += sources
     return {*map(key, found)}
-
-
-def _stands_out(own: np.ndarray) -> bool:
-    runs = np.lib.stride_tricks.sliding_window_view(own, min(_RUN, len(own)))
-    return not np.isfinite(own).all() or np.median(runs, axis=1).max() > _FAR_MORE * np.median(own[-_ADJOINING:])

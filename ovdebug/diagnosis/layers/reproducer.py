@@ -22,7 +22,8 @@ def write_reproducer(stage: Stage, module: str, folder: Path) -> str:
     inside = [verdict for verdict in shown if within(verdict.reading.module, module)] or shown
     if not inside:
         return f"No reproducer was written: no value of {module} is wrong on the reference's inputs."
-    if not (inside := [one for one in inside if one.reading.positions[0] == 0]):
+    middle = range(*stage.example.passes[0].middle)
+    if not (inside := [one for one in inside if {*middle} <= {*one.reading.positions}]):
         return f"No reproducer was written: {module} was not recorded for all of this long prompt. Try a shorter one."
     verdict = max(inside, key=lambda one: one.excess)
     reading, reference, probe = verdict.reading, stage.example.reference, stage.probe

@@ -12,7 +12,7 @@ from ovdebug.checks.precision import F32_AGREEMENT, GROUP, PRECISION, bits
 from ovdebug.diagnosis.findings import Origin
 from ovdebug.diagnosis.layers import survey as jobs
 from ovdebug.diagnosis.layers.edges import find_edges, moved
-from ovdebug.diagnosis.layers.outline import early_shares, off_in_outline
+from ovdebug.diagnosis.layers.outline import beyond_rounding, outline_shares
 from ovdebug.diagnosis.layers.suspects import SAME_WEIGHTS, Verdict, compression_ratio, judge
 from ovdebug.diagnosis.layers.trades import find_trades, holding
 from ovdebug.diagnosis.layers.undoing import replay_undoing
@@ -60,6 +60,8 @@ class Stage:
     traded: list[str] = field(default_factory=list)
     # The keys of the values that are not what the reference has under their names.
     unpaired: set[str] = field(default_factory=set)
+    # Whether the model is wrong when it reads the prompt at once, as the probe does not.
+    errs_at_once: bool = False
 
     def __post_init__(self) -> None:
         run = self.example.reference.run
@@ -114,6 +116,12 @@ class Stage:
     def replay(self, passes: Sequence[ForwardPass], assigned: Collection[str] = ()) -> list[np.ndarray]:
         return self._compute(self._doing, jobs.replay, list(passes), set(assigned))
 
+    def replay_uncut(self, passes: Sequence[ForwardPass]) -> list[np.ndarray]:
+        """Without cuts, a pass of any length takes little memory."""
+        uncut = copy(self)
+        uncut.probe = replace(self.probe, cuts=())
+        return uncut._compute("Reading the prompt at once", jobs.replay, list(passes), set())
+
     def gap_assigning(self, keys: Collection[str]) -> Gap:
         """Run the probe with the reference's values at these points. On a device, it has its routing too."""
         keys = {*keys, *(self.survey.routers.values() if self.origin != "export" else ())}
@@ -131,7 +139,7 @@ class Stage:
         cut = {reading.key for reading in self.survey.readings}
         shares = dict.fromkeys(sorted(keys), 0.0) | {**(kept or {})}
         erring = {verdict.reading.key for verdict in (*self.suspects, *self.rounded)}
-        arguments = self.example.passes, cut, shares, early_shares(self.survey.spans, erring, shares)
+        arguments = self.example.passes, cut, shares, outline_shares(self.survey.spans, erring, shares)
         doing = "Trying without some layers' own errors"
         return self.example.gap(self._compute(doing, replay_undoing, *arguments))
 
@@ -198,8 +206,12 @@ class Stage:
 
     @property
     def outline_suspects(self) -> list[str]:
-        """The blocks that are off for a long prompt's early tokens, where their modules were not recorded."""
-        return off_in_outline(self.survey.outline, self._sides, self.origin != "export", self.compressed)
+        """The blocks that are off in a long prompt's middle, where their modules were not recorded."""
+        survey = self.survey
+        if self.compressed:
+            return beyond_rounding(survey.outline, survey.readings, survey.spans)
+        verdicts = judge(survey.outline, self._sides, same_weights=self.origin != "export")
+        return [*filter(None, dict.fromkeys(block(one.reading.name) for one in verdicts if one.suspect))]
 
     @property
     def _sides(self) -> list[dict[str, str]]:

@@ -73,7 +73,7 @@ class Survey:
     # The keys of the routers' scores by their names, and the tokens that a plain run sends to other experts.
     routers: dict[str, str] = field(default_factory=dict)
     flips: list[Flip] = field(default_factory=list)
-    # Of a long prompt's early tokens: the own errors that span several points, and the keys of those points.
+    # Of a long prompt's middle: the own errors that span several points, and the keys of those points.
     outline: list[Reading] = field(default_factory=list)
     spans: dict[str, set[str]] = field(default_factory=dict)
 
@@ -115,18 +115,18 @@ def take_survey(
     survey.modules = {key(point): point.layers[0].module for point in probe.points}
     survey.names = {layer.name for point in probe.points for layer in point.layers}
     survey.routers = {point.routing.name: key(point) for point in probe.points if point.routing}
-    # Each point that the reference has, and whether it has that for the early tokens too.
+    # Each point that the reference has, and whether it has that for a long prompt's middle too.
     paired: dict[Point, bool] = {}
     with np.errstate(all="ignore"):
         assigned, note = [*survey.routers.values()] if routed else [], partial(_note_plain, survey, paired)
         survey.outputs = probe.run(passes, reference, assigned, note, after=advancing(bench, passes, 0, 2))
-        if paired := {point: is_early for point, is_early in paired.items() if key(point) not in unpaired}:
+        if paired := {point: outlined for point, outlined in paired.items() if key(point) not in unpaired}:
             meter = Meter(probe.graph, paired, passed)
             assigned = [key(point) for point in paired if key(point) not in passed]
             survey.own_outputs = probe.run(passes, reference, assigned, meter, after=advancing(bench, passes, 1, 2))
             survey.readings, survey.outline, survey.spans = meter.readings, meter.outline, meter.spans
     for name in survey.spans:
-        del survey.accumulated[name][: passes[0].window]
+        del survey.accumulated[name][slice(*passes[0].middle)]
     for reading in [*survey.readings, *survey.outline] if survey.fake_quantised else ():
         reading.traits, reading.explained = replace(reading.traits, constants="i8"), []
     return survey
@@ -156,7 +156,7 @@ def _note_plain(
         survey.non_finite = NonFinite(name, point.layers[0].module, one.step, *counts, values.size)
     if expected is not None and expected.shape == values.shape and values.size:
         if not one.step:
-            paired.setdefault(point, one.is_early)
+            paired[point] = paired.get(point, False) or one.in_outline
         if (router := point.routing) and np.isfinite(values).all():
             ours, theirs = (rows(side, point, one) for side in (values, expected))
             survey.flips += find_flips(router.name, one.step, one.position, ours, theirs, router.chosen)

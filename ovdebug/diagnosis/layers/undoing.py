@@ -25,12 +25,12 @@ def replay_undoing(
     recording: Recording,
     cut: set[str],
     kept: dict[str, float],
-    kept_early: dict[str, float],
+    kept_in_outline: dict[str, float],
 ) -> list[np.ndarray]:
     """`cut` are the points at which own errors are measured. `kept` has the share that stays of those to take out.
 
     What stays gets random signs, which makes it an error of that size that points nowhere, as rounding's does.
-    `kept_early` is the same for a long prompt's early tokens.
+    `kept_in_outline` is the same for a long prompt's middle.
     """
     probe, folder = open_probe(bench, setup), bench.scratch / f"errors-{digest((setup, passes, recording, cut))[:16]}"
     replays = 1 if folder.is_dir() else 2
@@ -43,7 +43,7 @@ def replay_undoing(
 
     def shifts(number: int) -> dict[str, np.ndarray]:
         archive = Archive(folder / f"{number}.safetensors")
-        shares = kept_early if passes[number].is_early else kept
+        shares = kept_in_outline if passes[number].in_outline else kept
         errors = {name: archive.view(name).array() for name in archive.names if name in shares}
         return {name: error * (shares[name] * _signs(error.shape[-1:]) - 1) for name, error in errors.items()}
 

@@ -31,20 +31,22 @@ def _ask(stage: Stage) -> Iterator[Finding]:
         return
     step = int(stage.gap.distances[1:].argmax()) + 1 if len(example.tokens) > 1 else 0
     ids = [*example.prompt_ids, *example.tokens[:step]]
-    if not step and len(example.tokens) == 1 and example.stopped:
+    in_pieces = example.passes[0].count < len(example.prompt_ids)
+    if not (step or example.stopped):
+        stage.unchecked.append("Cached decoding was not compared with a recompute: the reply is too short.")
+    if not (step or in_pieces):
         return
-    # Of a long prompt, every step's attention was judged. A pass over all of it is for where that leaves a doubt.
-    is_sound = (
-        stage.origin == "export" and not stage.suspects and (stage.compressed or stage.gap.worst <= stage.agreement)
-    )
-    if not step or len(ids) > example.needs.piece or (example.window and is_sound):
-        stage.unchecked.append(
-            "Cached decoding was not compared with a recompute: the reply is too short or the prompt too long."
-        )
-        return
-    whole, cached = stage.replay([ForwardPass(0, language_inputs(ids, 0))]), stage.survey.outputs[step : step + 1]
+    replay = stage.replay_uncut if in_pieces or len(ids) > example.needs.piece else stage.replay
+    whole, cached = replay([ForwardPass(0, language_inputs(ids, 0))]), stage.survey.outputs[step : step + 1]
     if Gap.of_logits(cached, whole).worst <= stage.agreement:
         return
+    with_cache, without = (Gap.of_logits(logits, [example.logits[step]]) for logits in (cached, whole))
+    if in_pieces and (finding := _ask_of_one_pass(stage, example)):
+        stage.errs_at_once = True
+        yield finding
+        return
+    if replay == stage.replay_uncut and without.worst >= with_cache.worst:
+        return  # The cache is not to blame. What goes wrong only without cuts is found among the kernels.
     # Only the first pass has no cache to read.
     uncached = [(v.reading, v.over[np.array(v.reading.positions) < example.passes[0].count]) for v in stage.suspects]
     in_decode = [reading for reading, over in uncached if over.size and not over.any()]
@@ -54,10 +56,9 @@ def _ask(stage: Stage) -> Iterator[Finding]:
     if stage.survey.routers and not readers and stage.noise > LEAST_NOISE:
         stage.unchecked.append("Cached decoding differs from a recompute on the device, as a router's tie makes it.")
         return
-    with_cache, without = (Gap.of_logits(logits, [example.logits[step]]) for logits in (cached, whole))
     # The control reads all but the last token again, so only that one comes from the cache.
     halves = [ForwardPass(0, language_inputs(part, at)) for part, at in ((ids[:-1], 0), (ids[-1:], len(ids) - 1))]
-    control = Gap.of_logits(stage.replay(halves), [example.logits[step]])
+    control = Gap.of_logits(replay(halves), [example.logits[step]])
     # The prompt pass has no cache to read, and all the rounding of the weights.
     healthy = stage.agreement + (2 * float(stage.gap.distances[0]) if stage.compressed else 0)
     proof = Proof.of_gaps("recomputing it", "recomputing all but the last token", with_cache, without, control, healthy)
@@ -76,4 +77,32 @@ def _ask(stage: Stage) -> Iterator[Finding]:
         layer=readers[0] if readers else None,
         origin=stage.origin if stage.gap.worst > stage.agreement else "export",
         rank=Rank.STATE,
+    )
+
+
+def _ask_of_one_pass(stage: Stage, example: TextExample) -> Finding | None:
+    """The layers were measured on pieces of the prompt. Is the model wrong only when it reads the whole?"""
+    measured, expected = stage.survey.outputs[:1], example.logits[:1]
+    at_once = stage.replay_uncut([ForwardPass(0, example.inputs_at(0))])
+    if Gap.of_logits(at_once, measured).worst <= stage.agreement:
+        return None
+    whole, split = (Gap.of_logits(logits, expected) for logits in (at_once, measured))
+    if stage.suspects and whole.worst < split.worst:
+        return None  # It is the pieces that are wrong, as they are when the cache is.
+    pieces = [one for one in example.passes if not one.step]
+    # The control: without cuts, the pieces must give what they gave with them.
+    if Gap.of_logits(stage.replay_uncut(pieces), measured).worst > stage.agreement:
+        return None
+    longest = max(one.count for one in pieces)
+    return Finding(
+        "unknown",
+        "the model gives other logits when it reads the prompt at once than in pieces",
+        (
+            f"On {stage.probe.device}, at step 0. At once: {whole}. In pieces of up to {longest} tokens: {split}.",
+            "The layers were measured on those pieces, so the module was not found.",
+        ),
+        "Find the shortest prompt that shows it with --sweep. To see every module of the whole prompt, record the "
+        "model with `ovdebug run --record`, and the reference too, and compare the two.",
+        origin=stage.origin,
+        rank=Rank.LAYER,
     )

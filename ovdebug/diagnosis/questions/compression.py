@@ -47,7 +47,9 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
             f"Their rounding changes the experts in {counted(len(flips), 'choice')} of a router. The first, at "
             f"position {flips[0].position} in {flips[0].name}, has a margin of {flips[0].margin:.2g}."
         )
-    proof = _test(stage.shortened(_STEPS), evidence) if stage.survey.complete and not opaque else None
+    # A block that is off in outline would lose a fault along with its rounding.
+    is_testable = stage.survey.complete and not opaque and not stage.outline_suspects
+    proof = _test(stage.shortened(_STEPS), evidence) if is_testable else None
     if (
         proof
         and proof.after > proof.healthy
@@ -73,6 +75,8 @@ def _test(stage: Stage, evidence: list[str]) -> Proof:
     is_shortened = stage.gap.kl is not None and len(stage.gap.distances) == _STEPS
     extent = f" in the first {_STEPS} steps" if is_shortened else ""
     evidence.append(f"Without their own errors{extent}: {after}. Without those of every other op instead: {control}.")
+    if stage.survey.spans:
+        evidence.append("In the middle of the prompt, that took out each block's whole error, whatever its source.")
     undoing, others = "taking the rounded weights' own errors out", "the same for every other op"
     return Proof.of_gaps(undoing, others, stage.gap, after, control, stage.agreement)
 

@@ -78,9 +78,9 @@ def ask(stage: Stage) -> Iterator[Finding]:
 def _note_the_window(stage: Stage) -> None:
     if not stage.survey.spans:
         return
-    early, off = stage.example.passes[0].window, stage.outline_suspects
+    (begin, end), off = stage.example.passes[0].middle, stage.outline_suspects
     blocks = listing([*dict.fromkeys(map(block, stage.survey.spans))], 2)
-    line = f"For the prompt's first {early:,} tokens, {blocks} were compared as whole blocks, not module by module."
+    line = f"For the prompt's tokens {begin} to {end - 1:,}, only whole blocks were compared, not modules, in {blocks}."
     if line not in stage.unchecked:
         stage.unchecked.append(line)
     if off := [name for name in off if name not in {block(one.reading.name) for one in stage.suspects}]:

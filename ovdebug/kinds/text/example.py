@@ -14,7 +14,7 @@ from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.references import record_reference, record_references
 from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
-from ovdebug.kinds.text.needs import EARLY_PIECE, Needs
+from ovdebug.kinds.text.needs import MIDDLE_PIECE, Needs
 from ovdebug.kinds.text.plainest import Plainest, follow_ids, logits_of
 from ovdebug.kinds.text.requests import Request
 from ovdebug.kinds.text.routing import Routing, follow_routed
@@ -80,11 +80,14 @@ class TextExample:
     @property
     def passes(self) -> list[ForwardPass]:
         ids, piece, passes = self.prompt_ids, self.needs.piece, []
-        window = self.window.start(len(ids)) if self.window else 0
-        edges = [*range(0, window, min(piece, EARLY_PIECE)), *range(window, len(ids), piece), len(ids)]
+        middle = (self.window and self.window.middle(len(ids))) or range(0)
+        edges = [*range(0, middle.start, piece), *middle[:: min(piece, MIDDLE_PIECE)]]
+        edges += [*range(middle.stop, len(ids), piece), len(ids)]
         for first, stop in pairwise(edges):
             inputs = language_inputs(ids[first:stop], first)
-            passes.append(ForwardPass(0, inputs, len(ids), first, stop - first, first, window=window))
+            passes.append(
+                ForwardPass(0, inputs, len(ids), first, stop - first, first, middle=(middle.start, middle.stop))
+            )
         for step in range(1, len(self.tokens)):
             passes.append(ForwardPass(step, self.inputs_at(step), 1, 0, 1, len(ids) + step - 1))
         return passes

@@ -20,14 +20,15 @@ from ovdebug.text import byte_size, counted
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
 
-# The last tokens of a long prompt, whose every layer is recorded. A prompt is long from four times as many on, unless
-# all its layers take few bytes anyway.
-WINDOW = 32
+# The tokens at the two ends of a long prompt, whose every layer is recorded. The first ones hold a model's huge values.
+FIRST, LAST = 16, 32
+# A prompt is long from so many tokens on, unless all its layers take few bytes anyway.
+_LONG = 128
 SMALL_TRACE = 64e6
 # A pass of the probe holds every layer of the tokens that it reads, twice. A longer prompt is read in pieces.
 _PASS_BYTES = 1 << 30
-# More early tokens at once than these would be no faster.
-EARLY_PIECE = 128
+# More of the middle at once would take memory, and be no faster.
+MIDDLE_PIECE = 128
 # What this process and a worker hold before any model: Python, OpenVINO, a tokenizer and torch.
 _PROCESSES = 0.8e9
 # Eager attention holds its scores, their masked copy and their softmax, and an MLP about as many of its widest value.
@@ -51,18 +52,18 @@ class Needs:
 
     def window(self, tokens: int, blocks: Sequence[str] = ()) -> Window | None:
         """Return what to record of a prompt, with these blocks whole. None is for every layer of every token."""
-        is_short = tokens <= 4 * WINDOW or tokens * self._token_bytes <= SMALL_TRACE
+        is_short = tokens <= _LONG or tokens * self._token_bytes <= SMALL_TRACE
         if is_short or not (self.graph.has_modules and self.blocks):
             return None
-        return Window(WINDOW, names_of(self._outline(bool(blocks))), tuple(blocks))
+        return Window(FIRST, LAST, names_of(self._outline(bool(blocks))), tuple(blocks))
 
     def trace(self, tokens: int, steps: int, blocks: Sequence[str] = ()) -> int:
         """Return the bytes of a reference's trace."""
         if (window := self.window(tokens, blocks)) is None:
             return (tokens + steps) * self._token_bytes
         opened = [layer for layer in self._layers if block(layer.name) in blocks]
-        early = bytes_per_token(layer.port for layer in {*self._outline(bool(blocks)), *opened})
-        return window.start(tokens) * early + (WINDOW + steps) * self._token_bytes
+        outlined = bytes_per_token(layer.port for layer in {*self._outline(bool(blocks)), *opened})
+        return len(window.middle(tokens)) * outlined + (FIRST + LAST + steps) * self._token_bytes
 
     def scratch(self, tokens: int, steps: int, blocks: Sequence[str] = ()) -> int:
         """An experiment stores the own errors beside the trace."""
@@ -70,7 +71,7 @@ class Needs:
 
     def memory(self, tokens: int, reference: Reference | None) -> float:
         """Return the bytes that the larger side holds. Mapped files are left out: the system reads them again."""
-        rows = min(tokens, self.piece, EARLY_PIECE if self.window(tokens) else tokens)
+        rows = min(tokens, self.piece, MIDDLE_PIECE if self.window(tokens) else tokens)
         cache, widest = tokens * self._cache_bytes, tokens * _COPIES * self._widest_bytes
         sides = [self._weight_bytes + 2 * cache + max(rows * self._pass_bytes, widest)]
         if isinstance(reference, Source):
