@@ -27,6 +27,7 @@ from ovdebug.runners.environment import describe_environment
 from ovdebug.runners.pipelines.building import TEXT_KINDS
 from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.opening import Session, note_chat
+from ovdebug.runners.pipelines.session import TappedSession
 from ovdebug.text import visible
 
 # Methods that only read something.
@@ -177,6 +178,8 @@ class Listener:
             if self._looking:
                 with self._own_work():
                     state.session = self._looking.build(partial(original, pipeline), state.kind, found)
+            if isinstance(state.session, TappedSession):
+                state.session.last_as_long_as(pipeline)
             if state.session is None:
                 self._construct(partial(original, pipeline), args, kwargs)
 

@@ -128,6 +128,8 @@ def open_pipeline(
     export = find_export(model, weights)
     session = new_session(kind, export, device, properties, patterns, all_hooks, prefix_caching, portable, emulate)
     pipeline = session.build(partial(building.construct, _tapped_class(pipeline_class), kind, device), kind, properties)
+    if isinstance(session, TappedSession):
+        session.last_as_long_as(pipeline)
     pipeline._session, pipeline._hooks, pipeline.last_run = session, all_hooks, session.run
     untapped = partial(building.construct, pipeline_class, kind, device, export.gguf or export.loadable, properties)
     # Speculative decoding runs untapped already, and GenAI uses a draft model up in one build.
@@ -137,8 +139,6 @@ def open_pipeline(
     try:
         yield pipeline
     finally:
-        # Methods that give no events, such as `decode`, still run the models, which need their taps.
-        pipeline._boards = session.boards if isinstance(session, TappedSession) else []
         pipeline._session = pipeline._untapped = None
     finish(all_hooks)
 

@@ -31,6 +31,11 @@ _PREFIX_CACHE_EDIT_ERROR = (
 )
 
 
+def _let_go(boards: list[Switchboard]) -> None:
+    boards.clear()
+    scratch.remove_released()
+
+
 class TappedSession:
     """Owns the taps of one pipeline."""
 
@@ -63,22 +68,19 @@ class TappedSession:
         """Whether a hook changed the last call."""
         return any(model.emitter.assigned for model in self._models)
 
-    @property
-    def boards(self) -> list[Switchboard]:
-        """What the pipeline's models cannot run without."""
-        return [model.board for model in self._models]
-
     def build(self, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         """Construct the pipeline on the backend that the same arguments would give without taps."""
         building.register_tap()
         self._describe(kind, properties)
         folder = shadow.shadow_of(self._export.loadable)
         try:
-            pipeline = self._build_in(folder, construct, kind, properties)
+            return self._build_in(folder, construct, kind, properties)
         finally:
             shadow.remove(folder)
-        weakref.finalize(pipeline, scratch.remove_released)
-        return pipeline
+
+    def last_as_long_as(self, pipeline: Any) -> None:
+        """A pipeline's models need their taps even where nobody listens. Its scratch folder goes when it does."""
+        weakref.finalize(pipeline, _let_go, [model.board for model in self._models]).atexit = False
 
     def _build_in(self, folder: Path, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         asked = building.asked_backend(kind, self._device, properties)
