@@ -4,19 +4,22 @@ import subprocess
 import sys
 
 from benchmarks.running import PROMPT
-from benchmarks.timing import process, report
-from ovdebug.graph.ir import Graph
+from benchmarks.timing import MIB, process, report
+from ovdebug.graph.ir import Graph, block
+from ovdebug.graph.states import find_states
+from ovdebug.graph.weights import find_weights
 from ovdebug.kinds.text.needs import Needs
 from ovdebug.models import hub
 from ovdebug.models.exports import find_export
 from ovdebug.models.references import Source
 from ovdebug.runners.prompts import encode_prompt
+from ovdebug.runners.sizes import bytes_per_token
 from tests import models
 from tests.commands import ROOT
 
 GIB = 1024
-# Llama 3 8B has 32 blocks. A model of fewer is measured twice, and the line through both figures goes on to that.
-BLOCKS, MEASURED_BLOCKS = 32, (2, 4)
+# Llama 3 8B has 32 blocks. A model of fewer is measured, and the rest are added.
+BLOCKS, MEASURED_BLOCKS = 32, 4
 RUN_MODEL = (
     "import sys, openvino_genai as g; g.LLMPipeline(sys.argv[1], 'CPU').generate(sys.argv[2], max_new_tokens=32)"
 )
@@ -85,16 +88,16 @@ def large(scratch):
 
 def projected(scratch):
     """The widths of an 8B model, int4, with 2,048 tokens."""
-    costs = []
-    for blocks in MEASURED_BLOCKS:
-        export, source = random_llama("8b", blocks, "int4")
-        costs.append(cost := diagnose(f"{blocks} blocks", export, source, prose(export, 2048)))
-        needs = Needs(Graph.read(find_export(export).xml))
-        estimate = needs.memory(2048, Source(str(source))) / 2**20
-        report(f"`diagnose`, {blocks} blocks of 8 B, own MiB", cost.private, "its estimate", estimate, "")
-        report("the same, peak MiB", cost.peak, "its estimate", estimate, "")
-        report("the same, MB of scratch", cost.scratch, "its estimate", needs.scratch(2048, 32) / 1e6, "")
-    onward = (BLOCKS - MEASURED_BLOCKS[1]) / (MEASURED_BLOCKS[1] - MEASURED_BLOCKS[0])
-    for unit, figure, target in (("peak MiB", "peak", 12 * GIB), ("MB of scratch", "scratch", 8000)):
-        fewer, more = (getattr(cost, figure) for cost in costs)
-        report(f"{BLOCKS} blocks, projected, {unit}", more + onward * (more - fewer), "the target", target, "1", 1)
+    tokens, (export, source) = 2048, random_llama("8b", MEASURED_BLOCKS, "int4")
+    cost = diagnose(f"{MEASURED_BLOCKS} blocks", export, source, prose(export, tokens))
+    needs = Needs(graph := Graph.read(find_export(export).xml))
+    estimate = needs.memory(tokens, Source(str(source))) / MIB
+    report(f"`diagnose`, {MEASURED_BLOCKS} blocks of 8 B, own MiB", cost.private, "its estimate", estimate, "")
+    report("the same, peak MiB", cost.peak, "its estimate", estimate, "")
+    report("the same, MB of scratch", cost.scratch, "its estimate", needs.scratch(tokens, 32) / 1e6, "")
+    # Each further block adds its weights and its cache, both twice: mapped and laid out anew, and while it grows.
+    weights = sum(weight.nbytes for name, weight in find_weights(graph).items() if block(name))
+    cache = tokens * bytes_per_token(state.written for state in find_states(graph))
+    further = 2 * (weights + cache) / MIB * (BLOCKS / MEASURED_BLOCKS - 1)
+    report(f"{BLOCKS} blocks, projected, peak MiB", cost.peak + further, "the target", 12 * GIB, "1", 1)
+    report("the same, MB of scratch", cost.scratch * BLOCKS / MEASURED_BLOCKS, "the target", 8000, "1", 1)

@@ -58,7 +58,10 @@ def running(scratch):
         )
     report("30 block taps in `LLMPipeline`, s", times["ours"], "untapped", times["plain"], "1.2", 1.2)
     long_trace(scratch)
-    # In a process of its own, where a large resident size cannot hide a leak.
+
+
+def leaking(scratch):
+    """In a process of its own, where a large resident size cannot hide a leak."""
     subprocess.run([sys.executable, "-W", "ignore", "-m", "benchmarks.running"], check=True)
 
 

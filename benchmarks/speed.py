@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks.diagnosing import diagnosing, large, projected
 from benchmarks.growth import diffing, growth
-from benchmarks.running import running
+from benchmarks.running import leaking, running
 from benchmarks.tensors import comparing, files
 
-USUAL = (comparing, files, running, diagnosing)
+USUAL = (comparing, files, running, leaking, diagnosing)
 
 
 def main():
