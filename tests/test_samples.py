@@ -49,6 +49,7 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys):
     assert "model.layers.11" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_int4_diagnosis_in_the_docs_is_what_the_command_prints():
     page = (ROOT / "docs" / "compression.md").read_text(encoding="utf-8")
     command, shown = re.search(r"```console\n\$ ovdebug (diagnose .*?)\n(.*?)```", page, re.DOTALL).groups()
@@ -71,6 +72,7 @@ def test_the_demo_finds_and_mends_the_fault_as_the_readme_shows(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_demo_fails_where_the_script_has_no_fault(tmp_path):
     """That the script is right with its workaround is also what the README shows."""
     script = (ROOT / "samples" / "change_adapter.py").read_text(encoding="utf-8")

@@ -78,6 +78,7 @@ def test_granites_default_pipeline_is_healthy():
     assert (verdicts(result), result.backend) == ([], "PA")
 
 
+@pytest.mark.slow
 def test_without_prefix_caching_granite_loses_its_mamba_state():
     """A fault of OpenVINO 2026.4.1, with nothing planted. The pipelines themselves say whether it is still there."""
     path, exact = model("granitemoehybrid"), F32 | {"KV_CACHE_PRECISION": "f32"}

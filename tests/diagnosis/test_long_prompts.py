@@ -101,7 +101,8 @@ def test_a_nan_in_the_middle_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3_moe", "qwen3_5_text", pytest.param("granitemoehybrid", marks=pytest.mark.slow)]
+    "name",
+    ["qwen3_moe", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_text", "granitemoehybrid"))],
 )
 def test_experts_and_hybrids_get_no_blame(name):
     result = diagnose(architectures.model(name, "int8"), architectures.model(name), ATTENTION_BACKEND="SDPA")

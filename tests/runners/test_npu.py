@@ -56,7 +56,8 @@ def blob(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("model", "blocks"), [(models.DISTILGPT2, "transformer.h.*"), (models.SMOLLM, "model.layers.*")]
+    ("model", "blocks"),
+    [(models.DISTILGPT2, "transformer.h.*"), pytest.param(models.SMOLLM, "model.layers.*", marks=pytest.mark.slow)],
 )
 def test_tokens_and_layers_through_the_npu_plugin_agree_with_the_cpu(model, blocks, tmp_path):
     with od.record(tmp_path / "cpu") as hook, od.Stepper(model, taps=blocks, hooks=hook, **F32) as cpu:

@@ -26,7 +26,8 @@ def open_llm(export, backend, **options):
 
 @both_backends
 @pytest.mark.parametrize(
-    ("model", "blocks"), [(models.SMOLLM, "model.layers.*"), (models.DISTILGPT2, "transformer.h.*")]
+    ("model", "blocks"),
+    [pytest.param(models.SMOLLM, "model.layers.*", marks=pytest.mark.slow), (models.DISTILGPT2, "transformer.h.*")],
 )
 def test_a_long_prompt_given_twice_matches_transformers(model, blocks, backend, record_source, tmp_path):
     reference = record_source(model, LONG, 3)

@@ -14,7 +14,7 @@ from tests import architectures, models
 IDS, STEPS = list(range(5, 25)), 8
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma3_text", "gpt2", "opt", "qwen3_moe", "qwen3_5_text"])
+@pytest.fixture(scope="module", params=["llama", "gemma3_text", "gpt2", "opt", "qwen3_moe", "lfm2"])
 def source(request, tmp_path_factory):
     """In bf16 and in several files, as large models are."""
     folder, tokenizer = tmp_path_factory.mktemp("source"), models.make_tokenizer()
@@ -54,7 +54,7 @@ def test_a_streamed_source_holds_no_matrix_and_gives_transformers_logits(source,
 def test_a_guess_saves_the_passes_that_it_has_right_and_changes_nothing(source):
     model = Transformers(source)
     tokens, stepwise, passes = replied(model, [])
-    is_hybrid, wrong = "qwen3_5" in model.model.config.model_type, [token + 1 for token in tokens]
+    is_hybrid, wrong = "lfm2" in model.model.config.model_type, [token + 1 for token in tokens]
     assert passes == STEPS
     for guess, wanted in ((tokens, 2), (tokens[:4] + wrong[4:], 5), (wrong, STEPS), (tokens[:3], 6)):
         ours, seen, passes = replied(model, guess)
