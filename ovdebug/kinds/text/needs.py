@@ -89,7 +89,7 @@ class Needs:
             elif bits(narrowest_weights(self.graph)) > 4 and self._weight_bytes > memory / 2:
                 ways.append("export the model with int4 weights")
             raise NoRoom(
-                f"Diagnosing {counted(tokens, 'token')} of {self.graph.path} needs about {byte_size(memory)} of "
+                f"Diagnosing {counted(tokens, 'token')} of this model needs about {byte_size(memory)} of "
                 f"memory, and {byte_size(free)} are available. {_sentence([*ways, 'close other programs'])} "
                 f"To try it anyway, set OVDEBUG_MEMORY={memory / 1e9 + 1:.0f}."
             )
