@@ -68,7 +68,9 @@ class Rounded:
         """Return the squared error that a source keeps if each group's levels just span it."""
         element, shape = self.codes.element, (1,) * source.ndim if self.scale is None else self.scale.shape
         grouped = tuple(axis for axis, size in enumerate(shape) if size == 1)
-        largest = np.abs(source.astype(np.float32, copy=False)).max(axis=grouped)
+        # In pieces: a large model's head would take gigabytes in f32.
+        parts = [np.abs(source[rows].astype(np.float32)).max(axis=grouped, keepdims=True) for rows in _pieces(source)]
+        largest = np.concatenate(parts).max(axis=grouped)
         return float(np.mean(np.square(2 * largest / (2**element.bits - 1)))) / 12 * source.size
 
     @staticmethod
@@ -97,10 +99,8 @@ class Misfit:
 def misfit(stored: Rounded, source: np.ndarray, slack: np.ndarray | float = 0.0) -> Misfit:
     """Compare with a source in the shape of the codes, whose own values are known only to within `slack`."""
     count, errors, sizes, unsure = 0, 0.0, 0.0, 0.0
-    piece = max(_PIECE * len(source) // source.size, 1)
     with np.errstate(all="ignore"):
-        for start in range(0, len(source), piece):
-            rows = slice(start, start + piece)
+        for rows in _pieces(source):
             theirs, ours = source[rows].astype(np.float32), stored.values(rows)
             gap = ours - theirs
             errors, sizes = errors + float(np.vdot(gap, gap)), sizes + float(np.vdot(theirs, theirs))
@@ -138,6 +138,11 @@ def row_factors(low: np.ndarray, high: np.ndarray, source: np.ndarray) -> tuple[
     )
     is_zero = ~source.any(axis=1)
     return np.where(is_zero, 1.0, least.max(axis=1)), np.where(is_zero, 1.0, greatest.min(axis=1))
+
+
+def _pieces(values: np.ndarray) -> list[slice]:
+    rows = max(_PIECE * len(values) // values.size, 1)
+    return [slice(start, start + rows) for start in range(0, len(values), rows)]
 
 
 @cache
