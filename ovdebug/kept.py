@@ -65,8 +65,8 @@ def fetch(key: str, target: Path) -> list[str] | None:
 
 def keep(label: Label, folder: Path, warnings: list[str]) -> None:
     """Keep a folder's files if there is room. A failure only costs the next command time."""
-    stamps, root = _stamps(folder), kept_folder()
-    if (size := sum(size for size, _ in stamps.values())) > size_limit():
+    size, root = folder_size(folder), kept_folder()
+    if size > size_limit():
         return
     with suppress(OSError):
         root.mkdir(parents=True, exist_ok=True, mode=0o700)

@@ -11,7 +11,7 @@ from ovdebug.files import gigabytes_in
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import Layer, choose, find_layers
 from ovdebug.graph.states import find_states
-from ovdebug.graph.weights import find_weights, narrowest_weights
+from ovdebug.graph.weights import Weight, find_weights, narrowest_weights
 from ovdebug.models.references import Reference, Source
 from ovdebug.runners.pytorch.language import STREAMED_ABOVE
 from ovdebug.runners.sizes import NoRoom, bytes_per_token, free_space
@@ -147,13 +147,17 @@ class Needs:
         return bytes_per_token(state.written for state in find_states(self.graph) if not state.whole)
 
     @cached_property
+    def _weights(self) -> list[Weight]:
+        return list(find_weights(self.graph).values())
+
+    @cached_property
     def _weight_bytes(self) -> int:
         """The CPU plugin lays each matrix out anew, and reads a table where it is."""
-        return sum(weight.nbytes for weight in find_weights(self.graph).values() if weight.reader.type != "Gather")
+        return sum(weight.nbytes for weight in self._weights if weight.reader.type != "Gather")
 
     @cached_property
     def _bytes_in_f32(self) -> int:
-        return 4 * sum({weight.stored: weight.size for weight in find_weights(self.graph).values()}.values())
+        return 4 * sum({weight.stored: weight.size for weight in self._weights}.values())
 
     @cached_property
     def _heads(self) -> int:
