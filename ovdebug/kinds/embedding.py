@@ -1,9 +1,9 @@
 """`TextEmbeddingPipeline` and `TextRerankPipeline`, against transformers and the sentence-transformers files."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -133,7 +133,7 @@ class Embedding(_Texts):
         return Outcome(np.atleast_2d(np.array(result, np.float32)))
 
     def files_of(self, folder: Path) -> dict[str, dict[str, Any]]:
-        return {_MODULES: _sentence_settings(lambda name: source_file(str(folder), name))[0]}
+        return {_MODULES: _sentence_settings(str(folder)).wanted}
 
     def suspects(self, export: Export, setup: Setup, request: Call, files: Mapping[str, Any]) -> list[Suspect]:
         """An instruction that the user has given, or has put before the texts, is the user's choice."""
@@ -149,10 +149,7 @@ class Embedding(_Texts):
 
             model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", **options).eval()
             tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        settings, lacking = _sentence_settings(lambda file: source_file(name, file))
-        unchecked = []
-        if not settings:
-            unchecked.append(f"{name} has no {_MODULES}, so your pooling and normalisation were taken as right.")
+        settings, lacking, unchecked = _sentence_settings(name)
         settings.setdefault("max_length", (_longest(model, tokenizer), "tokenizer_config.json"))
         changes = {one.setting: one.theirs for one in self.suspects(export, setup, request, {_MODULES: settings})}
         used = self._defaults | {"pooling_type": "CLS"} | setup.properties | changes
@@ -244,20 +241,34 @@ def _longest(model: Any, tokenizer: Any) -> int:
     return min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 1 << 20))
 
 
-def _sentence_settings(find: Callable[[str], Path | None]) -> tuple[dict[str, Any], list[str]]:
-    """Return the properties that a model's files call for, each with its file, and the steps that GenAI lacks."""
+class _Settings(NamedTuple):
+    """The properties that a model's files call for, each with its file; the steps that GenAI lacks; what is unknown."""
 
-    def read(name: str) -> dict[str, Any]:
-        return read_json(path) if (path := find(name)) else {}
+    wanted: dict[str, Any]
+    lacking: list[str]
+    unchecked: list[str]
 
-    if (path := find(_MODULES)) is None:
-        return {}, []
+
+def _sentence_settings(source: str) -> _Settings:
+    unchecked: list[str] = []
+
+    def find(name: str, about: str) -> Path | None:
+        # Offline, and behind some mirrors, a file that is not in the cache cannot be told from one that is nowhere.
+        if (path := source_file(source, name)) is None:
+            unchecked.append(f"No {name} of {source} was found, so your {about} not checked.")
+        return path
+
+    def read(name: str, about: str) -> dict[str, Any]:
+        return read_json(path) if (path := find(name, about)) else {}
+
+    if (path := find(_MODULES, "pooling and normalisation were")) is None:
+        return _Settings({}, [], unchecked)
     modules = {str(one.get("type")).rpartition(".")[2]: one.get("path") for one in read_json(path, list)}
     lacking = [
         f"{_MODULES} has a {name} module" for name in modules if name not in ("Transformer", "Pooling", "Normalize")
     ]
     settings: dict[str, Any] = {"normalize": ("Normalize" in modules, _MODULES)}
-    if pooling := read(file := f"{modules.get('Pooling')}/config.json") if "Pooling" in modules else {}:
+    if pooling := read(file := f"{modules.get('Pooling')}/config.json", "pooling was") if "Pooling" in modules else {}:
         flags = [
             key.removeprefix("pooling_mode_") for key, value in pooling.items() if value is True and "_mode_" in key
         ]
@@ -265,11 +276,12 @@ def _sentence_settings(find: Callable[[str], Path | None]) -> tuple[dict[str, An
             settings["pooling_type"] = _POOLINGS[mode], file
         else:
             lacking.append(f"{file} pools by {mode}")
-    if limit := read(file := "sentence_bert_config.json").get("max_seq_length"):
+    if limit := read(file := "sentence_bert_config.json", "max_length was").get("max_seq_length"):
         settings["max_length"] = limit, file
-    prompts = read(file := "config_sentence_transformers.json").get("prompts") or {}
+    prompts = read(file := "config_sentence_transformers.json", "instructions were").get("prompts") or {}
     starts = {"query": prompts.get("query"), "embed": prompts.get("document") or prompts.get("passage")}
-    return settings | {f"{use}_instruction": (text, file) for use, text in starts.items() if text}, lacking
+    settings |= {f"{use}_instruction": (text, file) for use, text in starts.items() if text}
+    return _Settings(settings, lacking, unchecked)
 
 
 def _logits(scores: np.ndarray) -> np.ndarray:

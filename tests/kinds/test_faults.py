@@ -1,8 +1,13 @@
 """Each kind's faults against its source. `make accuracy` has them in 16 bits too, and the healthy runs in int8."""
 
-import pytest
+import shutil
 
-from tests import staged_faults
+import pytest
+from transformers import AutoModel, AutoTokenizer
+
+import ovdebug as od
+from ovdebug.models.hub import source_file
+from tests import models, staged_faults
 from tests.models import F32
 
 QUICK = [("llava", "picture"), ("qwen2_vl", "vision encoder"), ("whisper", "decoder")]
@@ -17,3 +22,12 @@ def test_a_fault_is_named_and_no_other_stage_is_blamed(fault, tmp_path):
     assert finding.confirmed
     assert [stage.name for stage in result.stages if stage.verdict == "wrong"] == [fault.stage]
     assert (finding.file is None) == (fault.cause in ("layer", "overflow") or fault.place == "picture size")
+
+
+def test_a_pooling_file_that_was_never_downloaded_is_said_to_be_unchecked(tmp_path):
+    source = tmp_path / "source"
+    for kind in (AutoModel, AutoTokenizer):
+        kind.from_pretrained(models.MINILM).save_pretrained(source)
+    shutil.copyfile(source_file(models.MINILM, "modules.json"), source / "modules.json")
+    result = od.diagnose(od.export(models.MINILM), documents=["The sky is blue."], reference=source, **F32)
+    assert f"No 1_Pooling/config.json of {source} was found, so your pooling was not checked." in result.unchecked
