@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from operator import index as as_index
 from typing import Any, NamedTuple, Self
 
@@ -22,6 +21,7 @@ from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, has_taps, is_npu, under_emulation
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.fronts import front_of
+from ovdebug.runners.history import History, Pass
 from ovdebug.runners.media import listed
 from ovdebug.runners.paged import NoPagedForm, PagedDecoder
 from ovdebug.runners.pipelines.building import asked_backend
@@ -36,23 +36,12 @@ from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
 from ovdebug.traces.patterns import KV_PARTS, Patterns, as_patterns, kv_name
 
-# A quantised cache is rounded again when it is cut short. Up to this many steps are replayed instead, which is exact.
-_REPLAY_LIMIT = 128
-
 
 class KeysAndValues(NamedTuple):
     """One block's cache, each [batch, heads, tokens, head size]."""
 
     key: np.ndarray
     value: np.ndarray
-
-
-class _Pass(NamedTuple):
-    """A step's inputs and, where going back must replay it, what hooks assigned to layers and to states."""
-
-    feed: dict[str, np.ndarray]
-    layers: dict[Point, np.ndarray]
-    states: dict[str, np.ndarray]
 
 
 class Stepper:
@@ -126,12 +115,9 @@ class Stepper:
                 TapWarning,
             )
         self.steps: list[Step] = []
-        self._fed: list[_Pass] = []
+        self._history = History(self._decoder)
         self._sequence = Tokens([])
         self._busy = self._stale = False
-        self._assigned_at: int | None = None
-        # What `assign_kv` replaced after each step, for when that step is undone.
-        self._overwritten: dict[int, dict[str, np.ndarray]] = {}
 
     @property
     def run(self) -> Run:
@@ -192,7 +178,7 @@ class Stepper:
             raise OvdebugError("The prompt is empty. Give some text or ids.")
         check_prompt_fits(self.device, self._given, len(ids))
         self._decoder.truncate(0)
-        self.steps, self._fed, self._stale, self._assigned_at, self._overwritten = [], [], False, None, {}
+        self.steps, self._history, self._stale = [], History(self._decoder), False
         self._begin_run(Tokens(ids), prompt if isinstance(prompt, str) else None)
         return self
 
@@ -217,7 +203,7 @@ class Stepper:
         is_stop = token in self.stop_token_ids and not self.config.ignore_eos
         text = added_text(self.vocabulary, self._sequence.tokens, token)
         step = Step(len(self.steps), token, text, logits, force is not None, is_stop, self.vocabulary)
-        self._fed.append(fed)
+        self._history.passes.append(fed)
         self._sequence.tokens.append(token)
         self.steps.append(step)
         self._stale = False
@@ -236,7 +222,7 @@ class Stepper:
         if not 0 <= n <= len(self.steps):
             raise OvdebugError(f"Cannot go back {n} steps: {len(self.steps)} have been taken.")
         if n:
-            del self.steps[-n:], self._fed[-n:]
+            del self.steps[-n:]
             self._stale = True
             self._begin_run(Tokens(self.prompt_ids, self.tokens[:-n]), self.run.prompt)
 
@@ -273,14 +259,8 @@ class Stepper:
         for part, own, given in zip(KV_PARTS, self.kv(layer), (key, value), strict=True):
             if given is not None:
                 changes[kv_name(layer, part)] = own, np.array(conform(given, View.of_array(own).element, own.shape))
-        last = len(self.steps) - 1
-        self._assigned_at = last if self._assigned_at is None else self._assigned_at
         for name, (own, new) in changes.items():
-            if self._decoder.can_truncate:
-                self._overwritten.setdefault(last, {}).setdefault(name, own.copy())
-            else:
-                self._fed[last].states[name] = new
-            self._decoder.set_cache(name, new)
+            self._history.assign_cache(name, own, new)
 
     def token_id(self, token: int | str) -> int:
         """Return the id of a token that is given by its id or by its exact text."""
@@ -304,7 +284,7 @@ class Stepper:
         if kind is None:
             self.close()
 
-    def _forward(self) -> tuple[_Pass, np.ndarray]:
+    def _forward(self) -> tuple[Pass, np.ndarray]:
         emitter, start = self._emitter, self._decoder.length
         emitter.step, emitter.assigned = len(self.steps), False
         ids = self._sequence.tokens[-1:] or self._sequence.prompt_ids
@@ -318,7 +298,7 @@ class Stepper:
                 feed[name] = changed
                 rows = replace(rows, token_ids=tuple(changed[0].tolist())) if name == "input_ids" else rows
 
-        fed, replays = _Pass(feed, {}, {}), not self._decoder.can_truncate
+        fed, replays = Pass(feed, {}, {}), not self._decoder.can_truncate
 
         def visit(point: Point, values: np.ndarray) -> np.ndarray | None:
             if (changed := emitter.send_point(point, values, rows)) is not None and replays:
@@ -329,44 +309,24 @@ class Stepper:
         for name, cached in self._decoder.cache(self._states).items() if self._states else ():
             new, whose = (cached, Rows()) if is_whole_state(name) else (cached[:, :, start:].copy(), rows)
             if (changed := emitter.send("state", name, new, whose)) is not None:
-                self._set_state(name, cached, changed)
+                self._history.set_state(name, cached, changed)
                 fed.states.update({name: changed} if replays else {})
         if not self.steps:
             emitter.report_silent(self._points)
-        if emitter.assigned and self._assigned_at is None:
-            self._assigned_at = len(self.steps)
+        if emitter.assigned:
+            self._history.note_assignment(len(self.steps))
         last = Rows(0, (end - 1,), (rows.token_ids or ())[-1:])
         changed = emitter.send("output", "logits", logits, last, ends_step=True)
         return fed, (logits if changed is None else changed)[0, 0]
 
-    def _set_state(self, name: str, cached: np.ndarray, new: np.ndarray) -> None:
-        """Replace a whole state, or the last tokens of a cache."""
-        earlier = [] if is_whole_state(name) else [cached[:, :, : cached.shape[2] - new.shape[2]]]
-        self._decoder.set_cache(name, np.concatenate([*earlier, new], axis=2))
-
     def _restore(self) -> None:
         """Bring the cache back to the steps that stand, after a rewind or a step that failed."""
-        decoder, steps = self._decoder, len(self.steps)
-        del self._fed[steps:], self._sequence.tokens[steps:]
-        if self._assigned_at is not None and self._assigned_at >= steps:
-            self._assigned_at = None
-        unedited = self._assigned_at is None
-        undone = [self._overwritten.pop(step) for step in sorted(self._overwritten, reverse=True) if step >= steps]
-        if decoder.truncates_exactly or (decoder.can_truncate and not (unedited and steps <= _REPLAY_LIMIT)):
-            decoder.truncate(sum(fed_length(fed.feed) for fed in self._fed))
-            for overwritten in undone if steps else ():
-                for name, values in overwritten.items():
-                    decoder.set_cache(name, values[:, :, : decoder.length])
-        else:
-            decoder.truncate(0)
-            for fed in self._fed:
-                decoder.forward(fed.feed, partial(_assigned, fed) if fed.layers else None)
-                for name, cached in decoder.cache([*fed.states]).items() if fed.states else ():
-                    self._set_state(name, cached, fed.states[name])
+        del self._sequence.tokens[len(self.steps) :]
+        self._history.go_back_to(len(self.steps))
         self._stale = False
 
     def _replayed_cache(self) -> Decoder:
-        if self._assigned_at is not None and self._points:
+        if self._history.assigned_at is not None and self._points:
             raise OvdebugError(f"After an assignment, {self.device} shows only a tapped cache. Add the tap 'kv.**'.")
         if self._cache_reader is None:
             graph = Graph.read(self.export.xml)
@@ -374,7 +334,7 @@ class Stepper:
             self._cache_reader = static.StaticDecoder(graph, points, self.device, self._given)
             self._emitter.warn("The NPU's cache cannot be read. This one is recomputed by a static-shape copy.")
         self._cache_reader.truncate(0)
-        ids = [token for fed in self._fed for token in fed.feed["input_ids"][0].tolist()]
+        ids = [token for fed in self._history.passes for token in fed.feed["input_ids"][0].tolist()]
         self._cache_reader.forward(self._cache_reader.feed(ids))
         return self._cache_reader
 
@@ -394,10 +354,6 @@ class Stepper:
     def _require_idle(self) -> None:
         if self._busy:
             raise OvdebugError("The stepper is in the middle of a step. A hook can use its event, not the stepper.")
-
-
-def _assigned(fed: _Pass, point: Point, _: np.ndarray) -> np.ndarray | None:
-    return fed.layers.get(point)
 
 
 def open_follower(model: Export, device: str, **options: Any) -> Stepper:
