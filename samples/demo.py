@@ -8,8 +8,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import openvino_genai as genai
-
 import ovdebug as od
 
 SCRIPT = Path(__file__).resolve().with_name("change_adapter.py")
@@ -32,6 +30,9 @@ def require(holds, failure):
 
 
 model = od.export("HuggingFaceTB/SmolLM2-135M-Instruct", progress=print)
+
+import openvino_genai as genai  # noqa: E402  By now ovdebug has opted out of the telemetry that this import sends.
+
 right = ascii(genai.LLMPipeline(model, "CPU").generate("What is the capital of France?", max_new_tokens=7))
 
 with tempfile.TemporaryDirectory() as folder:
