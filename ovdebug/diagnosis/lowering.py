@@ -66,7 +66,7 @@ def text_examples(
             steps = min(steps, max(npu_limits(setup.properties)[1] - len(trace.prompt_ids), 1))
         example = TextExample.read(trace, steps, needs)
         if not isinstance(reference, Trace):
-            example = replace(example, origin=reference, window=needs.window(len(plainest.ids(request))))
+            example = replace(example, origin=reference, window=plainest.window(request))
         examples.append(example)
         if (ours := vocabulary_size(plainest.graph)) not in (None, theirs := example.logits[0].shape[-1]):
             raise OvdebugError(

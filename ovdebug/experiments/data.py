@@ -43,6 +43,14 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Hints:
+    """An argument of a reference's call that changes no result: its likely reply, and its blocks, to show progress."""
+
+    reply: list[int] | None = None
+    blocks: int | None = None
+
+
+@dataclass(frozen=True)
 class Call:
     """A method with its arguments by name. A tensor is a NumPy array."""
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ovdebug import kept
 from ovdebug.experiments.data import REFERENCE, Setup, Workload
 from ovdebug.experiments.identity import key_of
+from ovdebug.experiments.keeping import fetch
 from ovdebug.experiments.lab import Lab
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Reference, Source, describe_reference, location
@@ -51,21 +52,16 @@ def record_references(
 def _record(
     lab: Lab, reference: Export | Source, workload: Workload, taps: Sequence[str], follow: list[int] | None
 ) -> Trace:
-    # A guess changes only what a reply costs, and the number of blocks only how its progress is shown.
-    asked = replace(workload, calls=tuple(call.changed(guess=None, blocks=None) for call in workload.calls))
+    asked = replace(workload, calls=tuple(call.changed(hints=None) for call in workload.calls))
     setup, earlier = Setup(REFERENCE, location(reference)), len(lab.warnings)
     key = key_of([setup.model], lab.trusted, asked, list(taps), follow)
     if known := next((path for path, label in lab.labels.items() if label.key == key and path.is_dir()), None):
         return Trace(known)
-    folder, doing = lab.scratch / f"kept-{key}", f"Running the reference: {describe_reference(reference)}"
-    if (warned := kept.fetch(key, folder)) is None:
-        trace = lab.run(doing, setup, workload, taps=taps, follow=follow)
-    else:
-        lab.announce(f"{doing} (kept from an earlier run)")
-        lab.warnings += warned
-        trace = Trace(folder)
+    doing = f"Running the reference: {describe_reference(reference)}"
+    folder = fetch(lab, key, doing)
+    trace = Trace(folder) if folder else lab.run(doing, setup, workload, taps=taps, follow=follow)
     lab.labels[trace.folder] = label = kept.Label(key, setup.model, _described(workload, trace))
-    if warned is None:
+    if folder is None:
         kept.keep(label, trace.folder, lab.warnings[earlier:])
     return trace
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from ovdebug.experiments.bench import Bench
-from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
+from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Hints, Setup, Workload
 from ovdebug.experiments.pipelines import run_pipeline
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.graph.ir import block
@@ -38,11 +38,12 @@ def run(
         if event.ends_step:
             bench.reached(0, event.step + 1)
             bench.advance((event.step + 1) / steps, "the reply")
-        elif not event.step and "blocks" in asked and event.name == block(event.name):
-            bench.advance((int(event.name.rpartition(".")[2]) + 1) / asked["blocks"], "the prompt")
+        elif not event.step and blocks and event.name == block(event.name):
+            bench.advance((int(event.name.rpartition(".")[2]) + 1) / blocks, "the prompt")
 
     asked = workload.calls[0].arguments if workload.calls else {}
     window: Window | None = asked.get("window")
+    blocks = asked.get("hints", Hints()).blocks
     steps = len(tokens or ()) or asked.get("max_new_tokens") or math.inf
 
     shutil.rmtree(folder, ignore_errors=True)  # An earlier try may have failed half way.
@@ -87,8 +88,8 @@ def _step(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], t
         limit = call.arguments.get("max_new_tokens", 0)
         if isinstance(stepper, SourceStepper):
             stepper.head_rows = window.last if (window := call.arguments.get("window")) else 0
-        if isinstance(stepper, SourceStepper) and "guess" in call.arguments:
-            stepper.reply(tokens or call.arguments["guess"], len(tokens) if tokens else limit, forced=bool(tokens))
+            guess = tokens or call.arguments.get("hints", Hints()).reply or []
+            stepper.reply(guess, len(tokens) if tokens else limit, forced=bool(tokens))
         else:
             for _ in stepper.generate(limit) if tokens is None else follow(stepper, stepper.prompt_ids, tokens):
                 pass

@@ -128,9 +128,10 @@ def test_a_plain_irs_bundle_names_the_op(tmp_path):
     for name, factor in (("theirs", 3.0), ("ours", 2.0)):
         plants.two_steps(tmp_path / f"{name}.xml", factor)
     od.diagnose(tmp_path / "theirs.xml", inputs={"x": np.float32([1, 2, 3, 4])}, bundle=tmp_path / "run.zip", **F32)
-    assert said(od.diagnose(tmp_path / "run.zip", moved_model=tmp_path / "ours.xml")) == [
-        ("layer", "scale", None, True)
-    ]
+    result = od.diagnose(tmp_path / "run.zip", moved_model=tmp_path / "ours.xml")
+    assert said(result) == [("layer", "scale", None, True)]
+    assert "INFERENCE_PRECISION_HINT" in result.properties
+    assert "KV_CACHE_PRECISION" not in result.properties
 
 
 def test_bad_bundles_get_one_message(sent, tiny, smollm, tmp_path):

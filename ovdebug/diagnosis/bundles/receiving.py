@@ -145,6 +145,8 @@ class _Judging:
             if not (own and is_whole):
                 findings += self._ask_of_ids(export, unchecked)
                 unchecked.append("That machine's detokenizer and generation settings were not judged here.")
+        elif not Graph.read(export.xml).is_stateful:
+            result = details.without_cache_precision(result, {})
         return replace(result, findings=tuple(findings), notes=tuple(notes), unchecked=tuple(unchecked))
 
     def _compare_files(self, export: Export) -> tuple[bool | None, list[str], list[str]]:
@@ -189,7 +191,7 @@ class _Judging:
         theirs = TextExample.read(trace, self.steps or len(trace.steps), needs)
         if isinstance(reference, Trace):
             return theirs
-        workload = Workload.of("generate", inputs=theirs.prompt_ids, guess=theirs.tokens)
+        workload = Workload.of("generate", inputs=theirs.prompt_ids)
         ours = record_reference(self.lab, reference, workload, EVERY_LAYER, theirs.tokens)
         return TextExample.read(ours, len(theirs.tokens), needs)
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import STEPPER, Setup, Workload
+from ovdebug.experiments.data import STEPPER, Hints, Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.references import record_reference, record_references
 from ovdebug.graph.language import language_inputs
@@ -126,9 +126,7 @@ class TextExample:
         """Return it with what a model makes of these tokens. Of a long prompt, it has the `blocks` whole."""
         self.needs.require_scratch(len(self.prompt_ids), len(self.tokens), lab.scratch, blocks)
         window = self.needs.window(len(self.prompt_ids), blocks)
-        workload = Workload.of(
-            "generate", inputs=self.prompt_ids, window=window, guess=self.tokens, blocks=self.needs.blocks
-        )
+        workload = Workload.of("generate", inputs=self.prompt_ids, window=window, hints=Hints(blocks=self.needs.blocks))
         trace = record_reference(lab, origin, workload, EVERY_LAYER, self.tokens)
         return replace(self, reference=trace, logits=[*logits_of(trace, self.tokens)], origin=origin, window=window)
 
@@ -160,9 +158,9 @@ def record_replies(
         elif not isinstance(prompt, Chat) or rendered_by_genai_alone(plainest, prompt):
             prompt = plainest.ids(request)
         limit = request.settings["max_new_tokens"]
-        window = plainest.needs.window(len(plainest.ids(request))) if taps else None
+        window = plainest.window(request) if taps else None
         # Where the model is right, its reply is the reference's, which one pass then confirms.
-        guess = request.answer and request.answer.tokens
-        arguments = {"apply_chat_template": templated, "max_new_tokens": limit, "window": window, "guess": guess}
-        workloads.append(Workload.of("generate", inputs=prompt, blocks=plainest.needs.blocks, **arguments))
+        hints = Hints(request.answer.tokens if request.answer else None, plainest.needs.blocks)
+        arguments = {"apply_chat_template": templated, "max_new_tokens": limit, "window": window, "hints": hints}
+        workloads.append(Workload.of("generate", inputs=prompt, **arguments))
     return record_references(plainest.lab, reference, workloads, taps)

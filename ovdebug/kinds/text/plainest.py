@@ -25,6 +25,7 @@ from ovdebug.models.gguf import convert_gguf, is_gguf
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, has_taps
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import encode_prompt
+from ovdebug.runners.window import Window
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.trace import Trace
@@ -74,6 +75,10 @@ class Plainest:
             return encode_prompt(self.tokenizer, prompt, templated)
         tokenizing = replace(self.pipeline, properties={}).changed(tokenizer=self.pipeline.properties.get("tokenizer"))
         return self.lab.compute("Encoding a prompt", _encode, tokenizing, prompt, templated)
+
+    def window(self, request: Request) -> Window | None:
+        """Return what a reference records of a request's prompt."""
+        return self.needs.window(len(self.ids(request)))
 
     def generate(self, request: Request, **changes: Any) -> Trace:
         """Make the request alone, in a pipeline that has seen no other. A conversation goes in as its ids."""

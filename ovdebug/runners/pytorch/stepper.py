@@ -80,11 +80,9 @@ class SourceStepper:
     def generate(self, max_new_tokens: int) -> Iterator[Taken]:
         """Step until a stop token, the model's last position, or for this many steps."""
         for _ in range(max_new_tokens):
-            if len(self.prompt_ids) + len(self.tokens) > self.source.positions:
+            if self._has_ended():
                 return
-            yield (taken := self.step())
-            if taken.token_id in self.run.generation["stop_token_ids"]:
-                return
+            yield self.step()
 
     def reply(self, guess: Sequence[int], limit: int, forced: bool = False) -> None:
         """Generate up to `limit` tokens, or take those of the guess if it is `forced`. Hooks cannot assign.
