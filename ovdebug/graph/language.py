@@ -13,6 +13,8 @@ from ovdebug.graph.states import find_states
 from ovdebug.text import listing
 
 STEP_INPUTS = ("input_ids", "attention_mask", "position_ids", "beam_idx", "token_type_ids")
+# Under paged attention, GenAI lists here the tokens whose logits it needs.
+SAMPLED = "sampled_tokens_indices"
 # What may stand between the head's MatMul and the logits for GenAI to compute the last token only.
 _SLICEABLE_TAILS: tuple[list[str], ...] = ([], ["Add"], ["Multiply", "Tanh", "Divide"])
 

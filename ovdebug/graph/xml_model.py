@@ -49,21 +49,29 @@ class XmlModel:
             self._connect((source, port), layer, number)
         return [(layer, port) for port in outputs]
 
-    def add_parameter(self, name: str) -> End:
-        """Add an input that is a list of i32."""
-        layer = self._add_layer("Parameter", "opset1", name, shape="?", element_type="i32")
-        port = ET.SubElement(ET.SubElement(layer, "output"), "port", id="0", precision="I32", names=name)
+    def add_parameter(self, name: str, element: str = "i32") -> End:
+        """Add an input that is a list of integers."""
+        layer = self._add_layer("Parameter", "opset1", name, shape="?", element_type=element)
+        port = ET.SubElement(ET.SubElement(layer, "output"), "port", id="0", precision=element.upper(), names=name)
         ET.SubElement(port, "dim").text = "-1"
         return layer, port
 
-    def add_first_result(self, source: End, name: str) -> None:
-        """Make a port the model's first output."""
-        layer = self._add_layer("Result", "opset1", name)
-        ET.SubElement(layer, "input").append(_port_like(source[1], 0))
-        source[1].set("names", name)
-        self._connect(source, layer, 0)
-        self._layers.remove(layer)
-        self._layers.insert(0, layer)
+    def slice_head(self, head: Node, rows: End | None) -> None:
+        """Let the head read only these rows of the batch or, without any, each row's last token."""
+        layer = self._layer(head)
+        edge = next(e for e in self._edges if (e.attrib["to-layer"], e.attrib["to-port"]) == (layer.attrib["id"], "0"))
+        writer, port = edge.attrib["from-layer"], edge.attrib["from-port"]
+        hidden = one = self._by_id[writer], self._by_id[writer].findall(f"output/port[@id='{port}']")[0]
+        # A constant would need bytes in the weights file. The shape of the shape of any shape is [1].
+        for length in (3, 1, 1):
+            one = self._add_op("ShapeOf", "opset3", [one], _integers(length), output_type="i64")
+        if rows is None:
+            rows, axis = self._add_op("Negative", "opset1", [one], _integers(1)), one
+        else:
+            axis = self._add_op("Subtract", "opset1", [one, one], _integers(1), auto_broadcast="numpy")
+        self._edges.remove(edge)
+        self._leaving[writer, port].remove(edge)
+        self._connect(self._add_op("Gather", "opset8", [hidden, rows, axis], hidden[1], batch_dims="0"), layer, 0)
 
     def add_last_result(self, source: End, name: str) -> None:
         layer = self._add_layer("Result", "opset1", name)
@@ -111,6 +119,14 @@ class XmlModel:
         self._next_id += 1
         return layer
 
+    def _add_op(self, kind: str, version: str, sources: Sequence[End], like: ET.Element, **data: str) -> End:
+        layer = self._add_layer(kind, version, f"ovdebug.{self._next_id}", **data)
+        ET.SubElement(layer, "input").extend(_port_like(port, number) for number, (_, port) in enumerate(sources))
+        ET.SubElement(layer, "output").append(output := _port_like(like, len(sources)))
+        for number, source in enumerate(sources):
+            self._connect(source, layer, number)
+        return layer, output
+
     def _connect(self, source: End, target: ET.Element, number: int) -> None:
         ends = {"from-layer": source[0].attrib["id"], "from-port": source[1].attrib["id"]}
         edge = ET.SubElement(self._edges, "edge", ends | {"to-layer": target.attrib["id"], "to-port": str(number)})
@@ -138,6 +154,12 @@ def _mark_precise(layer: ET.Element) -> None:
 def _child(parent: ET.Element, tag: str) -> ET.Element:
     found = parent.find(tag)
     return ET.SubElement(parent, tag) if found is None else found
+
+
+def _integers(length: int) -> ET.Element:
+    port = ET.Element("port", precision="I64")
+    ET.SubElement(port, "dim").text = str(length)
+    return port
 
 
 def _port_like(port: ET.Element, number: int) -> ET.Element:

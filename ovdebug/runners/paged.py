@@ -14,7 +14,7 @@ import openvino.opset13 as ops
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import Graph, core, dims_of
-from ovdebug.graph.language import head_path
+from ovdebug.graph.language import SAMPLED, head_path
 from ovdebug.graph.layers import Point
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import Properties, executing_devices, plugin_properties, settings_in_force
@@ -23,7 +23,6 @@ from ovdebug.tensors.convert import to_tensor
 from ovdebug.text import listing
 
 _CACHES = ("key_cache.", "value_cache.")
-_SAMPLED = "sampled_tokens_indices"
 # How many tokens a block of the cache holds. GenAI has the same two figures; no plugin tells.
 _GPU_BLOCK, _CPU_BLOCK = 16, 32
 
@@ -116,7 +115,7 @@ class PagedDecoder(Decoder):
             "block_indices_begins": [0, blocks],
             "max_context_len": end,
             "score_aggregation_window": [1],
-            _SAMPLED: [end - start - 1],
+            SAMPLED: [end - start - 1],
         }
 
     def _cache_ports(self) -> dict[str, Any]:
@@ -173,8 +172,8 @@ def _leave_layout_to_the_plugin(cache: Any) -> None:
 
 def _gather_before(model: Any, head: Any) -> None:
     """Compute logits for the last token only, as GenAI does."""
-    rows = ops.parameter([-1], ov.Type.i64, name=_SAMPLED)
-    rows.output(0).set_names({_SAMPLED})
+    rows = ops.parameter([-1], ov.Type.i64, name=SAMPLED)
+    rows.output(0).set_names({SAMPLED})
     head.input(0).replace_source_output(ops.gather(head.input_value(0), rows, np.array([0])).output(0))
     model.add_parameters([rows])
 

@@ -11,6 +11,7 @@ import pytest
 
 import ovdebug as od
 from ovdebug.models import hub
+from ovdebug.runners.pipelines.tapped import TappedModel
 from tests import models
 from tests.commands import python
 from tests.models import F32, PROMPT
@@ -131,6 +132,51 @@ def test_an_edit_changes_this_run_and_no_later_one(tiny, backend, name):
         assert pipe.generate(LONG[:200], max_new_tokens=5) == plain
     assert "edits" in str(pipe.tap_check)
     assert {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in tiny.iterdir()} == listing
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """How many tokens' logits each inference made."""
+    counts, on_output = [], TappedModel._on_output
+
+    def counting(model, index, array):
+        counts.append(array.size // array.shape[-1])
+        return on_output(model, index, array)
+
+    monkeypatch.setattr(TappedModel, "_on_output", counting)
+    return counts
+
+
+@both_backends
+@pytest.mark.parametrize("taps", [(), "model.norm"])
+def test_only_the_last_tokens_logits_are_computed(tiny, backend, taps, computed):
+    events = []
+    with open_llm(tiny, backend, taps=taps, hooks=events.append) as pipe:
+        pipe.generate(PROMPTS, max_new_tokens=2)
+    assert computed == [len(PROMPTS)] * 2
+    for event in events:
+        if event.name == "model.norm":
+            assert event.array.shape[1] == len(event.positions)
+
+
+def test_an_echoed_prompt_keeps_the_logits_of_every_token(tiny, computed):
+    events, ids = [], ov.Tensor(np.arange(5, 14)[None])
+    plain = genai.LLMPipeline(tiny, "CPU", **F32).generate(ids, max_new_tokens=1, echo=True)
+    with open_llm(tiny, "PA", hooks=events.append) as pipe:
+        tapped = pipe.generate(ids, max_new_tokens=1, echo=True)
+    [logits] = [event for event in events if event.name == "logits"]
+    assert (computed, tapped.tokens, tapped.scores) == ([9], plain.tokens, pytest.approx(plain.scores))
+    assert logits.array.argmax() == plain.tokens[0][-1]
+
+
+def test_a_small_cache_that_takes_prompts_in_parts_can_be_tapped(tiny):
+    scheduler, events = genai.SchedulerConfig(), []
+    scheduler.num_kv_blocks = 8
+    prompts = [LONG[:300], LONG[5:305], LONG[10:310]]
+    plain = genai.LLMPipeline(tiny, "CPU", scheduler_config=scheduler, **F32).generate(prompts, max_new_tokens=2)
+    with open_llm(tiny, "PA", hooks=events.append, scheduler_config=scheduler) as pipe:
+        assert pipe.generate(prompts, max_new_tokens=2).texts == plain.texts
+    assert len([event for event in events if event.name == "logits"]) > 2 * len(prompts)
 
 
 def test_prefix_caching_can_stay_on_and_then_refuses_edits(tiny):

@@ -11,7 +11,7 @@ from typing import Any
 
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.graph.inline import extension
-from ovdebug.models.pipelines import EMBEDDING, RERANK, STAGED
+from ovdebug.models.pipelines import EMBEDDING, RERANK, SPEECH, STAGED, VISION_LANGUAGE
 from ovdebug.releases import genai
 from ovdebug.runners.devices import NPU_LIMITS, is_npu
 from ovdebug.traces.event import Run
@@ -20,6 +20,8 @@ TEXT_KINDS = ("LLMPipeline", "ContinuousBatchingPipeline")
 KINDS = (*TEXT_KINDS, *STAGED)
 # The kinds that can run on either attention backend.
 TWO_BACKENDS = ("LLMPipeline", "VLMPipeline")
+# The kinds that choose tokens, for which GenAI computes only the logits that it needs.
+SAMPLING = (*TEXT_KINDS, VISION_LANGUAGE, SPEECH)
 _NOT_WITH_TAPS = ("CACHE_DIR", "enable_save_ov_model")
 # So many blocks between two saved states that no prompt has one.
 _NEVER = 1 << 20

@@ -84,11 +84,14 @@ class TappedSession:
 
     def _build_in(self, folder: Path, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         asked = building.asked_backend(kind, self._device, properties)
-        evicts = getattr(properties.get("scheduler_config"), "use_cache_eviction", False)
+        given = properties.get("scheduler_config")
+        evicts = getattr(given, "use_cache_eviction", False)
+        # A cache of a fixed size can take a prompt in parts, and GenAI asks for no logits before the last.
+        slices = kind in building.SAMPLING and not (given and (given.num_kv_blocks or given.cache_size))
         hybrid = any(is_hybrid(model.graph) for model in self._models)
         for backend in [asked] if asked else ["PA", "SDPA"]:
             for model in self._models:
-                model.plan(backend == "PA")
+                model.plan(backend == "PA", slices)
                 model.write(folder / model.path.relative_to(self._export.folder), evicts)
             options, notes = building.tapped_properties(kind, backend, properties, self._prefix_caching, hybrid)
             try:

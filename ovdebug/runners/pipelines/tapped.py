@@ -8,8 +8,8 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.graph.inline import Switchboard
-from ovdebug.graph.ir import Graph, Port
-from ovdebug.graph.language import head_path
+from ovdebug.graph.ir import Graph, Node, Port
+from ovdebug.graph.language import SAMPLED, head_path
 from ovdebug.graph.layers import Layer, Point, find_layers, group
 from ovdebug.graph.xml_model import End, XmlModel
 from ovdebug.models.exports import read_json
@@ -55,6 +55,9 @@ class TappedModel:
         self._shown: list[str] = []
         self._watched: list[str] = []
         self._read_only: list[str] = []
+        self._head: Node | None = None
+        # The tokens of this call that have a row of logits. None is for all.
+        self._sampled: list[int] | None = None
         self._tracker: Tracker | None = None
         self._slots: list[Slot] = []
         self._width = self.calls = 0
@@ -65,8 +68,11 @@ class TappedModel:
         self.table: TappedModel | None = None
         self._looked_up: list[int] = []
 
-    def plan(self, paged: bool) -> None:
-        """Choose the taps for one backend. Paged attention refuses a model that reads the mask or `beam_idx`."""
+    def plan(self, paged: bool, slices: bool = False) -> None:
+        """Choose the taps for one backend. Paged attention refuses a model that reads the mask or `beam_idx`.
+
+        GenAI computes only the logits that it samples from, unless a tap follows the head. `slices` does that for it.
+        """
         graph = self.graph
         self._paged = paged and graph.is_stateful
         # Paged attention replaces the ops that write a hybrid's states, and fails to if a tap is among them.
@@ -78,6 +84,9 @@ class TappedModel:
         if graph.is_stateful and not self._paged and "attention_mask" in graph.inputs:
             self._shown.append("attention_mask")
         self._watched = list(PAGED_INPUTS) if self._paged else ["beam_idx"] if "beam_idx" in graph.inputs else []
+        path = head_path(graph) if slices and graph.is_stateful else []
+        self._head = path[-1] if path and not any(point.port.node in path for point in self.points) else None
+        self._watched += [SAMPLED] * (self._paged and self._head is not None)
 
     @property
     def inputs(self) -> list[str]:
@@ -89,19 +98,19 @@ class TappedModel:
         graph, xml = self.graph, XmlModel(self.path)
         # With eviction, each layer has blocks of its own.
         renamed = {"block_indices": "block_indices.0"} if evicts else {}
-        observed = [
-            xml.add_parameter(renamed.get(name, name)) if self._paged else xml.end(Port(graph.inputs[name], 0))
+        watched = {
+            name: xml.add_parameter(renamed.get(name, name), "i64" if name == SAMPLED else "i32")
+            if self._paged
+            else xml.end(Port(graph.inputs[name], 0))
             for name in self._watched
-        ]
-        observed += [xml.end(Port(graph.inputs[name], 0)) for name in self._read_only]
+        }
+        observed = [*watched.values(), *(xml.end(Port(graph.inputs[name], 0)) for name in self._read_only)]
         xml.tap([xml.end(Port(graph.inputs[name], 0)) for name in self._shown], self.board.key(0), observed=observed)
         ends: dict[Port, End] = {}
         for number, point in enumerate([*self.points, *self._outputs.values()], start=1):
             [ends[point.port]] = xml.tap([ends.get(point.port) or xml.end(point.port)], self.board.key(number))
-        # GenAI computes only the last token's logits if its first output leads straight back to the head.
-        path = head_path(graph)
-        if path and not any(point.port.node in path for point in self.points):
-            xml.add_first_result(xml.end(Port(path[0], 0)), "ovdebug.head")
+        if self._head is not None:
+            xml.slice_head(self._head, watched.get(SAMPLED))
         xml.write(target)
 
     @property
@@ -132,6 +141,7 @@ class TappedModel:
     def _on_inputs(self, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
         inputs = dict(zip(self.inputs, arrays, strict=True))
         self.calls += 1
+        self._sampled = inputs[SAMPLED].tolist() if SAMPLED in inputs else None
         self._slots = self._tracker.slots(inputs) if self._tracker else [Slot(Rows(), self.calls - 1, None, 0, 0)]
         if self._tracker:
             self._width = inputs["input_ids" if "input_ids" in inputs else "inputs_embeds"].shape[1]
@@ -226,14 +236,15 @@ class TappedModel:
         return slot.cut(array, token_axis, self._width) if fits else array
 
     def _last_logits(self, number: int, logits: np.ndarray) -> np.ndarray:
-        if not self._paged or len(logits) == len(self._slots):
+        if not self._paged:
             return logits[number : number + 1, -1:]
-        if len(logits) != self._slots[-1].stop:
+        tokens, last = self._sampled or range(self._slots[-1].stop), self._slots[number].stop - 1
+        if len(logits) != len(tokens) or last not in tokens:
             raise OvdebugError(
                 f"The scheduler gave {len(logits)} rows of logits for {len(self._slots)} sequences, so they cannot be "
-                "told apart. Give it a larger cache, turn speculative decoding off, or tap the head as well."
+                "told apart. Tap the head as well."
             )
-        return logits[self._slots[number].stop - 1 :][:1]
+        return logits[tokens.index(last) :][:1]
 
     def _note_tokens(self) -> None:
         sequences = self.emitter.run.sequences
