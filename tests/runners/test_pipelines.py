@@ -172,7 +172,7 @@ def test_an_echoed_prompt_keeps_the_logits_of_every_token(tiny, computed):
 def test_a_small_cache_that_takes_prompts_in_parts_can_be_tapped(tiny):
     scheduler, events = genai.SchedulerConfig(), []
     scheduler.num_kv_blocks = 8
-    prompts = [LONG[:300], LONG[5:305], LONG[10:310]]
+    prompts = [LONG[:400], LONG[5:405]]
     plain = genai.LLMPipeline(tiny, "CPU", scheduler_config=scheduler, **F32).generate(prompts, max_new_tokens=2)
     with open_llm(tiny, "PA", hooks=events.append, scheduler_config=scheduler) as pipe:
         assert pipe.generate(prompts, max_new_tokens=2).texts == plain.texts
