@@ -5,21 +5,16 @@ import sys
 
 from benchmarks.running import PROMPT
 from benchmarks.timing import MIB, process, report
-from ovdebug.graph.ir import Graph, block
-from ovdebug.graph.states import find_states
-from ovdebug.graph.weights import find_weights
+from ovdebug.graph.ir import Graph
 from ovdebug.kinds.text.needs import Needs
 from ovdebug.models import hub
 from ovdebug.models.exports import find_export
 from ovdebug.models.references import Source
 from ovdebug.runners.prompts import encode_prompt
-from ovdebug.runners.sizes import bytes_per_token
 from tests import models
 from tests.commands import ROOT
 
 GIB = 1024
-# Llama 3 8B has 32 blocks. A model of fewer is measured, and the rest are added.
-BLOCKS, MEASURED_BLOCKS = 32, 4
 RUN_MODEL = (
     "import sys, openvino_genai as g; g.LLMPipeline(sys.argv[1], 'CPU').generate(sys.argv[2], max_new_tokens=32)"
 )
@@ -86,18 +81,12 @@ def large(scratch):
     report("the same, s", ours.seconds, "each side once", sum(side.seconds for side in sides), "")
 
 
-def projected(scratch):
-    """The widths of an 8B model, int4, with 2,048 tokens."""
-    tokens, (export, source) = 2048, random_llama("8b", MEASURED_BLOCKS, "int4")
-    cost = diagnose(f"{MEASURED_BLOCKS} blocks", export, source, prose(export, tokens))
-    needs = Needs(graph := Graph.read(find_export(export).xml))
-    estimate = needs.memory(tokens, Source(str(source))) / MIB
-    report(f"`diagnose`, {MEASURED_BLOCKS} blocks of 8 B, own MiB", cost.private, "its estimate", estimate, "")
-    report("the same, peak MiB", cost.peak, "its estimate", estimate, "")
-    report("the same, MB of scratch", cost.scratch, "its estimate", needs.scratch(tokens, 32) / 1e6, "")
-    # Each further block adds its weights and its cache, both twice: mapped and laid out anew, and while it grows.
-    weights = sum(weight.nbytes for name, weight in find_weights(graph).items() if block(name))
-    cache = tokens * bytes_per_token(state.written for state in find_states(graph))
-    further = 2 * (weights + cache) / MIB * (BLOCKS / MEASURED_BLOCKS - 1)
-    report(f"{BLOCKS} blocks, projected, peak MiB", cost.peak + further, "the target", 12 * GIB, "1", 1)
-    report("the same, MB of scratch", cost.scratch * BLOCKS / MEASURED_BLOCKS, "the target", 8000, "1", 1)
+def largest(scratch):
+    """The shape of Llama 3 8B, int4, with 2,048 tokens. Building it takes 16 GB of memory and 20 GB of disk."""
+    tokens, (export, source) = 2048, random_llama("8b", 32, "int4")
+    cost = diagnose("8 B", export, source, prose(export, tokens))
+    needs = Needs(Graph.read(find_export(export).xml))
+    report("`diagnose`, 8 B int4, 2,048 tokens, peak MiB", cost.peak, "the target", 12 * GIB, "1", 1)
+    report("the same, own MiB", cost.private, "its estimate", needs.memory(tokens, Source(str(source))) / MIB, "")
+    report("the same, MB of scratch", cost.scratch, "the target", 8000, "1", 1)
+    report("the same", cost.scratch, "its estimate", needs.scratch(tokens, 32) / 1e6, "")

@@ -8,7 +8,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks.diagnosing import diagnosing, large, projected
+from benchmarks.diagnosing import diagnosing, large, largest
 from benchmarks.growth import diffing, growth
 from benchmarks.running import leaking, running
 from benchmarks.tensors import comparing, files
@@ -18,7 +18,7 @@ USUAL = (comparing, files, running, leaking, diagnosing)
 
 def main():
     warnings.simplefilter("ignore")
-    groups = {group.__name__: group for group in (*USUAL, diffing, growth, large, projected)}
+    groups = {group.__name__: group for group in (*USUAL, diffing, growth, large, largest)}
     if unknown := set(sys.argv[1:]) - set(groups):
         sys.exit(f"No group {unknown.pop()}. Choose from {', '.join(groups)}.")
     print("| Work | Ours | Baseline | Its figure | Ratio | At most | |\n|---|--:|---|--:|--:|--:|---|")

@@ -120,7 +120,9 @@ class Stage:
         """Without cuts, a pass of any length takes little memory."""
         uncut = copy(self)
         uncut.probe = replace(self.probe, cuts=())
-        return uncut._compute("Reading the prompt at once", jobs.replay, list(passes), set())
+        outputs = uncut._compute("Reading the prompt at once", jobs.replay, list(passes), set())
+        self.lab.stop()  # A worker keeps the buffers of its longest pass, even when the build is freed.
+        return outputs
 
     def gap_assigning(self, keys: Collection[str]) -> Gap:
         """Run the probe with the reference's values at these points. On a device, it has its routing too."""
