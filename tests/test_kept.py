@@ -55,6 +55,17 @@ def test_a_file_that_changed_in_place_is_measured_again(side, tiny, cache, tmp_p
     assert diagnose(*sides.values())[0].findings[0].layer == UP
 
 
+def test_a_template_that_holds_the_date_is_rendered_again_on_another_day(tiny, cache, tmp_path, monkeypatch):
+    dated = plants.with_template(tiny, tmp_path / "m", lambda text: "{{ strftime_now('%d %b %Y') }}" + text)
+    reference, reused = models.copy_of(dated, tmp_path / "reference"), []
+    for zone in ("AAA12", "AAA-12", "AAA-12"):
+        monkeypatch.setenv("TZ", zone)
+        done = ovdebug("diagnose", dated, "--reference", reference, "-p", PROMPT, "-n", 2, models.F32_FLAG)
+        assert done.stdout.startswith("Healthy")
+        reused.append("full precision (kept" in done.stderr)
+    assert reused == [False, False, True]
+
+
 def test_the_least_recently_used_go_first_and_what_is_too_large_is_not_kept(cache, tmp_path, monkeypatch):
     monkeypatch.setenv("OVDEBUG_KEEP", "0.00025")
     for age, key in enumerate("ab"):

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Iterable, Sequence
+from datetime import date
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -13,6 +14,8 @@ from ovdebug.models.hub import is_hub_id, source_file
 _LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers", "numpy", "torch", "transformers", "tokenizers")
 # What a model is made of: graphs, weights, settings, vocabularies and templates.
 _MODEL_FILES = (".xml", ".bin", ".safetensors", ".gguf", ".json", ".jinja", ".txt", ".model")
+_TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json", "openvino_tokenizer.xml")
+_CLOCK = "strftime_now"
 
 
 def key_of(models: Sequence[str], *question: Any) -> str:
@@ -20,12 +23,24 @@ def key_of(models: Sequence[str], *question: Any) -> str:
     return digest([_software(), [*map(_model, models)], *question])[:32]
 
 
+def day_in_prompt(model: str, question: Any) -> str | None:
+    """Return today's date if a chat template reads it, as Llama 3.2's does: the model's own, or the question's."""
+    source = model if is_hub_id(model) else str(_folder(model))
+    files = filter(None, (source_file(source, name) for name in _TEMPLATE_FILES))
+    is_dated = _CLOCK in repr(question) or any(_CLOCK.encode() in path.read_bytes() for path in files)
+    return date.today().isoformat() if is_dated else None
+
+
+def _folder(model: str) -> Path:
+    return Path(model) if Path(model).is_dir() else Path(model).parent
+
+
 def _model(name: str) -> list[Any]:
     if is_hub_id(name):
         # The hub keeps each revision in a folder that is named after it.
         config = source_file(name, "config.json")
         return [name, config and config.parent.name]
-    folder = Path(name) if Path(name).is_dir() else Path(name).parent
+    folder = _folder(name)
     files = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
     return [name, _stamps(path for path in files if path.suffix in _MODEL_FILES and path.is_file())]
 

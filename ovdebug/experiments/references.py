@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ovdebug import kept
 from ovdebug.experiments.data import REFERENCE, Setup, Workload
-from ovdebug.experiments.identity import key_of
+from ovdebug.experiments.identity import day_in_prompt, key_of
 from ovdebug.experiments.keeping import fetch
 from ovdebug.experiments.lab import Lab
 from ovdebug.models.exports import Export
@@ -54,7 +54,7 @@ def _record(
 ) -> Trace:
     asked = replace(workload, calls=tuple(call.changed(hints=None) for call in workload.calls))
     setup, earlier = Setup(REFERENCE, location(reference)), len(lab.warnings)
-    key = key_of([setup.model], lab.trusted, asked, list(taps), follow)
+    key = key_of([setup.model], lab.trusted, asked, list(taps), follow, day_in_prompt(setup.model, asked))
     if known := next((path for path, label in lab.labels.items() if label.key == key and path.is_dir()), None):
         return Trace(known)
     doing = f"Running the reference: {describe_reference(reference)}"
