@@ -180,6 +180,11 @@ def _is_the_plainest_that_errs(lower: Diagnosis, top: Diagnosis) -> bool:
     return is_broken and top.actual.tokens[: step + 1] == lower.expected.tokens[: step + 1]
 
 
+def _depends_on_shapes(finding: Finding) -> bool:
+    """Such a fault makes two calls differ that only split their tokens otherwise, as a prefix cache does."""
+    return bool(finding.op and finding.confirmed) or finding.by_pass
+
+
 def _joined(lower: Diagnosis, top: Diagnosis | None) -> Diagnosis:
     """Add the top rung's finding. Where it comes first, its two replies are the ones to show."""
     if top is None:
@@ -187,7 +192,7 @@ def _joined(lower: Diagnosis, top: Diagnosis | None) -> Diagnosis:
     if _is_the_plainest_that_errs(lower, top):
         note = "Your calls gave the reference's token. The findings are of the plainest pipeline, with no prefix cache."
         return replace(lower, notes=(*lower.notes, note))
-    if any(one.op and one.confirmed for one in lower.findings) and top.findings[0].cause != "crash":
+    if any(map(_depends_on_shapes, lower.findings)) and top.findings[0].cause != "crash":
         note = (
             f"Your calls differ from the plainest pipeline too, which the fault may explain: {top.findings[0].summary}."
         )

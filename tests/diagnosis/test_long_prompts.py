@@ -43,6 +43,17 @@ def at_positions(first, last, factor):
     return edit
 
 
+def in_long_passes():
+    """Add an op to the MLP that scales its activations in a pass of more tokens than a piece has."""
+
+    def build(output):
+        rows = ops.reduce_prod(ops.gather(ops.shape_of(output), np.int64([0, 1]), np.int64(0)), np.int64(0))
+        factor = ops.select(ops.greater(rows, np.int64(needs.MIDDLE_PIECE)), np.float32(1.2), np.float32(1))
+        return ops.multiply(output, factor)
+
+    return plants.behind_output(f"{MLP}.act_fn", build)
+
+
 def test_a_healthy_model_passes_and_is_told_what_was_compared_in_outline():
     result = diagnose(models.tiny(), models.tiny(variant="source"))
     last = len(result.actual.prompt_ids) - needs.LAST - 1
@@ -64,17 +75,32 @@ def test_a_fault_that_spares_the_last_tokens_is_named(weights, first, last, fact
     assert said(diagnose(broken))[0] == ("layer", MLP, True)
 
 
-@pytest.mark.parametrize("weights", ["fp32", "int8"])
-def test_a_fault_that_needs_more_rows_than_a_piece_has_is_blamed_on_nobody_else(weights, tmp_path):
-    def build(output):
-        rows = ops.reduce_prod(ops.gather(ops.shape_of(output), np.int64([0, 1]), np.int64(0)), np.int64(0))
-        factor = ops.select(ops.greater(rows, np.int64(needs.MIDDLE_PIECE)), np.float32(1.2), np.float32(1))
-        return ops.multiply(output, factor)
-
-    edit = plants.behind_output(f"{MLP}.act_fn", build)
-    result = diagnose(plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", edit), ATTENTION_BACKEND="SDPA")
+@pytest.mark.parametrize(("weights", "backend"), [("fp32", "PA"), ("int8", "SDPA")])
+def test_a_fault_that_needs_more_rows_than_a_piece_has_is_blamed_on_nobody_else(weights, backend, tmp_path):
+    broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", in_long_passes())
+    result = diagnose(broken, ATTENTION_BACKEND=backend)
     assert (said(result), result.findings[0].origin) == ([("unknown", None, False)], "export")
     assert "at once" in result.findings[0].summary
+
+
+def test_the_prefix_cache_is_not_blamed_for_making_a_pass_shorter(tmp_path, monkeypatch):
+    monkeypatch.setattr(needs, "SMALL_TRACE", 1e12)
+    result = diagnose(plants.edit_graph(models.tiny(), tmp_path / "m", in_long_passes()))
+    assert said(result) == [("layer", f"{MLP}.act_fn", True)]
+    assert any("prefix cache" in line for line in result.unchecked)
+
+
+def test_a_fault_that_only_the_pieces_bring_out_is_said_to_need_them(tmp_path):
+    def edit(model):
+        positions = model.input("position_ids")
+        first, last = (reduce(positions, [0, 1]) for reduce in (ops.reduce_min, ops.reduce_max))
+        is_piece = ops.logical_and(ops.greater(first, np.int64(0)), ops.greater(last, first))
+        factor = ops.select(is_piece, np.float32(1.5), np.float32(1))
+        plants.behind_output(f"{MLP}.act_fn", lambda output: ops.multiply(output, factor))(model)
+
+    result = diagnose(plants.edit_graph(models.tiny(), tmp_path / "m", edit))
+    assert said(result) == [("layer", MLP, True)]
+    assert ("needs those pieces" in str(result), "paged attention" in str(result)) == (True, False)
 
 
 def test_wrong_keys_are_not_charged_to_attention_and_are_reproduced(tmp_path):

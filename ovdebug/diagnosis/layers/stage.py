@@ -62,6 +62,8 @@ class Stage:
     unpaired: set[str] = field(default_factory=set)
     # Whether the model is wrong when it reads the prompt at once, as the probe does not.
     errs_at_once: bool = False
+    # Whether it is those pieces that make it wrong.
+    errs_in_pieces: bool = False
 
     def __post_init__(self) -> None:
         run = self.example.reference.run

@@ -88,7 +88,9 @@ def _ask_of_one_pass(stage: Stage, example: TextExample) -> Finding | None:
         return None
     whole, split = (Gap.of_logits(logits, expected) for logits in (at_once, measured))
     if stage.suspects and whole.worst < split.worst:
-        return None  # It is the pieces that are wrong, as they are when the cache is.
+        stage.errs_in_pieces = True
+        stage.notes.append(f"The fault needs those pieces. With them, at step 0: {split}. Read at once: {whole}.")
+        return None
     pieces = [one for one in example.passes if not one.step]
     # The control: without cuts, the pieces must give what they gave with them.
     if Gap.of_logits(stage.replay_uncut(pieces), measured).worst > stage.agreement:
@@ -105,4 +107,5 @@ def _ask_of_one_pass(stage: Stage, example: TextExample) -> Finding | None:
         "model with `ovdebug run --record`, and the reference too, and compare the two.",
         origin=stage.origin,
         rank=Rank.LAYER,
+        by_pass=True,
     )

@@ -28,6 +28,8 @@ _TABLE = "Export with --weight-format fp32, or with int8 weights, which leaves t
 _CAP = "config.json has attn_logit_softcapping, which the export's attention leaves out."
 # For describing a fault, not for finding it: a share that is nearly all, and a run of tokens that may be chance.
 _MOSTLY, _FEW_TOKENS = 0.9, 3
+_ONLY_THE_PROMPT = "Only the prompt pass is wrong."
+_ONLY_DECODING = "The prompt pass is right, and every decode step is wrong."
 _CHECKPOINT = "The reference may be another checkpoint, such as the base of a fine-tuned model."
 
 
@@ -204,6 +206,7 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
         origin=stage.origin,
         op=verdict.reading.traits.ops or None,
         rank=Rank.LAYER,
+        by_pass=_ONLY_THE_PROMPT in evidence or _ONLY_DECODING in evidence,
     )
 
 
@@ -229,9 +232,9 @@ def _describe(verdict: Verdict, with_siblings: bool) -> list[str]:
     if verdict.test == "channel" or (reading.explained and verdict.excess < 2):
         return lines  # So near the rounding error, single tokens pass or fail by chance.
     if over[steps == 0].mean() < 1 - _MOSTLY and steps.any() and over[steps > 0].all() and not reading.traits.is_rotary:
-        lines.append("The prompt pass is right, and every decode step is wrong.")
+        lines.append(_ONLY_DECODING)
     elif over[steps == 0].any() and steps.any() and not over[steps > 0].any():
-        lines.append("Only the prompt pass is wrong.")
+        lines.append(_ONLY_THE_PROMPT)
     elif steps.any() and (first := int(over.argmax())) > _FEW_TOKENS:
         lines.append(f"It is right up to position {reading.positions[first] - 1}.")
     return lines

@@ -25,7 +25,8 @@ def ask(inquiry: Inquiry) -> Iterator[Finding]:
     if _worse(inquiry, gap, floor):
         yield from _ask_of_quantising(inquiry)
     elif inquiry.found("layer", "state") and inquiry.run.backend == "PA" and _is_far_worse(inquiry, floor, gap):
-        inquiry.notes.append(f"Layers were measured with SDPA: {floor}. Your paged attention is less affected: {gap}.")
+        way = "" if any(stage.errs_in_pieces for stage in inquiry.stages) else " with paged attention"
+        inquiry.notes.append(f"Layers were measured with SDPA: {floor}. Your run{way} is less affected: {gap}.")
     elif inquiry.is_compressed:
         yield from _ask_against_the_same_weights(inquiry)
 
