@@ -1,6 +1,6 @@
 """The parts that every exported language model has: its inputs, its head and its cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,14 +71,15 @@ def one_more(feed: Mapping[str, np.ndarray], length: int) -> dict[str, np.ndarra
     return {name: following.get(name, values) for name, values in feed.items()}
 
 
-def head_path(graph: Graph) -> list[Node]:
-    """Return the nodes from the logits back to the head's MatMul, where GenAI would slice its input; else none."""
+def sliceable_head(graph: Graph, tapped: Iterable[Port]) -> Node | None:
+    """Return the head's MatMul, where GenAI would slice its input and nothing from there to the logits is tapped."""
     path = [graph.outputs["logits"].inputs[0].node] if "logits" in graph.outputs else []
     while path and path[-1].type != "MatMul" and path[-1].inputs and len(path) < 4:
         path.append(path[-1].inputs[0].node)
     if not path or path[-1].type != "MatMul" or [node.type for node in path[:-1]] not in _SLICEABLE_TAILS:
-        return []
-    return path if len(path[-1].inputs[0].dims or ()) == 3 else []
+        return None
+    is_tapped = any(port.node in path for port in tapped)
+    return path[-1] if len(path[-1].inputs[0].dims or ()) == 3 and not is_tapped else None
 
 
 def slice_head(head: Node) -> None:

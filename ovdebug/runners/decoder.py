@@ -8,7 +8,7 @@ import numpy as np
 from ovdebug.checks.judge import is_whole_state
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import Graph
-from ovdebug.graph.language import fed_length, head_path, language_inputs, one_more, slice_head, vocabulary_size
+from ovdebug.graph.language import fed_length, language_inputs, one_more, slice_head, sliceable_head, vocabulary_size
 from ovdebug.graph.layers import Point
 from ovdebug.graph.states import find_states, is_cache
 from ovdebug.runners.devices import (
@@ -37,9 +37,9 @@ class Decoder:
         emulate: str | None = None,
         shifting: bool = False,
     ) -> None:
-        path = head_path(graph)
-        if path and not is_npu(device) and not any(point.port.node in path for point in points):
-            slice_head(path[-1])
+        head = sliceable_head(graph, (point.port for point in points))
+        if head and not is_npu(device):
+            slice_head(head)
         self._prepare(graph, device, properties)
         self._request = Request(graph, points, device, portable=portable, emulate=emulate, shifting=shifting)
         self._request.compile(plugin_properties(device, properties, npu_llm=True))

@@ -14,7 +14,7 @@ import openvino.opset13 as ops
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.ir import Graph, core, dims_of
-from ovdebug.graph.language import SAMPLED, head_path
+from ovdebug.graph.language import SAMPLED, sliceable_head
 from ovdebug.graph.layers import Point
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import Properties, executing_devices, plugin_properties, settings_in_force
@@ -45,13 +45,13 @@ class PagedDecoder(Decoder):
         emulate: str | None = None,
     ) -> None:
         self._prepare(graph, device, properties)
-        path = head_path(graph)
+        head = sliceable_head(graph, (point.port for point in points))
         self._request = request = Request(graph, points, device, portable=portable, emulate=emulate)
         parameters, model = graph.model.get_parameters(), graph.model
         try:
             _page(graph)
-            if path and not any(point.port.node in path for point in points):
-                _gather_before(model, path[-1].op)
+            if head:
+                _gather_before(model, head.op)
             request.cuts = {
                 point: replace(cut, flag=(flag := model.get_parameter_index(parameters[cut.flag])), value=flag + 1)
                 for point, cut in request.cuts.items()

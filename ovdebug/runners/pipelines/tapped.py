@@ -9,7 +9,7 @@ import numpy as np
 from ovdebug.errors import OvdebugError
 from ovdebug.graph.inline import Switchboard
 from ovdebug.graph.ir import Graph, Node, Port
-from ovdebug.graph.language import SAMPLED, head_path
+from ovdebug.graph.language import SAMPLED, sliceable_head
 from ovdebug.graph.layers import Layer, Point, find_layers, group
 from ovdebug.graph.xml_model import End, XmlModel
 from ovdebug.models.exports import read_json
@@ -84,8 +84,8 @@ class TappedModel:
         if graph.is_stateful and not self._paged and "attention_mask" in graph.inputs:
             self._shown.append("attention_mask")
         self._watched = list(PAGED_INPUTS) if self._paged else ["beam_idx"] if "beam_idx" in graph.inputs else []
-        path = head_path(graph) if slices and graph.is_stateful else []
-        self._head = path[-1] if path and not any(point.port.node in path for point in self.points) else None
+        tapped = (point.port for point in self.points)
+        self._head = sliceable_head(graph, tapped) if slices and graph.is_stateful else None
         self._watched += [SAMPLED] * (self._paged and self._head is not None)
 
     @property
