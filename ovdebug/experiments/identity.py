@@ -23,12 +23,16 @@ def key_of(models: Sequence[str], *question: Any) -> str:
     return digest([_software(), [*map(_model, models)], *question])[:32]
 
 
-def day_in_prompt(model: str, question: Any) -> str | None:
-    """Return today's date if a chat template reads it, as Llama 3.2's does: the model's own, or the question's."""
+def has_dated_template(model: str) -> bool:
+    """Whether the model's chat template reads the date, as Llama 3.2's does."""
     source = model if is_hub_id(model) else str(_folder(model))
     files = filter(None, (source_file(source, name) for name in _TEMPLATE_FILES))
-    is_dated = _CLOCK in repr(question) or any(_CLOCK.encode() in path.read_bytes() for path in files)
-    return date.today().isoformat() if is_dated else None
+    return any(_CLOCK.encode() in path.read_bytes() for path in files)
+
+
+def day_in_prompt(is_dated: bool, question: Any) -> str | None:
+    """Return today's date if the model's template `is_dated`, or one that comes with the question is."""
+    return date.today().isoformat() if is_dated or _CLOCK in repr(question) else None
 
 
 def _folder(model: str) -> Path:

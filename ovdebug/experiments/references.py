@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ovdebug import kept
 from ovdebug.experiments.data import REFERENCE, Setup, Workload
-from ovdebug.experiments.identity import day_in_prompt, key_of
+from ovdebug.experiments.identity import day_in_prompt, has_dated_template, key_of
 from ovdebug.experiments.keeping import fetch
 from ovdebug.experiments.lab import Lab
 from ovdebug.models.exports import Export
@@ -44,17 +44,23 @@ def record_references(
 ) -> list[Trace]:
     """Return a trace of each workload. The reference is loaded at most once, and not at all if they were kept."""
     try:
-        return [_record(lab, reference, workload, taps, follow) for workload in workloads]
+        is_dated = has_dated_template(location(reference))
+        return [_record(lab, reference, workload, taps, follow, is_dated) for workload in workloads]
     finally:
         lab.stop_source()
 
 
 def _record(
-    lab: Lab, reference: Export | Source, workload: Workload, taps: Sequence[str], follow: list[int] | None
+    lab: Lab,
+    reference: Export | Source,
+    workload: Workload,
+    taps: Sequence[str],
+    follow: list[int] | None,
+    is_dated: bool,
 ) -> Trace:
     asked = replace(workload, calls=tuple(call.changed(hints=None) for call in workload.calls))
     setup, earlier = Setup(REFERENCE, location(reference)), len(lab.warnings)
-    key = key_of([setup.model], lab.trusted, asked, list(taps), follow, day_in_prompt(setup.model, asked))
+    key = key_of([setup.model], lab.trusted, asked, list(taps), follow, day_in_prompt(is_dated, asked))
     if known := next((path for path, label in lab.labels.items() if label.key == key and path.is_dir()), None):
         return Trace(known)
     doing = f"Running the reference: {describe_reference(reference)}"
