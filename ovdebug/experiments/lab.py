@@ -139,7 +139,10 @@ class Lab:
         return self._workers[release]
 
     def stop(self) -> None:
-        """End the workers, which gives all their memory back. The next job starts another."""
+        """End the workers, which gives all their memory back. The next job starts another.
+
+        Freeing a build does less: a worker keeps the buffers of its longest pass.
+        """
         while self._workers:
             self._workers.popitem()[1].close()
         self.stop_source()

@@ -54,7 +54,7 @@ def run(
             if workload.calls and workload.calls[0].method == "infer":
                 _infer(bench, setup, workload, taps or ())
             elif setup.kind in (STEPPER, REFERENCE):
-                _step(bench, setup, workload, taps or (), tokens)
+                _step(bench, setup, workload, taps or (), tokens, window.last if window else 0)
             else:
                 run_pipeline(bench, setup, workload, taps, tokens, hook)
         finally:
@@ -75,19 +75,20 @@ def _infer(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str]) 
         infer(bench.export(setup.model), arguments["inputs"], setup.device, taps=taps, hooks=bench.relay, **options)
 
 
-def _step(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], tokens: list[int] | None) -> None:
+def _step(
+    bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], tokens: list[int] | None, head_rows: int
+) -> None:
     build: Callable[[], Stepper | SourceStepper]
     if setup.kind == REFERENCE:
-        build = partial(open_reference, _reference(bench, setup), taps, bench.relay)
+        build = partial(open_reference, _reference(bench, setup), taps, bench.relay, head_rows)
     else:
         options = Reviver(bench.kept)(setup.properties) | {"emulate": setup.emulate}
         build = partial(open_follower, bench.export(setup.model), setup.device, taps=taps, hooks=bench.relay, **options)
-    stepper = bench.hold((setup, list(taps)), build)
+    stepper = bench.hold((setup, list(taps), head_rows), build)
     for call in workload.calls:
         stepper.start(call.arguments["inputs"], chat_template=call.arguments.get("apply_chat_template", True))
         limit = call.arguments.get("max_new_tokens", 0)
         if isinstance(stepper, SourceStepper):
-            stepper.head_rows = window.last if (window := call.arguments.get("window")) else 0
             guess = tokens or call.arguments.get("hints", Hints()).reply or []
             stepper.reply(guess, len(tokens) if tokens else limit, forced=bool(tokens))
         else:

@@ -82,9 +82,10 @@ def sliceable_head(graph: Graph, tapped: Iterable[Port]) -> Node | None:
     return path[-1] if len(path[-1].inputs[0].dims or ()) == 3 and not is_tapped else None
 
 
-def slice_head(head: Node) -> None:
-    """Compute logits for the last token only, as GenAI does."""
-    last = ops.slice(head.op.input_value(0), *(np.array([value]) for value in (-1, -2, -1, 1)))
+def slice_head(head: Node, rows: int = 1) -> None:
+    """Compute logits for the last tokens only. For one, this is GenAI's own slice."""
+    start, stop, step = (-1, -2, -1) if rows == 1 else (-rows, np.iinfo(np.int32).max, 1)
+    last = ops.slice(head.op.input_value(0), *(np.array([value]) for value in (start, stop, step, 1)))
     head.op.input(0).replace_source_output(last.output(0))
 
 

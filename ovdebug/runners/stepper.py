@@ -89,6 +89,7 @@ class Stepper:
         self.layers = [layer.name for layer in chosen]
         self._given = properties
         self._cache_reader: Decoder | None = None
+        self._edit(graph)
         is_static = is_npu(self.device) and bool(chosen)
         reads_states = backend == "SDPA" and not is_static
         self._states = [layer.name for layer in chosen if layer.kind == "state" and reads_states]
@@ -283,6 +284,9 @@ class Stepper:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
+
+    def _edit(self, graph: Graph) -> None:
+        """Lets a subclass change the model before it is tapped and compiled."""
 
     def _forward(self) -> tuple[Pass, np.ndarray]:
         emitter, start = self._emitter, self._decoder.length

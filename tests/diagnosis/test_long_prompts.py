@@ -1,5 +1,7 @@
 """A long prompt is recorded in outline, but for its two ends and for the blocks where something is off."""
 
+import re
+
 import numpy as np
 import openvino.opset13 as ops
 import pytest
@@ -114,6 +116,31 @@ def test_wrong_keys_are_not_charged_to_attention_and_are_reproduced(tmp_path):
 def test_a_fault_in_more_blocks_than_are_opened_is_one_confirmed_finding(tmp_path):
     broken = plants.edit_graph(models.tiny(variant="int8"), tmp_path / "m", plants.in_every_block("mlp.up_proj", 1.2))
     assert said(diagnose(broken)) == [("layer", "model.layers.0.mlp.up_proj", True)]
+
+
+def test_a_first_block_is_not_opened_for_rounding_more_than_those_that_pass_its_output_on(tmp_path):
+    loud = plants.scaled(models.tiny(), tmp_path / "m", "model.layers.0.mlp.down_proj", 3000)
+    result = od.diagnose(loud, LONG, loud, max_new_tokens=4, **models.precision(16))
+    assert said(result) == []
+    [outlined] = [line for line in result.unchecked if "whole blocks" in line]
+    assert re.match(r"On CPU in bf16, for the prompt's .* in model\.layers\.0, ", outlined)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+def test_an_export_as_the_reference_runs_its_head_for_the_last_tokens_only(family, tmp_path, monkeypatch):
+    export, source = models.tiny(family), models.tiny(family, "source")
+    broken = plants.edit_graph(
+        export, tmp_path / "m", plants.behind_output("lm_head", lambda x: ops.multiply(x, np.float32(1.1)))
+    )
+    monkeypatch.setenv("OVDEBUG_KEEP", "1")
+    monkeypatch.setenv("OVDEBUG_CACHE", str(tmp_path))
+    result = diagnose(broken, export)
+    assert said(result) == [("layer", "lm_head", True)]
+    with od.record(tmp_path / "whole") as hook:
+        od.run_transformers(source, result.actual.prompt_ids, 1, taps="lm_head", hooks=hook)
+    [kept] = tmp_path.glob("references/*/content/manifest.json")
+    expected = od.Trace(tmp_path / "whole")[0, "lm_head"][:, -needs.LAST :]
+    np.testing.assert_allclose(od.Trace(kept.parent)[0, "lm_head"], expected, atol=1e-4)
 
 
 def test_a_corrupt_cache_is_still_told_from_a_layer(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 from ovdebug.checks.precision import SIGMAS
 from ovdebug.diagnosis.layers.readings import OwnError, Reading
 from ovdebug.diagnosis.layers.segments import Segment, find_segments
+from ovdebug.diagnosis.layers.suspects import Verdict
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import Point
 from ovdebug.runners.probe import Expected, ForwardPass, key
@@ -56,18 +57,29 @@ def beyond_rounding(
     The rounding of several weights together has no tight limit. So tokens are held against each other, and against
     the usual errors of the modules that they pass through, which add as squares.
     """
-    usual = {one.key: float(np.median(one.own)) for one in reversed(readings) if one.own}
-    off = []
+    together, off = _errors_of_modules(readings, spans), []
     for reading in (one for one in outline if one.own and one.name == one.key):
-        own = np.array(reading.own)
-        together = np.linalg.norm([usual.get(name, 0.0) for name in spans[reading.key]])
+        own, modules = np.array(reading.own), together[reading.key]
         worst_run = np.median(np.lib.stride_tricks.sliding_window_view(own, min(_RUN, len(own))), axis=1).max()
-        baseline = min(np.median(own[:_ADJOINING]), np.median(own[-_ADJOINING:]), together)
         # Keys and values may be near zero for a token, which makes any error large beside them.
-        token_limit = SIGMAS * together if block(reading.name) == reading.name else np.inf
-        if not np.isfinite(own).all() or worst_run > _FAR_MORE * baseline or own.max() > token_limit:
+        token_limit = SIGMAS * modules if block(reading.name) == reading.name else np.inf
+        if not np.isfinite(own).all() or worst_run > _FAR_MORE * _baseline(own, modules) or own.max() > token_limit:
             off.append(block(reading.name))
     return [*filter(None, dict.fromkeys(off))]
+
+
+def beyond_arithmetic(
+    verdicts: Sequence[Verdict], readings: Sequence[Reading], spans: Mapping[str, set[str]]
+) -> list[str]:
+    """Return the blocks that are worth a closer look where no weight is rounded, given the verdicts on the outline.
+
+    A first block's output is all its own work, while a later one's is mostly the residual that it was given. So it may
+    have far more error than its siblings. It is sound if no token has far more than its own modules make usual.
+    """
+    together = _errors_of_modules(readings, spans)
+    suspects = [(one.reading, np.array(one.reading.own)) for one in verdicts if one.suspect]
+    off = [one.name for one, own in suspects if not own.max() <= _FAR_MORE * _baseline(own, together[one.key])]
+    return [*filter(None, dict.fromkeys(map(block, off)))]
 
 
 def outline_shares(spans: Mapping[str, set[str]], erring: set[str], shares: Mapping[str, float]) -> dict[str, float]:
@@ -80,6 +92,16 @@ def outline_shares(spans: Mapping[str, set[str]], erring: set[str], shares: Mapp
         if (sources := spanned & erring or {name}) <= shares.keys():
             kept[name] = max(shares[source] for source in sources)
     return kept
+
+
+def _errors_of_modules(readings: Sequence[Reading], spans: Mapping[str, set[str]]) -> dict[str, float]:
+    """Return, for each point of the outline, the usual errors of the modules that it spans, added as squares."""
+    usual = {one.key: float(np.median(one.own)) for one in reversed(readings) if one.own}
+    return {name: float(np.linalg.norm([usual.get(one, 0.0) for one in spanned])) for name, spanned in spans.items()}
+
+
+def _baseline(own: np.ndarray, modules: float) -> float:
+    return float(min(np.median(own[:_ADJOINING]), np.median(own[-_ADJOINING:]), modules))
 
 
 def _spanned(point: Point, segments: Mapping[Point, Segment], outline: Collection[Point]) -> set[str]:

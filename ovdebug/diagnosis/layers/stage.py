@@ -12,7 +12,7 @@ from ovdebug.checks.precision import F32_AGREEMENT, GROUP, PRECISION, bits
 from ovdebug.diagnosis.findings import Origin
 from ovdebug.diagnosis.layers import survey as jobs
 from ovdebug.diagnosis.layers.edges import find_edges, moved
-from ovdebug.diagnosis.layers.outline import beyond_rounding, outline_shares
+from ovdebug.diagnosis.layers.outline import beyond_arithmetic, beyond_rounding, outline_shares
 from ovdebug.diagnosis.layers.suspects import SAME_WEIGHTS, Verdict, compression_ratio, judge
 from ovdebug.diagnosis.layers.trades import find_trades, holding
 from ovdebug.diagnosis.layers.undoing import replay_undoing
@@ -96,6 +96,8 @@ class Stage:
             self._judge_layers()
 
     def _judge_layers(self) -> None:
+        if isinstance(self.example, TextExample) and self.example.window:
+            self.lab.stop()  # The worker may have read the whole prompt in one pass.
         self._measure(set())
         self.gap, alone = self.example.gap(self.survey.outputs), self.verdicts
         trades = [] if self.survey.non_finite or self.origin != "export" else find_trades(alone, self.weights)
@@ -123,7 +125,7 @@ class Stage:
         uncut = copy(self)
         uncut.probe = replace(self.probe, cuts=())
         outputs = uncut._compute("Reading the prompt at once", jobs.replay, list(passes), set())
-        self.lab.stop()  # A worker keeps the buffers of its longest pass, even when the build is freed.
+        self.lab.stop()
         return outputs
 
     def gap_assigning(self, keys: Collection[str]) -> Gap:
@@ -215,7 +217,7 @@ class Stage:
         if self.compressed:
             return beyond_rounding(survey.outline, survey.readings, survey.spans)
         verdicts = judge(survey.outline, self._sides, same_weights=self.origin != "export")
-        return [*filter(None, dict.fromkeys(block(one.reading.name) for one in verdicts if one.suspect))]
+        return beyond_arithmetic(verdicts, survey.readings, survey.spans)
 
     @property
     def _sides(self) -> list[dict[str, str]]:

@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from ovdebug.checks.precision import CLEARLY_MORE, SIGMAS, unit
+from ovdebug.checks.precision import CLEARLY_MORE, PRECISION, SIGMAS, unit
 from ovdebug.diagnosis.findings import REPORT_IT, Finding, Rank
 from ovdebug.diagnosis.layers.blame import MOST_FINDINGS, Place, grouped, keys, missing_modules
 from ovdebug.diagnosis.layers.experts import faulty_expert
@@ -82,9 +82,10 @@ def _note_the_window(stage: Stage) -> None:
         return
     (begin, end), off = stage.example.passes[0].middle, stage.outline_suspects
     blocks = listing([*dict.fromkeys(map(block, stage.survey.spans))], 2)
-    line = f"For the prompt's tokens {begin} to {end - 1:,}, only whole blocks were compared, not modules, in {blocks}."
-    if line not in stage.unchecked:
-        stage.unchecked.append(line)
+    line = f"the prompt's tokens {begin} to {end - 1:,}, only whole blocks were compared, not modules, in {blocks}."
+    if f"For {line}" not in stage.unchecked:
+        on_device = f"On {stage.probe.device} in {stage.settings.get(PRECISION, 'f32')}, for"
+        stage.unchecked.append(f"{'For' if stage.origin == 'export' else on_device} {line}")
     if off := [name for name in off if name not in {block(one.reading.name) for one in stage.suspects}]:
         stage.unchecked.append(f"Some of those tokens are off in {listing(off)}, where no module was found for it.")
 

@@ -126,6 +126,8 @@ class TextExample:
         """Return it with what a model makes of these tokens. Of a long prompt, it has the `blocks` whole."""
         self.needs.require_scratch(len(self.prompt_ids), len(self.tokens), lab.scratch, blocks)
         window = self.needs.window(len(self.prompt_ids), blocks)
+        if window:
+            lab.stop()  # What the probe has left would add to a pass of the whole prompt.
         workload = Workload.of("generate", inputs=self.prompt_ids, window=window, hints=Hints(blocks=self.needs.blocks))
         trace = record_reference(lab, origin, workload, EVERY_LAYER, self.tokens)
         return replace(self, reference=trace, logits=[*logits_of(trace, self.tokens)], origin=origin, window=window)

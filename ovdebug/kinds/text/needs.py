@@ -73,9 +73,7 @@ class Needs:
         """Return the bytes that the larger side holds. Mapped files are left out: the system reads them again."""
         rows = min(tokens, self.piece, MIDDLE_PIECE if self.window(tokens) else tokens)
         cache, widest = tokens * self._cache_bytes, tokens * _COPIES * self._widest_bytes
-        # The IR is the reference of its own run in 16 bits. Its head is then tapped, and computes every token's logits.
-        at_once = widest + tokens * _COPIES * bytes_per_token(self.graph.outputs["logits"].inputs)
-        sides = [self._weight_bytes + 2 * cache + max(rows * self._pass_bytes, at_once)]
+        sides = [self._weight_bytes + 2 * cache + max(rows * self._pass_bytes, widest)]
         if isinstance(reference, Source):
             weights = self._bytes_in_f32 if self._bytes_in_f32 <= STREAMED_ABOVE else 0
             sides.append(weights + cache + widest + _COPIES * 4 * self._heads * tokens**2)

@@ -31,7 +31,9 @@ class Taken(NamedTuple):
 class SourceStepper:
     """Keeps its KV cache between steps. After a rewind or a failed step it reads the earlier tokens again."""
 
-    def __init__(self, source: Transformers, taps: Patterns = (), hooks: Hook | Iterable[Hook] = ()) -> None:
+    def __init__(
+        self, source: Transformers, taps: Patterns = (), hooks: Hook | Iterable[Hook] = (), head_rows: int = 0
+    ) -> None:
         self.source, self._patterns, self._hooks = source, as_patterns(taps), as_hooks(hooks)
         self.run = Run(
             "transformers", -1, source.name, "CPU", properties={"dtype": "f32"}, generation=source.generation
@@ -46,7 +48,7 @@ class SourceStepper:
         self._sequence = Tokens([])
         self._cache: Any = None
         # For how many of a prompt's last tokens a tapped head runs. Zero is for all.
-        self.head_rows = 0
+        self.head_rows = head_rows
 
     @property
     def prompt_ids(self) -> list[int]:
