@@ -121,9 +121,10 @@ class Stage:
         return self._compute(self._doing, jobs.replay, list(passes), set(assigned))
 
     def replay_uncut(self, passes: Sequence[ForwardPass]) -> list[np.ndarray]:
-        """Without cuts, a pass of any length takes little memory."""
+        """Without cuts, a pass of any length takes little memory, in a worker of its own."""
         uncut = copy(self)
         uncut.probe = replace(self.probe, cuts=())
+        self.lab.stop()
         outputs = uncut._compute("Reading the prompt at once", jobs.replay, list(passes), set())
         self.lab.stop()
         return outputs

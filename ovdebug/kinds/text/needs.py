@@ -25,7 +25,9 @@ FIRST, LAST = 16, 32
 # A prompt is long from so many tokens on, unless all its layers take few bytes anyway.
 _LONG = 128
 SMALL_TRACE = 64e6
-# A pass of the probe holds every layer of the tokens that it reads, twice. A longer prompt is read in pieces.
+# A pass of the probe holds every layer of the tokens that it reads: its own values and the reference's, each in the
+# plugin and outside. A prompt that would take more bytes is read in pieces.
+_PASS_COPIES = 4
 _PASS_BYTES = 1 << 30
 # More of the middle at once would take memory, and be no faster.
 MIDDLE_PIECE = 128
@@ -136,7 +138,7 @@ class Needs:
 
     @cached_property
     def _pass_bytes(self) -> int:
-        return 2 * bytes_per_token({layer.port for layer in self._layers})
+        return _PASS_COPIES * bytes_per_token({layer.port for layer in self._layers})
 
     @cached_property
     def _widest_bytes(self) -> int:
