@@ -28,8 +28,6 @@ _TABLE = "Export with --weight-format fp32, or with int8 weights, which leaves t
 _CAP = "config.json has attn_logit_softcapping, which the export's attention leaves out."
 # For describing a fault, not for finding it: a share that is nearly all, and a run of tokens that may be chance.
 _MOSTLY, _FEW_TOKENS = 0.9, 3
-_ONLY_THE_PROMPT = "Only the prompt pass is wrong."
-_ONLY_DECODING = "The prompt pass is right, and every decode step is wrong."
 _CHECKPOINT = "The reference may be another checkpoint, such as the base of a fine-tuned model."
 
 
@@ -207,7 +205,7 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
         origin=stage.origin,
         op=verdict.reading.traits.ops or None,
         rank=Rank.LAYER,
-        by_pass=_ONLY_THE_PROMPT in evidence or _ONLY_DECODING in evidence,
+        by_pass=_wrong_passes(verdict) is not None,
     )
 
 
@@ -216,7 +214,7 @@ def _describe(verdict: Verdict, with_siblings: bool) -> list[str]:
     direct = [f"Its weight against the reference's: {verdict.weight.detail}."] if verdict.weight else []
     if verdict.excess <= 1:
         return [*direct, f"On this input, its own error of {rms(reading.own):.2g} does not show that."]
-    own, gain, steps = np.array(reading.own), np.array(reading.gain), np.array(reading.steps)
+    own, gain = np.array(reading.own), np.array(reading.gain)
     what = reading.name if reading.name != reading.module else "its output"
     explains = (
         f"its weights ({reading.traits.weight}) explain {rms(reading.explained):.2g}" if reading.explained else ""
@@ -230,15 +228,28 @@ def _describe(verdict: Verdict, with_siblings: bool) -> list[str]:
             lines.append(f"The output is the reference's times {1 + factor:.4g}.")
     elif verdict.test == "channel" and reading.channels is not None:
         lines.append(f"The error is largest in output channel {int(reading.channels[0].argmax())}.")
-    if verdict.test == "channel" or (reading.explained and verdict.excess < 2):
-        return lines  # So near the rounding error, single tokens pass or fail by chance.
-    if over[steps == 0].mean() < 1 - _MOSTLY and steps.any() and over[steps > 0].all() and not reading.traits.is_rotary:
-        lines.append(_ONLY_DECODING)
-    elif over[steps == 0].any() and steps.any() and not over[steps > 0].any():
-        lines.append(_ONLY_THE_PROMPT)
-    elif steps.any() and (first := int(over.argmax())) > _FEW_TOKENS:
+    if passes := _wrong_passes(verdict):
+        lines.append(passes)
+    elif _tells_tokens_apart(verdict) and (first := int(over.argmax())) > _FEW_TOKENS:
         lines.append(f"It is right up to position {reading.positions[first] - 1}.")
     return lines
+
+
+def _tells_tokens_apart(verdict: Verdict) -> bool:
+    """Near the rounding error, single tokens pass or fail by chance."""
+    is_clear = verdict.excess >= 2 if verdict.reading.explained else verdict.excess > 1
+    return is_clear and verdict.test != "channel" and any(verdict.reading.steps)
+
+
+def _wrong_passes(verdict: Verdict) -> str | None:
+    """Say so if a module is wrong only in the prompt's pass, or only in decoding."""
+    if not _tells_tokens_apart(verdict):
+        return None
+    is_decoded = np.array(verdict.reading.steps) > 0
+    prompt, decoding = verdict.over[~is_decoded], verdict.over[is_decoded]
+    if prompt.mean() < 1 - _MOSTLY and decoding.all() and not verdict.reading.traits.is_rotary:
+        return "The prompt pass is right, and every decode step is wrong."
+    return "Only the prompt pass is wrong." if prompt.any() and not decoding.any() else None
 
 
 def _ask_of_tail(stage: Stage) -> Iterator[Finding]:
