@@ -97,8 +97,6 @@ class Finding:
     call: int | None = None
     fix: dict[str, Any] | None = field(default=None, hash=False)
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
-    # Whether the fault depends on how the tokens are split into passes.
-    by_pass: bool = field(default=False, repr=False)
     confirmed: bool = field(init=False)
 
     def __post_init__(self) -> None:

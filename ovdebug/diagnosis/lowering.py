@@ -115,7 +115,7 @@ def open_inquiry(
         rung.unchecked.append("The reference has no adapters, so it was compared with the model without them.")
     if not plainest.tapped:
         inquiry.notes += _untapped(run)
-    if example.passes[0].count < len(example.prompt_ids):
+    if example.in_pieces:
         inquiry.notes.append("To bound memory, the layers were measured with the prompt read in pieces.")
     for ask in (capacity.ask, detokenizer.ask, generation.ask, inputs.ask, repetition.ask):
         inquiry.findings += ask(inquiry)

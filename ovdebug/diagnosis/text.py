@@ -1,6 +1,6 @@
 """The whole ladder for one text pipeline: its calls against the plainest pipeline, and that against the reference."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -10,8 +10,10 @@ from ovdebug.diagnosis.calls.rung import CallsRung
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank
 from ovdebug.diagnosis.inquiry import TextInquiry
 from ovdebug.diagnosis.ladder import Ladder
+from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.lowering import lower_request, open_inquiry, question_key, text_examples
 from ovdebug.diagnosis.questions import capacity
+from ovdebug.diagnosis.questions.cache import depends_on_split
 from ovdebug.diagnosis.subjects import TextSubject
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
@@ -136,7 +138,7 @@ class TextDiagnoser:
             call = subject.number(question.request.call) if subject.is_case else None
             result = replace(result, findings=tuple(replace(one, call=call) for one in result.findings), call=call)
             is_decisive = _is_decisive(result)
-            self.results.append(result := _joined(result, question.wrong))
+            self.results.append(result := _joined(result, question.wrong, inquiry.stages if inquiry else ()))
             self.shown.setdefault((result.call, result.prompt), question.request)
             if subject.is_case and last is None and is_decisive:
                 last = question.first
@@ -180,19 +182,22 @@ def _is_the_plainest_that_errs(lower: Diagnosis, top: Diagnosis) -> bool:
     return is_broken and top.actual.tokens[: step + 1] == lower.expected.tokens[: step + 1]
 
 
-def _depends_on_shapes(finding: Finding) -> bool:
+def _depends_on_shapes(lower: Diagnosis, stages: Sequence[Stage]) -> bool:
     """Such a fault makes two calls differ that only split their tokens otherwise, as a prefix cache does."""
-    return bool(finding.op and finding.confirmed) or finding.by_pass
+    if any(one.op and one.confirmed for one in lower.findings):
+        return True
+    blamed = {one.origin for one in lower.findings if one.cause == "layer"}
+    return any(depends_on_split(stage) for stage in stages if stage.errs_at_once or stage.origin in blamed)
 
 
-def _joined(lower: Diagnosis, top: Diagnosis | None) -> Diagnosis:
+def _joined(lower: Diagnosis, top: Diagnosis | None, stages: Sequence[Stage]) -> Diagnosis:
     """Add the top rung's finding. Where it comes first, its two replies are the ones to show."""
     if top is None:
         return lower
     if _is_the_plainest_that_errs(lower, top):
         note = "Your calls gave the reference's token. The findings are of the plainest pipeline, with no prefix cache."
         return replace(lower, notes=(*lower.notes, note))
-    if any(map(_depends_on_shapes, lower.findings)) and top.findings[0].cause != "crash":
+    if top.findings[0].cause != "crash" and _depends_on_shapes(lower, stages):
         note = (
             f"Your calls differ from the plainest pipeline too, which the fault may explain: {top.findings[0].summary}."
         )

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 import openvino.opset13 as ops
+import openvino_genai as genai
 import pytest
 
 import ovdebug as od
@@ -45,12 +46,12 @@ def at_positions(first, last, factor):
     return edit
 
 
-def in_long_passes():
-    """Add an op to the MLP that scales its activations in a pass of more tokens than a piece has."""
+def in_long_passes(most=needs.MIDDLE_PIECE, long=1.2, short=1):
+    """Add an op to the MLP that scales its activations by whether a pass has over `most` tokens."""
 
     def build(output):
         rows = ops.reduce_prod(ops.gather(ops.shape_of(output), np.int64([0, 1]), np.int64(0)), np.int64(0))
-        factor = ops.select(ops.greater(rows, np.int64(needs.MIDDLE_PIECE)), np.float32(1.2), np.float32(1))
+        factor = ops.select(ops.greater(rows, np.int64(most)), np.float32(long), np.float32(short))
         return ops.multiply(output, factor)
 
     return plants.behind_output(f"{MLP}.act_fn", build)
@@ -92,7 +93,33 @@ def test_the_prefix_cache_is_not_blamed_for_making_a_pass_shorter(tmp_path, monk
     assert any("prefix cache" in line for line in result.unchecked)
 
 
-def test_a_fault_that_only_the_pieces_bring_out_is_said_to_need_them(tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "piece", "steps"), [((32, 1, 1.5), 21, 4), ((30, 1.5, 1), 999, 1)], ids=["in pieces", "one step"]
+)
+def test_the_prefix_cache_is_not_blamed_where_no_step_is_right(fault, piece, steps, tmp_path, monkeypatch):
+    monkeypatch.setattr(needs.Needs, "piece", piece)
+    broken = plants.edit_graph(models.tiny(), tmp_path / "m", in_long_passes(*fault))
+    result = od.diagnose(broken, architectures.PROMPT, models.tiny(), max_new_tokens=steps, **F32)
+    assert said(result) == [("layer", f"{MLP}.act_fn", True)]
+    assert any("prefix cache" in line for line in result.unchecked)
+
+
+def test_a_fault_of_some_positions_does_not_hide_broken_beams(tmp_path):
+    def edit(model):
+        plants.beams_keep_their_own_cache(model)
+        at_positions(2, 5, 1.3)(model)
+
+    broken = plants.edit_graph(models.tiny(), tmp_path / "m", edit)
+    with od.capture(tmp_path / "case"):
+        pipe = genai.LLMPipeline(str(broken), "CPU", ATTENTION_BACKEND="SDPA", **F32)
+        pipe.generate(models.PROMPT, max_new_tokens=12, num_beams=4)
+    assert {*said(od.diagnose(tmp_path / "case", reference=models.tiny()))} == {
+        ("pipeline", None, True),
+        ("layer", MLP, True),
+    }
+
+
+def test_a_fault_that_only_the_pieces_bring_out_is_said_to_come_with_them(tmp_path):
     def edit(model):
         positions = model.input("position_ids")
         first, last = (reduce(positions, [0, 1]) for reduce in (ops.reduce_min, ops.reduce_max))
@@ -102,7 +129,10 @@ def test_a_fault_that_only_the_pieces_bring_out_is_said_to_need_them(tmp_path):
 
     result = diagnose(plants.edit_graph(models.tiny(), tmp_path / "m", edit))
     assert said(result) == [("layer", MLP, True)]
-    assert ("needs those pieces" in str(result), "paged attention" in str(result)) == (True, False)
+    assert ("further off with the prompt in those pieces" in str(result), "paged attention" in str(result)) == (
+        True,
+        False,
+    )
 
 
 def test_wrong_keys_are_not_charged_to_attention_and_are_reproduced(tmp_path):

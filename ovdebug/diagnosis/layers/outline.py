@@ -16,7 +16,8 @@ from ovdebug.runners.probe import Expected, ForwardPass, key
 _ADJOINING = 32
 # Single tokens have ten times the usual error in a healthy model. The median of a run has not.
 _RUN = 9
-# In SmolLM2 with int8 and int4 weights, the worst run has under twice the usual error.
+# In SmolLM2 with int8 and int4 weights, the worst run has under twice the usual error. In bf16, so has the worst token
+# of a deep model's first block.
 _FAR_MORE = 3
 
 

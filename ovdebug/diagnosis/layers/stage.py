@@ -62,7 +62,7 @@ class Stage:
     unpaired: set[str] = field(default_factory=set)
     # Whether the model is wrong when it reads the prompt at once, as the probe does not.
     errs_at_once: bool = False
-    # Whether it is wrong only because the probe reads the prompt in pieces.
+    # Whether it is further off because the probe reads the prompt in pieces.
     errs_in_pieces: bool = False
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from ovdebug.kinds.text.example import TextExample
 from ovdebug.runners.devices import is_npu
 from ovdebug.runners.probe import ForwardPass
 
+# So many tokens stand for the short pass that a prefix cache leaves of a prompt.
+_FEW = 8
+
 
 def ask_beside(stage: Stage, layers: list[Finding]) -> list[Finding]:
     """Add to the findings on layers. A module that is wrong only where it reads the cache is this same fault."""
@@ -25,13 +29,25 @@ def ask_beside(stage: Stage, layers: list[Finding]) -> list[Finding]:
     return [*(one for one in layers if one is not same), state]
 
 
+def depends_on_split(stage: Stage) -> bool:
+    """Whether the prompt gives other logits when its end is read apart: a few tokens, and then the last alone."""
+    assert isinstance(stage.example, TextExample)
+    if stage.errs_at_once or stage.errs_in_pieces:
+        return True
+    ids = stage.example.prompt_ids
+    edges = sorted({0, len(ids) - min(_FEW, len(ids) // 2), len(ids) - 1, len(ids)})
+    parts = [ForwardPass(0, language_inputs(ids[first:stop], first)) for first, stop in pairwise(edges)]
+    whole = stage.replay_uncut([ForwardPass(0, language_inputs(ids, 0))])
+    return not Gap.of_logits(stage.replay_uncut(parts), whole).worst <= stage.agreement
+
+
 def _ask(stage: Stage) -> Iterator[Finding]:
     example = stage.example
     if not isinstance(example, TextExample) or not stage.gap.finite or is_npu(stage.probe.device):
         return
     step = int(stage.gap.distances[1:].argmax()) + 1 if len(example.tokens) > 1 else 0
     ids = [*example.prompt_ids, *example.tokens[:step]]
-    in_pieces = example.passes[0].count < len(example.prompt_ids)
+    in_pieces = example.in_pieces
     if not (step or example.stopped):
         stage.unchecked.append("Cached decoding was not compared with a recompute: the reply is too short.")
     if not (step or in_pieces):
@@ -42,7 +58,6 @@ def _ask(stage: Stage) -> Iterator[Finding]:
         return
     with_cache, without = (Gap.of_logits(logits, [example.logits[step]]) for logits in (cached, whole))
     if in_pieces and (finding := _ask_of_one_pass(stage, example)):
-        stage.errs_at_once = True
         yield finding
         return
     if replay == stage.replay_uncut and without.worst >= with_cache.worst:
@@ -81,7 +96,7 @@ def _ask(stage: Stage) -> Iterator[Finding]:
 
 
 def _ask_of_one_pass(stage: Stage, example: TextExample) -> Finding | None:
-    """The layers were measured on pieces of the prompt. Is the model wrong only when it reads the whole?"""
+    """The layers were measured on pieces of the prompt. Tell the stage which way of reading it is the worse."""
     measured, expected = stage.survey.outputs[:1], example.logits[:1]
     at_once = stage.replay_uncut([ForwardPass(0, example.inputs_at(0))])
     if Gap.of_logits(at_once, measured).worst <= stage.agreement:
@@ -89,23 +104,22 @@ def _ask_of_one_pass(stage: Stage, example: TextExample) -> Finding | None:
     whole, split = (Gap.of_logits(logits, expected) for logits in (at_once, measured))
     if stage.suspects and whole.worst < split.worst:
         stage.errs_in_pieces = True
-        stage.notes.append(f"The fault needs those pieces. With them, at step 0: {split}. Read at once: {whole}.")
+        stage.notes.append(f"Step 0 is further off with the prompt in those pieces: {split}. Read at once: {whole}.")
         return None
     pieces = [one for one in example.passes if not one.step]
     # The control: without cuts, the pieces must give what they gave with them.
     if Gap.of_logits(stage.replay_uncut(pieces), measured).worst > stage.agreement:
         return None
-    longest = max(one.count for one in pieces)
+    stage.errs_at_once, longest = True, max(one.count for one in pieces)
     return Finding(
         "unknown",
         "the model gives other logits when it reads the prompt at once than in pieces",
         (
             f"On {stage.probe.device}, at step 0. At once: {whole}. In pieces of up to {longest} tokens: {split}.",
-            "The layers were measured on those pieces, so the module was not found.",
+            "The layers were measured on those pieces, so they do not show which module errs in one pass.",
         ),
         "Find the shortest prompt that shows it with --sweep. To see every module of the whole prompt, record the "
         "model with `ovdebug run --record`, and the reference too, and compare the two.",
         origin=stage.origin,
         rank=Rank.LAYER,
-        by_pass=True,
     )

@@ -205,7 +205,6 @@ def _finding(stage: Stage, group: list[Verdict], alone: Gap, mended: Gap, contro
         origin=stage.origin,
         op=verdict.reading.traits.ops or None,
         rank=Rank.LAYER,
-        by_pass=_wrong_passes(verdict) is not None,
     )
 
 

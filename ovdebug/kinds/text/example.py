@@ -92,6 +92,10 @@ class TextExample:
             passes.append(ForwardPass(step, self.inputs_at(step), 1, 0, 1, len(ids) + step - 1))
         return passes
 
+    @property
+    def in_pieces(self) -> bool:
+        return self.passes[0].count < len(self.prompt_ids)
+
     def inputs_at(self, step: int) -> dict[str, np.ndarray]:
         if not step:
             return language_inputs(self.prompt_ids, 0)
