@@ -136,4 +136,4 @@ def test_a_call_that_gives_the_references_token_is_not_blamed_for_the_plainest_p
         )
 
     lower, top = diagnosis("state", Rank.STATE, 8, 7), diagnosis("pipeline", Rank.CALLS, yours, 8)
-    assert [one.cause for one in _joined(lower, top).findings] == causes
+    assert [one.cause for one in _joined(lower, top, ()).findings] == causes
