@@ -28,6 +28,7 @@ def test_a_fault_is_given_to_the_right_one_of_two_norms_that_share_an_op():
     assert result.paired == 1
 
 
+@pytest.mark.slow
 def test_compressed_experts_in_16_bits_get_no_blame():
     result = diagnose("qwen3_moe", "int8", **precision(16))
     assert {cause for cause, _, _ in verdicts(result)} <= {"weight-compression"}
@@ -73,6 +74,7 @@ def test_a_tie_in_a_router_is_shown_with_its_margin_and_blames_nobody(tmp_path):
     assert 0 < float(note.split("leads it by ")[1].split()[0]) < 1e-5
 
 
+@pytest.mark.slow
 def test_granites_default_pipeline_is_healthy():
     result = diagnose("granitemoehybrid", **precision(16))
     assert (verdicts(result), result.backend) == ([], "PA")
@@ -93,6 +95,7 @@ def test_without_prefix_caching_granite_loses_its_mamba_state():
         assert finding.fix == {"properties": {"scheduler_config": {"enable_prefix_caching": True}}}
 
 
+@pytest.mark.slow
 def test_the_export_of_qwen3_5_ignores_position_ids():
     """A fault of optimum-intel 2.4, with nothing planted. Its IR also has a `model.` too many in every name."""
     result = diagnose("qwen3_5_text", **precision(16))

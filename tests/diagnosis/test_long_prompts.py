@@ -156,7 +156,7 @@ def test_a_first_block_is_not_opened_for_rounding_more_than_those_that_pass_its_
     assert re.match(r"On CPU in bf16, for the prompt's .* in model\.layers\.0, ", outlined)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma3_text", marks=pytest.mark.slow)])
 def test_an_export_as_the_reference_runs_its_head_for_the_last_tokens_only(family, tmp_path, monkeypatch):
     export, source = models.tiny(family), models.tiny(family, "source")
     broken = plants.edit_graph(

@@ -54,7 +54,10 @@ def test_resnet50_is_healthy_against_its_source_at_the_default_precision():
 
 @pytest.mark.parametrize(
     ("module", "reference"),
-    [("resnet.encoder.stages.2.layers.3.layer.1", "source"), ("resnet.encoder.stages.1.layers.0.shortcut", "IR")],
+    [
+        pytest.param("resnet.encoder.stages.2.layers.3.layer.1", "source", marks=pytest.mark.slow),
+        ("resnet.encoder.stages.1.layers.0.shortcut", "IR"),
+    ],
 )
 def test_a_damaged_convolution_of_resnet50_is_named(module, reference, tmp_path):
     export = od.export(models.RESNET)

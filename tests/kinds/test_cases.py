@@ -97,7 +97,6 @@ def test_fine_detail_hides_no_fault_of_the_pixels_and_a_stop_token_is_the_users_
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_setting_that_is_wrong_in_two_files_is_not_called_harmless_in_either(tmp_path):
     subject = staged_faults.subject("llava", tmp_path)
     model = staged_models.with_picture_settings(subject.export, tmp_path / "model", size={"shortest_edge": 40})
@@ -108,6 +107,7 @@ def test_a_setting_that_is_wrong_in_two_files_is_not_called_harmless_in_either(t
     assert f"GenAI follows {finding.file}" in note
 
 
+@pytest.mark.slow
 def test_compressed_weights_are_not_taken_for_a_fault(tmp_path):
     subject = staged_faults.subject("llava", tmp_path)
     result = subject.diagnose(staged_models.as_int8(subject.export, tmp_path / "int8"), **models.precision(16))
