@@ -49,6 +49,7 @@ def each_side(export, source, prompt):
 def diagnosing(scratch):
     for weights in ("fp32", "int4"):
         export, label = hub.export(models.SMOLLM, weights), f"SmolLM2-135M {weights}"
+        each_side(export, models.SMOLLM, PROMPT)  # Or the baseline alone would read the libraries from disk.
         once = sum(side.seconds for side in each_side(export, models.SMOLLM, PROMPT))
         keeping = {"OVDEBUG_KEEP": "10", "OVDEBUG_CACHE": str(scratch / weights)}
         first, again = (diagnose(label, export, models.SMOLLM, PROMPT, **keeping) for _ in range(2))
