@@ -227,9 +227,11 @@ def _describe(verdict: Verdict, with_siblings: bool) -> list[str]:
             lines.append(f"The output is the reference's times {1 + factor:.4g}.")
     elif verdict.test == "channel" and reading.channels is not None:
         lines.append(f"The error is largest in output channel {int(reading.channels[0].argmax())}.")
+    if not _tells_tokens_apart(verdict):
+        return lines
     if passes := _wrong_passes(verdict):
         lines.append(passes)
-    elif _tells_tokens_apart(verdict) and (first := int(over.argmax())) > _FEW_TOKENS:
+    elif (first := int(over.argmax())) > _FEW_TOKENS:
         lines.append(f"It is right up to position {reading.positions[first] - 1}.")
     return lines
 
@@ -242,8 +244,6 @@ def _tells_tokens_apart(verdict: Verdict) -> bool:
 
 def _wrong_passes(verdict: Verdict) -> str | None:
     """Say so if a module is wrong only in the prompt's pass, or only in decoding."""
-    if not _tells_tokens_apart(verdict):
-        return None
     is_decoded = np.array(verdict.reading.steps) > 0
     prompt, decoding = verdict.over[~is_decoded], verdict.over[is_decoded]
     if prompt.mean() < 1 - _MOSTLY and decoding.all() and not verdict.reading.traits.is_rotary:
