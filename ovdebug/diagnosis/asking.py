@@ -103,7 +103,7 @@ class Asking:
     def put_to(self, lab: Lab, release: Release | None, for_a_bundle: bool = False) -> "Job":
         """Run the diagnosis. This process loads OpenVINO only now, while a worker that was started does the same."""
         from ovdebug.diagnosis.job import Job
-        from ovdebug.diagnosis.reporting import Reporter
+        from ovdebug.diagnosis.outputs.bug_report import Reporter
 
         lab.warnings = []
         reporter = None if self.reproducer is None else Reporter(lab, Path(self.reproducer), self.private)

@@ -7,12 +7,12 @@ import numpy as np
 
 from ovdebug.checks.precision import CACHE
 from ovdebug.diagnosis.findings import Diagnosis, LayerDetail, Reply, StepDetail
-from ovdebug.diagnosis.inquiry import TextInquiry
-from ovdebug.diagnosis.layers.stage import Stage
-from ovdebug.diagnosis.layers.suspects import Verdict
-from ovdebug.diagnosis.questions.overflow import f32_peaks
+from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.layers.probed import ProbedLayers
+from ovdebug.diagnosis.model.layers.suspects import Verdict
+from ovdebug.diagnosis.model.overflow import f32_peaks
 from ovdebug.kinds.gap import Gap
-from ovdebug.kinds.text.plainest import Plainest
+from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.text import first_difference
 from ovdebug.tokens.logits import candidates
@@ -34,17 +34,17 @@ def reply(vocabulary: Vocabulary, request: Request, ids: list[int], answer: Answ
     return Reply(tuple(ids), tuple(tokens), tuple(map(vocabulary.show, tokens)), answer.text, ended)
 
 
-def wrong_reply(plainest: Plainest, request: Request, steps: int, result: Diagnosis) -> Diagnosis:
-    """Add the user's reply, beside the plainest pipeline's."""
+def wrong_reply(baseline: Baseline, request: Request, steps: int, result: Diagnosis) -> Diagnosis:
+    """Add the user's reply, beside the baseline's."""
     assert request.answer is not None
     limit = min(request.settings["max_new_tokens"], max(len(request.answer.tokens or ()), steps))
-    limited, ids = replace(request, settings=request.settings | {"max_new_tokens": limit}), plainest.ids(request)
-    actual = reply(plainest.vocabulary, request, ids, request.answer)
-    expected = reply(plainest.vocabulary, limited, ids, plainest.answer(limited))
+    limited, ids = replace(request, settings=request.settings | {"max_new_tokens": limit}), baseline.ids(request)
+    actual = reply(baseline.vocabulary, request, ids, request.answer)
+    expected = reply(baseline.vocabulary, limited, ids, baseline.answer(limited))
     step = first_difference(actual.tokens, expected.tokens)
     if step is None:
         return result
-    note = "The reference's reply above is the plainest pipeline's."
+    note = "The reference's reply above is the baseline's."
     return replace(result, actual=actual, expected=expected, first_divergent_step=step, notes=(note,))
 
 
@@ -55,10 +55,10 @@ def without_cache_precision(result: Diagnosis, given: Mapping[str, object]) -> D
     return replace(result, properties={key: value for key, value in result.properties.items() if key != CACHE})
 
 
-def reference_reply(inquiry: TextInquiry) -> Reply:
-    example, vocabulary = inquiry.example, inquiry.plainest.vocabulary
+def reference_reply(check: TextCheck) -> Reply:
+    example, vocabulary = check.example, check.baseline.vocabulary
     ended = f"the stop token {vocabulary.label(example.tokens[-1])}" if example.stopped else "the token limit"
-    text = inquiry.plainest.tokenizer.decode(example.tokens) if example.text is None else example.text
+    text = check.baseline.tokenizer.decode(example.tokens) if example.text is None else example.text
     return Reply(
         tuple(example.prompt_ids), tuple(example.tokens), tuple(map(vocabulary.show, example.tokens)), text, ended
     )
@@ -74,14 +74,14 @@ def step_details(
     )
 
 
-def layer_details(stage: Stage) -> tuple[LayerDetail, ...]:
+def layer_details(probed: ProbedLayers) -> tuple[LayerDetail, ...]:
     """Return each value once, under its innermost name, and under a further name where that is a suspect."""
-    peaks, count = f32_peaks(stage), stage.example.passes[-1].step + 1
-    shown = [verdict for verdict in stage.verdicts if verdict.suspect or verdict.reading.name == verdict.reading.key]
-    return tuple(_layer_detail(stage, one, count, peaks.get(one.reading.key, float("nan"))) for one in shown)
+    peaks, count = f32_peaks(probed), probed.example.passes[-1].step + 1
+    shown = [verdict for verdict in probed.verdicts if verdict.suspect or verdict.reading.name == verdict.reading.key]
+    return tuple(_layer_detail(probed, one, count, peaks.get(one.reading.key, float("nan"))) for one in shown)
 
 
-def _layer_detail(stage: Stage, verdict: Verdict, count: int, peak: float) -> LayerDetail:
+def _layer_detail(probed: ProbedLayers, verdict: Verdict, count: int, peak: float) -> LayerDetail:
     reading = verdict.reading
     assert reading.worst is not None
     at, actual, expected = reading.worst
@@ -95,7 +95,7 @@ def _layer_detail(stage: Stage, verdict: Verdict, count: int, peak: float) -> La
         name=reading.name,
         module=reading.module,
         own=by_step(reading.own),
-        accumulated=by_step(stage.survey.accumulated[reading.key]),
+        accumulated=by_step(probed.survey.accumulated[reading.key]),
         limit=float(verdict.limits.max()),
         peak=peak,
         step=reading.steps[at],

@@ -111,7 +111,7 @@ def diagnose(
         job = asking.put_to(lab, choose_release(release, python, not inputs, lab.progress), bundle is not None)
         result = job.result(partial)
         if fix is not None:
-            from ovdebug.diagnosis.mending import mend
+            from ovdebug.diagnosis.outputs.fix import mend
 
             result = mend(lab, job, result, Path(fix))
         if bundle is None:

@@ -46,7 +46,7 @@ class Rank(IntEnum):
     INPUT = auto()
     GENERATION = auto()
     DETOKENIZER = auto()
-    # A gap between the user's calls and the plainest pipeline, which have the same weights and precision.
+    # A gap between the user's calls and the baseline, which have the same weights and precision.
     CALLS = auto()
     PRECISION = auto()
     STATE = auto()

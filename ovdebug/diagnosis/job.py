@@ -6,14 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from ovdebug.cases.folder import read_case
-from ovdebug.diagnosis import pairing
 from ovdebug.diagnosis.bundles.sending import Sent
 from ovdebug.diagnosis.calls.padding import ask_of_batching
+from ovdebug.diagnosis.code import tokenizer_release
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Trial
-from ovdebug.diagnosis.ladder import Ladder
 from ovdebug.diagnosis.merging import concluded, merged
+from ovdebug.diagnosis.model.examining import Ladder
+from ovdebug.diagnosis.outputs.bug_report import Reporter
 from ovdebug.diagnosis.plain import diagnose_plain, plain_inputs
-from ovdebug.diagnosis.reporting import Reporter
 from ovdebug.diagnosis.stages.diagnoser import StagedDiagnoser
 from ovdebug.diagnosis.stages.subjects import StagedSubject
 from ovdebug.diagnosis.subjects import TextSubject, as_prompts, case_subjects, describe_properties, prompt_workload
@@ -29,7 +29,7 @@ from ovdebug.experiments.references import expect_reference
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph
 from ovdebug.kinds.staged.data import Given
-from ovdebug.kinds.text.plainest import open_plainest
+from ovdebug.kinds.text.baseline import open_baseline
 from ovdebug.kinds.text.requests import requests
 from ovdebug.models.exports import Export, find_export
 from ovdebug.models.gguf import is_gguf
@@ -153,17 +153,17 @@ class Job:
             raise OvdebugError("A batch needs two prompts or more, and LLMPipeline takes none of conversations.")
         if (diagnoser := self._diagnoser(setup, self._blank.model, None)) is None:
             return
-        plainest = diagnoser.plainest
-        lone = [requests(setup, prompt_workload(setup, [one], settings), plainest.own, [])[0] for one in prompts]
+        baseline = diagnoser.baseline
+        lone = [requests(setup, prompt_workload(setup, [one], settings), baseline.own, [])[0] for one in prompts]
         if sweep:
-            text, self._trials = stretch(plainest, diagnoser.reference, lone[0], sorted({*sweep}))
+            text, self._trials = stretch(baseline, diagnoser.reference, lone[0], sorted({*sweep}))
             prompts, lone = [text], [replace(lone[0], prompt=text)]
         refusals = [diagnoser.refusal(request) for request in lone]
         if fitting := [prompt for prompt, refusal in zip(prompts, refusals, strict=True) if refusal is None]:
             workload = prompt_workload(setup, [fitting] if batch else fitting, settings)
             self._diagnose(diagnoser, TextSubject(setup, workload), workload)
         self._results += filter(None, refusals)
-        if not (batch or any(refusals)) and (finding := ask_of_batching(plainest, lone)):
+        if not (batch or any(refusals)) and (finding := ask_of_batching(baseline, lone)):
             self._results.append(replace(self._blank, findings=(finding,)))
 
     def of_stages(self, subject: StagedSubject) -> int:
@@ -267,20 +267,20 @@ class Job:
         )
         expect_reference(self._lab, self._reference, Path(setup.model))
         try:
-            plainest = open_plainest(self._lab, setup, name, self._portable)
+            baseline = open_baseline(self._lab, setup, name, self._portable)
         except WorkerDied as death:
-            if (finding := pairing.ask(self._lab, setup, death)) is None:
+            if (finding := tokenizer_release.ask(self._lab, setup, death)) is None:
                 raise
             self._results.append(replace(self._blank, findings=(finding,)))
             self._unchecked.append("Nothing else was checked, since the tokenizer does not load.")
             return None
-        reference = self._reference or plainest.export
-        diagnoser = TextDiagnoser(plainest, reference, self._steps, self._ladder, self._results, self._unchecked)
+        reference = self._reference or baseline.export
+        diagnoser = TextDiagnoser(baseline, reference, self._steps, self._ladder, self._results, self._unchecked)
         self._blank = diagnoser.blank()
         return diagnoser
 
     def _diagnose(self, diagnoser: TextDiagnoser, subject: TextSubject, calls: Path | Workload) -> None:
-        self._sent[None] = sent = Sent(subject.setup, diagnoser.plainest.pipeline.model, calls)
+        self._sent[None] = sent = Sent(subject.setup, diagnoser.baseline.pipeline.model, calls)
         self._subjects.append((sent.model, subject))
         diagnoser.diagnose(subject)
         self._sent |= {key: replace(sent, request=request) for key, request in diagnoser.shown.items()}

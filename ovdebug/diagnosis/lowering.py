@@ -6,13 +6,14 @@ from types import SimpleNamespace
 from typing import Any
 
 from ovdebug.diagnosis.calls.rung import CallsRung
-from ovdebug.diagnosis.inquiry import TextInquiry
-from ovdebug.diagnosis.questions import capacity, detokenizer, generation, inputs, repetition
+from ovdebug.diagnosis.code import capacity, detokenizer, generation, inputs
+from ovdebug.diagnosis.model import repetition
+from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.documents import digest
 from ovdebug.graph.language import vocabulary_size
+from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
 from ovdebug.kinds.text.example import TextExample, record_replies, rendered_by_genai_alone
-from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
 from ovdebug.kinds.text.requests import GREEDY, SPECULATION, Answer, Request
 from ovdebug.models.references import Reference
 from ovdebug.runners.devices import is_npu, npu_limits
@@ -28,7 +29,7 @@ _STOPPING = ("ignore_eos", "stop_strings", "stop_token_ids", "eos_token_id", "ma
 
 def lower_request(rung: CallsRung, index: int, steps: int) -> Request:
     """Return a request without what a reference has no part in."""
-    own, settings = rung.plainest.own, dict(rung.asked[index].settings)
+    own, settings = rung.baseline.own, dict(rung.asked[index].settings)
     if rung.subject.is_case:
         # What a script has chosen is meant. What it took from the model's files may be a fault.
         given = rung.subject.workload.calls[rung.asked[index].place].arguments
@@ -46,7 +47,7 @@ def question_key(request: Request) -> str:
 
 
 def text_examples(
-    plainest: Plainest, reference: Reference, asked: Sequence[Request], is_later: bool
+    baseline: Baseline, reference: Reference, asked: Sequence[Request], is_later: bool
 ) -> list[TextExample]:
     """Return the reference's reply to each request. `is_later` says that it has answered others before."""
     if not asked:
@@ -56,70 +57,66 @@ def text_examples(
             raise OvdebugError(
                 f"{reference.folder} is the answer to one prompt. Give that prompt and no other, or its --call."
             )
-        traces = [_for_prompt(reference, plainest, asked[0])]
+        traces = [_for_prompt(reference, baseline, asked[0])]
     else:
-        traces = record_replies(plainest, reference, asked, EVERY_LAYER)
-    setup, needs, examples = plainest.pipeline, plainest.needs, []
+        traces = record_replies(baseline, reference, asked, EVERY_LAYER)
+    setup, needs, examples = baseline.pipeline, baseline.needs, []
     for request, trace in zip(asked, traces, strict=True):
         steps = request.settings["max_new_tokens"]
         if is_npu(setup.device):
             steps = min(steps, max(npu_limits(setup.properties)[1] - len(trace.prompt_ids), 1))
         example = TextExample.read(trace, steps, needs)
         if not isinstance(reference, Trace):
-            example = replace(example, origin=reference, window=plainest.window(request))
+            example = replace(example, origin=reference, window=baseline.window(request))
         examples.append(example)
-        if (ours := vocabulary_size(plainest.graph)) not in (None, theirs := example.logits[0].shape[-1]):
+        if (ours := vocabulary_size(baseline.graph)) not in (None, theirs := example.logits[0].shape[-1]):
             raise OvdebugError(
-                f"The reference has a vocabulary of {theirs:,} tokens, and {plainest.export.name} one of {ours:,}. "
+                f"The reference has a vocabulary of {theirs:,} tokens, and {baseline.export.name} one of {ours:,}. "
                 "Give the model's own source as the reference."
             )
     return examples
 
 
-def open_inquiry(
-    rung: CallsRung, index: int, request: Request, example: TextExample, reference: Reference
-) -> TextInquiry:
-    """Measure the plainest pipeline, and ask the questions that need no layers."""
-    plainest, subject = rung.plainest, rung.subject
+def open_check(rung: CallsRung, index: int, request: Request, example: TextExample, reference: Reference) -> TextCheck:
+    """Measure the baseline, and ask the questions that need no layers."""
+    baseline, subject = rung.baseline, rung.subject
     given = {*subject.workload.calls[request.place].arguments}
     meant = _meant(request, example, given)
     request = replace(request, settings=request.settings | meant)
-    outputs, run = example.measure(plainest.lab, plainest.follower, FOLLOWING)
-    fed = plainest.ids(request)
-    if plainest.tapped and isinstance(request.prompt, str):
-        fed = plainest.generate(request, **GREEDY, max_new_tokens=1).prompt_ids or fed
-    inquiry = TextInquiry(
-        lab=plainest.lab,
-        subject=plainest.follower,
+    outputs, run = example.measure(baseline.lab, baseline.follower, FOLLOWING)
+    fed = baseline.ids(request)
+    if baseline.tapped and isinstance(request.prompt, str):
+        fed = baseline.generate(request, **GREEDY, max_new_tokens=1).prompt_ids or fed
+    check = TextCheck(
+        lab=baseline.lab,
+        subject=baseline.follower,
         example=example,
         reference=reference,
         outputs=outputs,
         run=run,
-        plainest=plainest,
+        baseline=baseline,
         request=request,
-        answer=_own_answer(rung, index, request) or plainest.answer(request),
+        answer=_own_answer(rung, index, request) or baseline.answer(request),
         fed_ids=fed,
         # A script's reply is as long as the script wants it. A lone prompt's limit is ovdebug's.
         given=frozenset(given | {"max_length"} if subject.is_case else given - {"max_new_tokens"}),
     )
     if (choosing := rung.asked[index].choosing) and not {*choosing} <= {*request.choosing}:
         what = "Sampling is on" if "do_sample" in choosing else "Tokens are not chosen greedily"
-        inquiry.notes.append(
-            f"{what} ({settings_text(choosing)}), so texts differ by design. Greedy ones were compared."
-        )
+        check.notes.append(f"{what} ({settings_text(choosing)}), so texts differ by design. Greedy ones were compared.")
     if isinstance(reference, Trace):
-        _note_what_it_lacks(inquiry, reference)
-    if isinstance(request.prompt, Chat) and (why := rendered_by_genai_alone(plainest, request.prompt)):
+        _note_what_it_lacks(check, reference)
+    if isinstance(request.prompt, Chat) and (why := rendered_by_genai_alone(baseline, request.prompt)):
         rung.unchecked.append(f"The reference was given the model's ids, since {why}.")
     if rung.asked[index].adapters:
         rung.unchecked.append("The reference has no adapters, so it was compared with the model without them.")
-    if not plainest.tapped:
-        inquiry.notes += _untapped(run)
+    if not baseline.tapped:
+        check.notes += _untapped(run)
     if example.in_pieces:
-        inquiry.notes.append("To bound memory, the layers were measured with the prompt read in pieces.")
+        check.notes.append("To bound memory, the layers were measured with the prompt read in pieces.")
     for ask in (capacity.ask, detokenizer.ask, generation.ask, inputs.ask, repetition.ask):
-        inquiry.findings += ask(inquiry)
-    return inquiry
+        check.findings += ask(check)
+    return check
 
 
 def _untapped(run: Run) -> list[str]:
@@ -138,34 +135,32 @@ def _meant(request: Request, example: TextExample, given: set[str]) -> dict[str,
     return GREEDY if meant and {*meant} == {*ours} & {*NEUTRAL} else {key: NEUTRAL[key] for key in meant}
 
 
-def _note_what_it_lacks(inquiry: TextInquiry, trace: Trace) -> None:
-    example = inquiry.example
+def _note_what_it_lacks(check: TextCheck, trace: Trace) -> None:
+    example = check.example
     if not trace.complete:
-        inquiry.gaps.append("The recording of the reference did not finish.")
-    if len(example.tokens) < inquiry.steps and not example.stopped:
-        inquiry.gaps.append(
-            f"The reference has {len(example.tokens)} of the {inquiry.steps} steps that were asked for."
-        )
+        check.gaps.append("The recording of the reference did not finish.")
+    if len(example.tokens) < check.steps and not example.stopped:
+        check.gaps.append(f"The reference has {len(example.tokens)} of the {check.steps} steps that were asked for.")
     elif len(example.tokens) <= trace.steps[-1]:
-        inquiry.unchecked.append(f"The reference's steps from {len(example.tokens)} on were not compared.")
+        check.unchecked.append(f"The reference's steps from {len(example.tokens)} on were not compared.")
     if trace.runs > 1 and not trace.chosen:
-        inquiry.gaps.append(f"The reference holds {trace.runs} runs, and only the first was compared.")
+        check.gaps.append(f"The reference holds {trace.runs} runs, and only the first was compared.")
 
 
 def _own_answer(rung: CallsRung, index: int, request: Request) -> Answer | None:
-    """Return the user's own reply, where it is known to be the plainest pipeline's answer to this very request."""
+    """Return the user's own reply, where it is known to be the baseline's answer to this very request."""
     own, limit = rung.judged[index], request.settings["max_new_tokens"]
     same = question_key(replace(own, settings=own.settings | {"max_new_tokens": limit})) == question_key(request)
     if not same or index not in rung.sound or own.ended_early or own.answer is None or own.answer.tokens is None:
         return None
     if len(own.answer.tokens) <= limit:
         return own.answer if own.settings["max_new_tokens"] >= limit else None
-    return Answer(own.answer.tokens[:limit], rung.plainest.tokenizer.decode(own.answer.tokens[:limit]))
+    return Answer(own.answer.tokens[:limit], rung.baseline.tokenizer.decode(own.answer.tokens[:limit]))
 
 
-def _for_prompt(trace: Trace, plainest: Plainest, request: Request) -> Trace:
+def _for_prompt(trace: Trace, baseline: Baseline, request: Request) -> Trace:
     if isinstance(known := trace.run.prompt, str) and not isinstance(request.prompt, list):
         shorter, longer = sorted((prompt_text(request.prompt).strip(), known.strip()), key=len)
-        if shorter != longer and not (shorter in longer and is_templated(plainest.tokenizer, longer)):
+        if shorter != longer and not (shorter in longer and is_templated(baseline.tokenizer, longer)):
             raise OvdebugError(f"{trace.folder} was recorded for {known!r:.80}. Give that prompt, or none.")
     return trace

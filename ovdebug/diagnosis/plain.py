@@ -9,9 +9,9 @@ import numpy as np
 
 from ovdebug.diagnosis.details import without_cache_precision
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank
-from ovdebug.diagnosis.inquiry import Inquiry
-from ovdebug.diagnosis.ladder import Ladder
-from ovdebug.diagnosis.questions import repetition
+from ovdebug.diagnosis.model import repetition
+from ovdebug.diagnosis.model.check import ModelCheck
+from ovdebug.diagnosis.model.examining import Ladder
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import Lab
@@ -51,37 +51,37 @@ def diagnose_plain(
     trace = lab.run(_RUNNING, setup, Workload.of("infer", inputs=inputs))
     example = plain_example(lab, reference, inputs, {name: trace[0, name] for name in graph.outputs})
     outputs, run = example.measure(lab, setup, _RUNNING)
-    inquiry = Inquiry(lab=lab, subject=setup, example=example, reference=reference, outputs=outputs, run=run)
+    check = ModelCheck(lab=lab, subject=setup, example=example, reference=reference, outputs=outputs, run=run)
     with_nan = [name for name, values in inputs.items() if values.dtype.kind == "f" and np.isnan(values).any()]
-    if with_nan and not inquiry.gap.finite:
+    if with_nan and not check.gap.finite:
         evidence, advice = (f"{listing(with_nan)} holds NaN before any op has run.",), "Look at what made that input."
         finding = Finding("input", "an input is not a number", evidence, advice, origin="application", rank=Rank.INPUT)
         return replace(blank, findings=(finding,))
-    inquiry.notes += [f"The input {name} holds NaN, which does not reach the outputs." for name in with_nan]
-    inquiry.findings += repetition.ask(inquiry)
-    if inquiry.findings and (drawing := [node.name for node in graph.nodes if node.type in _RANDOM]):
+    check.notes += [f"The input {name} holds NaN, which does not reach the outputs." for name in with_nan]
+    check.findings += repetition.ask(check)
+    if check.findings and (drawing := [node.name for node in graph.nodes if node.type in _RANDOM]):
         raise OvdebugError(
             f"{listing(drawing)} draws other random numbers in each run, so no two runs can be compared. "
             "Give it a seed, or make its values an input."
         )
-    inquiry.findings += _ask_of_outputs(inquiry, example)
+    check.findings += _ask_of_outputs(check, example)
     if lone := [name for name, partner in zip(example.names, example.expected, strict=True) if partner is None]:
-        inquiry.gaps.append(f"The reference has no partner for these outputs: {listing(lone)}.")
+        check.gaps.append(f"The reference has no partner for these outputs: {listing(lone)}.")
     if not example.reference.complete:
-        inquiry.gaps.append("The recording of the reference did not finish.")
+        check.gaps.append("The recording of the reference did not finish.")
     if graph.is_stateful:
-        inquiry.unchecked.append("The model keeps state. Neither that nor a second inference was compared.")
-    result = ladder.climb(inquiry, blank)
+        check.unchecked.append("The model keeps state. Neither that nor a second inference was compared.")
+    result = ladder.climb(check, blank)
     return result if graph.is_stateful else without_cache_precision(result, setup.properties)
 
 
-def _ask_of_outputs(inquiry: Inquiry, example: PlainExample) -> Iterator[Finding]:
-    for name, ours, theirs in zip(example.names, inquiry.outputs, example.expected, strict=True):
+def _ask_of_outputs(check: ModelCheck, example: PlainExample) -> Iterator[Finding]:
+    for name, ours, theirs in zip(example.names, check.outputs, example.expected, strict=True):
         if theirs is not None and ours.shape != theirs.shape:
             evidence = (f"It is {list(ours.shape)}, and the reference's is {list(theirs.shape)}.",)
             advice = "Check that the reference is the model that this one was exported from."
             yield Finding("unknown", f"the output {name} has another shape", evidence, advice, rank=Rank.SYMPTOM)
-        elif ours.dtype.kind == "f" and ours.size and np.isinf(ours).all() and inquiry.gap.finite:
-            inquiry.gaps.append(f"The output {name} is all Inf on both sides, which compares nothing.")
-        elif ours.dtype.kind == "f" and np.isinf(ours).any() and inquiry.gap.finite:
-            inquiry.notes.append(f"The output {name} holds Inf, as the reference's does.")
+        elif ours.dtype.kind == "f" and ours.size and np.isinf(ours).all() and check.gap.finite:
+            check.gaps.append(f"The output {name} is all Inf on both sides, which compares nothing.")
+        elif ours.dtype.kind == "f" and np.isinf(ours).any() and check.gap.finite:
+            check.notes.append(f"The output {name} holds Inf, as the reference's does.")

@@ -5,11 +5,11 @@ from dataclasses import replace
 from typing import Any
 
 from ovdebug.checks.precision import AGREEMENT
+from ovdebug.diagnosis.code import capacity
 from ovdebug.diagnosis.findings import Trial
-from ovdebug.diagnosis.questions import capacity
 from ovdebug.errors import OvdebugError
+from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
 from ovdebug.kinds.text.example import TextExample, record_replies
-from ovdebug.kinds.text.plainest import FOLLOWING, Plainest
 from ovdebug.kinds.text.requests import Request
 from ovdebug.models.references import Reference
 from ovdebug.runners.prompts import encode_prompt
@@ -28,32 +28,32 @@ def _of_length(tokenizer: Any, prompt: str, length: int, chat_template: bool) ->
 
 
 def stretch(
-    plainest: Plainest, reference: Reference, request: Request, lengths: Sequence[int]
+    baseline: Baseline, reference: Reference, request: Request, lengths: Sequence[int]
 ) -> tuple[str, list[Trial]]:
     """Return the prompt to diagnose, at the first length that is off or else at the last, and a trial for each."""
     if isinstance(reference, Trace) or not isinstance(request.prompt, str):
         raise OvdebugError("A sweep stretches one plain prompt, and needs a reference that can run: not a trace.")
     settings, templated = request.settings | {"max_new_tokens": _STEPS}, request.settings["apply_chat_template"]
-    texts = list(dict.fromkeys(_of_length(plainest.tokenizer, request.prompt, n, templated) for n in lengths))
+    texts = list(dict.fromkeys(_of_length(baseline.tokenizer, request.prompt, n, templated) for n in lengths))
     asked = [replace(request, prompt=text, settings=settings) for text in texts]
-    sizes = [len(plainest.ids(one)) for one in asked]
-    count = sum(capacity.ask_before_running(plainest, size) is None for size in sizes)
+    sizes = [len(baseline.ids(one)) for one in asked]
+    count = sum(capacity.ask_before_running(baseline, size) is None for size in sizes)
     if count:
-        plainest.needs.require(sizes[count - 1], _STEPS, reference, plainest.lab.scratch)
-    traces = record_replies(plainest, reference, asked[:count], ()) if count else []
-    trials, onset = _measure(plainest, texts[:count], [TextExample.read(one, _STEPS, plainest.needs) for one in traces])
+        baseline.needs.require(sizes[count - 1], _STEPS, reference, baseline.lab.scratch)
+    traces = record_replies(baseline, reference, asked[:count], ()) if count else []
+    trials, onset = _measure(baseline, texts[:count], [TextExample.read(one, _STEPS, baseline.needs) for one in traces])
     trials += [Trial(texts[i], sizes[i], None, None, None, "capacity") for i in range(count, len(texts))]
     return texts[min(count, len(texts) - 1) if onset is None else onset], trials
 
 
 def _measure(
-    plainest: Plainest, prompts: Sequence[str], examples: Sequence[TextExample]
+    baseline: Baseline, prompts: Sequence[str], examples: Sequence[TextExample]
 ) -> tuple[list[Trial], int | None]:
     """Return a trial for each length, and the index of the first at which the error jumps."""
     trials: list[Trial] = []
     level, onset = None, None
     for index, (prompt, example) in enumerate(zip(prompts, examples, strict=True)):
-        gap = example.gap(example.measure(plainest.lab, plainest.follower, FOLLOWING)[0])
+        gap = example.gap(example.measure(baseline.lab, baseline.follower, FOLLOWING)[0])
         if not gap.finite or (level is not None and gap.distance > max(_JUMP * level, AGREEMENT)):
             verdict, onset = ("the error jumps here", index) if onset is None else ("off", onset)
         else:

@@ -1,4 +1,4 @@
-"""The whole ladder for one text pipeline: its calls against the plainest pipeline, and that against the reference."""
+"""The whole ladder for one text pipeline: its calls against the baseline, and that against the reference."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -7,18 +7,18 @@ from dataclasses import dataclass, field, replace
 from ovdebug.diagnosis import details
 from ovdebug.diagnosis.calls import captured
 from ovdebug.diagnosis.calls.rung import CallsRung
+from ovdebug.diagnosis.code import capacity
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank
-from ovdebug.diagnosis.inquiry import TextInquiry
-from ovdebug.diagnosis.ladder import Ladder
-from ovdebug.diagnosis.layers.stage import Stage
-from ovdebug.diagnosis.lowering import lower_request, open_inquiry, question_key, text_examples
-from ovdebug.diagnosis.questions import capacity
-from ovdebug.diagnosis.questions.cache import depends_on_split
+from ovdebug.diagnosis.lowering import lower_request, open_check, question_key, text_examples
+from ovdebug.diagnosis.model.cache import depends_on_split
+from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.examining import Ladder
+from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.subjects import TextSubject
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
+from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.kinds.text.example import TextExample
-from ovdebug.kinds.text.plainest import Plainest
 from ovdebug.kinds.text.requests import Request, requests
 from ovdebug.models.references import Reference, describe_reference
 from ovdebug.tokens.chat import prompt_text
@@ -46,7 +46,7 @@ class _Question:
 class TextDiagnoser:
     """`results` gets a diagnosis for each distinct prompt as soon as that is done, and `checked` the calls' numbers."""
 
-    plainest: Plainest
+    baseline: Baseline
     reference: Reference
     steps: int
     ladder: Ladder
@@ -61,8 +61,8 @@ class TextDiagnoser:
 
     def diagnose(self, subject: TextSubject) -> None:
         """Of a case, stop at the first call that is wrong."""
-        self._require_room(_longest_prompt(self.plainest, subject))
-        rung = CallsRung(subject, self.plainest, self.unchecked)
+        self._require_room(_longest_prompt(self.baseline, subject))
+        rung = CallsRung(subject, self.baseline, self.unchecked)
         if crash := rung.run():
             self.results.append(self._with(crash))
             self.unchecked.append("Nothing else was checked, since the calls do not run.")
@@ -77,21 +77,21 @@ class TextDiagnoser:
 
     def refusal(self, request: Request) -> Diagnosis | None:
         """Return a diagnosis if the prompt is too long to run."""
-        if finding := capacity.ask_before_running(self.plainest, len(self.plainest.ids(request))):
+        if finding := capacity.ask_before_running(self.baseline, len(self.baseline.ids(request))):
             notes = ("Nothing else was checked, since the prompt does not fit.",)
             return replace(self.blank(request), findings=(finding,), notes=notes)
         return None
 
     def blank(self, request: Request | None = None) -> Diagnosis:
-        setup, prompt = self.plainest.pipeline, prompt_text(request.prompt) if request else ""
-        sides = self.plainest.export.name, describe_reference(self.reference), setup.device
-        return Diagnosis(*sides, self.plainest.asked_backend, prompt, (), versions=versions())
+        setup, prompt = self.baseline.pipeline, prompt_text(request.prompt) if request else ""
+        sides = self.baseline.export.name, describe_reference(self.reference), setup.device
+        return Diagnosis(*sides, self.baseline.asked_backend, prompt, (), versions=versions())
 
     def _require_room(self, tokens: int) -> None:
         """Refuse what does not fit this machine, and say what a large job takes."""
         if tokens <= self._fitting:
             return
-        needs, lab, self._fitting = self.plainest.needs, self.plainest.lab, tokens
+        needs, lab, self._fitting = self.baseline.needs, self.baseline.lab, tokens
         said = needs.require(tokens, self.steps, self.reference, lab.scratch)
         if max(needs.memory(tokens, self.reference), needs.scratch(tokens, self.steps)) > _LARGE:
             lab.progress(said)
@@ -111,7 +111,7 @@ class TextDiagnoser:
                     yield group
                     known, group, size = {}, {}, 0
                 known[key] = _Question(request, index, self.refusal(request))
-                size += self.plainest.needs.trace(len(self.plainest.ids(request)), self.steps)
+                size += self.baseline.needs.trace(len(self.baseline.ids(request)), self.steps)
             group[index] = known[key]
         yield group
 
@@ -119,26 +119,26 @@ class TextDiagnoser:
         """Each kind of build serves every request in turn, so that it is made once. Return whether to stop."""
         subject, questions = rung.subject, list(dict.fromkeys(group.values()))
         for trace in self._recorded:
-            self.plainest.lab.forget(trace)
+            self.baseline.lab.forget(trace)
         fitting = [one for one in questions if not one.refusal]
-        self._require_room(max((len(self.plainest.ids(one.request)) for one in fitting), default=0))
-        found = text_examples(self.plainest, self.reference, [one.request for one in fitting], bool(self.checked))
+        self._require_room(max((len(self.baseline.ids(one.request)) for one in fitting), default=0))
+        found = text_examples(self.baseline, self.reference, [one.request for one in fitting], bool(self.checked))
         examples, last = dict(zip(fitting, found, strict=True)), None
         for index, question in group.items():
             if not (question.refusal or question.wrong) and (finding := rung.check(index)):
-                question.wrong = details.wrong_reply(self.plainest, rung.judged[index], self.steps, self._with(finding))
+                question.wrong = details.wrong_reply(self.baseline, rung.judged[index], self.steps, self._with(finding))
                 if subject.is_case and _is_decisive(question.wrong):
                     last = index
                     break
         questions = [one for one in questions if last is None or one.first <= last]
         inquiries = {one: self._open(rung, one, examples[one]) for one in questions if not one.refusal}
         for question in questions:
-            inquiry, blank = inquiries.get(question), self.blank(question.request)
-            result = self.ladder.climb_text(inquiry, blank) if inquiry else question.refusal or blank
+            check, blank = inquiries.get(question), self.blank(question.request)
+            result = self.ladder.climb_text(check, blank) if check else question.refusal or blank
             call = subject.number(question.request.call) if subject.is_case else None
             result = replace(result, findings=tuple(replace(one, call=call) for one in result.findings), call=call)
             is_decisive = _is_decisive(result)
-            self.results.append(result := _joined(result, question.wrong, inquiry.stages if inquiry else ()))
+            self.results.append(result := _joined(result, question.wrong, check.probes if check else ()))
             self.shown.setdefault((result.call, result.prompt), question.request)
             if subject.is_case and last is None and is_decisive:
                 last = question.first
@@ -147,10 +147,10 @@ class TextDiagnoser:
         self._recorded = [example.reference for example in found if example.origin]
         return last is not None
 
-    def _open(self, rung: CallsRung, question: _Question, example: TextExample) -> TextInquiry | None:
+    def _open(self, rung: CallsRung, question: _Question, example: TextExample) -> TextCheck | None:
         """Return None where what makes the user's call fail keeps its logits from being read too."""
         try:
-            return open_inquiry(rung, question.first, question.request, example, self.reference)
+            return open_check(rung, question.first, question.request, example, self.reference)
         except OvdebugError as error:
             if question.wrong is None or isinstance(error, WorkerDied):
                 raise
@@ -158,14 +158,14 @@ class TextDiagnoser:
             return None
 
 
-def _longest_prompt(plainest: Plainest, subject: TextSubject) -> int:
+def _longest_prompt(baseline: Baseline, subject: TextSubject) -> int:
     """Return the tokens of the longest prompt that can run, as far as it is known before a chat's replies are."""
     lengths = []
     with suppress(OvdebugError):  # What is wrong with a call is found by making it.
-        for one in requests(subject.setup, subject.workload, plainest.own, []):
+        for one in requests(subject.setup, subject.workload, baseline.own, []):
             if subject.only in (None, subject.number(one.call)):
-                lengths.append(len(plainest.ids(one)))
-    return max((length for length in lengths if not capacity.ask_before_running(plainest, length)), default=1)
+                lengths.append(len(baseline.ids(one)))
+    return max((length for length in lengths if not capacity.ask_before_running(baseline, length)), default=1)
 
 
 def _is_decisive(result: Diagnosis) -> bool:
@@ -173,8 +173,8 @@ def _is_decisive(result: Diagnosis) -> bool:
     return any(one.rank < Rank.SYMPTOM and one.rank != Rank.PRECISION for one in result.findings)
 
 
-def _is_the_plainest_that_errs(lower: Diagnosis, top: Diagnosis) -> bool:
-    """The top rung trusts the plainest pipeline, which the lower rungs may show to be the wrong one of the two."""
+def _is_the_baseline_that_errs(lower: Diagnosis, top: Diagnosis) -> bool:
+    """The top rung trusts the baseline, which the lower rungs may show to be the wrong one of the two."""
     step = top.first_divergent_step
     if step is None or step != lower.first_divergent_step or not (top.actual and lower.expected):
         return False
@@ -182,25 +182,23 @@ def _is_the_plainest_that_errs(lower: Diagnosis, top: Diagnosis) -> bool:
     return is_broken and top.actual.tokens[: step + 1] == lower.expected.tokens[: step + 1]
 
 
-def _depends_on_shapes(lower: Diagnosis, stages: Sequence[Stage]) -> bool:
+def _depends_on_shapes(lower: Diagnosis, probes: Sequence[ProbedLayers]) -> bool:
     """Such a fault makes two calls differ that only split their tokens otherwise, as a prefix cache does."""
     if any(one.op and one.confirmed for one in lower.findings):
         return True
     blamed = {one.origin for one in lower.findings if one.cause == "layer"}
-    return any(depends_on_split(stage) for stage in stages if stage.errs_at_once or stage.origin in blamed)
+    return any(depends_on_split(probed) for probed in probes if probed.errs_at_once or probed.origin in blamed)
 
 
-def _joined(lower: Diagnosis, top: Diagnosis | None, stages: Sequence[Stage]) -> Diagnosis:
+def _joined(lower: Diagnosis, top: Diagnosis | None, probes: Sequence[ProbedLayers]) -> Diagnosis:
     """Add the top rung's finding. Where it comes first, its two replies are the ones to show."""
     if top is None:
         return lower
-    if _is_the_plainest_that_errs(lower, top):
-        note = "Your calls gave the reference's token. The findings are of the plainest pipeline, with no prefix cache."
+    if _is_the_baseline_that_errs(lower, top):
+        note = "Your calls gave the reference's token. The findings are of the baseline, with no prefix cache."
         return replace(lower, notes=(*lower.notes, note))
-    if top.findings[0].cause != "crash" and _depends_on_shapes(lower, stages):
-        note = (
-            f"Your calls differ from the plainest pipeline too, which the fault may explain: {top.findings[0].summary}."
-        )
+    if top.findings[0].cause != "crash" and _depends_on_shapes(lower, probes):
+        note = f"Your calls differ from the baseline too, which the fault may explain: {top.findings[0].summary}."
         return replace(lower, notes=(*lower.notes, note), unchecked=(*lower.unchecked, note))
     findings = tuple(sorted((*top.findings, *lower.findings), key=lambda one: one.rank))
     if findings[0] is not top.findings[0]:

@@ -6,10 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Reply
-from ovdebug.diagnosis.layers.readings import Reading, Traits, _add
-from ovdebug.diagnosis.layers.suspects import judge
-from ovdebug.diagnosis.layers.trades import find_trades, holding
 from ovdebug.diagnosis.merging import merged
+from ovdebug.diagnosis.model.layers.readings import Reading, Traits, _add
+from ovdebug.diagnosis.model.layers.suspects import judge
+from ovdebug.diagnosis.model.layers.trades import find_trades, holding
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.diagnosis.text import _joined
 from ovdebug.runners.probe import ForwardPass

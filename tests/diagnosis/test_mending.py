@@ -7,7 +7,7 @@ import openvino_genai as genai
 import pytest
 
 import ovdebug as od
-from ovdebug.diagnosis.timing import time_in_turns
+from ovdebug.diagnosis.outputs.timing import time_in_turns
 from ovdebug.graph.disguise import disguise
 from tests import models, plants
 from tests.commands import assert_refused, ovdebug, python, strict_json

@@ -11,10 +11,10 @@ from ovdebug.diagnosis.asking import Asking
 from ovdebug.diagnosis.bundles import mirroring
 from ovdebug.diagnosis.bundles.archive import TRACE, Bundle, hashes, read_bundle
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Rank
-from ovdebug.diagnosis.inquiry import Inquiry
-from ovdebug.diagnosis.ladder import Ladder
-from ovdebug.diagnosis.layers.stage import Stage
 from ovdebug.diagnosis.merging import concluded
+from ovdebug.diagnosis.model.check import ModelCheck
+from ovdebug.diagnosis.model.examining import Ladder
+from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import Lab
@@ -23,9 +23,9 @@ from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model, vocabulary_size
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.plain import plain_example
+from ovdebug.kinds.text.baseline import open_baseline
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.needs import Needs
-from ovdebug.kinds.text.plainest import open_plainest
 from ovdebug.models import hub
 from ovdebug.models.exports import Export, find_export
 from ovdebug.models.references import Source, describe_reference, location, resolve_reference
@@ -106,20 +106,20 @@ class _Judging:
             same = self._compare_files(export)[0]
         example, unchecked = self._example(export, trace, trace), list(own.unchecked if own else ())
         probe = Setup(example.probe_kind, str(export.xml.absolute()), "CPU", FULL_PRECISION)
-        stage = Stage(self.lab, probe, example, "export", [], notes, unchecked)
-        findings = [*mirroring.ask(stage, same)]
+        probed = ProbedLayers(self.lab, probe, example, "export", [], notes, unchecked)
+        findings = [*mirroring.ask(probed, same)]
         if own and (same or not findings):
             findings += own.findings
         elif own and own.findings:
             notes.append(f"Of {export.name} here, which is not that machine's model: {own.findings[0].summary}.")
-        gaps = [] if stage.verdicts else ["No layer was judged."]
+        gaps = [] if probed.verdicts else ["No layer was judged."]
         if not trace.complete:
             gaps.append("Its recording did not finish.")
         if trace.runs > 1:
             gaps.append(f"It holds {trace.runs} runs, and only the first was compared.")
-        if not stage.gap.finite and not findings:
+        if not probed.gap.finite and not findings:
             gaps.append("Both sides have NaN or Inf in their outputs, which compares nothing.")
-        if stage.verdicts and not stage.survey.complete:
+        if probed.verdicts and not probed.survey.complete:
             unchecked.append("The trace has only some of the layers, so a fault may be missed or named loosely.")
         is_self = (self.reference is None and same is not False) or (self.reference is export and bool(same))
         if is_self:
@@ -131,16 +131,16 @@ class _Judging:
             gaps=(*gaps, *(own.gaps if own else ())),
             self_reference=is_self,
             weights_checked=own.weights_checked if own and same else 0,
-            mean_kl=stage.gap.kl,
-            top1_agreement=stage.gap.top1,
-            distance=stage.gap.distance,
+            mean_kl=probed.gap.kl,
+            top1_agreement=probed.gap.top1,
+            distance=probed.gap.distance,
             layers=tuple(
-                replace(one, actual=one.expected, expected=one.actual) for one in details.layer_details(stage)
+                replace(one, actual=one.expected, expected=one.actual) for one in details.layer_details(probed)
             ),
         )
         if isinstance(example, TextExample):
-            vocabulary = open_plainest(self.lab, probe, export.name, True).vocabulary
-            steps = details.step_details(stage.gap, example.logits, stage.survey.outputs, vocabulary)
+            vocabulary = open_baseline(self.lab, probe, export.name, True).vocabulary
+            steps = details.step_details(probed.gap, example.logits, probed.survey.outputs, vocabulary)
             result = replace(result, steps=steps, prompt=vocabulary.text(example.prompt_ids))
             if not (own and is_whole):
                 findings += self._ask_of_ids(export, unchecked)
@@ -206,10 +206,10 @@ class _Judging:
         example = self._example(export, trace, self.reference)
         setup = Setup(example.probe_kind, location(export), "CPU", FULL_PRECISION)
         outputs, run = example.measure(self.lab, setup, "Running the model here")
-        inquiry = Inquiry(
+        check = ModelCheck(
             lab=self.lab, subject=setup, example=example, reference=self.reference, outputs=outputs, run=run
         )
-        return Ladder().climb(inquiry, self.blank)
+        return Ladder().climb(check, self.blank)
 
     def _ask_of_ids(self, export: Export, unchecked: list[str]) -> list[Finding]:
         if self.bundle.prompt is None:

@@ -1,1 +1,1 @@
-"""The top rung: the user's calls against the plainest pipeline."""
+"""The top rung: the user's calls against the baseline."""

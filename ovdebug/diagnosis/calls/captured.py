@@ -66,7 +66,7 @@ def ask(entry: Entry, request: Request, judge: Judge) -> Finding | None:
     assert request.answer is not None
     theirs = captured_reply(entry, request)
     tokens = request.answer.tokens or []
-    decode = judge.plainest.tokenizer.decode
+    decode = judge.baseline.tokenizer.decode
     if theirs is None:
         evidence = (f"The script got: {entry.error}.", "The replay gives a reply.")
         return Finding(
@@ -98,8 +98,8 @@ def failed_replay(symptom: Symptom) -> Finding:
 
 def _is_tie(judge: Judge, request: Request, tokens: list[int], step: int, theirs: str | list[int]) -> bool:
     """Whether a token that the script can have taken at this step is within rounding of the best."""
-    limit, decode = judge.follow(request, tokens).limits[step], judge.plainest.tokenizer.decode
-    row = judge.plainest.follow(request, tokens[: step + 1])[step, "logits"][0, -1]
+    limit, decode = judge.follow(request, tokens).limits[step], judge.baseline.tokenizer.decode
+    row = judge.baseline.follow(request, tokens[: step + 1])[step, "logits"][0, -1]
     rivals = [one for one in top_ids(row, _RIVALS) if row.max() - row[one] <= limit and one != tokens[step]]
     if not isinstance(theirs, str):
         return any(theirs[step : step + 1] == [one] for one in rivals)

@@ -1,4 +1,4 @@
-"""How a user's call differs from the same request in the plainest pipeline, and how each difference is undone."""
+"""How a user's call differs from the same request in the baseline, and how each difference is undone."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -13,7 +13,7 @@ from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import defaults
 from ovdebug.experiments.documents import digest
 from ovdebug.graph.states import is_hybrid
-from ovdebug.kinds.text.plainest import PLAIN_SCHEDULER, Plainest, scheduler_of
+from ovdebug.kinds.text.baseline import PLAIN_SCHEDULER, Baseline, scheduler_of
 from ovdebug.kinds.text.requests import SPECULATION, Request, requests, with_settings
 from ovdebug.models.gguf import is_gguf
 from ovdebug.tokens.chat import Chat
@@ -80,9 +80,9 @@ class Difference:
     is_room: bool = False
 
 
-def differences(attempt: Attempt, request: Request, plainest: Plainest, paged: bool) -> list[Difference]:
+def differences(attempt: Attempt, request: Request, baseline: Baseline, paged: bool) -> list[Difference]:
     """Return them in the order in which they are taken away: what holds others up comes after those."""
-    return [*_of_calls(attempt, request, plainest), *_of_setup(attempt, request, plainest, paged)]
+    return [*_of_calls(attempt, request, baseline), *_of_setup(attempt, request, baseline, paged)]
 
 
 def other_calls(attempt: Attempt) -> list[int]:
@@ -100,11 +100,11 @@ def keeping(attempt: Attempt, places: list[int]) -> Attempt:
     return replace(attempt, before=tuple(kept), after=())
 
 
-def _of_calls(attempt: Attempt, request: Request, plainest: Plainest) -> Iterator[Difference]:
+def _of_calls(attempt: Attempt, request: Request, baseline: Baseline) -> Iterator[Difference]:
     everything = attempt.workload.calls
 
     def as_ids(one: Attempt) -> Attempt:
-        ids = np.array([plainest.ids(request)], np.int64)
+        ids = np.array([baseline.ids(request)], np.int64)
         config = one.call.arguments.get("generation_config")
         config = config[min(one.row, len(config) - 1)] if isinstance(config, list) else config
         listed = one.setup.kind != "LLMPipeline" and one.call.method == "generate"
@@ -150,19 +150,19 @@ def _of_calls(attempt: Attempt, request: Request, plainest: Plainest) -> Iterato
     if "adapters" in attempt.setup.properties:
         same = request.adapters or Native("AdapterConfig", {"adapters": []})
         undo = lambda one: one.with_calls(lambda call: with_settings(call, adapters=same))  # noqa: E731
-        if len({digest(one.adapters) for one in requests(attempt.setup, attempt.workload, plainest.own, [])}) > 1:
+        if len({digest(one.adapters) for one in requests(attempt.setup, attempt.workload, baseline.own, [])}) > 1:
             advice, fix = "Keep one pipeline for each choice of adapters.", {"pipeline_per_adapter": True}
             yield Difference("adapters", "a change of adapters", undo, advice, fix, cost=4)
 
 
-def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: bool) -> Iterator[Difference]:
+def _of_setup(attempt: Attempt, request: Request, baseline: Baseline, paged: bool) -> Iterator[Difference]:
     setup = attempt.setup
 
     def without(key: str, phrase: str, *settings: str, **more: Any) -> Difference:
         def undo(one: Attempt) -> Attempt:
             one = one.with_calls(lambda call: with_settings(call, **dict.fromkeys(settings)))
             # The backend stays, so that only one thing changes.
-            return one.with_properties(**{key: None}, ATTENTION_BACKEND=_backend(one, plainest))
+            return one.with_properties(**{key: None}, ATTENTION_BACKEND=_backend(one, baseline))
 
         return Difference(
             key, phrase, undo, f"Build the pipeline without {key}.", {"properties": {key: None}}, cost=2, **more
@@ -181,11 +181,11 @@ def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: boo
         )
     if is_gguf(Path(setup.model)):
         advice = "Save the model once with enable_save_ov_model=True, and load that folder."
-        undo = lambda one: replace(one, setup=replace(one.setup, model=plainest.pipeline.model))  # noqa: E731
+        undo = lambda one: replace(one, setup=replace(one.setup, model=baseline.pipeline.model))  # noqa: E731
         yield Difference("gguf", "loading from GGUF", undo, advice, {"model": "the saved IR"}, cost=2)
     if paged:
-        yield from _of_scheduler(setup, plainest)
-    if paged and not plainest.tapped and setup.kind == "LLMPipeline":
+        yield from _of_scheduler(setup, baseline)
+    if paged and not baseline.tapped and setup.kind == "LLMPipeline":
         sdpa = {"ATTENTION_BACKEND": "SDPA", "scheduler_config": None}
         undo = lambda one: one.with_properties(**sdpa)  # noqa: E731
         advice = 'Pass ATTENTION_BACKEND="SDPA".'
@@ -201,17 +201,17 @@ def _of_setup(attempt: Attempt, request: Request, plainest: Plainest, paged: boo
         )
 
 
-def _backend(attempt: Attempt, plainest: Plainest) -> str | None:
+def _backend(attempt: Attempt, baseline: Baseline) -> str | None:
     given = attempt.setup.properties.get("ATTENTION_BACKEND")
     return given or (
-        plainest.pipeline.properties.get("ATTENTION_BACKEND") if attempt.setup.kind == "LLMPipeline" else None
+        baseline.pipeline.properties.get("ATTENTION_BACKEND") if attempt.setup.kind == "LLMPipeline" else None
     )
 
 
-def _of_scheduler(setup: Setup, plainest: Plainest) -> Iterator[Difference]:
+def _of_scheduler(setup: Setup, baseline: Baseline) -> Iterator[Difference]:
     plain, given = defaults("SchedulerConfig") | PLAIN_SCHEDULER, scheduler_of(setup)
-    if is_hybrid(plainest.graph):
-        plain |= scheduler_of(plainest.pipeline).fields
+    if is_hybrid(baseline.graph):
+        plain |= scheduler_of(baseline.pipeline).fields
     for key, value in (defaults("SchedulerConfig") | given.fields).items():
         if isinstance(value, Native) or value == plain.get(key, value) or (key in _ROOM and value >= sys.maxsize):
             continue

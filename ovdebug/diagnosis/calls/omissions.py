@@ -10,7 +10,7 @@ from ovdebug.tokens.chat import Chat
 
 
 def refine(judge: Judge, request: Request, finding: Finding) -> Finding:
-    """Name the part without which the plainest pipeline takes every token of the reply, where only one is such."""
+    """Name the part without which the baseline takes every token of the reply, where only one is such."""
     if not isinstance(chat := request.prompt, Chat) or request.settings["num_beams"] > 1:
         return finding
     system = [one for one in chat.messages if one["role"] == "system"]
@@ -24,7 +24,7 @@ def refine(judge: Judge, request: Request, finding: Finding) -> Finding:
     if len(lost) != 1:
         return finding
     seen, *others = finding.evidence
-    evidence = (seen, f"It is the plainest pipeline's reply to the conversation without {lost[0]}.", *others)
+    evidence = (seen, f"It is the baseline's reply to the conversation without {lost[0]}.", *others)
     return replace(finding, summary=f"{finding.summary}: {lost[0]} is lost", evidence=evidence)
 
 

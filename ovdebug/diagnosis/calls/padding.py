@@ -8,14 +8,14 @@ import numpy as np
 from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.calls.differences import Attempt
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.layers import survey
+from ovdebug.diagnosis.model.layers import survey
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import STEPPER, Setup
 from ovdebug.graph.language import language_inputs
 from ovdebug.graph.layers import Point
 from ovdebug.kinds.gap import Gap
-from ovdebug.kinds.text.plainest import Plainest
+from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.kinds.text.requests import Request, requests
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.probe import ForwardPass
@@ -28,16 +28,16 @@ _NOT_FINITE = "a batch's padding makes values that are not finite"
 _ADVICE = "Generate one prompt a call, and export the model again: the fault is in the IR."
 
 
-def ask_of_batching(plainest: Plainest, prompts: Sequence[Request]) -> Finding | None:
+def ask_of_batching(baseline: Baseline, prompts: Sequence[Request]) -> Finding | None:
     """These prompts were asked one by one. Would the shortest still give numbers in a batch with the others?"""
-    rows = sorted(map(plainest.ids, prompts), key=len)
+    rows = sorted(map(baseline.ids, prompts), key=len)
     if not (count := min(len(rows[-1]) - len(rows[0]), _SHORT_ROW)):
         return None
-    probe, passes, logits = _try_padding(plainest, rows[0][:_SHORT_ROW], [], count)
+    probe, passes, logits = _try_padding(baseline, rows[0][:_SHORT_ROW], [], count)
     alone, padded, other = (not np.isfinite(one).all() for one in logits)
     if alone or not padded:
         return None
-    module = plainest.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
+    module = baseline.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
     evidence = (
         "The prompts differ in length, so a batch pads the shorter. They were asked one by one.",
         f"Without GenAI, on the CPU in f32, {count} masked tokens before a row make its logits NaN or Inf.",
@@ -55,21 +55,21 @@ def ask_of_batching(plainest: Plainest, prompts: Sequence[Request]) -> Finding |
     )
 
 
-def refine(plainest: Plainest, attempt: Attempt, request: Request, finding: Finding) -> Finding:
+def refine(baseline: Baseline, attempt: Attempt, request: Request, finding: Finding) -> Finding:
     """Feed the IR the row as a batch pads it, with the right mask and positions, and without GenAI."""
     rows = [
-        one for one in requests(attempt.setup, attempt.workload, plainest.own, []) if one.place == len(attempt.before)
+        one for one in requests(attempt.setup, attempt.workload, baseline.own, []) if one.place == len(attempt.before)
     ]
-    ids, tokens = plainest.ids(request), ((request.answer and request.answer.tokens) or [])[: _STEPS - 1]
-    if not (count := max(len(plainest.ids(one)) for one in rows) - len(ids)):
+    ids, tokens = baseline.ids(request), ((request.answer and request.answer.tokens) or [])[: _STEPS - 1]
+    if not (count := max(len(baseline.ids(one)) for one in rows) - len(ids)):
         return finding
-    probe, passes, (alone, padded, other) = _try_padding(plainest, ids, tokens, count)
+    probe, passes, (alone, padded, other) = _try_padding(baseline, ids, tokens, count)
     gap = Gap.of_logits(padded, alone)
     if gap.distance <= AGREEMENT:
         return replace(
             finding, evidence=(*finding.evidence, "The IR itself treats a padded row rightly, on the CPU in f32.")
         )
-    module = plainest.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
+    module = baseline.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
     evidence = [f"Without GenAI, on the CPU in f32, {count} masked tokens before this row give {gap}."]
     if not gap.finite:
         summary = _NOT_FINITE
@@ -113,14 +113,14 @@ def first_to_differ(bench: Bench, setup: Setup, alone: list[ForwardPass], padded
 
 
 def _try_padding(
-    plainest: Plainest, ids: list[int], tokens: list[int], count: int
+    baseline: Baseline, ids: list[int], tokens: list[int], count: int
 ) -> tuple[Setup, list[list[ForwardPass]], list[list[np.ndarray]]]:
     """Run a row alone, after `count` padding tokens, and after as many other tokens that are masked too."""
-    probe = Setup(STEPPER, plainest.pipeline.model, "CPU", FULL_PRECISION)
-    pad = max(plainest.tokenizer.get_pad_token_id(), 0)
+    probe = Setup(STEPPER, baseline.pipeline.model, "CPU", FULL_PRECISION)
+    pad = max(baseline.tokenizer.get_pad_token_id(), 0)
     other = pad - 1 if pad else 1
     passes = [_passes(ids, tokens, padding) for padding in ([], [pad] * count, [other] * count)]
-    return probe, passes, [plainest.lab.compute(_DOING, survey.replay, probe, one, None, set()) for one in passes]
+    return probe, passes, [baseline.lab.compute(_DOING, survey.replay, probe, one, None, set()) for one in passes]
 
 
 def _passes(ids: list[int], tokens: list[int], padding: list[int]) -> list[ForwardPass]:

@@ -1,4 +1,4 @@
-"""Running the user's calls, and judging each against the plainest pipeline."""
+"""Running the user's calls, and judging each against the baseline."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +17,7 @@ from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.describing import defaults
 from ovdebug.graph.routers import find_routers
-from ovdebug.kinds.text.plainest import Plainest, scheduler_of
+from ovdebug.kinds.text.baseline import Baseline, scheduler_of
 from ovdebug.kinds.text.requests import GREEDY, SHAPING, Request, answers, requests, with_settings
 from ovdebug.runners.devices import is_gpu, is_npu, unquantised
 from ovdebug.runners.pipelines.building import asked_backend
@@ -36,17 +36,17 @@ class CallsRung:
     """
 
     subject: TextSubject
-    plainest: Plainest
+    baseline: Baseline
     unchecked: list[str]
     asked: list[Request] = field(default_factory=list)
     judged: list[Request] = field(default_factory=list)
-    # The indices of the requests whose reply is the plainest pipeline's, as far as the device lets that be told.
+    # The indices of the requests whose reply is the baseline's, as far as the device lets that be told.
     sound: set[int] = field(default_factory=set)
 
     def run(self) -> Finding | None:
         """Make the calls. Return a finding only if the process dies in them."""
         self._setup, self._workload = self.subject.setup, self.subject.workload
-        self._judge, self._replays_alike = Judge(self.plainest), self.subject.is_exact
+        self._judge, self._replays_alike = Judge(self.baseline), self.subject.is_exact
         try:
             self.asked = self.judged = self._run("Running your calls", self._setup, self._workload)
             self._setup, self._workload = self._without_losses(), self._greedy_twin()
@@ -66,19 +66,17 @@ class CallsRung:
             symptom = Symptom(Sign.UNJUDGED, "it gives ids in a chat, and only SDPA adds those to a history")
         if symptom is None and (finding := self._of_beams_in_a_chat(self.asked[index])):
             return finding
-        if symptom is None or (symptom.sign == Sign.TIE and not self.plainest.tapped):
+        if symptom is None or (symptom.sign == Sign.TIE and not self.baseline.tapped):
             self.sound.add(index)
         if symptom and symptom.sign == Sign.UNJUDGED:
-            self.unchecked.append(
-                f"{self._name(request)} was not judged against the plainest pipeline: {symptom.evidence}."
-            )
+            self.unchecked.append(f"{self._name(request)} was not judged against the baseline: {symptom.evidence}.")
         elif symptom and symptom.sign == Sign.TIE:
             return self._look_closer(attempt, request, symptom) or self._against_captured(index)
         elif symptom and symptom.sign == Sign.WRONG and self._may_reroute():
             if finding := self._at_full_precision(attempt, request, symptom):
                 return finding
             self.unchecked.append(
-                f"{self._name(request)} differs from the plainest pipeline, but not at full precision, as after a tie "
+                f"{self._name(request)} differs from the baseline, but not at full precision, as after a tie "
                 f"in a router. {symptom.evidence}"
             )
         elif symptom:
@@ -107,17 +105,17 @@ class CallsRung:
         """In a chat, GenAI gives no tokens for beams. The chat was judged on its twin, and the beams are without it."""
         if not (_has_plain_beams(asked) and asked.answer and asked.answer.tokens is None):
             return None
-        ids = self.plainest.ids(asked)
-        alone = replace(asked, prompt=ids, in_chat=False, place=0, answer=self.plainest.answer(asked))
+        ids = self.baseline.ids(asked)
+        alone = replace(asked, prompt=ids, in_chat=False, place=0, answer=self.baseline.answer(asked))
         if (symptom := self._judge.symptom(alone)) is None or symptom.sign != Sign.WRONG:
             return None
-        setup = self.plainest.pipeline.changed(adapters=asked.adapters and self.plainest.adapters)
+        setup = self.baseline.pipeline.changed(adapters=asked.adapters and self.baseline.adapters)
         return self._explain(
             self._judge, Attempt.of(setup, alone.alone(np.array([ids], np.int64)), 0, 0), alone, symptom
         )
 
     def _run(self, doing: str, setup: Setup, workload: Workload) -> list[Request]:
-        return requests(setup, workload, self.plainest.own, answers(self.plainest.lab.run(doing, setup, workload)))
+        return requests(setup, workload, self.baseline.own, answers(self.baseline.lab.run(doing, setup, workload)))
 
     def _greedy_twin(self) -> Workload:
         calls = list(self._workload.calls)
@@ -143,7 +141,7 @@ class CallsRung:
     def _without_losses(self) -> Setup:
         scheduler = scheduler_of(self._setup)
         fields = defaults("SchedulerConfig") | scheduler.fields
-        lengths = (len(self.plainest.ids(one)) + len(one.answer.tokens or ()) for one in self.asked if one.answer)
+        lengths = (len(self.baseline.ids(one)) + len(one.answer.tokens or ()) for one in self.asked if one.answer)
         if (
             fields["use_cache_eviction"]
             and max(lengths, default=0) <= fields["cache_eviction_config"].fields["max_cache_size"]
@@ -166,14 +164,14 @@ class CallsRung:
 
     def _look_closer(self, attempt: Attempt, request: Request, symptom: Symptom) -> Finding | None:
         """A tie that rounding made is gone at full precision, where limits are tight. A small fault is not."""
-        if not self.subject.is_case and (request.call % 2 or not self.plainest.tapped):
+        if not self.subject.is_case and (request.call % 2 or not self.baseline.tapped):
             return None  # The lower rungs measure a lone prompt's logits themselves.
         return self._at_full_precision(attempt, request, symptom)
 
     def _may_reroute(self) -> bool:
         """Whether rounding can send a token to another expert, which moves logits by more than any limit."""
         setup = self._setup
-        return bool(find_routers(self.plainest.graph)) and not (is_npu(setup.device) or setup.emulate)
+        return bool(find_routers(self.baseline.graph)) and not (is_npu(setup.device) or setup.emulate)
 
     def _at_full_precision(self, attempt: Attempt, request: Request, symptom: Symptom) -> Finding | None:
         setup = attempt.setup
@@ -186,7 +184,7 @@ class CallsRung:
             if is_npu(setup.device) or setup.emulate:
                 return None
             exact = unquantised(setup.device, setup.properties) | {PRECISION: "f32"}
-            judge, attempt = Judge(self.plainest.changed(**exact)), attempt.with_properties(**exact)
+            judge, attempt = Judge(self.baseline.changed(**exact)), attempt.with_properties(**exact)
             closer = Search(judge, self._is_paged()).observe(attempt, "Running your calls at full precision")
         except WorkerDied:
             raise
@@ -208,7 +206,7 @@ class CallsRung:
             return None
         self._replays_alike = not request.in_chat
         is_greedy = request.answer == self.judged[index].answer and not request.choosing and not request.grammar
-        finding = captured.ask(entry, request, Judge(self.plainest, self.subject.captured_types)) if is_greedy else None
+        finding = captured.ask(entry, request, Judge(self.baseline, self.subject.captured_types)) if is_greedy else None
         if finding is None:
             why = "they part in a near tie" if is_greedy else "a tie or the random numbers may be why"
             self.unchecked.append(f"{self._name(request)} gave the script another reply than its replay; {why}.")
@@ -232,8 +230,8 @@ class CallsRung:
         # A chat's history is made of the earlier replies.
         earlier = Workload(workload.calls[:place])
         has_history = earlier.asking and workload.calls[place].method == "generate"
-        got = answers(self.plainest.lab.run("Running the calls before that", setup, earlier)) if has_history else []
-        request = next(one for one in requests(setup, workload, self.plainest.own, got) if one.place == place)
+        got = answers(self.baseline.lab.run("Running the calls before that", setup, earlier)) if has_history else []
+        request = next(one for one in requests(setup, workload, self.baseline.own, got) if one.place == place)
         symptom = crash_symptom(death, self.subject.number)
         finding = self._explain(self._judge, Attempt.of(setup, workload, place, 0), request, symptom)
         return finding if death.call is not None else replace(finding, call=None)
@@ -241,9 +239,9 @@ class CallsRung:
     def _is_paged(self, crashed: bool = False) -> bool:
         """Read back what GenAI builds, since it falls back to SDPA without a word."""
         setup = self._setup
-        if (asked := asked_backend(setup.kind, setup.device, setup.properties)) or crashed or not self.plainest.tapped:
+        if (asked := asked_backend(setup.kind, setup.device, setup.properties)) or crashed or not self.baseline.tapped:
             return asked != "SDPA"
-        return self.plainest.follow(replace(self.judged[0], prompt=[0]), [0]).run.backend == "PA"
+        return self.baseline.follow(replace(self.judged[0], prompt=[0]), [0]).run.backend == "PA"
 
     def _fell_back(self) -> bool:
         return (

@@ -1,4 +1,4 @@
-"""The smallest set of differences from the plainest pipeline that brings a fault back, and the workaround."""
+"""The smallest set of differences from the baseline that brings a fault back, and the workaround."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -44,12 +44,12 @@ class Search:
 
     def observe(self, attempt: Attempt, doing: str, repeat: int = 0) -> Symptom | None:
         """Run an attempt in a new pipeline, and judge the request in question."""
-        plainest = self.judge.plainest
+        baseline = self.judge.baseline
         try:
-            trace = plainest.lab.run(doing, attempt.setup, attempt.workload, attempt=repeat)
+            trace = baseline.lab.run(doing, attempt.setup, attempt.workload, attempt=repeat)
         except WorkerDied as death:
             return crash_symptom(death)
-        found = requests(attempt.setup, attempt.workload, plainest.own, answers(trace))
+        found = requests(attempt.setup, attempt.workload, baseline.own, answers(trace))
         return self.judge.symptom(
             next(one for one in found if (one.place, one.row) == (len(attempt.before), attempt.row))
         )
@@ -71,7 +71,7 @@ class Search:
         needed: list[Difference] = []
         innocent: list[Difference] = []
         untried: list[Difference] = []
-        for difference in differences(whole, request, self.judge.plainest, self.paged):
+        for difference in differences(whole, request, self.judge.baseline, self.paged):
             trial = difference.undo(smallest)
             # Where a change of adapters is needed, so are the adapters.
             if trial.digest == smallest.digest or any(one.setting == difference.setting for one in needed):
@@ -108,7 +108,7 @@ class Search:
         proof = Proof.of_signs(f"doing without {tried.phrase}", control, symptom.sign in faulty, cure is None, stays)
         finding = replace(_finding(symptom, needed, cure, tuple(evidence)), proof=proof)
         if [one.setting for one in needed] == ["batch"] and symptom.sign == Sign.WRONG:
-            return padding.refine(self.judge.plainest, whole, request, finding)
+            return padding.refine(self.judge.baseline, whole, request, finding)
         if symptom.sign == Sign.WRONG and finding.cause == "pipeline":
             return omissions.refine(self.judge, request, finding)
         return finding
@@ -142,7 +142,7 @@ def _finding(symptom: Symptom, needed: list[Difference], cure: Difference | None
         advice = f"{cure.advice if cure else ''} If GenAI's message does not point at your arguments, report it."
         finding = replace(finding, origin=None, advice=advice.strip())
     elif [one.setting for one in needed] == ["num_beams"]:
-        # The plainest pipeline's beams are wrong too, by a fault of the IR, of the plugin or of GenAI.
+        # The baseline's beams are wrong too, by a fault of the IR, of the plugin or of GenAI.
         finding = replace(finding, origin=None)
     if symptom.sign not in (Sign.SHORT, Sign.ERROR) or not any(one.is_room for one in needed):
         return finding

@@ -1,4 +1,4 @@
-"""Is a reply what the plainest pipeline would give? That one follows its tokens, so the subject needs no tap."""
+"""Is a reply what the baseline would give? That one follows its tokens, so the subject needs no tap."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import numpy as np
 from ovdebug.checks.logits import tie_limit
 from ovdebug.checks.precision import CACHE, bits, noise, output_limit
 from ovdebug.experiments.documents import digest
-from ovdebug.kinds.text.plainest import Plainest, logits_of
+from ovdebug.kinds.text.baseline import Baseline, logits_of
 from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.runners.devices import has_taps, is_cpu
 from ovdebug.text import counted, first_difference
@@ -27,7 +27,7 @@ class Sign(Enum):
     # The reply ends for no reason.
     SHORT = auto()
     WRONG = auto()
-    # Another token than the plainest's, but no further behind than rounding explains.
+    # Another token than the baseline's, but no further behind than rounding explains.
     TIE = auto()
     UNJUDGED = auto()
 
@@ -41,7 +41,7 @@ class Symptom:
 
 @dataclass(frozen=True)
 class Followed:
-    """By step: the plainest's best token, how far the taken one is behind it, and what is a tie."""
+    """By step: the baseline's best token, how far the taken one is behind it, and what is a tie."""
 
     best: list[int]
     behind: np.ndarray
@@ -53,7 +53,7 @@ class Followed:
 class Judge:
     """`also` are further types that the judged reply has passed through."""
 
-    plainest: Plainest
+    baseline: Baseline
     also: Sequence[str] = ()
     _followed: dict[str, Followed] = field(default_factory=dict)
 
@@ -64,19 +64,19 @@ class Judge:
             return Symptom(Sign.ERROR, f"GenAI raised: {answer.error}.")
         if answer.tokens is None:
             return Symptom(Sign.UNJUDGED, "GenAI gave only text")
-        if request.adapters and not (self.plainest.tapped or has_taps("CPU")):
+        if request.adapters and not (self.baseline.tapped or has_taps("CPU")):
             return Symptom(Sign.UNJUDGED, "following a reply with adapters needs OpenVINO 2026.2 installed")
         found = self._of_tokens(request, answer, answer.tokens) if answer.tokens else None
         if found is None and request.is_cut_short(answer.tokens) and not request.ended_early:
-            whole = self.plainest.answer(request, max_new_tokens=len(answer.tokens) + 1).tokens or []
+            whole = self.baseline.answer(request, max_new_tokens=len(answer.tokens) + 1).tokens or []
             if len(whole) > len(answer.tokens) and whole[: len(answer.tokens)] == answer.tokens:
-                evidence = f"It gave {counted(len(answer.tokens), 'token')}, and the plainest pipeline goes on."
+                evidence = f"It gave {counted(len(answer.tokens), 'token')}, and the baseline goes on."
                 return Symptom(Sign.SHORT, evidence, len(answer.tokens))
         return found
 
     def follow(self, request: Request, tokens: list[int]) -> Followed:
-        if (key := digest((self.plainest.ids(request), request.adapters, tokens))) not in self._followed:
-            trace = self.plainest.follow(request, tokens)
+        if (key := digest((self.baseline.ids(request), request.adapters, tokens))) not in self._followed:
+            trace = self.baseline.follow(request, tokens)
             limit = output_limit(self._noise(trace.run))
             with np.errstate(all="ignore"):
                 steps = [
@@ -91,19 +91,19 @@ class Judge:
             best, behind, limits, logs = (np.array(column) for column in zip(*steps, strict=True))
             self._followed[key] = Followed(best.tolist(), behind, limits, float(logs.sum()))
             if len(tokens) > _KEPT_STEPS:
-                self.plainest.lab.forget(trace)
+                self.baseline.lab.forget(trace)
         return self._followed[key]
 
     def _of_tokens(self, request: Request, answer: Answer, tokens: list[int]) -> Symptom | None:
-        followed, label = self.follow(request, tokens), self.plainest.vocabulary.label
+        followed, label = self.follow(request, tokens), self.baseline.vocabulary.label
         if not np.isfinite(followed.limits).all() or np.isnan(followed.behind).any():
-            return Symptom(Sign.UNJUDGED, "the plainest pipeline's logits are not finite")
+            return Symptom(Sign.UNJUDGED, "the baseline's logits are not finite")
         if request.settings["num_beams"] > 1:
             return _of_beams(request, answer, tokens, followed)
         rivals, behind = followed.best, followed.behind
         if request.grammar:
             # The grammar is known to allow only what one of the two took, and only up to where they part.
-            rivals = self.plainest.answer(request, max_new_tokens=len(tokens)).tokens or []
+            rivals = self.baseline.answer(request, max_new_tokens=len(tokens)).tokens or []
             if (step := first_difference(tokens, rivals)) is None or step >= min(len(tokens), len(rivals)):
                 return None
             lead = behind[step] - self.follow(request, rivals).behind[step]
@@ -113,18 +113,18 @@ class Judge:
             return None
         step = int((clear if clear.any() else behind > 0).argmax())
         evidence = (
-            f"At step {step} it took {label(tokens[step])}. In the plainest pipeline {label(rivals[step])} leads "
+            f"At step {step} it took {label(tokens[step])}. In the baseline {label(rivals[step])} leads "
             f"that by {behind[step]:.2g}; rounding explains {followed.limits[step]:.1g}."
         )
         return Symptom(Sign.WRONG if clear.any() else Sign.TIE, evidence, step)
 
     def _noise(self, run: Run) -> float:
-        """Return that of the types that round between the subject's logits and the plainest's."""
+        """Return that of the types that round between the subject's logits and the baseline's."""
         types, caches = roundings(run)
-        is_sdpa_alone = not self.plainest.tapped and run.backend != "PA" and self.plainest.asked_backend != "SDPA"
-        if is_sdpa_alone and CACHE not in self.plainest.pipeline.properties:
+        is_sdpa_alone = not self.baseline.tapped and run.backend != "PA" and self.baseline.asked_backend != "SDPA"
+        if is_sdpa_alone and CACHE not in self.baseline.pipeline.properties:
             # The follower has no paged form. On a GPU, the pipeline's has a cache as narrow as the weights.
-            caches.append("u4" if bits(run.weights) < 8 and not is_cpu(self.plainest.pipeline.device) else "i8")
+            caches.append("u4" if bits(run.weights) < 8 and not is_cpu(self.baseline.pipeline.device) else "i8")
         return noise([*types, *self.also], caches)
 
 
@@ -136,7 +136,7 @@ def _of_beams(request: Request, answer: Answer, tokens: list[int], followed: Fol
     error, limit = abs(claimed - followed.log_probability), float(np.linalg.norm(followed.limits))
     evidence = (
         f"It gives its best beam a log-probability of {claimed:.4g}. "
-        f"The plainest pipeline gives those tokens {followed.log_probability:.4g}."
+        f"The baseline gives those tokens {followed.log_probability:.4g}."
     )
     # Sums in f32 alone leave this much.
     return None if error <= 1e-4 * abs(claimed) else Symptom(Sign.WRONG if error > limit else Sign.TIE, evidence)

@@ -1,4 +1,4 @@
-"""The top rung: the user's calls, against each of them made alone in the plainest pipeline."""
+"""The top rung: the user's calls, against each of them made alone in the baseline."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -6,17 +6,16 @@ from functools import cached_property
 from typing import Any
 
 from ovdebug.checks.precision import GROUP, PRECISION, SUMMED_IN_F16, bits, output_limit
-from ovdebug.diagnosis.caches import allowed_noise
+from ovdebug.diagnosis.code.examination import alone
 from ovdebug.diagnosis.findings import REPORT_IT, TIE_ADVICE, Cause, Finding, Origin, Rank
-from ovdebug.diagnosis.inquiry import BACKEND
+from ovdebug.diagnosis.model.check import BACKEND
 from ovdebug.diagnosis.proof import Proof
-from ovdebug.diagnosis.stages import ties
-from ovdebug.diagnosis.stages.examination import alone
-from ovdebug.diagnosis.stages.subjects import StagedSubject, plainest, said
+from ovdebug.diagnosis.stages.subjects import StagedSubject, baseline, said
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.lab import Lab
-from ovdebug.kinds.staged import jobs
+from ovdebug.kinds.limits import allowed_noise
+from ovdebug.kinds.staged import jobs, ties
 from ovdebug.kinds.staged.data import Outcome
 from ovdebug.kinds.staged.kind import gives_result
 from ovdebug.kinds.text.requests import GREEDY
@@ -26,7 +25,7 @@ from ovdebug.traces.event import Run
 
 # Two pictures that have nothing in common are 1.4 apart. Within this, most of one is still in the other.
 ALIKE = 0.5
-_PLAINEST = "Making each call alone, in the plainest pipeline"
+_PLAINEST = "Making each call alone, in the baseline"
 
 
 def allowance(run: Run) -> float:
@@ -76,7 +75,7 @@ class CallsRung:
             return f"Rounding adds up from step to step. Against the CPU in f32, it gives {kind.against(own, plain)}."
         if kind.decoder is None or own.error or plain.error:
             return None
-        flow = self._lab.compute("Reading the logits", jobs.follow, plainest(self.setup), self.requests[index], [], 0)
+        flow = self._lab.compute("Reading the logits", jobs.follow, baseline(self.setup), self.requests[index], [], 0)
         if not ((found := ties.parting(kind.decoder, flow, own)) and found.is_tie(level)):
             return None
         proof = self._proof(index, exact) if exact else None
@@ -87,12 +86,10 @@ class CallsRung:
         return Finding("near-tie", summary, evidence, TIE_ADVICE, proof=proof, origin="plugin", rank=Rank.TIE)
 
     def explain(self, index: int) -> Finding:
-        """Change one thing at a time, until the call gives what the plainest pipeline gives."""
-        symptom = (
-            f"Your call against the plainest pipeline: {self._kind.against(self.outcomes[index], self.plain(index))}."
-        )
+        """Change one thing at a time, until the call gives what the baseline gives."""
+        symptom = f"Your call against the baseline: {self._kind.against(self.outcomes[index], self.plain(index))}."
         if self._shows_again(index) is False:
-            evidence = symptom, "Made again in the same way, it gives the plainest pipeline's result."
+            evidence = symptom, "Made again in the same way, it gives the baseline's result."
             summary = "the same calls give another result each time"
             return Finding("state", summary, evidence, REPORT_IT, origin="plugin", rank=Rank.CALLS)
         tried = []
@@ -112,17 +109,15 @@ class CallsRung:
                 )
             tried.append(change.said)
         evidence = symptom, f"It stays with each of these: {'; '.join(tried) or 'there is nothing to change'}."
-        return Finding(
-            "unknown", "your call differs from the plainest pipeline", evidence, REPORT_IT, rank=Rank.SYMPTOM
-        )
+        return Finding("unknown", "your call differs from the baseline", evidence, REPORT_IT, rank=Rank.SYMPTOM)
 
     @cached_property
     def _all_plain(self) -> list[Outcome]:
         """Without a decoder, a call leaves nothing behind, so one pipeline serves all."""
-        return alone(self._lab, self._kind, _PLAINEST, plainest(self.setup), self.requests)
+        return alone(self._lab, self._kind, _PLAINEST, baseline(self.setup), self.requests)
 
     def _plain(self, request: Call) -> Outcome:
-        return alone(self._lab, self._kind, _PLAINEST, plainest(self.setup), [request])[0]
+        return alone(self._lab, self._kind, _PLAINEST, baseline(self.setup), [request])[0]
 
     def _shows(self, index: int, change: _Change, attempt: int = 0) -> bool | None:
         """Whether the call is still off after a change. None is for one that GenAI refuses."""
@@ -172,7 +167,7 @@ class CallsRung:
         for settings in kind.paddings(setup):
             origin: Origin = "application" if {*settings} & {*setup.properties} else "export"
             yield passing(settings, "preprocessing", "padding changes the result of a batch", origin)
-        for key in (key for key in setup.properties if key not in plainest(setup).properties or key in FULL_PRECISION):
+        for key in (key for key in setup.properties if key not in baseline(setup).properties or key in FULL_PRECISION):
             summary = f"{said({key: setup.properties[key]}) if key.isupper() else key} changes the result"
             if key.isupper() and key not in ("CACHE_DIR", BACKEND):
                 yield passing({key: None}, "runtime-setting", summary, "application")
@@ -193,7 +188,7 @@ class CallsRung:
             yield exact
         if not is_cpu(setup.device):
             summary = f"{setup.device} gives another result than the CPU"
-            yield _Change("the CPU", replace(plainest(setup), release=setup.release), "unknown", summary, "plugin")
+            yield _Change("the CPU", replace(baseline(setup), release=setup.release), "unknown", summary, "plugin")
         if setup.release:
             summary = f"GenAI {setup.release.name} gives another result than the installed release"
             yield _Change("the installed release", replace(setup, release=None), "pipeline", summary, "genai")

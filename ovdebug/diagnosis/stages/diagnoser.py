@@ -1,4 +1,4 @@
-"""One pipeline's ladder: its calls against the plainest one, and that stage by stage against the reference."""
+"""One pipeline's ladder: its calls against the baseline one, and that stage by stage against the reference."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import numpy as np
 
 from ovdebug.diagnosis.calls.captured import ask_of_the_end
+from ovdebug.diagnosis.code import ending, processing
+from ovdebug.diagnosis.code.examination import Examination
 from ovdebug.diagnosis.details import without_cache_precision
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Exhibit, Finding, Rank, Reply, StageResult
-from ovdebug.diagnosis.ladder import Ladder
-from ovdebug.diagnosis.stages import ending, glue, parts
+from ovdebug.diagnosis.model.examining import Ladder
+from ovdebug.diagnosis.stages import parts
 from ovdebug.diagnosis.stages.calls import CallsRung, allowance
-from ovdebug.diagnosis.stages.examination import Examination
 from ovdebug.diagnosis.stages.subjects import StagedSubject
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call
@@ -87,7 +88,7 @@ class StagedDiagnoser:
         if self.checked > len(followed):
             numbers = listing([subject.number(index) for index in followed])
             self.unchecked.append(
-                f"Only call {numbers} was followed stage by stage. The others were compared with the plainest "
+                f"Only call {numbers} was followed stage by stage. The others were compared with the baseline "
                 "pipeline. --call N follows one."
             )
         self.results += [replace(self.blank, findings=(one,), call=one.call) for one in ask_of_the_end(subject)]
@@ -114,7 +115,7 @@ class StagedDiagnoser:
             key for key in in_force(asked) if key != "adapters" and _has(asked, key) and not _has(request, key)
         ]:
             exam.unchecked.append(f"The stages were checked without {listing(dropped)}, which the reference lacks.")
-        flow, mended = glue.check(exam)
+        flow, mended = processing.check(exam)
         for word, stage in kind.set_by.items():
             if any(word in one for one in self.subject.omitted) and stage in exam.verdicts:
                 exam.verdicts[stage] = StageResult(stage, "not checked", f"the script's {word} was not replayed")

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from ovdebug.diagnosis.code.processing import with_settings
 from ovdebug.diagnosis.findings import Diagnosis, Finding
 from ovdebug.diagnosis.job import Job
-from ovdebug.diagnosis.stages.glue import with_settings
-from ovdebug.diagnosis.timing import time_in_turns
+from ovdebug.diagnosis.outputs.timing import time_in_turns
 from ovdebug.experiments.lab import Lab
 from ovdebug.files import new_folder
 from ovdebug.graph.edits import Edit, write_edited

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ovdebug.diagnosis.code.examination import Examination
 from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis, Finding, Rank, StageResult
-from ovdebug.diagnosis.inquiry import AGREES_WITH_PROBE, NOTHING_CUT, Inquiry
-from ovdebug.diagnosis.ladder import Ladder
+from ovdebug.diagnosis.model.check import AGREES_WITH_PROBE, NOTHING_CUT, ModelCheck
+from ovdebug.diagnosis.model.examining import Ladder
 from ovdebug.diagnosis.stages.calls import allowance
-from ovdebug.diagnosis.stages.examination import Examination
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup
@@ -126,7 +126,7 @@ def _climb(exam: Examination, part: _Part, ladder: Ladder, blank: Diagnosis) -> 
         recorded = exam.recorded[part.name]
         example = PartExample(episode.passes, episode.expected, episode.stepwise, Trace(recorded.folder))
         weights = recorded.weights
-    inquiry = Inquiry(
+    check = ModelCheck(
         lab=exam.lab,
         subject=part.subject,
         example=example,
@@ -135,7 +135,7 @@ def _climb(exam: Examination, part: _Part, ladder: Ladder, blank: Diagnosis) -> 
         run=part.run,
         weights=weights,
     )
-    return ladder.climb(inquiry, blank)
+    return ladder.climb(check, blank)
 
 
 def _reference(exam: Examination, part: _Part) -> Reference:

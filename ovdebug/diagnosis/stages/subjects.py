@@ -61,7 +61,7 @@ def named(found: Replayable) -> Replayable:
     return own
 
 
-def plainest(setup: Setup) -> Setup:
+def baseline(setup: Setup) -> Setup:
     """Return the same pipeline on the CPU at full precision, under the installed release, with no cache or batch."""
     own = KINDS[setup.kind].plain_setup(setup).properties
     kept = {k: v for k, v in own.items() if k == "adapters" or (k.islower() and k not in PIPELINE_PROPERTIES)}

@@ -116,7 +116,7 @@ class Kind(ABC):
         return found
 
     def alone(self, request: Call) -> list[Call]:
-        """Return the plainest calls that make a request."""
+        """Return the baseline calls that make a request."""
         return [request]
 
     def gathered(self, flows: Sequence[Flow]) -> Flow:

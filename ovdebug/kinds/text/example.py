@@ -14,8 +14,8 @@ from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.references import record_reference, record_references
 from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.text.baseline import Baseline, follow_ids, logits_of
 from ovdebug.kinds.text.needs import MIDDLE_PIECE, Needs
-from ovdebug.kinds.text.plainest import Plainest, follow_ids, logits_of
 from ovdebug.kinds.text.requests import Request
 from ovdebug.kinds.text.routing import Routing, follow_routed
 from ovdebug.models.exports import Export, find_export
@@ -141,18 +141,18 @@ class TextExample:
         return replace(self.followed_by(lab, self.origin, blocks), logits=self.logits)
 
 
-def rendered_by_genai_alone(plainest: Plainest, chat: Chat) -> str | None:
+def rendered_by_genai_alone(baseline: Baseline, chat: Chat) -> str | None:
     """Say why the reference's own template cannot stand for this conversation, if it cannot."""
     if chat.template:
         return "the script sets its own template"
     has_tools = chat.tools or any(message["role"] == "tool" or "tool_calls" in message for message in chat.messages)
-    if has_tools and "tool" not in plainest.tokenizer.chat_template:
+    if has_tools and "tool" not in baseline.tokenizer.chat_template:
         return "the template has no place for tools, which GenAI then writes out and transformers drops"
     return None
 
 
 def record_replies(
-    plainest: Plainest, reference: Export | Source, asked: Sequence[Request], taps: Sequence[str]
+    baseline: Baseline, reference: Export | Source, asked: Sequence[Request], taps: Sequence[str]
 ) -> list[Trace]:
     """Run the reference greedily on each request, with its own tokenizer and template."""
     workloads = []
@@ -160,13 +160,13 @@ def record_replies(
         prompt, templated = request.prompt, request.settings["apply_chat_template"]
         if isinstance(prompt, str) and prompt.strip():
             # A prompt that already holds the template's markers is taken as the text that the user means to feed.
-            templated = templated and not is_templated(plainest.tokenizer, prompt)
-        elif not isinstance(prompt, Chat) or rendered_by_genai_alone(plainest, prompt):
-            prompt = plainest.ids(request)
+            templated = templated and not is_templated(baseline.tokenizer, prompt)
+        elif not isinstance(prompt, Chat) or rendered_by_genai_alone(baseline, prompt):
+            prompt = baseline.ids(request)
         limit = request.settings["max_new_tokens"]
-        window = plainest.window(request) if taps else None
+        window = baseline.window(request) if taps else None
         # Where the model is right, its reply is the reference's, which one pass then confirms.
-        hints = Hints(request.answer.tokens if request.answer else None, plainest.needs.blocks)
+        hints = Hints(request.answer.tokens if request.answer else None, baseline.needs.blocks)
         arguments = {"apply_chat_template": templated, "max_new_tokens": limit, "window": window, "hints": hints}
         workloads.append(Workload.of("generate", inputs=prompt, **arguments))
-    return record_references(plainest.lab, reference, workloads, taps)
+    return record_references(baseline.lab, reference, workloads, taps)

@@ -1,0 +1,93 @@
+"""Do the logits differ only because a router's choice of experts was a tie? Then go on with the ties taken out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ovdebug.checks.precision import token_limit
+from ovdebug.checks.routing import Flip
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
+from ovdebug.diagnosis.proof import Proof
+from ovdebug.experiments.data import REFERENCE, Setup, Workload
+from ovdebug.graph.routers import find_routers
+from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.limits import allowed_noise
+from ovdebug.kinds.text.routing import Routing, follow_routed
+from ovdebug.runners.devices import is_npu
+from ovdebug.text import counted, joined
+
+_ADVICE = "The flip itself is not a bug. Compare layers with `diagnose`, which judges experts on the same routing."
+_STEERING = "Running it with the routers' ties broken as in f32"
+
+
+def settle(check: ModelCheck) -> None:
+    """Where ties explain a gap, the check's `outputs` and `gap` become those without them."""
+    if isinstance(check, TextCheck) and (routers := find_routers(check.baseline.graph)):
+        _of_the_export(check)
+        if not is_npu(check.subject.device):
+            _of_the_subject(check, {router.name: router.chosen for router in routers})
+
+
+def _of_the_export(check: TextCheck) -> None:
+    probed = check.export_probe
+    if (
+        not probed
+        or not probed.survey.flips
+        or probed.suspects
+        or probed.compressed
+        or probed.gap.worst <= probed.agreement
+    ):
+        return
+    routed, first = probed.gap_assigning(probed.survey.routers.values()), probed.survey.flips[0]
+    if first.error > token_limit(probed.noise) or routed.worst > probed.agreement:
+        return
+    flipped = {flip.name for flip in probed.survey.flips}
+    control = probed.gap_assigning([key for name, key in probed.survey.routers.items() if name not in flipped])
+    proof = Proof.of_gaps(
+        "routing as the reference", "doing so only where they agree", probed.gap, routed, control, probed.agreement
+    )
+    _note(check, [first], "the reference", probed.gap, routed, proof)
+    check.example = check.example.expecting(check.outputs_in_f32)
+    check.gap = check.example.gap(check.outputs)
+
+
+def _of_the_subject(check: TextCheck, chosen: dict[str, int]) -> None:
+    lab, subject = check.lab, check.subject
+    example, in_f32 = check.example, check.outputs_in_f32
+    if not (before := example.gap(check.outputs, in_f32)).finite or before.worst <= check.agreement:
+        return
+    asking, doing = Workload.of("generate", inputs=example.prompt_ids), "Reading the routers' scores in f32"
+    trusted = lab.run(doing, Setup(REFERENCE, subject.model), asking, taps=[*chosen], follow=example.tokens)
+    routing = Routing(str(trusted.folder), chosen, token_limit(allowed_noise(check.run)))
+    if not (ties := follow_routed(lab, _STEERING, subject, example.prompt_ids, example.tokens, routing)[1]):
+        return
+    steered = replace(example, routing=routing)
+    outputs = steered.measure(lab, subject, _STEERING)[0]
+    # A tap can undo a faulty fusion. Then it cures with no tie broken too.
+    idle = replace(example, routing=replace(routing, limit=-1.0)).measure(lab, subject, "Trying those taps alone")[0]
+    after, control = example.gap(outputs, in_f32), example.gap(idle, in_f32)
+    if after.worst >= before.worst or control.worst <= after.worst:
+        return
+    if control.worst <= check.allowance < before.worst / 2:
+        return
+    proof = Proof.of_gaps(
+        "breaking the ties as in f32", "only tapping the routers", before, after, control, check.allowance
+    )
+    _note(check, ties, "the same IR in f32", before, after, proof)
+    check.example = steered
+    check.outputs = outputs
+    check.gap = example.gap(outputs)
+
+
+def _note(check: TextCheck, ties: Sequence[Flip], trusted: str, before: Gap, after: Gap, proof: Proof) -> None:
+    """The widest tie is the one to show: every other is closer."""
+    tie = max(ties, key=lambda one: one.margin)
+    lost, won = (joined([*map(str, experts)]) for experts in (tie.lost, tie.won))
+    evidence = (
+        f"At position {tie.position}, {tie.name} takes expert {won} for {lost}, which leads it by {tie.margin:.2g} in "
+        f"{trusted}. The scores agree within {tie.error:.1g} (relative L2).",
+        f"Against {trusted}: {before}. With {counted(len(ties), 'such tie')} broken its way: {after}.",
+    )
+    check.notes.append(" ".join([*evidence, "The other questions were asked with that routing."]))
+    summary = "a router's choice of experts is a toss-up"
+    check.router_tie = Finding("near-tie", summary, evidence, _ADVICE, proof=proof, rank=Rank.TIE)

@@ -1,0 +1,170 @@
+"""GenAI's baseline for a setup: its device, precisions and backend, and none of its features."""
+
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.data import STEPPER, Native, Setup, Workload
+from ovdebug.experiments.describing import Describer
+from ovdebug.experiments.lab import Lab
+from ovdebug.experiments.reviving import Reviver
+from ovdebug.graph.ir import Graph
+from ovdebug.graph.language import require_language_model
+from ovdebug.graph.states import is_hybrid
+from ovdebug.kinds.text.needs import Needs
+from ovdebug.kinds.text.requests import Answer, Request, answers
+from ovdebug.models.exports import MAIN_IR, Export, find_export
+from ovdebug.models.gguf import convert_gguf, is_gguf
+from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, has_taps
+from ovdebug.runners.pipelines.building import asked_backend
+from ovdebug.runners.prompts import encode_prompt
+from ovdebug.runners.window import Window
+from ovdebug.tokens.chat import Chat
+from ovdebug.tokens.vocabulary import Vocabulary
+from ovdebug.traces.trace import Trace
+
+FEATURES = ("scheduler_config", "draft_model", "prompt_lookup", "adapters", "CACHE_DIR", "enable_save_ov_model")
+FOLLOWING = "Reading logits with given tokens forced"
+LOADING = "Loading the tokenizer"
+PLAIN_SCHEDULER = {"enable_prefix_caching": False, "max_num_batched_tokens": sys.maxsize}
+# What `LLMPipeline` schedules with unless it is told otherwise.
+_DEFAULT_SCHEDULER = Native("SchedulerConfig", PLAIN_SCHEDULER | {"enable_prefix_caching": True})
+
+
+@dataclass(frozen=True, eq=False)
+class Baseline:
+    """`pipeline` generates. `follower` gives logits: it is the same, tapped, or a stepper where taps cannot run."""
+
+    lab: Lab
+    export: Export
+    graph: Graph
+    needs: Needs
+    tokenizer: Any
+    # The generation settings that the model comes with.
+    own: dict[str, Any]
+    pipeline: Setup
+    follower: Setup
+    adapters: Native | None
+
+    @property
+    def tapped(self) -> bool:
+        return self.follower.kind != STEPPER
+
+    @property
+    def asked_backend(self) -> str | None:
+        return asked_backend(self.pipeline.kind, self.pipeline.device, self.pipeline.properties)
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self.tokenizer)
+
+    def changed(self, **properties: Any) -> "Baseline":
+        return replace(self, pipeline=self.pipeline.changed(**properties), follower=self.follower.changed(**properties))
+
+    def ids(self, request: Request) -> list[int]:
+        """Return the ids that the subject's own release makes of a prompt."""
+        prompt, templated = request.prompt, request.settings["apply_chat_template"]
+        if self.pipeline.release is None or isinstance(prompt, list):
+            return encode_prompt(self.tokenizer, prompt, templated)
+        tokenizing = replace(self.pipeline, properties={}).changed(tokenizer=self.pipeline.properties.get("tokenizer"))
+        return self.lab.compute("Encoding a prompt", _encode, tokenizing, prompt, templated)
+
+    def window(self, request: Request) -> Window | None:
+        """Return what a reference records of a request's prompt."""
+        return self.needs.window(len(self.ids(request)))
+
+    def generate(self, request: Request, **changes: Any) -> Trace:
+        """Make the request alone, in a pipeline that has seen no other. A conversation goes in as its ids."""
+        inputs = request.prompt if isinstance(request.prompt, str) else np.array([self.ids(request)], np.int64)
+        setup = self.pipeline.changed(adapters=request.adapters and self.adapters)
+        taps = () if self.tapped else None
+        return self.lab.run("Running the baseline", setup, request.alone(inputs, **changes), taps=taps)
+
+    def answer(self, request: Request, **changes: Any) -> Answer:
+        return answers(self.generate(request, **changes))[0][0]
+
+    def follow(self, request: Request, tokens: list[int]) -> Trace:
+        """Return a trace with the logits of each step, when the request is made to take these tokens."""
+        setup, ids = self.follower, self.ids(request)
+        if request.adapters:
+            # A stepper has no adapters, so off the CPU the CPU's pipeline follows.
+            setup = setup if self.tapped else Setup("LLMPipeline", setup.model, "CPU", FULL_PRECISION)
+            setup = setup.changed(adapters=self.adapters)
+        return follow_ids(self.lab, FOLLOWING, setup, ids, tokens, adapters=request.adapters)
+
+
+def scheduler_of(setup: Setup) -> Native:
+    """Return the scheduler that a setup has under paged attention."""
+    default = _DEFAULT_SCHEDULER if setup.kind == "LLMPipeline" else Native("SchedulerConfig")
+    return setup.properties.get("scheduler_config", default)
+
+
+def follow_ids(
+    lab: Lab,
+    doing: str,
+    setup: Setup,
+    ids: list[int],
+    tokens: list[int],
+    attempt: int = 0,
+    adapters: Native | None = None,
+) -> Trace:
+    workload = Workload.of("generate", inputs=ids, adapters=adapters)
+    return lab.run(doing, setup, workload, taps=(), follow=tokens, attempt=attempt)
+
+
+def logits_of(trace: Trace, steps: Sequence[object]) -> Iterator[np.ndarray]:
+    return (trace[step, "logits"][0, -1].astype(np.float32) for step in range(len(steps)))
+
+
+def open_baseline(lab: Lab, setup: Setup, name: str, portable: bool) -> Baseline:
+    """Read the model's files. The worker tries the tokenizer first, since one of another release can crash."""
+    trying = Setup("LLMPipeline", setup.model, release=setup.release)
+    model, loadable = lab.compute(LOADING, try_model, trying)
+    if setup.release:
+        loadable = lab.compute(LOADING, try_model, Setup("LLMPipeline", model))[1]
+    export = replace(find_export(Path(model)), name=name)
+    loaded = replace(export, folder=Path(loadable))
+    graph = Graph.read(export.xml)
+    require_language_model(graph)
+    if export.xml.name != MAIN_IR:
+        raise OvdebugError(f"LLMPipeline reads {MAIN_IR}, not {export.xml.name}. Give a folder that has it.")
+    tokenizer = Reviver(lab.kept)(setup.properties.get("tokenizer")) or loaded.tokenizer
+    backend = asked_backend(setup.kind, setup.device, setup.properties)
+    pipeline = replace(setup, kind="LLMPipeline", model=str(export.xml)).changed(**dict.fromkeys(FEATURES))
+    pipeline = pipeline.changed(ATTENTION_BACKEND="PA") if backend == "PA" else pipeline
+    tapped = has_taps(setup.device, setup.release) and not portable
+    if tapped and is_hybrid(graph) and not scheduler_of(setup).fields.get("enable_prefix_caching"):
+        # A hybrid's states take another path without prefix caching, so that is part of what runs the model.
+        pipeline = pipeline.changed(scheduler_config=Native("SchedulerConfig", PLAIN_SCHEDULER))
+    stepper = replace(pipeline, kind=STEPPER).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
+    # Left to itself, GenAI takes paged attention where it can, and so does the stepper that stands in for it.
+    stepper = stepper.changed(ATTENTION_BACKEND=None if backend == "SDPA" else "PA")
+    follower = pipeline if tapped else stepper
+    own = Describer().fields(loaded.generation_config())
+    return Baseline(
+        lab, export, graph, Needs(graph), tokenizer, own, pipeline, follower, setup.properties.get("adapters")
+    )
+
+
+def try_model(bench: Bench, setup: Setup, attempt: int = 0) -> tuple[str, str]:
+    """Return the model's IR, which for a GGUF file is made in the scratch folder, and the folder that GenAI loads."""
+    model = setup.model
+    if is_gguf(Path(model)):
+        folder = Path(tempfile.mkdtemp(prefix="gguf-", dir=bench.scratch))
+        convert_gguf(Path(model), folder)
+        model = str(folder / MAIN_IR)
+    if (export := bench.export(model)).has_tokenizer:
+        export.tokenizer.decode(encode_prompt(export.tokenizer, "a", False))
+    return model, str(export.loadable)
+
+
+def _encode(bench: Bench, setup: Setup, prompt: str | Chat, templated: bool) -> list[int]:
+    own = Reviver(bench.kept)(setup.properties.get("tokenizer"))
+    return encode_prompt(own or bench.export(setup.model).tokenizer, prompt, templated)
