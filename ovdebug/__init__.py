@@ -8,6 +8,8 @@ from importlib import import_module
 
 import lazy_loader
 
+from ovdebug import display as _display
+
 __version__ = "0.1.0"
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
@@ -15,10 +17,12 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def __getattr__(name: str) -> object:
     globals()[name] = value = _load(name)
-    # Results show themselves in notebooks without importing what renders them. The two are joined here.
-    import_module("ovdebug.display").render_with(_render)
     return value
 
 
-def _render(result: object) -> str:
-    return import_module("ovdebug.report.html.notebook").fragment(result)
+# Results show themselves without importing what renders them. The two are joined here.
+_display.render_with(
+    html=lambda result: import_module("ovdebug.report.html.notebook").fragment(result),
+    text=lambda result: import_module("ovdebug.report.diagnosis").text_of(result),
+    words=lambda result: import_module("ovdebug.report.diagnosis").words_of(result),
+)

@@ -1,13 +1,18 @@
-"""Lets a result show itself in a notebook, without knowing what renders it."""
+"""Lets a result show itself, as text or in a notebook, without knowing what renders it."""
 
 from collections.abc import Callable
+from typing import Any
 
-_renderers: list[Callable[[object], str]] = []
+_renderers: dict[str, Callable[[object], Any]] = {}
 
 
-def render_with(renderer: Callable[[object], str]) -> None:
-    """Set the function that turns a result into HTML."""
-    _renderers[:] = [renderer]
+def render_with(**renderers: Callable[[object], Any]) -> None:
+    """Set the functions that turn a result into `html`, `text` or `words`."""
+    _renderers.update(renderers)
+
+
+def rendered(form: str, result: object) -> Any:
+    return _renderers[form](result)
 
 
 class Displayed:
@@ -16,4 +21,4 @@ class Displayed:
     __slots__ = ()
 
     def _repr_html_(self) -> str | None:
-        return _renderers[0](self) if _renderers else None
+        return rendered("html", self)

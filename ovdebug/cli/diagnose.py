@@ -25,7 +25,10 @@ Moved = Annotated[
 Steps = Annotated[
     int | None,
     typer.Option(
-        "--max-new-tokens", "-n", min=1, help="How many tokens to compare. Default: 32, or a shorter trace's."
+        "--max-new-tokens",
+        "-n",
+        min=1,
+        help="Compare at most so many tokens. Default: all of a case's, else up to 256.",
     ),
 ]
 Device = Annotated[
@@ -37,7 +40,7 @@ Reproducer = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the faulty ops, their inputs, a script and a bug report.")
 ]
 Private = Annotated[
-    bool, typer.Option("--private", help="Keep prompts, values and weights out of a reproducer or a bundle.")
+    bool, typer.Option("--private", help="Keep prompts, values and weights out of a reproducer, a bundle or a page.")
 ]
 
 
@@ -91,8 +94,8 @@ def diagnose(
     if bundle:
         say(f"wrote {bundle} ({byte_size(bundle.stat().st_size)}). It holds:\n  - " + "\n  - ".join(result.bundled))
     if html:
-        pages.write_diagnosis(html, result)
-    raise typer.Exit(0 if result.healthy else 1)
+        pages.write_diagnosis(html, result, private)
+    raise typer.Exit(0 if result.healthy or (partial and result.verdict == "incomplete") else 1)
 
 
 def bisect(
@@ -136,7 +139,7 @@ def bisect(
         result = run_bisection(**keywords, progress=doing)
     show_json(result) if as_json else show_text(bisection_text(result))
     if html:
-        pages.write_diagnosis(html, result.diagnosis)
+        pages.write_diagnosis(html, result.diagnosis, private)
     raise typer.Exit(1)
 
 
@@ -155,6 +158,8 @@ def _keywords(
     **as_given: Any,
 ) -> dict[str, Any]:
     """Turn a command's arguments into those of its function."""
+    # A page is written here. The function needs to know only of what it writes itself.
+    as_given["private"] &= not html or bool(as_given.get("bundle") or as_given["reproducer"])
     return {
         "prompt": [*(prompt or []), *(options.read_prompts(prompts) if prompts else [])],
         "generation": options.parse_generation(generation, seed),

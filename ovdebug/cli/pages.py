@@ -8,7 +8,7 @@ from ovdebug.report.console import say
 
 if TYPE_CHECKING:
     from ovdebug.checks.comparison import Comparison
-    from ovdebug.diagnosis.findings import Diagnosis
+    from ovdebug.diagnosis.result import Diagnosis
     from ovdebug.report.html.content import Page
     from ovdebug.traces.results import Diff
 
@@ -20,10 +20,11 @@ def check_path(path: Path | None) -> Path | None:
     return path
 
 
-def write_diagnosis(path: Path, result: "Diagnosis") -> None:
+def write_diagnosis(path: Path, result: "Diagnosis", private: bool) -> None:
+    from ovdebug.diagnosis.outputs.private import redacted
     from ovdebug.report.html.diagnoses import diagnosis_page
 
-    _write(path, diagnosis_page(result))
+    _write(path, diagnosis_page(redacted(result) if private else result))
 
 
 def write_diff(path: Path, result: "Diff") -> None:

@@ -86,7 +86,7 @@ def run(
     from ovdebug.cli import staged
     from ovdebug.graph.held import HeldEvents, HeldLayers
     from ovdebug.graph.ir import Graph, read_graphs
-    from ovdebug.kinds.staged.data import Given
+    from ovdebug.kinds.kind import Given
     from ovdebug.report.printers import MismatchPrinter, SetupPrinter, StepPrinter
     from ovdebug.runners.generation import Generation, generate
     from ovdebug.runners.inputs import read_inputs
@@ -224,12 +224,11 @@ def _export(model: str, weights: str | None) -> "Export":
 def _reference(stack: ExitStack, name: str, taps: Sequence[str], method: str, **arguments: Any) -> "Trace":
     from ovdebug.experiments.data import Workload
     from ovdebug.experiments.lab import open_lab
-    from ovdebug.experiments.references import record_reference
-    from ovdebug.models.references import resolve_reference
+    from ovdebug.references.opening import reference_of
 
     with progress() as doing:
         lab = stack.enter_context(open_lab(doing))
-        trace = record_reference(lab, resolve_reference(name), Workload.of(method, **arguments), taps)
+        trace = reference_of(name).record(lab, Workload.of(method, **arguments), taps)
     lab.stop()
     for note in dict.fromkeys(lab.warnings):
         say(f"note: of the reference: {note}")

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ovdebug.errors import OvdebugError, caveats
-from ovdebug.experiments.data import Call
+from ovdebug.experiments.data import Call, Setup
 from ovdebug.graph.ir import read_graphs
-from ovdebug.kinds.staged.data import Given
-from ovdebug.kinds.staged.kind import Kind
-from ovdebug.kinds.staged.registry import KINDS
+from ovdebug.kinds.kind import Given
+from ovdebug.kinds.staged.kind import StagedKind
+from ovdebug.kinds.staged.registry import STAGED_KINDS
 from ovdebug.kinds.staged.running import run_calls
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import pipeline_of, refuse_settings
@@ -31,7 +31,7 @@ from ovdebug.traces.trace import Trace
 
 @dataclass(frozen=True)
 class StagedRun:
-    kind: Kind
+    kind: StagedKind
     export: Export
     calls: list[Call]
 
@@ -89,8 +89,8 @@ class StagedRun:
 
 def call_of(export: Export, given: Given, has_more: bool, settings: Mapping[str, Any]) -> StagedRun | None:
     """Return None for a text model. `has_more` says that more than a prompt is given."""
-    if (kind := KINDS.get(pipeline_of(export, bool(given.documents)))) is not None:
-        return StagedRun(kind, export, kind.ask(given))
+    if (kind := STAGED_KINDS.get(pipeline_of(export, bool(given.documents)))) is not None:
+        return StagedRun(kind, export, kind.ask(given, Setup(kind.pipeline, export.name)))
     if has_more:
         raise OvdebugError(
             f"{export.name} is a model for text alone. Leave --image, --audio, --document, --generation and --seed out."

@@ -13,6 +13,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.formats import registry
 from ovdebug.formats.stored import Stored, Wanted
 from ovdebug.models import references
+from ovdebug.models.exports import Export
 from ovdebug.report.console import progress, say
 from ovdebug.runners.following import follow
 from ovdebug.runners.pytorch.stepper import SourceStepper
@@ -41,7 +42,7 @@ class Reference:
 
     def __init__(
         self,
-        given: references.Reference | str,
+        given: Trace | Export | references.Source | str,
         rtol: float | None,
         atol: float | None,
         opening: Mapping[str, Any] | None = None,

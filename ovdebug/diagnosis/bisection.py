@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from ovdebug.diagnosis.asking import Asking
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.lab import Lab, open_lab
 from ovdebug.files import StrPath
@@ -13,7 +13,13 @@ from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
 from ovdebug.releases.installing import available, install
 from ovdebug.releases.release import Number, Release, name_of, parse_release
+from ovdebug.subjects.arguments import Arguments
 from ovdebug.traces.trace import Trace
+
+
+@dataclass(frozen=True, slots=True)
+class GoodUnder:
+    release: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,14 +58,14 @@ def bisect(
     The fault is what `diagnose` finds under `bad` and not under `good`, which may be the later one. Other keywords are
     those of `diagnose`. Without a reference, it is the model itself under the good release, on the CPU in f32.
     """
-    asking = Asking.of(model=model, prompt=prompt, reference=reference, **options)
+    asked = Arguments.of(model=model, prompt=prompt, reference=reference, **options)
     ends = parse_release(good), parse_release(bad)
     if ends[0] == ends[1]:
         raise OvdebugError(f"--good and --bad are both {name_of(ends[0])}. Give two releases.")
-    if asking.is_received:
+    if asked.is_received:
         raise OvdebugError(f"{model} cannot be run again. Give a case or a model.")
-    with open_lab(progress, confined=asking.is_case, converts=True) as lab:
-        return _Search(lab, asking).run(*ends)
+    with open_lab(progress, confined=asked.is_case, converts=True) as lab:
+        return _ReleaseSearch(lab, asked).run(*ends)
 
 
 def narrow(line: Sequence[Number], is_bad: Callable[[Number], bool | None]) -> tuple[Number, Number]:
@@ -74,9 +80,9 @@ def narrow(line: Sequence[Number], is_bad: Callable[[Number], bool | None]) -> t
     return left[0], left[1]
 
 
-class _Search:
-    def __init__(self, lab: Lab, asking: Asking) -> None:
-        self._lab, self._asking, self._with_genai = lab, asking, not asking.inputs
+class _ReleaseSearch:
+    def __init__(self, lab: Lab, asked: Arguments) -> None:
+        self._lab, self._asked, self._with_genai = lab, asked, not asked.inputs
         self._tried: dict[Number, Tried] = {}
         # What the good end has too, and what only the bad end has.
         self._shared: list[Finding] = []
@@ -89,7 +95,7 @@ class _Search:
         between = [one for one in available(self._with_genai) if min(good, bad) < one < max(good, bad)]
         good, bad = narrow([good, *(between if good < bad else between[::-1]), bad], self._is_bad)
         self._lab.trusted = self._install(good)
-        diagnosis = self._diagnose(self._asking, bad)
+        diagnosis = self._diagnose(self._asked, bad)
         findings = sorted(diagnosis.findings, key=lambda one: not _is_among(one, self._fault))
         findings = [_with_release(one, good) if _is_among(one, self._fault) else one for one in findings]
         return Bisection(
@@ -146,12 +152,16 @@ class _Search:
         return False
 
     def _faults(self, number: Number) -> list[Finding]:
-        findings = self._diagnose(replace(self._asking, reproducer=None), number).findings
-        return [one for one in findings if one.rank < Rank.RISK or one.rank == Rank.UNEXPLAINED]
+        result = self._diagnose(replace(self._asked, reproducer=None), number)
+        if result.verdict == "incomplete" and not self._asked.partial:
+            raise OvdebugError(f"Not all was compared. {result.gaps[0]} --partial accepts that.")
+        return [one for one in result.findings if one.rank < Rank.RISK or one.rank == Rank.UNEXPLAINED]
 
-    def _diagnose(self, asking: Asking, number: Number) -> Diagnosis:
+    def _diagnose(self, asked: Arguments, number: Number) -> Diagnosis:
+        from ovdebug.diagnosis.running import run_diagnosis
+
         try:
-            return asking.put_to(self._lab, self._install(number)).result(asking.partial)
+            return run_diagnosis(self._lab, asked, self._install(number))[1]
         finally:
             self._lab.stop()
 
@@ -160,14 +170,8 @@ class _Search:
 
 
 def _is_among(finding: Finding, others: Sequence[Finding]) -> bool:
-    return any(_identity(finding) == _identity(other) for other in others)
-
-
-def _identity(finding: Finding) -> tuple[object, ...]:
-    return finding.cause, finding.layer, finding.setting, finding.call, finding.model
+    return any((finding.identity, finding.call) == (other.identity, other.call) for other in others)
 
 
 def _with_release(finding: Finding, good: Number) -> Finding:
-    evidence = (*finding.evidence, f"Under {name_of(good)}, the same run does not show it.")
-    fix = finding.fix or {"release": name_of(good)}
-    return replace(finding, evidence=evidence, advice=f"Use {name_of(good)}. Or else: {finding.advice}", fix=fix)
+    return replace(finding.adding(GoodUnder(name_of(good))), fix=finding.fix or {"release": name_of(good)})

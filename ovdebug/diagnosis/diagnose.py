@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ovdebug.diagnosis.asking import Asking
 from ovdebug.diagnosis.bundles.archive import check_target
-from ovdebug.diagnosis.findings import Diagnosis
+from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.lab import open_lab
 from ovdebug.files import StrPath, check_new_folder
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
 from ovdebug.releases.choosing import choose_release
+from ovdebug.subjects.arguments import Arguments
 from ovdebug.traces.trace import Trace
 
 
@@ -60,14 +60,14 @@ def diagnose(
 
     `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's source where the
     model is an id, else the same IR on the CPU at full precision. `device` is the CPU, or the case's. `reproducer` is
-    a folder for a bug report, and `fix` one for a mended copy of the model. `max_new_tokens` is 32, or the steps of a
-    shorter trace. `partial` accepts a reference that lacks steps, outputs or all layers. Other keywords are the
-    pipeline's properties.
+    a folder for a bug report, and `fix` one for a fixed copy of the model. `max_new_tokens` limits the tokens that are
+    compared. Without it that is every token of a case, the steps of a trace, or else up to 256. `partial` lets `bisect`
+    and the command line accept an incomplete verdict. Other keywords are the pipeline's properties.
 
     The subject runs under the installed OpenVINO, under a `release` such as "2025.2", or under another `python`.
     `bundle` is a file to write for another machine. If `private`, neither it nor a reproducer has prompts or values.
     """
-    asking = Asking(
+    asked = Arguments(
         model,
         prompt,
         reference,
@@ -95,33 +95,35 @@ def diagnose(
     )
     if private and bundle is None and reproducer is None:
         raise OvdebugError("--private applies to a bundle or a reproducer. Add --bundle FILE or --reproducer DIR.")
-    if asking.is_received and (release or python or bundle or fix):
-        raise OvdebugError(f"{model} is a run that is over. Leave --release, --python, --bundle and --fix out.")
+    if asked.is_received and (release or python or bundle or fix):
+        raise OvdebugError(f"{model} is another machine's run. Leave --release, --python, --bundle and --fix out.")
     if fix is not None:
         _check_fix(Path(fix), reproducer)
     if bundle is not None:
         check_target(Path(bundle))
-    is_elsewhere = asking.is_received or release is not None or python is not None
-    with open_lab(progress, confined=asking.is_case, converts=is_elsewhere) as lab:
+    is_elsewhere = asked.is_received or release is not None or python is not None
+    with open_lab(progress, confined=asked.is_case or asked.is_received, converts=is_elsewhere) as lab:
         lab.start()
-        if asking.is_received:
-            from ovdebug.diagnosis.bundles.receiving import diagnose_received
+        if asked.is_received:
+            from ovdebug.diagnosis.bundles.receiving import examine_received
 
-            return diagnose_received(lab, asking)
-        job = asking.put_to(lab, choose_release(release, python, not inputs, lab.progress), bundle is not None)
-        result = job.result(partial)
+            return examine_received(lab, asked)
+        # This process loads OpenVINO only now, while the worker does the same.
+        from ovdebug.diagnosis.running import run_diagnosis
+
+        diagnoser, result = run_diagnosis(lab, asked, choose_release(release, python, not inputs, lab.progress))
         if fix is not None:
-            from ovdebug.diagnosis.outputs.fix import mend
+            from ovdebug.diagnosis.outputs.fix import write_fixed
 
-            result = mend(lab, job, result, Path(fix))
+            result = write_fixed(diagnoser, result, Path(fix))
         if bundle is None:
             return result
         from ovdebug.diagnosis.bundles.sending import send
 
-        return replace(result, bundled=send(lab, job.shown(result), result, Path(bundle), private))
+        return replace(result, bundled=send(diagnoser, result, Path(bundle), private))
 
 
 def _check_fix(folder: Path, reproducer: StrPath | None) -> None:
-    check_new_folder(folder, "the mended model")
+    check_new_folder(folder, "the fixed model")
     if reproducer is not None and Path(reproducer).resolve().is_relative_to(folder.resolve()):
-        raise OvdebugError(f"The reproducer would lie in {folder}, the mended model. Give each its own folder.")
+        raise OvdebugError(f"The reproducer would lie in {folder}, the fixed model. Give each its own folder.")

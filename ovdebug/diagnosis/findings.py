@@ -1,42 +1,12 @@
-"""What a diagnosis gives back."""
+"""A finding is data. Its sentences are made in `report.findings`."""
 
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import IntEnum, auto
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
-
+from ovdebug.checks.causes import Cause, Origin
 from ovdebug.diagnosis.proof import Proof
-from ovdebug.display import Displayed
-from ovdebug.text import counted, visible
-from ovdebug.tokens.logits import Candidate
-
-Cause = Literal[
-    "input",
-    "generation-config",
-    "detokenizer",
-    "capacity",
-    "state",
-    "runtime-setting",
-    "overflow",
-    "layer",
-    "weight-compression",
-    "near-tie",
-    "pipeline",
-    "preprocessing",
-    "postprocessing",
-    "crash",
-    "unknown",
-]
-# Whose fault it is: the rung at which the gap opens.
-Origin = Literal["export", "compression", "plugin", "genai", "application"]
-
-REPORT_IT = "Report it with `ovdebug env`."
-TIE_ADVICE = "The flip itself is not a bug. Compare logits with forced tokens, not texts."
-SELF_REFERENCE = (
-    "The model was compared with itself, which checks the device and the settings, but not its weights, graph or "
-    "tokenizer. For those, give its source as the reference."
-)
+from ovdebug.display import rendered
 
 
 class Rank(IntEnum):
@@ -69,20 +39,34 @@ class Op:
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
-    """One cause. It is `confirmed` if its `proof` holds.
+class Quoted:
+    """The words of a finding that another machine made."""
 
-    `kernel` runs the ops in `op`, and `fused` names all that the plugin has fused into it. `expert` is the one of a
-    mixture that is at fault, `call` the number of a case's call, and `fix` the change that was tested. In a pipeline
-    of several stages, `model` is the IR that has the `layer`, and `file` the one that has the `setting`. What does not
-    apply is None.
-    """
-
-    cause: Cause
     summary: str
     evidence: tuple[str, ...]
     advice: str
+
+
+@dataclass(frozen=True, slots=True)
+class InF32:
+    """The fault is within what 16 bits allow, and was measured in f32."""
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One cause. It is `confirmed` if its `proof` holds.
+
+    `facts` is a frozen dataclass with what was seen, and `also` has those that later checks have added.
+    `kernel` runs the ops in `op`, and `fused` names all that the plugin has fused into it. `expert` is the one of a
+    mixture that is at fault, `call` the number of a case's call, `line` its place in the script, and `fix` the change
+    that was tested. In a pipeline of several stages, `model` is the IR that has the `layer`, and `file` the one that
+    has the `setting`. What does not apply is None.
+    """
+
+    cause: Cause
+    facts: Any = field(repr=False, hash=False)
     _: KW_ONLY
+    also: tuple[Any, ...] = field(default=(), repr=False, hash=False)
     proof: Proof | None = None
     layer: str | None = None
     setting: str | None = None
@@ -95,206 +79,43 @@ class Finding:
     model: str | None = None
     file: str | None = None
     call: int | None = None
+    line: str | None = None
     fix: dict[str, Any] | None = field(default=None, hash=False)
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
-    confirmed: bool = field(init=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "confirmed", self.proof is not None and self.proof.holds)
 
     @property
-    def grounds(self) -> tuple[str, ...]:
-        """The evidence, and why the experiment did not confirm it."""
-        shortfall = self.proof.shortfall if self.proof else None
-        return (*self.evidence, shortfall) if shortfall else self.evidence
+    def confirmed(self) -> bool:
+        return self.proof is not None and self.proof.holds
+
+    @property
+    def expected(self) -> bool:
+        """Whether a healthy model does this too."""
+        return self.cause == "near-tie"
+
+    @property
+    def is_decisive(self) -> bool:
+        """Whether it makes a call wrong. What 16-bit arithmetic costs, it costs every call."""
+        return self.rank < Rank.SYMPTOM and self.rank != Rank.PRECISION
+
+    @property
+    def identity(self) -> tuple[str | None, ...]:
+        """What two findings of the same fault have in common."""
+        return self.cause, self.layer, self.setting, self.model
+
+    @property
+    def summary(self) -> str:
+        return str(rendered("words", self).summary)
+
+    @property
+    def evidence(self) -> tuple[str, ...]:
+        return tuple(rendered("words", self).evidence)
+
+    @property
+    def advice(self) -> str:
+        return str(rendered("words", self).advice)
+
+    def adding(self, *facts: Any) -> "Finding":
+        return replace(self, also=(*self.also, *facts))
 
     def __str__(self) -> str:
-        head = f"{self.cause} ({'confirmed' if self.confirmed else 'not confirmed'}): {self.summary}"
-        return "\n".join(map(visible, [head, *(f"  - {line}" for line in self.grounds), f"  advice: {self.advice}"]))
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """What one side was fed, and what it generated by itself. `pieces` has each token's text, escaped for display."""
-
-    prompt_ids: tuple[int, ...]
-    tokens: tuple[int, ...]
-    pieces: tuple[str, ...]
-    text: str
-    # Why generation ended, such as "stop token 2[<|im_end|>]".
-    ended: str
-
-
-@dataclass(frozen=True, slots=True)
-class StepDetail:
-    """Both sides' likeliest tokens at one step, when both are fed the reference's tokens."""
-
-    kl: float
-    actual: tuple[Candidate, ...]
-    expected: tuple[Candidate, ...]
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class LayerDetail:
-    """One value of the model against the reference's. Errors are relative L2 per token, as a root mean square by step.
-
-    `own` is the error when everything before it is the reference's, `accumulated` the error in a plain run.
-    """
-
-    name: str
-    module: str
-    own: np.ndarray
-    accumulated: np.ndarray
-    # The own error beyond which it is a suspect.
-    limit: float
-    # The largest magnitude in an f32 run.
-    peak: float
-    # The token with the largest own error, and both sides' values there.
-    step: int
-    position: int
-    actual: np.ndarray
-    expected: np.ndarray
-
-    @property
-    def headroom(self) -> float:
-        """How many times the peak fits into the range of f16."""
-        return float(np.finfo(np.float16).max) / self.peak if self.peak else float("inf")
-
-
-@dataclass(frozen=True, slots=True)
-class Trial:
-    """One of several prompts or calls, or one length of a sweep."""
-
-    prompt: str
-    prompt_tokens: int
-    first_divergent_step: int | None
-    mean_kl: float | None
-    top1_agreement: float | None
-    verdict: str
-    call: int | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class StageResult:
-    """One stage of a pipeline. One whose weights are compressed, and that has no other fault, is `rounded`."""
-
-    name: str
-    verdict: Literal["right", "rounded", "wrong", "not checked"]
-    detail: str = ""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Exhibit:
-    """Something to look at, as u8 [height, width, 3] on each side."""
-
-    title: str
-    actual: np.ndarray
-    expected: np.ndarray
-
-
-@dataclass(frozen=True, slots=True)
-class Mended:
-    """A copy of the model in `folder`, with the edit in `fix`. `slowdown` is its time over the original's, if known."""
-
-    folder: str
-    fix: dict[str, Any] = field(hash=False)
-    summary: str
-    evidence: tuple[str, ...]
-    slowdown: float | None
-
-    def __str__(self) -> str:
-        return "\n".join(map(visible, [f"mended: {self.summary}", *(f"  - {line}" for line in self.evidence)]))
-
-
-@dataclass(frozen=True, slots=True, repr=False)
-class Diagnosis(Displayed):
-    """The findings, most important first, and what they rest on. Of several prompts it shows the most telling.
-
-    A side that could not run is None. `notes` says what was changed or could not be checked.
-    """
-
-    model: str
-    reference: str
-    device: str
-    backend: str | None
-    prompt: str
-    findings: tuple[Finding, ...]
-    first_divergent_step: int | None = None
-    actual: Reply | None = None
-    expected: Reply | None = None
-    mean_kl: float | None = None
-    top1_agreement: float | None = None
-    properties: dict[str, str] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    trials: tuple[Trial, ...] = ()
-    # Of a case: the call that is shown, and how many were checked.
-    call: int | None = None
-    calls_checked: int | None = None
-    # The error of the outputs, or of the centred logits, on the scale of the limits.
-    distance: float | None = None
-    self_reference: bool = False
-    # How many weights were compared with the reference's own.
-    weights_checked: int = 0
-    # Why the comparison is not whole. Unless `partial` accepted that, it is a finding where there is no other.
-    gaps: tuple[str, ...] = ()
-    # What the verdict does not cover, beyond that. Each is among the notes too.
-    unchecked: tuple[str, ...] = ()
-    # The release that ran the subject, where it is not the installed one.
-    release: str | None = None
-    # What the bundle holds, where one was written.
-    bundled: tuple[str, ...] = ()
-    mended: Mended | None = None
-    steps: tuple[StepDetail, ...] = field(default=(), repr=False)
-    layers: tuple[LayerDetail, ...] = field(default=(), repr=False)
-    # The share of the model's layers that the reference has too.
-    paired: float | None = None
-    # Of a pipeline other than text: its stages in order, and the model whose layers are in `layers`.
-    stages: tuple[StageResult, ...] = ()
-    # How its result differs from the reference's.
-    outcome: str | None = None
-    layers_of: str | None = None
-    exhibits: tuple[Exhibit, ...] = field(default=(), repr=False)
-
-    @property
-    def healthy(self) -> bool:
-        return not self.findings
-
-    @property
-    def extent(self) -> str:
-        """How much was compared."""
-        calls = "" if self.calls_checked is None else f"{counted(self.calls_checked, 'call')}; "
-        weights = f", {counted(self.weights_checked, 'weight')}" if self.weights_checked else ""
-        if self.stages:
-            stages = counted(sum(one.verdict != "not checked" for one in self.stages), "stage")
-            return f"{calls}{stages} of {len(self.stages)}{weights}"
-        if self.mean_kl is None:
-            layers = f"{counted(len(self.layers), 'layer')}{weights}, " if self.layers or weights else ""
-            return f"{layers}outputs within {self.distance or 0:.1g}"
-        share = f" ({self.paired:.0%} paired)" if self.paired is not None and self.paired < 1 else ""
-        layers = f"{counted(len(self.layers), 'layer')}{share} over" if self.layers else "the logits of"
-        layers += f" {counted(len(self.steps), 'step')}"
-        return f"{calls}{layers}{weights}, mean KL {self.mean_kl:.2g}"
-
-    @property
-    def beyond(self) -> str:
-        """What no diagnosis of these inputs can speak for."""
-        inputs = "other inputs" if self.mean_kl is None else "other prompts, later steps"
-        return f"{inputs}, and devices or settings other than these"
-
-    @property
-    def clean_bill(self) -> str:
-        """What can be said where nothing was found."""
-        if self.self_reference and not self.gaps:
-            return "Healthy as far as checked: no fault of the device or the settings."
-        if not self.layers and not self.stages:
-            return "No fault found, but no layer was checked."
-        return f"Healthy{' as far as checked' if self.unchecked else ''}: no fault found."
-
-    def __str__(self) -> str:
-        bill = [self.clean_bill, f"checked: {self.extent}", f"not checked: {self.beyond}"]
-        mended = [str(self.mended)] if self.mended else []
-        notes = [visible(f"note: {note}") for note in self.notes]
-        return "\n".join([*(map(str, self.findings) if self.findings else bill), *mended, *notes])
-
-    __repr__ = __str__
+        return str(rendered("text", self))

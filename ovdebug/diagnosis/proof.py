@@ -1,8 +1,12 @@
-"""What makes a finding `confirmed`."""
+"""The one way to confirm a cause."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TypeVar
 
-from ovdebug.kinds.gap import Gap
+Run = TypeVar("Run")
+# The control where there is nothing innocent to change.
+AGAIN = "running it again"
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,28 +24,17 @@ class Proof:
     after_control: float
     healthy: float
 
-    @classmethod
-    def of_gaps(
-        cls, undoing: str, control: str, before: Gap, after: Gap, after_control: Gap, healthy: float
-    ) -> "Proof":
-        return cls(undoing, control, before.worst, after.worst, after_control.worst, healthy)
-
-    @classmethod
-    def of_signs(cls, undoing: str, control: str, before: bool, after: bool, after_control: bool) -> "Proof":
-        """For a symptom that either shows or does not."""
-        return cls(undoing, control, float(before), float(after), float(after_control), 0.0)
-
     @property
     def holds(self) -> bool:
         return self.after <= self.healthy < self.before and self.after_control > self.healthy
 
-    @property
-    def shortfall(self) -> str | None:
-        """Why it does not hold."""
-        if self.holds:
-            return None
-        if not self.before > self.healthy:
-            return "The symptom is within the healthy level to begin with."
-        if not self.after <= self.healthy:
-            return f"The symptom stays after {self.undoing}."
-        return f"The symptom also goes with the control, {self.control}."
+
+def test(
+    measure: Callable[[Run], float], original: Run, change: tuple[str, Run], control: tuple[str, Run], limit: float = 0
+) -> Proof:
+    """Hold three runs to one measure and one limit, so that a change cannot cure by widening what is allowed.
+
+    `change` and `control` each have a name and a run. A symptom that either shows or does not needs no limit.
+    """
+    before, after, after_control = (float(measure(run)) for run in (original, change[1], control[1]))
+    return Proof(change[0], control[0], before, after, after_control, limit)

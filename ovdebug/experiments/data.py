@@ -62,6 +62,10 @@ class Call:
         merged = self.arguments | arguments
         return replace(self, arguments={key: value for key, value in merged.items() if value is not None})
 
+    @property
+    def gives_result(self) -> bool:
+        return self.method.startswith((*ASKING, "embed", "rerank", "infer"))
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -75,5 +79,5 @@ class Workload:
 
     @property
     def asking(self) -> list[int]:
-        """The place of each call that gives a reply."""
-        return [place for place, call in enumerate(self.calls) if call.method in ASKING]
+        """The place of each call that gives a result."""
+        return [place for place, call in enumerate(self.calls) if call.gives_result]

@@ -3,20 +3,21 @@
 import math
 import shutil
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Hints, Setup, Workload
-from ovdebug.experiments.pipelines import run_pipeline
+from ovdebug.experiments.pipelines import run_pipeline, with_copied_caches
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.graph.ir import block
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Source, is_source
 from ovdebug.runners.following import follow
-from ovdebug.runners.plain import infer
+from ovdebug.runners.plain import infer_in_turn
 from ovdebug.runners.pytorch.stepper import SourceStepper
-from ovdebug.runners.references import infer_reference, open_reference
+from ovdebug.runners.references import can_read_at_once, infer_reference, open_reference, read_at_once
 from ovdebug.runners.stepper import Stepper, open_follower
 from ovdebug.runners.window import Window
 from ovdebug.traces.event import Event, Hook
@@ -53,6 +54,9 @@ def run(
         try:
             if workload.calls and workload.calls[0].method == "infer":
                 _infer(bench, setup, workload, taps or ())
+            elif tokens and asked.get("at_once") and (export := _one_pass_export(bench, setup)):
+                bench.release()
+                read_at_once(export, asked["inputs"], tokens, bench.relay)
             elif setup.kind in (STEPPER, REFERENCE):
                 _step(bench, setup, workload, taps or (), tokens, window.last if window else 0)
             else:
@@ -65,14 +69,22 @@ def _reference(bench: Bench, setup: Setup) -> Export | Source:
     return Source(setup.model) if is_source(setup.model) else bench.export(setup.model)
 
 
+def _one_pass_export(bench: Bench, setup: Setup) -> Export | None:
+    """A source reads the tokens that it is given at once anyway."""
+    return None if is_source(setup.model) or not can_read_at_once(export := bench.export(setup.model)) else export
+
+
 def _infer(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str]) -> None:
     bench.release()
     [arguments] = (call.arguments for call in workload.calls)
+    feeds = [arguments["inputs"], *arguments.get("later", ())]
     if setup.kind == REFERENCE:
-        infer_reference(_reference(bench, setup), arguments["inputs"], arguments["outputs"], taps, [bench.relay])
-    else:
-        options = Reviver(bench.kept)(setup.properties) | {"emulate": setup.emulate}
-        infer(bench.export(setup.model), arguments["inputs"], setup.device, taps=taps, hooks=bench.relay, **options)
+        infer_reference(_reference(bench, setup), feeds, arguments["outputs"], taps, [bench.relay])
+        return
+    with ExitStack() as stack:
+        properties = Reviver(bench.kept)(with_copied_caches(setup.properties, bench, stack))
+        export = bench.export(setup.model)
+        infer_in_turn(export, feeds, setup.device, taps, [bench.relay], False, setup.emulate, properties)
 
 
 def _step(

@@ -11,7 +11,8 @@ from ovdebug.graph.strays import find_source
 from ovdebug.graph.weights import Weight, find_vectors, find_weights
 from ovdebug.models.checkpoint import Checkpoint
 from ovdebug.models.exports import Export
-from ovdebug.models.references import Reference, Source
+from ovdebug.models.references import Source
+from ovdebug.traces.trace import Trace
 
 # These families' norms multiply by one more than their weight.
 _SHIFTED_NORMS = ("gemma", "nemotron", "qwen3_next", "qwen3_5")
@@ -31,7 +32,7 @@ class Original:
 
 
 class Originals:
-    def __init__(self, reference: Reference | Checkpoint) -> None:
+    def __init__(self, reference: Trace | Export | Source | Checkpoint) -> None:
         reference = Checkpoint(reference.name) if isinstance(reference, Source) else reference
         self._checkpoint = reference if isinstance(reference, Checkpoint) else None
         self._weights: dict[str, Weight] = {}

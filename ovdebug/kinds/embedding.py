@@ -11,8 +11,9 @@ from ovdebug.checks.precision import AGREEMENT, unit
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer, defaults
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
-from ovdebug.kinds.staged.kind import Kind, Parts, Stage, by_position
+from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
+from ovdebug.kinds.staged.kind import Parts, StagedKind, by_position
 from ovdebug.models.exports import Export, read_json
 from ovdebug.models.hub import source_file
 from ovdebug.models.pipelines import EMBEDDING, RERANK
@@ -25,7 +26,6 @@ from ovdebug.text import listing
 _MODEL, _MODULES = "model", "modules.json"
 # How sentence-transformers and GenAI name the ways of pooling that both have.
 _POOLINGS = {"cls": "CLS", "cls_token": "CLS", "mean": "MEAN", "mean_tokens": "MEAN", "lasttoken": "LAST_TOKEN"}
-_BATCHING = ("batch_size", "pad_to_max_length", "padding_side", "top_n")
 # Beyond this, a score is within 2% of 0 or 1. Smaller logits are sums of terms as large, and have their errors.
 _TYPICAL_LOGIT = 4.0
 # Two embeddings whose lengths differ by less than this share are not said to differ in length.
@@ -34,10 +34,11 @@ _SAME_LENGTH = 0.01
 _LEAST_SCORE = 1e-7
 
 
-class _Texts(Kind):
+class _Texts(StagedKind):
     """A request has `texts`. Alone, each is a call of its own, which needs no padding."""
 
     takes = ("prompts", "documents")
+    batching = ("batch_size", "pad_to_max_length", "padding_side", "top_n")
 
     @property
     def _defaults(self) -> dict[str, Any]:
@@ -54,9 +55,6 @@ class _Texts(Kind):
         if pooling is not None and str(pooling).upper() not in _POOLINGS.values():
             raise OvdebugError(f"GenAI has no pooling_type {pooling!r}. Choose CLS, MEAN or LAST_TOKEN.")
         return setup.changed(pooling_type=pooling and str(pooling).upper())
-
-    def plain_setup(self, setup: Setup) -> Setup:
-        return setup.changed(**dict.fromkeys(_BATCHING))
 
     def paddings(self, setup: Setup) -> list[dict[str, Any]]:
         sides = [{"padding_side": side} for side in ("right", "left") if side != setup.properties.get("padding_side")]
@@ -106,10 +104,10 @@ class _Texts(Kind):
 class Embedding(_Texts):
     pipeline = EMBEDDING
     usage = "Give a query with -p, or texts with --document."
-    stages: ClassVar = (
-        Stage("tokens", "the ids of a text"),
-        Stage("model", models=(_MODEL,)),
-        Stage("pooling", "the embeddings"),
+    steps: ClassVar = (
+        Step("tokens", "the ids of a text"),
+        Step("model", models=(_MODEL,)),
+        Step("pooling", "the embeddings"),
     )
 
     def _ask(self, given: Given) -> list[Call]:
@@ -124,7 +122,7 @@ class Embedding(_Texts):
         text = call.arguments.get("text")
         return self._checked(call if text is None else call.changed(text=None, texts=[text]))
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
         texts, prompt = arguments["texts"], [arguments["prompt"]] if method == "embed" else []
         result = getattr(pipeline, method)(texts[0] if method == "embed_query" else texts, *prompt)
         return self.captured(Call(method), result)
@@ -176,10 +174,10 @@ class Rerank(_Texts):
 
     pipeline = RERANK
     usage = "Give a query with -p, and what to rank with --document."
-    stages: ClassVar = (
-        Stage("tokens", "the ids of a pair"),
-        Stage("model", models=(_MODEL,)),
-        Stage("scores", "the scores"),
+    steps: ClassVar = (
+        Step("tokens", "the ids of a pair"),
+        Step("model", models=(_MODEL,)),
+        Step("scores", "the scores"),
     )
 
     def _ask(self, given: Given) -> list[Call]:
@@ -189,7 +187,7 @@ class Rerank(_Texts):
     def named(self, call: Call) -> Call:
         return self._checked(by_position(replace(call, method="rerank"), "query", "texts"))
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
         return self.captured(
             Call(method, arguments), Describer()(pipeline.rerank(arguments["query"], arguments["texts"]))
         )
@@ -197,6 +195,9 @@ class Rerank(_Texts):
     def captured(self, call: Call, result: Any) -> Outcome:
         scores = dict(result)
         return Outcome(np.array([scores.get(place, -1) for place in range(len(call.arguments["texts"]))], np.float32))
+
+    def is_empty(self, outcome: Outcome) -> bool:
+        return outcome.values is None or bool((outcome.values < 0).all())
 
     def has_source(self, export: Export) -> bool:
         return any(str(name).endswith("ForSequenceClassification") for name in export.config.get("architectures") or ())

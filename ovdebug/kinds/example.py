@@ -1,4 +1,4 @@
-"""What the lower rungs need of any kind."""
+"""What the checks of a model need of any kind."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -29,6 +29,10 @@ class Example(Protocol):
 
     @property
     def probe_kind(self) -> str: ...
+
+    @property
+    def first_step(self) -> int:
+        """The number that its first step has in the whole reply."""
 
     @property
     def same_input(self) -> str:

@@ -13,8 +13,9 @@ import numpy as np
 
 from ovdebug.errors import require_hf
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State
-from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, gives_result
+from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome
+from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position
 from ovdebug.models.exports import DIFFUSION_INDEX, Export, read_json
 from ovdebug.models.pipelines import IMAGE
 from ovdebug.releases import genai
@@ -33,26 +34,27 @@ _DEFAULTS = {
 _SEED = 42
 
 
-class Image(Kind):
+class Image(StagedKind):
     """A request has a `prompt`. The property `reshape` has the sizes that the pipeline is fixed to."""
 
     pipeline = IMAGE
     config = "ImageGenerationConfig"
     accumulates = True
     takes = ("prompts",)
+    batching = ("reshape",)
     usage = "Give a prompt with -p."
     files = (
         SettingsFile(_SCHEDULER),
         SettingsFile(f"{_VAE}/config.json", ("scaling_factor", "shift_factor"), source="vae/config.json"),
     )
-    stages: ClassVar = (
-        Stage("prompt", "the ids of the prompts"),
-        Stage("text encoder", models=(_TEXT, f"{_TEXT}_2", f"{_TEXT}_3")),
-        Stage("scheduler", "what the denoiser gets at each step"),
-        Stage("denoiser", models=(_UNET, "transformer")),
-        Stage("latents", "what the VAE gets"),
-        Stage("VAE", models=(_VAE,)),
-        Stage("picture", "the picture"),
+    steps: ClassVar = (
+        Step("prompt", "the ids of the prompts"),
+        Step("text encoder", models=(_TEXT, f"{_TEXT}_2", f"{_TEXT}_3")),
+        Step("scheduler", "what the denoiser gets at each step"),
+        Step("denoiser", models=(_UNET, "transformer")),
+        Step("latents", "what the VAE gets"),
+        Step("VAE", models=(_VAE,)),
+        Step("picture", "the picture"),
     )
     set_by: ClassVar = {"set_scheduler": "scheduler", "generator": "scheduler"}
 
@@ -74,9 +76,6 @@ class Image(Kind):
                 setup = replace(setup, device=call.arguments["device"]).changed(**call.changed(device=None).arguments)
         return setup
 
-    def plain_setup(self, setup: Setup) -> Setup:
-        return setup.changed(reshape=None)
-
     def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
         if "reshape" not in properties:
             return super().construct(folder, device, properties)
@@ -92,11 +91,11 @@ class Image(Kind):
                 settings |= call.arguments
             elif isinstance(config := call.arguments.get("config"), Native):
                 settings = {key: value for key, value in config.fields.items() if value not in (None, -1)}
-            elif gives_result(call):
+            elif call.gives_result:
                 found.append(Call("generate", settings | call.arguments))
         return found
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
         return Outcome(np.array(pipeline.generate(arguments.pop("prompt"), **arguments).data))
 
     def captured(self, call: Call, result: Any) -> Outcome:

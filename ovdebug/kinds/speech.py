@@ -8,8 +8,9 @@ import numpy as np
 
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
-from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, in_force
+from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
+from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, in_force
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import SPEECH
 from ovdebug.runners.fronts import in_genai_form
@@ -34,7 +35,7 @@ _START_TOKENS = 4
 _LOUDEST = 2
 
 
-class Speech(Kind):
+class Speech(StagedKind):
     """A request has the `samples` of a sound."""
 
     pipeline = SPEECH
@@ -43,12 +44,12 @@ class Speech(Kind):
     takes = ("audio",)
     usage = "Give a sound with --audio."
     files = SettingsFile("preprocessor_config.json", _FEATURES), SettingsFile(_GENERATION, _TOKENS)
-    stages: ClassVar = (
-        Stage("features", "the mel spectrogram"),
-        Stage("encoder", models=(_ENCODER,)),
-        Stage("tokens", "the tokens that are forced or chosen"),
-        Stage("decoder", models=(_DECODER,)),
-        Stage("transcript", "the windows, the text and its times"),
+    steps: ClassVar = (
+        Step("features", "the mel spectrogram"),
+        Step("encoder", models=(_ENCODER,)),
+        Step("tokens", "the tokens that are forced or chosen"),
+        Step("decoder", models=(_DECODER,)),
+        Step("transcript", "the windows, the text and its times"),
     )
 
     def _ask(self, given: Given) -> list[Call]:
@@ -59,7 +60,9 @@ class Speech(Kind):
         if call.method != "generate":
             return by_position(call, "config")
         call = by_position(call, "raw_speech_input", "generation_config", "streamer")
-        samples = np.array(call.arguments.get("raw_speech_input", []), np.float32).reshape(-1)
+        samples = np.array(
+            call.arguments.get("raw_speech_input", call.arguments.get("samples", [])), np.float32
+        ).reshape(-1)
         return call.changed(raw_speech_input=None, streamer=None, samples=samples)
 
     def plainly(self, request: Call, steps: int) -> Call:
@@ -68,7 +71,7 @@ class Speech(Kind):
             request = request.changed(generation_config=replace(config, fields=kept))
         return request.changed(**dict.fromkeys(_UNFOLLOWED))
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
         samples, collector = arguments.pop("samples").data.tolist(), TokenCollector()
         result = pipeline.generate(samples, arguments.pop("generation_config", None), collector, **arguments)
         end = pipeline.get_tokenizer().get_eos_token_id()

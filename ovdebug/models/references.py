@@ -17,21 +17,20 @@ class Source:
     name: str
 
 
-Reference = Trace | Export | Source
-
-
 def is_source(name: StrPath) -> bool:
     folder = Path(name)
     is_saved = (folder / "config.json").is_file() or (folder / DIFFUSION_INDEX).is_file()
     return is_hub_id(name) or (is_saved and not any(folder.glob("*.xml")) and not model_irs(folder))
 
 
-def resolve_reference(given: Reference | StrPath | None, subject: Export | None = None) -> Reference:
+def resolve_reference(
+    given: Trace | Export | Source | StrPath | None, subject: Export | None = None
+) -> Trace | Export | Source:
     """Return what a name stands for. Without one, it is the subject's source where known, else the subject itself."""
     if given is None:
         assert subject is not None
         return Source(subject.hub_id) if subject.hub_id else subject
-    if isinstance(given, Reference):
+    if isinstance(given, Trace | Export | Source):
         return given
     if is_source(given):
         return Source(str(given))
@@ -42,7 +41,7 @@ def resolve_reference(given: Reference | StrPath | None, subject: Export | None 
     return find_export(given) if is_export(Path(given)) else Trace(given)
 
 
-def describe_reference(reference: Reference) -> str:
+def describe_reference(reference: Trace | Export | Source) -> str:
     if isinstance(reference, Trace):
         return f"the {'trace' if reference.recorded else 'tensor files in'} {reference.folder}"
     return f"{reference.name} {'in transformers, f32' if isinstance(reference, Source) else 'on CPU, full precision'}"

@@ -10,7 +10,7 @@ from ovdebug.text import print_text, visible
 _STYLES = {
     r"MISMATCH|!! .*|(?m:^error:)": "bold red",
     r"(?m:^match\b|^Healthy\b)|(?<=: )match\b|\bconfirmed\b(?<!not confirmed)": "bold green",
-    r"(?m:^note:)|>>>": "bold yellow",
+    r"(?m:^note:|^Incomplete\b)|>>>": "bold yellow",
 }
 
 

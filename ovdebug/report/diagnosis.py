@@ -2,29 +2,56 @@
 
 import textwrap
 
+from ovdebug.checks.coverage import Coverage
 from ovdebug.diagnosis.bisection import Bisection
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Reply, Trial
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.result import Diagnosis, Reply, Trial
+from ovdebug.report import coverage, verdicts
+from ovdebug.report.findings.words import Words, grounds, words_for
 from ovdebug.report.tables import table
 from ovdebug.text import listing, visible
 
 _WIDTH = 110
-# Further findings get only their headline.
-_IN_FULL = 2
+# So many findings after the first line are shown in full. Further ones get only their headline.
+_IN_FULL = 1
 # The characters of a reply that are shown on either side of the step at which two part.
 _BEFORE, _AFTER = 45, 45
 
 
+def words_of(result: Finding | Coverage | Diagnosis) -> Words | str | verdicts.Caveats:
+    if isinstance(result, Finding):
+        return words_for(result)
+    return coverage.why(result) if isinstance(result, Coverage) else verdicts.caveats(result)
+
+
+def text_of(result: Finding | Diagnosis) -> str:
+    """Return what `str` gives: the answer, without the replies and the tables."""
+    if isinstance(result, Finding):
+        head = f"{result.cause} ({'confirmed' if result.confirmed else 'not confirmed'}): {result.summary}"
+        return "\n".join(
+            map(visible, [head, *(f"  - {line}" for line in grounds(result)), f"  advice: {result.advice}"])
+        )
+    lines = [] if result.verdict == "faulty" else [verdicts.headline(result), *_extent(result)]
+    lines += map(text_of, result.findings)
+    if mended := result.mended:
+        lines += map(visible, [f"fixed: {mended.summary}", *(f"  - {line}" for line in mended.evidence)])
+    return "\n".join([*lines, *(visible(f"note: {note}") for note in result.notes)])
+
+
 def diagnosis_text(result: Diagnosis) -> str:
-    findings = result.findings
-    head = f"Cause: {_headline(findings[0])}" if findings else result.clean_bill
-    sections = [head, _stages(result), _texts(result)]
-    if findings:
-        sections.append(_body(findings[0]))
-    sections += [f"Also {_headline(finding)}\n{_body(finding)}" for finding in findings[1:_IN_FULL]]
-    sections.append("\n".join(f"Also {_headline(finding)}" for finding in findings[_IN_FULL:]))
+    findings = sorted(result.findings, key=lambda one: one.expected)
+    if result.verdict == "faulty":
+        first, *findings = findings
+        sections = [f"Cause: {_headline(first)}", _stages(result), _texts(result), _body(first)]
+    else:
+        gaps = (_wrap(line, "  - ", "    ") for line in result.gaps)
+        sections = ["\n".join([_wrap(verdicts.headline(result), "", ""), *gaps]), _stages(result), _texts(result)]
+    headlines = [f"{'Expected:' if one.expected else 'Also'} {_headline(one)}" for one in findings]
+    sections += [f"{head}\n{_body(one)}" for head, one in zip(headlines[:_IN_FULL], findings, strict=False)]
+    sections.append("\n".join(headlines[_IN_FULL:]))
     if mended := result.mended:
         lines = [_wrap(line, "  - ", "    ") for line in mended.evidence]
-        sections.append("\n".join([_wrap(mended.summary, "Mended: ", "  "), *lines]))
+        sections.append("\n".join([_wrap(mended.summary, "Fixed: ", "  "), *lines]))
     if result.trials:
         sections.append(_trials(result.trials))
     sections.append(_footer(result))
@@ -49,10 +76,14 @@ def _footer(result: Diagnosis) -> str:
     setup = " ".join(filter(None, [result.device, result.backend, *settings]))
     if result.release:
         setup += f", under {result.release}"
-    lines = [] if result.findings else [f"checked: {result.extent}", f"not checked: {result.beyond}"]
+    lines = [] if result.verdict == "faulty" else _extent(result)
     lines += [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
-    lines += [f"note: {note}" for note in result.notes]
+    lines += [f"note: {note}" for note in result.notes if result.verdict == "faulty" or note not in result.gaps]
     return "\n".join(_wrap(line, "", "  ") for line in lines)
+
+
+def _extent(result: Diagnosis) -> list[str]:
+    return [f"checked: {verdicts.extent(result)}", f"not checked: {verdicts.beyond(result)}"]
 
 
 def _headline(finding: Finding) -> str:
@@ -60,8 +91,9 @@ def _headline(finding: Finding) -> str:
 
 
 def _body(finding: Finding) -> str:
-    lines = [_wrap(line, "  - ", "    ") for line in finding.grounds]
+    lines = [_wrap(line, "  - ", "    ") for line in grounds(finding)]
     where = "" if finding.call is None else f", in call {finding.call}"
+    where += f", at {visible(finding.line)}" if finding.line else ""
     lines += [f"  Origin: {finding.origin or 'not known'}{where}"] if finding.origin or where else []
     return "\n".join([*lines, _wrap(finding.advice, "  Do: ", "      ")])
 
@@ -90,7 +122,7 @@ def _texts(result: Diagnosis) -> str:
         return f"  both       {_marked(result.actual, None)}\n{_wrap(same, '  ', '  ')}"
     sides = (("model", result.actual), ("reference", result.expected))
     lines = [f"  {label:<10} {_marked(reply, step)}" for label, reply in sides]
-    return "\n".join([*lines, _wrap(f"They part at step {step}, marked >>>. {ending}", "  ", "  ")])
+    return "\n".join([*lines, _wrap(f"They differ from token {step} on, marked >>>. {ending}", "  ", "  ")])
 
 
 def _marked(reply: Reply, step: int | None) -> str:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from ovdebug.checks.comparison import Comparison
+from ovdebug.checks.coverage import Coverage
 from ovdebug.diagnosis.bisection import Bisection
-from ovdebug.diagnosis.findings import Diagnosis
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.traces.checking import CheckHook
 from ovdebug.traces.results import Diff
 from ovdebug.traces.trace import Trace
@@ -43,7 +45,14 @@ def plain(value: Any) -> Any:
                 {"close": bool(value), "parted_at": value.parted_at, "results": value.results} | _verdict(value)
             )
         case Diagnosis():
-            return {"healthy": value.healthy, **_fields(value)}
+            words = _attributes(value, "notes", "gaps", "unchecked")
+            return _attributes(value, "verdict", "healthy") | _fields(value) | words
+        case Finding():
+            return _attributes(value, "cause", "summary", "evidence", "advice", "confirmed", "expected") | _fields(
+                value
+            )
+        case Coverage():
+            return _attributes(value, "call", "step", "checked", "why")
         case Bisection():
             found = _fields(value)
             return found.pop("diagnosis") | found
@@ -58,8 +67,12 @@ def _fields(value: Any) -> dict[str, Any]:
     return {field.name: plain(getattr(value, field.name)) for field in dataclasses.fields(value) if field.repr}
 
 
+def _attributes(value: Any, *names: str) -> dict[str, Any]:
+    return {name: plain(getattr(value, name)) for name in names}
+
+
 def _verdict(result: Diff | CheckHook) -> dict[str, Any]:
-    return {key: getattr(result, key) for key in ("verdict", "limits", "differences", "jump", "other_results", "gaps")}
+    return _attributes(result, "verdict", "limits", "differences", "jump", "other_results", "gaps")
 
 
 def _diff(result: Diff) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import openvino.opset13 as ops
 
 from ovdebug.checks.precision import HALF_CACHE_PRECISIONS
 from ovdebug.errors import OvdebugError, native_reason
-from ovdebug.graph.ir import core
+from ovdebug.graph.ir import Graph, core
 from ovdebug.releases.release import FIRST_WITH_TAPS, Release, loaded
 from ovdebug.runners import npu
 from ovdebug.runners.npu import NPU_LIMITS as NPU_LIMITS
@@ -165,6 +165,12 @@ def predicted_properties(model: Any, device: str, given: Properties) -> dict[str
     known = core().get_property(device, "SUPPORTED_PROPERTIES")
     settings = {key: value for key, value in given.items() if key in known and key != "CACHE_DIR"}
     return effective_properties(compile_model(stand_in, device, settings, "the model"), given)
+
+
+def in_use(settings: Mapping[str, str], graph: Graph) -> dict[str, str]:
+    """A plugin reports a cache's type for a model that has none, too. That must widen no limit."""
+    unused = () if graph.is_stateful else ("KV_CACHE_PRECISION", *HALF_CACHE_PRECISIONS)
+    return {key: value for key, value in settings.items() if key not in unused}
 
 
 def describe_build(device: str, layers: Iterable[str], cut: bool) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Running any IR once, with taps."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,14 @@ from ovdebug.graph.ir import Graph, dims_of
 from ovdebug.graph.layers import choose, find_layers, group
 from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export, find_export
-from ovdebug.runners.devices import check_device, describe_build, plugin_properties, settings_in_force, under_emulation
+from ovdebug.runners.devices import (
+    check_device,
+    describe_build,
+    in_use,
+    plugin_properties,
+    settings_in_force,
+    under_emulation,
+)
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.request import Request
 from ovdebug.tensors.casting import cast
@@ -37,30 +44,44 @@ def infer(
     **properties: Any,
 ) -> dict[str, np.ndarray]:
     """Run an IR on named inputs, emitting its inputs, tapped layers and outputs as step 0. Return the outputs."""
-    all_hooks, device = as_hooks(hooks), check_device(device, properties)
+    return infer_in_turn(model, [inputs], device, taps, as_hooks(hooks), portable, emulate, properties)
+
+
+def infer_in_turn(
+    model: Export | StrPath,
+    feeds: Sequence[Mapping[str, Any]],
+    device: str,
+    taps: Patterns,
+    hooks: Sequence[Hook],
+    portable: bool,
+    emulate: str | None,
+    properties: Mapping[str, Any],
+) -> dict[str, np.ndarray]:
+    """Run one request on each of the inputs, as one step each, and keep its state. Return the last outputs."""
+    device = check_device(device, properties)
     properties = under_emulation(properties, emulate)
     export = find_export(model)
     graph = Graph.read(export.xml)
-    feed = checked_inputs(graph, inputs)
+    checked = [checked_inputs(graph, inputs) for inputs in feeds]
     points = group(choose(find_layers(graph), taps)) if taps else []
     request = Request(graph, points, device, portable=portable, emulate=emulate)
     request.compile(plugin_properties(device, properties))
     run = Run("infer", 0, export.name, device, weights=narrowest_weights(graph), emulate=emulate)
-    run.properties = settings_in_force(graph.model, request.compiled, device, properties)
+    run.properties = in_use(settings_in_force(graph.model, request.compiled, device, properties), graph)
     run.taps = list(as_patterns(taps))
     run.build = describe_build(device, (layer.name for point in points for layer in point.layers), request.portable)
-    emitter = Emitter(all_hooks, run)
-    for name, values in feed.items():
-        if (changed := emitter.send("input", name, values)) is not None:
-            feed[name] = changed
-    request.run(feed, emitter.send_point if points else None, undo=request.native.reset_state)
-    emitter.report_silent(points)
-    outputs = {}
-    for index, name in enumerate(graph.outputs):
-        values = request.output(index).copy()
-        changed = emitter.send("output", name, values, ends_step=index == len(graph.outputs) - 1)
-        outputs[name] = np.array(values if changed is None else changed)
-    finish(all_hooks)
+    emitter, outputs = Emitter(hooks, run), {}
+    for emitter.step, feed in enumerate(checked):
+        for name, values in feed.items():
+            if (changed := emitter.send("input", name, values)) is not None:
+                feed[name] = changed
+        request.run(feed, emitter.send_point if points else None, undo=request.native.reset_state)
+        emitter.report_silent(points)
+        for index, name in enumerate(graph.outputs):
+            values = request.output(index).copy()
+            changed = emitter.send("output", name, values, ends_step=index == len(graph.outputs) - 1)
+            outputs[name] = np.array(values if changed is None else changed)
+    finish(hooks)
     return outputs
 
 

@@ -16,6 +16,7 @@ from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import (
     FULL_PRECISION,
     Properties,
+    in_use,
     is_npu,
     plugin_properties,
     settings_in_force,
@@ -146,7 +147,7 @@ class _WholeModel:
         self._outputs = len(graph.outputs)
         self.request = Request(graph, points, device, portable=True, emulate=emulate, shifting=shifting)
         self.request.compile(plugin_properties(device, properties))
-        self.properties = settings_in_force(graph.model, self.request.compiled, device, properties)
+        self.properties = in_use(settings_in_force(graph.model, self.request.compiled, device, properties), graph)
 
     def shift(self, shifts: Mapping[Point, np.ndarray]) -> None:
         self.request.shifts = shifts

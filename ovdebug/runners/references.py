@@ -1,22 +1,28 @@
 """Running a model as a reference: an export on the CPU at full precision, or its source in f32."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from ovdebug.graph.ir import Graph
-from ovdebug.graph.language import slice_head, sliceable_head
+from ovdebug.graph.language import language_inputs, slice_head, sliceable_head
+from ovdebug.graph.states import is_hybrid
+from ovdebug.graph.weights import narrowest_weights
 from ovdebug.models.exports import Export
 from ovdebug.models.references import Source
-from ovdebug.runners.devices import FULL_PRECISION
-from ovdebug.runners.plain import infer
+from ovdebug.runners.devices import FULL_PRECISION, compile_model
+from ovdebug.runners.plain import infer_in_turn
 from ovdebug.runners.prompts import non_greedy
 from ovdebug.runners.pytorch.language import Transformers
 from ovdebug.runners.pytorch.plain import infer_source
 from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.stepper import Stepper
-from ovdebug.traces.event import Hook
+from ovdebug.traces.event import Event, Hook, Run, Tokens
 from ovdebug.traces.patterns import Patterns
+
+_BY_LENGTH = ("longrope", "su", "dynamic")
+# The logits of so many tokens take 300 MB with a large vocabulary.
+_ROWS = 512
 
 
 class _ExportStepper(Stepper):
@@ -43,15 +49,39 @@ def open_reference(
     return _ExportStepper(reference, taps, hook, head_rows)
 
 
+def can_read_at_once(export: Export) -> bool:
+    """Whether one pass over several tokens gives what single steps do. Some rotary tables change with its length."""
+    config = export.config.get("text_config") or export.config
+    rotary = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    return rotary.get("rope_type", rotary.get("type")) not in _BY_LENGTH and not is_hybrid(Graph.read(export.xml))
+
+
+def read_at_once(export: Export, ids: list[int], tokens: list[int], hook: Hook) -> None:
+    """Emit the logits before each token of a reply, without decoding: in one pass, or a long reply in a few."""
+    graph, fed = Graph.read(export.xml), [*ids, *tokens[:-1]]
+    run = Run("stepper", 0, export.name, "CPU", properties=dict(FULL_PRECISION), sequences=[Tokens(ids, tokens)])
+    run.text, run.weights = export.tokenizer.decode(tokens), narrowest_weights(graph)
+    if head := sliceable_head(graph, ()):
+        slice_head(head, min(_ROWS, len(tokens)))
+    request, done = compile_model(graph.model, "CPU", FULL_PRECISION, export.name).create_infer_request(), 0
+    for first in range(0, len(tokens), _ROWS):
+        steps = range(first, min(first + _ROWS, len(tokens)))
+        inputs = language_inputs(fed[done : len(ids) + steps[-1]], done)
+        logits = request.infer({name: inputs[name] for name in graph.inputs})["logits"][:, -len(steps) :]
+        done = len(ids) + steps[-1]
+        for row, step in enumerate(steps):
+            hook(Event("output", "logits", step, logits[:, row : row + 1].copy(), run, ends_step=True))
+
+
 def infer_reference(
     reference: Export | Source,
-    inputs: Mapping[str, np.ndarray],
+    feeds: Sequence[Mapping[str, np.ndarray]],
     outputs: Collection[str],
     taps: Patterns,
-    hooks: Iterable[Hook],
+    hooks: Sequence[Hook],
 ) -> None:
-    """Run any model once. `outputs` are the names of those that are wanted of it."""
+    """Run any model on each of the inputs, and a source on the first. `outputs` names those that are wanted of it."""
     if isinstance(reference, Source):
-        infer_source(reference.name, inputs, outputs, taps, hooks)
+        infer_source(reference.name, feeds[0], outputs, taps, hooks)
     else:
-        infer(reference, inputs, taps=taps, hooks=hooks, **FULL_PRECISION)
+        infer_in_turn(reference, feeds, "CPU", taps, hooks, False, None, FULL_PRECISION)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 import zipfile
 import zlib
@@ -9,7 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, get_args
 
-from ovdebug.diagnosis.findings import Cause, Finding, Op, Origin, Rank
+from ovdebug.checks.causes import Cause, Origin
+from ovdebug.diagnosis.findings import Finding, Op, Quoted, Rank
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.errors import OvdebugError
 from ovdebug.files import replacing
@@ -17,12 +19,18 @@ from ovdebug.text import byte_size
 from ovdebug.tokens.chat import Chat
 
 FORMAT = "ovdebug-bundle"
-VERSION = 1
+VERSION = 2
 MANIFEST, CASE, TRACE = "bundle.json", "case", "trace"
 # What the trace may take, and what a whole bundle may unpack to.
 TRACE_BYTES, _UNPACKED_BYTES = 100e6, 2e9
+_TEXT_KEYS = ("layer", "setting", "kernel", "stage", "model", "file", "line")
+_KEYS = ("cause", "summary", "evidence", "advice", "confirmed", "origin", "fused", "expert", "call", "fix", *_TEXT_KEYS)
 _MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError)
-_HASHED = (".xml", ".bin", ".json", ".jinja", ".gguf")
+# What GenAI reads of a model's folder. Any other file there is the user's own, and even its name stays at home.
+_MODEL_FILE = re.compile(
+    r"openvino_(model|tokenizer|detokenizer)\.(xml|bin)|chat_template\.(jinja|json)|special_tokens_map\.json"
+    r"|((generation|tokenizer|processor|preprocessor)_)?config\.json"
+)
 
 
 @dataclass(frozen=True)
@@ -44,14 +52,22 @@ class Bundle:
     templated: bool = True
     prompt_ids: list[int] = field(default_factory=list)
     private: bool = False
+    # Of `unchecked`, what keeps that machine's diagnosis from being whole.
+    gaps: tuple[str, ...] = ()
+    # Of a pipeline of several stages: the path of the trace's IR within the model's folder.
+    part: str | None = None
+
+
+def is_model_file(name: str) -> bool:
+    return _MODEL_FILE.fullmatch(name) is not None
 
 
 def hashes(model: Path) -> dict[str, str]:
-    """Return the SHA-256 of a model's files: the IR's two, or all of a language model's folder that GenAI may read."""
-    whole = model.name == "openvino_model.xml"
-    paths = sorted(model.parent.iterdir()) if whole else [model, model.with_suffix(".bin")]
+    """Return the SHA-256 of a model's files: the IR's two, and of a language model's folder all that GenAI reads."""
+    beside = model.parent.iterdir() if model.name == "openvino_model.xml" else ()
+    paths = sorted({model, model.with_suffix(".bin"), *(path for path in beside if is_model_file(path.name))})
     found = {}
-    for path in (path for path in paths if path.is_file() and path.suffix.lower() in _HASHED):
+    for path in filter(Path.is_file, paths):
         with path.open("rb") as file:
             found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
     return found
@@ -78,7 +94,7 @@ def write_bundle(path: Path, bundle: Bundle, folders: dict[str, Path]) -> None:
 
 
 def read_bundle(path: Path, folder: Path) -> Bundle:
-    """Unpack a bundle's trace into a folder. It may come from anyone: it is data, and its paths are not followed."""
+    """Unpack a bundle into a folder. It may come from anyone: it is data, and its paths are not followed."""
     try:
         with zipfile.ZipFile(path) as archive:
             if (size := sum(one.file_size for one in archive.infolist())) > _UNPACKED_BYTES:
@@ -93,7 +109,9 @@ def read_bundle(path: Path, folder: Path) -> Bundle:
                     f"{path} is a bundle of format {data['version']}, but this ovdebug reads up to {VERSION}. "
                     "Upgrade ovdebug."
                 )
-            archive.extractall(folder, [name for name in archive.namelist() if name.startswith(f"{TRACE}/")])
+            archive.extractall(
+                folder, [name for name in archive.namelist() if name.startswith((f"{TRACE}/", f"{CASE}/"))]
+            )
         return _bundle(data)
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, *_MALFORMED) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
@@ -118,6 +136,8 @@ def _bundle(data: dict[str, Any]) -> Bundle:
         bool(data["templated"]),
         [*map(int, data["prompt_ids"])],
         bool(data["private"]),
+        tuple(map(str, data.get("gaps", ()))),
+        data.get("part") and str(data["part"]),
     )
 
 
@@ -126,7 +146,8 @@ def _texts(given: dict[str, Any]) -> dict[str, str]:
 
 
 def _described(finding: Finding) -> dict[str, Any]:
-    described = asdict(finding) | {"rank": finding.rank.name}
+    described = {name: getattr(finding, name) for name in _KEYS} | {"rank": finding.rank.name, "proof": None}
+    described["op"] = finding.op and [*map(asdict, finding.op)]
     if finding.proof:  # Strict JSON has no Infinity.
         described["proof"] = {key: str(value) for key, value in asdict(finding.proof).items()}
     return described
@@ -139,20 +160,17 @@ def _finding(data: dict[str, Any]) -> Finding:
     if proof := data["proof"]:
         figures = {key: float(proof[key]) for key in ("before", "after", "after_control", "healthy")}
         proof = Proof(str(proof["undoing"]), str(proof["control"]), **figures)
-    layer, setting, kernel = (data[key] and str(data[key]) for key in ("layer", "setting", "kernel"))
+    texts: dict[str, Any] = {key: data.get(key) and str(data[key]) for key in _TEXT_KEYS}
+    numbers: dict[str, Any] = {key: None if data.get(key) is None else int(data[key]) for key in ("call", "expert")}
     return Finding(
         data["cause"],
-        str(data["summary"]),
-        tuple(map(str, data["evidence"])),
-        str(data["advice"]),
+        Quoted(str(data["summary"]), tuple(map(str, data["evidence"])), str(data["advice"])),
         proof=proof,
-        layer=layer,
-        setting=setting,
+        **texts,
+        **numbers,
         origin=data["origin"],
         op=data["op"] and tuple(Op(str(one["name"]), str(one["type"])) for one in data["op"]),
-        kernel=kernel,
         fused=tuple(map(str, data.get("fused") or ())) or None,
-        call=None if data["call"] is None else int(data["call"]),
         fix=data["fix"] and dict(data["fix"]),
         rank=Rank[data["rank"]],
     )

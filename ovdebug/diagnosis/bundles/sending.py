@@ -1,8 +1,7 @@
 """Writing a bundle on the machine where the fault shows."""
 
 import math
-import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +9,26 @@ import numpy as np
 
 from ovdebug.cases import folder as cases
 from ovdebug.diagnosis.bundles.archive import CASE, TRACE, TRACE_BYTES, Bundle, hashes, write_bundle
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Reply
+from ovdebug.diagnosis.calls.search import Searched
+from ovdebug.diagnosis.diagnoser import Diagnoser
+from ovdebug.diagnosis.findings import Rank
+from ovdebug.diagnosis.outputs.bug_report import environment_of
+from ovdebug.diagnosis.outputs.private import redacted
+from ovdebug.diagnosis.result import Diagnosis, Reply
+from ovdebug.diagnosis.steps.steps import Sample
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, STEPPER, Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import find_layers
+from ovdebug.kinds.judge import EARLIER_CALL
 from ovdebug.kinds.text.requests import Request
+from ovdebug.models.exports import find_export
 from ovdebug.models.gguf import is_gguf
+from ovdebug.models.pipelines import STAGED
 from ovdebug.runners.devices import PIPELINE_PROPERTIES, unquantised
-from ovdebug.runners.environment import describe_environment
 from ovdebug.runners.sizes import estimate_trace
+from ovdebug.subjects.subject import Subject
 from ovdebug.text import byte_size, counted
 from ovdebug.tokens.chat import Chat, prompt_text
 from ovdebug.traces.patterns import EVERY_LAYER
@@ -32,63 +39,70 @@ _RECORDING = "Recording the trace for the bundle"
 _LEAST_STEPS = 2
 
 
-@dataclass(frozen=True)
-class Sent:
-    """What a diagnosis shows. `setup` is the user's, and `model` the IR that it comes to."""
-
-    setup: Setup
-    model: str
-    # The folder of a case, or else the calls that were made.
-    calls: Path | Workload | None = None
-    # One of the requests, and what the model answered.
-    request: Request | None = None
-    reply: Reply | None = None
-    inputs: dict[str, np.ndarray] | None = None
-
-
-def send(lab: Lab, sent: Sent, result: Diagnosis, path: Path, private: bool) -> tuple[str, ...]:
+def send(diagnoser: Diagnoser, result: Diagnosis, path: Path, private: bool) -> tuple[str, ...]:
     """Write a bundle, and return a line for each thing in it."""
-    model = Path(sent.setup.model if is_gguf(Path(sent.setup.model)) else sent.model)
-    folders, unchecked = dict[str, Path](), list(result.unchecked)
+    lab, (sample, reply) = diagnoser.lab, _shown(diagnoser, result)
+    setup, request, folders = sample.subject.setup, sample.request, dict[str, Path]()
+    model = Path(setup.model if is_gguf(Path(setup.model)) else sample.model)
+    part = model.relative_to(setup.model).as_posix() if setup.kind in STAGED else None
     lab.progress("Hashing the model's files")
     files = hashes(model)
-    environment = lab.compute("Describing the machine", environment_of, Setup(IR, "", release=sent.setup.release))
+    environment = lab.compute("Describing the machine", environment_of, Setup(IR, "", release=setup.release))
     graph = [name for name in (model.name, model.with_suffix(".bin").name) if name in files]
-    bundle = Bundle(str(model), result.device, graph, files, environment, result.versions, result.findings)
+    bundle = Bundle(
+        setup.model if part else str(model), result.device, graph, files, environment, result.versions, part=part
+    )
     contents = [
         f"the machine: system, versions, and the names and drivers of {', '.join(environment['devices'])}",
         f"the names and SHA-256 of {counted(len(files), 'file')} of the model, and none of its weights",
     ]
     if private:
-        findings = tuple(map(_without_words, result.findings))
-        write_bundle(path, replace(bundle, model=model.name, findings=findings, private=True), {})
-        return (*contents, f"{counted(len(findings), 'finding')}, without evidence; no prompt, reply, value or path")
+        write_bundle(path, replace(bundle, model=model.name, findings=redacted(result).findings, private=True), {})
+        return (
+            *contents,
+            f"{counted(len(result.findings), 'finding')}, without evidence; no prompt, reply, value or path",
+        )
     contents.append(f"the diagnosis, which may quote prompts and replies: {counted(len(result.findings), 'finding')}")
-    if sent.calls is not None:
-        folders[CASE] = _write_case(lab.scratch / "sent-case", sent, environment)
-        contents.append("the case: paths, settings, and every call with its prompts")
+    unchecked = [*result.unchecked]
+    if setup.kind != IR:
+        folders[CASE] = lab.scratch / "sent-case"
+        contents.append(
+            f"the case: paths, settings, and {_write_case(folders[CASE], sample.subject, result, environment)}"
+        )
     try:
-        trace, extent = _record(lab, sent)
+        trace, extent = _record(lab, sample, reply)
     except OvdebugError as error:
         unchecked.append(f"The bundle has no trace. {error}")
         contents.append(f"no trace. {error}")
     else:
         folders[TRACE] = trace.folder
-        if sent.request and len(result.trials) > 1:
+        if request and len(result.trials) > 1:
             unchecked.append(
-                f"The trace is of one of {len(result.trials)} prompts, {prompt_text(sent.request.prompt)[-40:]!r}. "
+                f"The trace is of one of {len(result.trials)} prompts, {prompt_text(request.prompt)[-40:]!r}. "
                 "The others were judged only there. To judge them here, unzip the bundle and diagnose its case."
             )
         contents.append(f"a trace with the inputs and the values of {extent} ({byte_size(_size(trace))})")
-    if (request := sent.request) and sent.reply and _any_tokenizer_takes(request):
-        bundle = replace(bundle, prompt=request.prompt, templated=request.settings["apply_chat_template"])  # type: ignore[arg-type]
-        bundle = replace(bundle, prompt_ids=list(sent.reply.prompt_ids))
-    write_bundle(path, replace(bundle, unchecked=tuple(unchecked)), folders)
+    if request and reply and _any_tokenizer_takes(request):
+        templated = request.settings["apply_chat_template"]
+        bundle = replace(bundle, prompt=request.prompt, templated=templated, prompt_ids=list(reply.prompt_ids))
+    write_bundle(path, replace(bundle, findings=result.findings, unchecked=tuple(unchecked), gaps=result.gaps), folders)
     return tuple(contents)
 
 
-def environment_of(bench: Bench, setup: Setup) -> dict[str, Any]:
-    return asdict(describe_environment())
+def _shown(diagnoser: Diagnoser, result: Diagnosis) -> tuple[Sample, Reply | None]:
+    """Return what a result is of. Where no call is wrong, the longest prompt has most to show."""
+    if not diagnoser.samples:
+        subject = next((one for one in diagnoser.subjects if result.call in one.numbers), diagnoser.subjects[0])
+        is_file = Path(subject.setup.model).is_file()
+        return Sample(
+            subject, subject.setup.model if is_file else str(find_export(Path(subject.setup.model)).irs[0])
+        ), None
+    same = [pair for pair in diagnoser.samples if (pair[0].call, pair[0].prompt) == (result.call, result.prompt)]
+    is_wrong = any(one.rank < Rank.COMPRESSION for one in result.findings)
+    own, sample = max(
+        (is_wrong and same) or diagnoser.samples, key=lambda x: len(x[0].actual.prompt_ids) if x[0].actual else 0
+    )
+    return sample, own.actual
 
 
 def _any_tokenizer_takes(request: Request) -> bool:
@@ -98,36 +112,53 @@ def _any_tokenizer_takes(request: Request) -> bool:
     return isinstance(prompt, str) and bool(prompt.strip())
 
 
-def _without_words(finding: Finding) -> Finding:
-    """Any sentence of a finding may quote a token or a path."""
-    summary = finding.layer or finding.setting or "its details were left out"
-    proof = finding.proof and replace(finding.proof, undoing="undoing it", control="the like for something innocent")
-    return replace(finding, summary=summary, evidence=(), advice="Ask for a full bundle.", proof=proof, fix=None)
-
-
-def _write_case(folder: Path, sent: Sent, environment: dict[str, Any]) -> Path:
-    if isinstance(sent.calls, Path):
-        shutil.copytree(sent.calls / "entries", folder / "entries")
-        shutil.copyfile(sent.calls / cases.MANIFEST, folder / cases.MANIFEST)
-    elif sent.calls is not None:
-        writer, setup = cases.CaseWriter(folder), sent.setup
+def _write_case(folder: Path, subject: Subject, result: Diagnosis, environment: dict[str, Any]) -> str:
+    """Write the calls that were asked about, and say which those are. The script's name and arguments stay out."""
+    setup, writer, said = subject.setup, cases.CaseWriter(folder), "every call with its prompts"
+    if subject.observed is None:
         built = {"kind": setup.kind, "model": setup.model, "device": setup.device, "properties": setup.properties}
-        for method, arguments in [(cases.BUILD, built), *((one.method, one.arguments) for one in sent.calls.calls)]:
-            writer.write(cases.Entry(0, method, arguments, finished=True))
-        writer.note(machine=environment, entries=writer.count)
-    return folder
+        calls = [(cases.BUILD, built), *((one.method, one.arguments) for one in subject.workload.calls)]
+        entries = [cases.Entry(0, method, arguments, finished=True) for method, arguments in calls]
+    elif subject.only is None:
+        entries = (case := cases.read_case(subject.observed.case)).entries
+        writer.note(**({"failure": case.failure} if case.failure else {}))
+    else:
+        entries = _for_one_call(cases.read_case(subject.observed.case).entries, subject.only, result)
+        others = sum(one.method.startswith(cases.NUMBERED) for one in entries) - 1
+        said = f"call {subject.only} with its prompts" + f", and {counted(others, 'other call')} that it needs" * bool(
+            others
+        )
+    for entry in entries:
+        writer.write(entry)
+    writer.note(machine=environment, entries=writer.count)
+    return said
 
 
-def _record(lab: Lab, sent: Sent) -> tuple[Trace, str]:
+def _for_one_call(entries: list[cases.Entry], call: int, result: Diagnosis) -> list[cases.Entry]:
+    """Keep other calls only where they are part of its chat, run beside it, or were found to cause its fault."""
+    place = [at for at, one in enumerate(entries) if one.method.startswith(cases.NUMBERED)][call]
+    wanted = entries[place]
+    if wanted.method == "add_request":
+        return [one for one in entries if one.pipeline == wanted.pipeline]
+    before = [one for one in entries[:place] if one.pipeline == wanted.pipeline]
+    if any(isinstance(one.facts, Searched) and EARLIER_CALL in one.facts.needed for one in result.findings):
+        return [*before, wanted]
+    chats = [at for at, one in enumerate(before) if one.method in ("start_chat", "finish_chat")]
+    start = chats[-1] if chats and before[chats[-1]].method == "start_chat" else len(before)
+    settings = [one for one in before[:start] if one.method.startswith((cases.BUILD, "set_", "reshape", "compile"))]
+    return [*settings, *before[start:], wanted]
+
+
+def _record(lab: Lab, sample: Sample, reply: Reply | None) -> tuple[Trace, str]:
     """Record the layers as the probe sees them: on the user's device, with nothing quantised at run time."""
-    user = sent.setup
-    setup = replace(user, model=sent.model).changed(**dict.fromkeys((*PIPELINE_PROPERTIES, "CACHE_DIR")))
-    setup = setup.changed(**unquantised(user.device, user.properties))
-    if sent.inputs is not None:
-        return _record_inputs(lab, replace(setup, kind=IR), sent.inputs)
-    if sent.reply is None or not sent.reply.tokens:
-        raise OvdebugError("There was no reply to follow.")
-    graph, ids, tokens = Graph.read(Path(sent.model)), list(sent.reply.prompt_ids), list(sent.reply.tokens)
+    user = sample.subject.setup
+    own = [key for key in user.properties if key.islower() or key in (*PIPELINE_PROPERTIES, "CACHE_DIR")]
+    setup = replace(user, model=sample.model).changed(**dict.fromkeys(own), **unquantised(user.device, user.properties))
+    if sample.inputs is not None:
+        return _record_inputs(lab, replace(setup, kind=IR), sample.inputs)
+    if reply is None or not reply.tokens:
+        raise OvdebugError("There was no result to follow.")
+    graph, ids, tokens = Graph.read(Path(sample.model)), list(reply.prompt_ids), list(reply.tokens)
     taps, length, steps = fit_trace(graph, len(ids), len(tokens), TRACE_BYTES)
     # The start of a prompt is a prompt too, whose next tokens are the rest.
     workload, follow = Workload.of("generate", inputs=ids[:length]), [*ids[length:], *tokens][:steps]

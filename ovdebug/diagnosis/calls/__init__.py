@@ -1,1 +1,1 @@
-"""The top rung: the user's calls against the baseline."""
+"""The user's calls against the baseline, and the search for the features that a fault needs."""

@@ -1,34 +1,38 @@
 """Is a wrong reply in a chat the right one to a part of the conversation?"""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from ovdebug.diagnosis.calls.symptoms import Judge, Sign
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.errors import OvdebugError
+from ovdebug.kinds.symptoms import Sign
+from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.kinds.text.requests import Request
 from ovdebug.tokens.chat import Chat
 
 
-def refine(judge: Judge, request: Request, finding: Finding) -> Finding:
+@dataclass(frozen=True)
+class LostPart:
+    """Either the system message is lost, or every earlier turn."""
+
+    is_system: bool
+
+
+def refine(judge: TextJudge, request: Request, finding: Finding) -> Finding:
     """Name the part without which the baseline takes every token of the reply, where only one is such."""
     if not isinstance(chat := request.prompt, Chat) or request.settings["num_beams"] > 1:
         return finding
     system = [one for one in chat.messages if one["role"] == "system"]
     turns = [one for one in chat.messages if one["role"] != "system"]
-    parts = {"the system message": turns, "every earlier turn": [*system, *turns[-1:]]}
+    parts = {LostPart(True): turns, LostPart(False): [*system, *turns[-1:]]}
     lost = [
         part
         for part, kept in parts.items()
         if 0 < len(kept) < len(chat.messages) and _is_reply_to(judge, request, replace(chat, messages=kept))
     ]
-    if len(lost) != 1:
-        return finding
-    seen, *others = finding.evidence
-    evidence = (seen, f"It is the baseline's reply to the conversation without {lost[0]}.", *others)
-    return replace(finding, summary=f"{finding.summary}: {lost[0]} is lost", evidence=evidence)
+    return finding.adding(*lost) if len(lost) == 1 else finding
 
 
-def _is_reply_to(judge: Judge, request: Request, chat: Chat) -> bool:
+def _is_reply_to(judge: TextJudge, request: Request, chat: Chat) -> bool:
     try:
         symptom = judge.symptom(replace(request, prompt=chat))
     except OvdebugError:

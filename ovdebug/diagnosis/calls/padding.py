@@ -1,20 +1,21 @@
 """A fault that needs a batch: is it in how the IR treats a padded row?"""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ovdebug.checks.causes import Cause
 from ovdebug.checks.precision import AGREEMENT
-from ovdebug.diagnosis.calls.differences import Attempt
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.layers import survey
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import test
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import STEPPER, Setup
 from ovdebug.graph.language import language_inputs
 from ovdebug.graph.layers import Point
 from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.judge import Attempt
 from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.kinds.text.requests import Request, requests
 from ovdebug.runners.devices import FULL_PRECISION
@@ -24,8 +25,16 @@ _STEPS = 2
 # A padded token sees nothing but padding, however much of it there is and whatever follows.
 _SHORT_ROW = 8
 _DOING = "Running the IR on a padded row"
-_NOT_FINITE = "a batch's padding makes values that are not finite"
-_ADVICE = "Generate one prompt a call, and export the model again: the fault is in the IR."
+
+
+@dataclass(frozen=True)
+class Padded:
+    """What `count` masked tokens before a row do to its logits, without GenAI on the CPU in f32."""
+
+    count: int
+    gap: Gap
+    # Whether it matters which tokens those are.
+    is_seen: bool = False
 
 
 def ask_of_batching(baseline: Baseline, prompts: Sequence[Request]) -> Finding | None:
@@ -34,25 +43,17 @@ def ask_of_batching(baseline: Baseline, prompts: Sequence[Request]) -> Finding |
     if not (count := min(len(rows[-1]) - len(rows[0]), _SHORT_ROW)):
         return None
     probe, passes, logits = _try_padding(baseline, rows[0][:_SHORT_ROW], [], count)
-    alone, padded, other = (not np.isfinite(one).all() for one in logits)
-    if alone or not padded:
+    alone, padded, other = logits
+    proof = test(_has_nan, padded, ("leaving the padding out", alone), ("padding with other tokens", other))
+    if proof.after or not proof.before:
         return None
     module = baseline.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
-    evidence = (
-        "The prompts differ in length, so a batch pads the shorter. They were asked one by one.",
-        f"Without GenAI, on the CPU in f32, {count} masked tokens before a row make its logits NaN or Inf.",
-    )
-    return Finding(
-        "overflow",
-        f"{_NOT_FINITE}, first in {module}" if module else _NOT_FINITE,
-        evidence,
-        _ADVICE,
-        proof=Proof.of_signs("leaving the padding out", "padding with other tokens", padded, alone, other),
-        layer=module,
-        setting="batch",
-        origin="export",
-        rank=Rank.RISK,
-    )
+    facts = Padded(count, Gap.of_logits(padded, alone))
+    return Finding("overflow", facts, proof=proof, layer=module, setting="batch", origin="export", rank=Rank.RISK)
+
+
+def _has_nan(logits: list[np.ndarray]) -> bool:
+    return not np.isfinite(logits).all()
 
 
 def refine(baseline: Baseline, attempt: Attempt, request: Request, finding: Finding) -> Finding:
@@ -65,29 +66,12 @@ def refine(baseline: Baseline, attempt: Attempt, request: Request, finding: Find
         return finding
     probe, passes, (alone, padded, other) = _try_padding(baseline, ids, tokens, count)
     gap = Gap.of_logits(padded, alone)
+    finding = finding.adding(Padded(count, gap, Gap.of_logits(other, padded).distance > AGREEMENT))
     if gap.distance <= AGREEMENT:
-        return replace(
-            finding, evidence=(*finding.evidence, "The IR itself treats a padded row rightly, on the CPU in f32.")
-        )
+        return finding
     module = baseline.lab.compute(_DOING, first_to_differ, probe, *passes[:2])
-    evidence = [f"Without GenAI, on the CPU in f32, {count} masked tokens before this row give {gap}."]
-    if not gap.finite:
-        summary = _NOT_FINITE
-    elif Gap.of_logits(other, padded).distance > AGREEMENT:
-        summary = "attention sees a batch's padding"
-        evidence.append("Other tokens in the padding change the result, although the mask hides them.")
-    else:
-        summary = "positions count a batch's padding"
-        evidence.append("Other tokens in the padding change nothing, so it acts only by its length.")
-    return replace(
-        finding,
-        cause="overflow" if not gap.finite else "layer" if module else "state",
-        summary=f"{summary}, first in {module}" if module else summary,
-        evidence=(*finding.evidence, *evidence),
-        advice=_ADVICE,
-        layer=module,
-        origin="export",
-    )
+    cause: Cause = "overflow" if not gap.finite else "layer" if module else "state"
+    return replace(finding, cause=cause, layer=module, origin="export")
 
 
 def first_to_differ(bench: Bench, setup: Setup, alone: list[ForwardPass], padded: list[ForwardPass]) -> str | None:

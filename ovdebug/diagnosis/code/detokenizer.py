@@ -1,17 +1,29 @@
 """Do the same ids become the same text?"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from operator import ne
 
+from ovdebug.checks.coverage import Coverage, NoOracle
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import TextCheck
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import test
 from ovdebug.text import first_difference
+
+
+@dataclass(frozen=True)
+class OtherText:
+    """Both texts of so many `tokens`, around their first difference."""
+
+    tokens: int
+    ours: str
+    theirs: str
 
 
 def ask(check: TextCheck) -> Iterator[Finding]:
     tokens, expected = check.example.tokens, check.example.text
     if expected is None:
-        check.unchecked.append("The detokenizer was not checked: the reference has no text for its tokens.")
+        check.coverage.append(Coverage.of("detokenizer", NoOracle.NO_TEXT))
         return
     actual = check.baseline.tokenizer.decode(tokens)
     # Decoders differ in how many replacement characters they give for bytes that are not UTF-8.
@@ -19,20 +31,9 @@ def ask(check: TextCheck) -> Iterator[Finding]:
     if (at := first_difference(ours, theirs)) is None:
         return
     # Without the detokenizer, the replies are their ids. Without the model, they are the reference's ids, decoded.
-    signs = check.answer.text != expected, check.tokens != tokens, ours != theirs
-    proof = Proof.of_signs("comparing ids instead of text", "decoding the reference's ids instead", *signs)
+    ids, texts = ("comparing ids instead of text", (check.tokens, tokens)), (check.answer.text, expected)
+    decoded = "decoding the reference's ids instead", (ours, theirs)
+    proof = test(lambda pair: ne(*pair), texts, ids, decoded)
     around = slice(max(at - 15, 0), at + 25)
-    yield Finding(
-        "detokenizer",
-        "the same ids are decoded to other text",
-        (
-            f"The reference's {len(tokens)} tokens were given to both decoders.",
-            f"model: {ours[around]!r}",
-            f"reference: {theirs[around]!r}",
-        ),
-        "Convert the detokenizer again from the source (`convert_tokenizer SOURCE --with-detokenizer`), "
-        "with the source's skip_special_tokens and clean_up_tokenization_spaces.",
-        proof=proof,
-        origin="export",
-        rank=Rank.DETOKENIZER,
-    )
+    facts = OtherText(len(tokens), ours[around], theirs[around])
+    yield Finding("detokenizer", facts, proof=proof, origin="export", rank=Rank.DETOKENIZER)

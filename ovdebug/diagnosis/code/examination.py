@@ -3,18 +3,21 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
+from ovdebug.checks.coverage import MODEL, Checked, Coverage
 from ovdebug.checks.precision import AGREEMENT
-from ovdebug.diagnosis.findings import Finding, StageResult
-from ovdebug.diagnosis.stages.subjects import baseline
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.result import StageResult
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.staged import jobs
 from ovdebug.kinds.staged.data import Expected, Flow, Outcome
-from ovdebug.kinds.staged.kind import Kind
+from ovdebug.kinds.staged.judge import StagedJudge
+from ovdebug.kinds.staged.kind import StagedKind
 from ovdebug.models.exports import Export
-from ovdebug.models.references import Source, location
+from ovdebug.references.reference import Reference
 from ovdebug.runners.pipelines.ends import Pass
 
 _FOLLOWING = "Following the input through GenAI's pipeline"
@@ -24,12 +27,10 @@ _FOLLOWING = "Following the input through GenAI's pipeline"
 class Examination:
     """`setup` is the user's. It has no adapters, and the `request` nothing else that the reference lacks."""
 
-    lab: Lab
-    kind: Kind
-    export: Export
+    judge: StagedJudge
     setup: Setup
     request: Call
-    reference: Export | Source
+    reference: Reference
     expected: Expected = field(init=False)
     # Of a source: the episode of each model whose layers were recorded.
     recorded: dict[str, jobs.Recorded] = field(default_factory=dict)
@@ -38,33 +39,41 @@ class Examination:
     verdicts: dict[str, StageResult] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
     # Copies of the export with other settings. The lab remembers a run by its folder.
     twins: dict[str, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if isinstance(self.reference, Source):
-            self.run_source({})
+        if export := self.reference.export:
+            setup, files = reference_setup(self.kind, export, self.plain, self.request)
+            self.expected = Expected(self.follow("Running the reference on the CPU at full precision", setup), files)
         else:
-            folder = self.reference.folder.absolute()
-            files, plain = self.kind.files_of(folder), replace(self.plain, model=str(folder))
-            wanted = self.kind.suspects(self.reference, plain, self.request, files)
-            plain = plain.changed(**{one.setting: one.theirs for one in wanted if one.where == "property"})
-            self.expected = Expected(self.follow("Running the reference on the CPU at full precision", plain), files)
+            self.run_source({})
         if error := self.expected.flow.outcome.error:
             raise OvdebugError(f"GenAI refuses this input on the CPU too: {error}. Check the input and its settings.")
         self.leeway = dict(self.expected.limits)
         self.notes += self.expected.notes
-        self.unchecked += self.expected.unchecked
+        self.coverage += [Coverage.of(MODEL, Checked.QUOTED, text=line) for line in self.expected.unchecked]
+
+    @property
+    def lab(self) -> Lab:
+        return self.judge.lab
+
+    @property
+    def kind(self) -> StagedKind:
+        return self.judge.kind
+
+    @property
+    def export(self) -> Export:
+        return self.judge.export
 
     @property
     def plain(self) -> Setup:
-        return baseline(self.setup)
+        return self.kind.baseline(self.setup)
 
     @property
     def is_self(self) -> bool:
-        return isinstance(self.reference, Export) and self.reference.folder.samefile(self.export.folder)
+        return self.reference.is_model(self.setup.model)
 
     def limit(self, stage: str) -> float:
         """Return how far a stage that is right may be from the reference."""
@@ -72,9 +81,8 @@ class Examination:
 
     def run_source(self, chosen: Mapping[str, int]) -> None:
         """Run the source, and record the layers of these episodes in the place of the largest."""
-        assert isinstance(self.reference, Source)
         request = self.kind.for_the_source(self.request, lambda: self.follow(_FOLLOWING, self.plain))
-        arguments = location(self.reference), self.setup.kind, self.setup.model, self.plain.properties, request
+        arguments = str(self.reference.location), self.setup.kind, self.setup.model, self.plain.properties, request
         folder = Path(self.lab.folder_for((*arguments, dict(chosen))))
         doing = f"Running the reference: {self.reference.name}"
         self.expected, self.recorded = self.lab.compute(doing, jobs.run_source, *arguments, dict(chosen), str(folder))
@@ -87,11 +95,12 @@ class Examination:
 
     def outcome(self, doing: str, setup: Setup, request: Call | None = None) -> Outcome:
         """Make the request alone, with no taps."""
-        return alone(self.lab, self.kind, doing, setup, [request or self.request])[0]
+        return self.judge.each_alone(doing, setup, [request or self.request])[0]
 
 
-def alone(lab: Lab, kind: Kind, doing: str, setup: Setup, requests: Sequence[Call]) -> list[Outcome]:
-    """Return the result of each request, made in its baseline way in one pipeline."""
-    groups = [kind.alone(request) for request in requests]
-    outcomes = iter(lab.compute(doing, jobs.make_calls, setup, [call for group in groups for call in group], 0)[0])
-    return [kind.gathered([Flow([], next(outcomes)) for _ in group]).outcome for group in groups]
+def reference_setup(kind: StagedKind, export: Export, plain: Setup, request: Call) -> tuple[Setup, dict[str, Any]]:
+    """Return the baseline of an export with the properties that its own files call for, and those files' settings."""
+    folder = export.folder.absolute()
+    files, setup = kind.files_of(folder), replace(plain, model=str(folder))
+    wanted = kind.suspects(export, setup, request, files)
+    return setup.changed(**{one.setting: one.theirs for one in wanted if one.where == "property"}), files

@@ -1,17 +1,53 @@
 """Do the generation settings choose or stop otherwise than the reference's?"""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.model.check import TextCheck
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.runners.prompts import NEUTRAL, non_greedy, settings_text
 from ovdebug.text import first_difference
 from ovdebug.tokens.logits import best_token
 
-_WHERE = "in generation_config.json or in the call to generate"
+_FILE = "generation_config.json"
+
+
+@dataclass(frozen=True)
+class NotGreedy:
+    """At `step` it `took` another token than the likeliest. `is_cured` says that `neutral` gives the reference's."""
+
+    ours: dict[str, Any]
+    theirs: dict[str, Any]
+    neutral: dict[str, Any]
+    step: int | None
+    took: tuple[str, str] | None
+    is_cured: bool
+
+
+@dataclass(frozen=True)
+class OtherStopTokens:
+    """Labels by id. `seen` is the step and the token at which the reply ended, or else `went_on`."""
+
+    ours: dict[int, str]
+    wanted: dict[int, str]
+    seen: tuple[int, str] | None
+    went_on: bool
+
+
+@dataclass(frozen=True)
+class StopString:
+    length: int
+    strings: list[str]
+
+
+@dataclass(frozen=True)
+class ShortLimit:
+    value: int
+    room: int
+    needed: int
 
 
 def ask(check: TextCheck) -> Iterator[Finding]:
@@ -30,110 +66,104 @@ def _ask_of_choosing(check: TextCheck) -> Iterator[Finding]:
     neutral = {key: NEUTRAL[key] for key in ours if key in NEUTRAL}
     greedy = check.tokens_with(**neutral)
     step = first_difference(tokens, greedy)
-    evidence = [f"The model has {settings_text(ours)}; the reference has {settings_text(theirs) or 'none of these'}."]
-    if step is None:
-        evidence.append("It changed no token of this reply, but will change others.")
-    elif step < min(len(tokens), len(greedy)):
-        took, best = (check.baseline.vocabulary.label(one[step]) for one in (tokens, greedy))
-        evidence.append(f"At step {step} it took {took}, although the highest logit is {best}'s.")
-    if step is not None:
-        same = greedy == check.example.tokens
-        evidence.append(
-            "Without it, the reply is the reference's." if same else "Without it, every token is the likeliest."
-        )
-    rank = Rank.RISK if step is None else Rank.GENERATION
+    label, took = check.baseline.vocabulary.label, None
+    if step is not None and step < min(len(tokens), len(greedy)):
+        took = label(tokens[step]), label(greedy[step])
     setting = next((key for key in ours if ours[key] != theirs.get(key)), next(iter(ours)))
-    yield Finding(
-        "generation-config",
-        f"{' and '.join(neutral)} can pass over the likeliest token",
-        tuple(evidence),
-        f"Set {settings_text(neutral)} {_WHERE}, or give both sides the same.",
-        proof=None if step is None else _proof(check, neutral, lambda reply: _passes_over(check, reply, greedy)),
-        setting=setting,
-        origin=_origin(check, setting),
-        fix=None if step is None else {"generation": neutral},
-        rank=rank,
-    )
+    facts = NotGreedy(ours, theirs, neutral, step, took, greedy == check.example.tokens)
+    finding = Finding("generation-config", facts, setting=setting, origin=_origin(check, setting), rank=Rank.RISK)
+    if step is not None:
+        proof = _proof(check, tokens, neutral, lambda reply: _passes_over(check, reply, greedy))
+        finding = _with_file(replace(finding, proof=proof, fix={"generation": neutral}, rank=Rank.GENERATION), neutral)
+    yield finding
 
 
 def _ask_of_stopping(check: TextCheck) -> Iterator[Finding]:
-    tokens, settings, label = check.tokens, check.request.settings, check.baseline.vocabulary.label
+    whole, settings = check.request.answer, check.request.settings
+    tokens = max(check.tokens, (whole and whole.tokens) or [], key=len)
     ours = set() if settings["ignore_eos"] else set(settings["stop_token_ids"])
     theirs = set(check.example.generation.get("stop_token_ids", ours))
     # The reference may share the model's settings, so the tokenizer's own end token counts too once it is generated.
     ends = theirs | ({check.baseline.tokenizer.get_eos_token_id()} & set(tokens[:-1]))
-    overrun = next((step for step, token in enumerate(tokens[:-1]) if token in ends - ours), None)
-    early = bool(tokens) and tokens[-1] in ours - ends
     if ends != ours:
-        evidence = [f"The model stops at {_labels(check, ours)}; it should stop at {_labels(check, ends)}."]
-        if overrun is not None:
-            evidence.append(f"At step {overrun} it generated {label(tokens[overrun])} and went on.")
-        elif early:
-            evidence.append(f"It stopped at step {len(tokens) - 1}, on {label(tokens[-1])}.")
-        proof = None
-        if overrun is not None:
-            stops = {"stop_token_ids": ends | {settings["eos_token_id"]} - {-1}, "ignore_eos": False}
-            proof = _proof(check, stops, lambda reply: len(reply) != overrun + 1)
-        elif early:
-            proof = _proof(check, {"ignore_eos": True, **_longer(check)}, lambda reply: len(reply) <= len(tokens))
-        setting = "ignore_eos" if settings["ignore_eos"] else "eos_token_id"
-        advice = "Unset ignore_eos" if settings["ignore_eos"] else f"Set eos_token_id to {sorted(ends)}"
-        rank = Rank.GENERATION if overrun is not None or early else Rank.RISK
-        yield Finding(
-            "generation-config",
-            "the stop tokens differ",
-            tuple(evidence),
-            f"{advice} {_WHERE}.",
-            proof=proof,
-            setting=setting,
-            origin=_origin(check, setting, "stop_token_ids"),
-            rank=rank,
-        )
-    elif (strings := sorted(settings["stop_strings"])) and check.request.is_cut_short(tokens):
-        evidence = [f"The reply ended after {len(tokens)} tokens, at one of the stop strings {strings}."]
-        proof = _proof(check, {"stop_strings": set()}, lambda reply: len(reply) <= len(tokens))
-        advice = f"Remove stop_strings {_WHERE}."
-        yield Finding(
-            "generation-config",
-            "a stop string cuts the reply",
-            tuple(evidence),
-            advice,
-            proof=proof,
-            setting="stop_strings",
-            origin=_origin(check, "stop_strings"),
-            fix={"generation": {"stop_strings": []}} if proof.holds else None,
-            rank=Rank.GENERATION,
-        )
+        yield _of_stop_tokens(check, tokens, ours, ends)
+    elif (strings := sorted(settings["stop_strings"])) and _is_cut_short(check, tokens):
+        proof = _proof(check, tokens, {"stop_strings": set()}, lambda reply: len(reply) <= len(tokens))
+        fix: dict[str, Any] | None = {"generation": {"stop_strings": []}} if proof.holds else None
+        finding = Finding("generation-config", StopString(len(tokens), strings), proof=proof, setting="stop_strings")
+        finding = replace(finding, origin=_origin(check, "stop_strings"), fix=fix, rank=Rank.GENERATION)
+        yield _with_file(finding, {"stop_strings": []})
+
+
+def _of_stop_tokens(check: TextCheck, tokens: list[int], ours: set[int], ends: set[int]) -> Finding:
+    settings, label = check.request.settings, check.baseline.vocabulary.label
+    overrun = next((step for step, token in enumerate(tokens[:-1]) if token in ends - ours), None)
+    step = len(tokens) - 1 if overrun is None and tokens and tokens[-1] in ours - ends else overrun
+    labels = [{token: label(token) for token in sorted(ids)} for ids in (ours, ends)]
+    facts = OtherStopTokens(
+        labels[0], labels[1], None if step is None else (step, label(tokens[step])), overrun is not None
+    )
+    setting = "ignore_eos" if settings["ignore_eos"] else "eos_token_id"
+    origin = _origin(check, setting, "stop_token_ids")
+    finding = Finding("generation-config", facts, setting=setting, origin=origin, rank=Rank.RISK)
+    if step is None:
+        return finding
+
+    def shows(reply: list[int]) -> bool:
+        return len(reply) <= len(tokens) if overrun is None else len(reply) != overrun + 1
+
+    # GenAI stops at eos_token_id too, and reads a list under that name as the stop tokens.
+    change = {"stop_token_ids": ends, "eos_token_id": min(ends, default=-1), "ignore_eos": False}
+    longer = _longer(check, tokens) if overrun is None else {}
+    finding = replace(finding, proof=_proof(check, tokens, change | longer, shows), rank=Rank.GENERATION)
+    if overrun is None and not finding.confirmed:
+        # This shows the cause too, but is no fix.
+        return replace(finding, proof=_proof(check, tokens, {"ignore_eos": True} | longer, shows))
+    return _with_file(
+        finding, {"eos_token_id": sorted(ends)} | ({"ignore_eos": False} if settings["ignore_eos"] else {})
+    )
+
+
+def _is_cut_short(check: TextCheck, tokens: list[int]) -> bool:
+    """Beyond the check's own limit, only a run with more room shows that no limit has ended the reply."""
+    if len(tokens) <= len(check.tokens):
+        return check.request.is_cut_short(tokens)
+    return not check.request.has_stopped(tokens) and check.tokens_with(**_longer(check, tokens)) == tokens
 
 
 def _ask_of_length(check: TextCheck) -> Iterator[Finding]:
     own, needed = check.baseline.own, len(check.example.tokens)
     limits = {"max_new_tokens": own["max_new_tokens"], "max_length": own["max_length"] - len(check.fed_ids)}
-    for setting, room in limits.items():
-        if room < needed and not check.given & {*limits} and own[setting] != check.example.generation.get(setting):
-            evidence = [f"It leaves room for {max(room, 0)} tokens, and the reference's reply has {needed} or more."]
-            advice = f"Pass max_new_tokens to generate, as this run did, or raise {setting} in generation_config.json."
-            summary = f"{setting}={own[setting]} cuts the reply short"
-            yield Finding(
-                "generation-config",
-                summary,
-                tuple(evidence),
-                advice,
-                setting=setting,
-                origin="export",
-                rank=Rank.SETTING,
-            )
-            break
+    short = (key for key in limits if limits[key] < needed and own[key] != check.example.generation.get(key))
+    if check.given & {*limits} or (setting := next(short, None)) is None:
+        return
+    room, as_shipped = max(limits[setting], 0), {key: own[key] for key in limits}
+    raised = {setting: own[setting] - limits[setting] + max(check.steps, needed)}
+    before, after, control = (check.tokens_with(**as_shipped | one) for one in ({}, raised, {"ignore_eos": True}))
+    change = f"setting {settings_text(raised)}", after
+    proof = test(lambda reply: len(reply) <= room, before, change, ("ignoring the stop tokens", control))
+    facts = ShortLimit(own[setting], room, needed)
+    finding = Finding("generation-config", facts, proof=proof, setting=setting, origin="export", rank=Rank.SETTING)
+    yield _with_file(finding, raised)
 
 
-def _proof(check: TextCheck, change: dict[str, Any], shows: Callable[[list[int]], bool]) -> Proof:
-    replies = check.tokens, check.tokens_with(**change), check.tokens_with(**_longer(check))
-    before, after, control = map(shows, replies)
-    return Proof.of_signs(f"setting {settings_text(change)}", "allowing one more token", before, after, control)
+def _with_file(finding: Finding, settings: dict[str, Any]) -> Finding:
+    """Where the export's file has the fault, add the settings that were tested, as it would hold them."""
+    if not finding.confirmed or finding.origin != "export":
+        return finding
+    return replace(
+        finding, file=_FILE, fix=(finding.fix or {}) | {"settings": settings, "file": _FILE, "section": None}
+    )
 
 
-def _longer(check: TextCheck) -> dict[str, Any]:
-    return {"max_new_tokens": check.steps + 1}
+def _proof(check: TextCheck, tokens: list[int], change: dict[str, Any], shows: Callable[[list[int]], bool]) -> Proof:
+    after = check.tokens_with(**{"max_new_tokens": max(check.steps, len(tokens))} | change)
+    control = "allowing one more token", check.tokens_with(**_longer(check, tokens))
+    return test(shows, tokens, (f"setting {settings_text(change)}", after), control)
+
+
+def _longer(check: TextCheck, tokens: list[int]) -> dict[str, Any]:
+    return {"max_new_tokens": max(check.steps, len(tokens)) + 1}
 
 
 def _passes_over(check: TextCheck, reply: list[int], greedy: list[int]) -> bool:
@@ -146,7 +176,3 @@ def _passes_over(check: TextCheck, reply: list[int], greedy: list[int]) -> bool:
 
 def _origin(check: TextCheck, *settings: str) -> Origin:
     return "application" if check.given & {*settings} else "export"
-
-
-def _labels(check: TextCheck, ids: set[int]) -> str:
-    return " ".join(map(check.baseline.vocabulary.label, sorted(ids))) or "no token"

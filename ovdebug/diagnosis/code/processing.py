@@ -4,28 +4,61 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ovdebug.checks.coverage import Coverage, Missed
 from ovdebug.checks.precision import AGREEMENT, CLEARLY_MORE
 from ovdebug.diagnosis.code.examination import Examination
-from ovdebug.diagnosis.findings import Cause, Finding, Origin, Rank, StageResult
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.findings import Cause, Finding, Origin, Rank
+from ovdebug.diagnosis.proof import AGAIN, test
+from ovdebug.diagnosis.result import StageResult
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.files import write_text
+from ovdebug.kinds.kind import Step
 from ovdebug.kinds.staged.data import PICTURE, Flow, Suspect
-from ovdebug.kinds.staged.kind import Stage
 from ovdebug.models.exports import read_json
 from ovdebug.runners.pipelines.ends import numbered
 from ovdebug.text import first_difference, listing
 
 _SHOWN_IDS = 6
-# Two values that take this many characters are left out of a finding's summary.
-_LONG_VALUES = 60
 # Where a finding's `fix` has a setting, by where the setting is.
 _FIX_KEYS = {"file": "settings", "property": "properties", "argument": "generation"}
+
+
+@dataclass(frozen=True)
+class WrongSetting:
+    """How `what` a step makes, and the user's `result`, differ from the reference's: before the change, and after.
+
+    For the result, `every` setting that differs was changed.
+    """
+
+    suspect: Suspect
+    what: str
+    step: tuple[str, str]
+    result: tuple[str, str]
+    every: list[str]
+
+
+@dataclass(frozen=True)
+class OtherPictureSize:
+    """Sizes are widths and heights. `step` is the difference with GenAI's scaling, and without."""
+
+    given: list[tuple[int, int]]
+    wanted: list[tuple[int, int]]
+    step: tuple[str, str]
+
+
+@dataclass(frozen=True)
+class WrongCode:
+    """`lacking` is what the original model does and GenAI cannot."""
+
+    what: str
+    difference: str
+    lacking: list[str]
 
 
 @dataclass(frozen=True)
@@ -44,21 +77,21 @@ def check(exam: Examination) -> tuple[Flow, Flow]:
     """Add findings and verdicts. Return GenAI's flow as it is, and with each setting that was at fault put right."""
     flow, before = _measure(exam, [])
     suspects = exam.kind.suspects(exam.export, exam.setup, exam.request, exam.expected.files)
-    mended, after = _measure(exam, suspects)
-    if mended.outcome.error:
-        exam.unchecked.append(f"GenAI does not run with the reference's {_names(suspects)}.")
-        mended, after = flow, before
+    fixed, after = _measure(exam, suspects)
+    if fixed.outcome.error:
+        exam.notes.append(f"GenAI does not run with the reference's {_names(suspects)}.")
+        fixed, after = flow, before
         suspects = []
     controls = _ask_of_settings(exam, suspects, before, after)
     if resized := _ask_of_sizes(exam, suspects, after):
-        mended, after = resized
+        fixed, after = resized
     if not exam.findings and (narrower := _leeway_without_detail(exam, suspects, after)) is not None:
         exam.leeway[PICTURE] = narrower
     blamed = {one.stage for one in exam.findings}
     if wrong := next((name for name in after if name not in blamed and _is_off(exam, name, after)), None):
         _ask_of_the_rest(exam, wrong, after[wrong])
     _give_verdicts(exam, before, after, controls)
-    return flow, mended
+    return flow, fixed
 
 
 def _ask_of_settings(exam: Examination, suspects: list[Suspect], before: Readings, after: Readings) -> Readings:
@@ -78,9 +111,9 @@ def _ask_of_settings(exam: Examination, suspects: list[Suspect], before: Reading
             harmless.append(suspect)
     for suspect in harmless:
         if (same := guilty.get(suspect.setting)) and same.file:
-            exam.notes.append(f"{_both_values(suspect)} GenAI follows {same.file} here, but keep the two alike.")
+            exam.notes.append(f"{both_values(suspect)} GenAI follows {same.file} here, but keep the two alike.")
         else:
-            exam.notes.append(f"{_both_values(suspect)} That makes no difference to this input.")
+            exam.notes.append(f"{both_values(suspect)} That makes no difference to this input.")
     return controls
 
 
@@ -92,13 +125,14 @@ def _give_verdicts(exam: Examination, before: Readings, after: Readings, control
         if name in blamed:
             exam.verdicts[name] = StageResult(name, "wrong", reading.said)
         elif exam.is_self or name in exam.expected.borrowed:
-            exam.verdicts[name] = StageResult(name, "not checked", "its only reference is GenAI itself")
+            why = "pass --reference with the original model" if exam.is_self else "the reference takes it from GenAI"
+            exam.verdicts[name] = StageResult(name, "not checked", why)
         elif not _is_off(exam, name, after):
             exam.verdicts[name] = StageResult(name, "right", reading.said)
 
 
 def with_settings(path: Path, section: str | None, settings: dict[str, Any]) -> None:
-    """Replace a twin's file, which may be a link to the original, by one with these settings."""
+    """Replace a copy's file, which may be a link to the original, by one with these settings."""
     whole = read_json(path)
     (whole[section] if section else whole).update(settings)
     write_text(path, json.dumps(whole, indent=2))
@@ -108,9 +142,9 @@ def _changed(exam: Examination, setup: Setup, suspects: Sequence[Suspect]) -> tu
     """Return the setup and the request with the reference's values for these settings."""
     if in_files := [one for one in suspects if one.file]:
         if (key := repr(in_files)) not in exam.twins:
-            exam.twins[key] = twin = exam.lab.twin_folder(exam.export.folder)
+            exam.twins[key] = copy = exam.lab.twin_folder(exam.export.folder)
             for one in in_files:
-                with_settings(twin / str(one.file), one.section, {one.setting: one.theirs})
+                with_settings(copy / str(one.file), one.section, {one.setting: one.theirs})
         setup = replace(setup, model=str(exam.twins[key]))
     properties = {one.setting: one.theirs for one in suspects if one.where == "property"}
     arguments = {one.setting: one.theirs for one in suspects if one.where == "argument"}
@@ -146,7 +180,7 @@ def _readings(exam: Examination, flow: Flow) -> Readings:
                 return found
         if not (partner and partner.outputs):
             unpaired = model
-    last = kind.stages[-1].name
+    last = kind.steps[-1].name
     distance = kind.distance(flow.outcome, exam.expected.flow.outcome)
     if last not in found or distance >= found[last].distance:
         found[last] = _Reading(distance, kind.against(flow.outcome, exam.expected.flow.outcome))
@@ -167,6 +201,10 @@ def apart(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:
     return distance, f"off by {distance:.2g} (relative L2)" if distance else "the same"
 
 
+def _distance(stage: str, readings: Readings) -> float:
+    return readings[stage].distance if stage in readings else math.inf
+
+
 def _is_off(exam: Examination, stage: str, readings: Readings) -> bool:
     """A stage that was not reached is not known to be right."""
     return stage not in readings or readings[stage].distance > exam.limit(stage)
@@ -180,8 +218,8 @@ def _improved(before: Readings, after: Readings) -> str | None:
     return None
 
 
-def _stage(exam: Examination, name: str) -> tuple[Stage, Cause]:
-    stages = exam.kind.stages
+def _stage(exam: Examination, name: str) -> tuple[Step, Cause]:
+    stages = exam.kind.steps
     place = [one.name for one in stages].index(name)
     return stages[place], "preprocessing" if any(one.models for one in stages[place:]) else "postprocessing"
 
@@ -190,7 +228,7 @@ def _names(suspects: Sequence[Suspect]) -> str:
     return listing([*dict.fromkeys(one.setting for one in suspects)])
 
 
-def _both_values(suspect: Suspect) -> str:
+def both_values(suspect: Suspect) -> str:
     ours = "is not set" if suspect.ours is None else f"is {suspect.ours!r:.120}"
     where = f" in the export's {suspect.file}" if suspect.file else ""
     return f"{suspect.setting} {ours}{where}, and the reference's {suspect.source} calls for {suspect.theirs!r:.120}."
@@ -211,29 +249,21 @@ def _finding(
     setting, wanted = suspect.setting, exam.expected.flow.outcome
     own = exam.outcome("Running your pipeline", *_changed(exam, exam.setup, []))
     changed = exam.outcome("Running your pipeline", *_changed(exam, exam.setup, every))
-    those = "that value" if len(every) == 1 else f"the reference's {_names(every)}"
-    evidence = (
-        _both_values(suspect),
-        f"As it is, {stage.what}: {control[name].said}. With that value: {after[name].said}.",
-        f"Your result against the reference's: {exam.kind.against(own, wanted)}. With {those}: "
-        f"{exam.kind.against(changed, wanted)}.",
+    result = exam.kind.against(own, wanted), exam.kind.against(changed, wanted)
+    facts = WrongSetting(
+        suspect, stage.what, (control[name].said, after[name].said), result, [x.setting for x in every]
     )
-    proof = Proof(
-        f"changing {setting}",
-        "changing the other settings instead" if len(every) > 1 else "running it again",
-        before=before[name].distance if name in before else math.inf,
-        after=after[name].distance,
-        after_control=control[name].distance,
-        healthy=min(exam.limit(name), CLEARLY_MORE * after[name].distance + AGREEMENT),
-    )
-    origin, advice = _origin_and_advice(exam, suspect)
+    # A fault may be smaller than the stage's leeway, so the change can narrow the limit. It never widens it.
+    limit = min(exam.limit(name), CLEARLY_MORE * after[name].distance + AGREEMENT)
+    others = "changing the other settings instead" if len(every) > 1 else AGAIN
+    proof = test(partial(_distance, name), before, (f"changing {setting}", after), (others, control), limit)
+    origin: Origin = "export" if suspect.file else "application"
+    if suspect.where == "property" and setting not in exam.setup.properties:
+        origin = "genai"
     in_file = {"file": suspect.file, "section": suspect.section} if suspect.file else {}
-    values = f"is {suspect.ours!r}, not {suspect.theirs!r}"
     return Finding(
         cause,
-        f"{setting} {values if len(values) < _LONG_VALUES else 'is wrong'}, which changes {stage.what}",
-        evidence,
-        advice,
+        facts,
         proof=proof,
         setting=setting,
         origin=origin,
@@ -242,16 +272,6 @@ def _finding(
         fix={_FIX_KEYS[suspect.where]: {setting: suspect.theirs}, **in_file},
         rank=Rank.INPUT if cause == "preprocessing" else Rank.GENERATION,
     )
-
-
-def _origin_and_advice(exam: Examination, suspect: Suspect) -> tuple[Origin, str]:
-    setting = suspect.setting
-    if suspect.where == "property" and setting not in exam.setup.properties:
-        return "genai", f"GenAI does not read {suspect.source}. Pass {setting}={suspect.theirs!r}."
-    if suspect.file:
-        advice = f"Put the reference's {setting} into {suspect.file}. --fix DIR writes a copy of the model with it."
-        return "export", advice
-    return "application", f"Pass {setting}={suspect.theirs!r:.120}."
 
 
 def _leeway_without_detail(exam: Examination, suspects: list[Suspect], readings: Readings) -> float | None:
@@ -288,48 +308,23 @@ def _ask_of_sizes(exam: Examination, suspects: list[Suspect], before: Readings) 
     if _is_off(exam, PICTURE, after):
         return None
     _, control = _measure(exam, suspects, attempt=1)
-    proof = Proof(
-        "scaling it first",
-        "running it again",
-        before=before[PICTURE].distance,
-        after=after[PICTURE].distance,
-        after_control=control[PICTURE].distance,
-        healthy=exam.limit(PICTURE),
+    proof = test(
+        partial(_distance, PICTURE), before, ("scaling it first", after), (AGAIN, control), exam.limit(PICTURE)
     )
-    evidence = (
-        f"The reference scales {_sizes(request.arguments['images'])} pixels to {_sizes(resized)}.",
-        f"As it is: {before[PICTURE].said}. With that size given to GenAI: {after[PICTURE].said}.",
-    )
-    finding = Finding(
-        "preprocessing",
-        "GenAI scales a picture to another size",
-        evidence,
-        f"Scale to {_sizes(resized)} yourself, and report it.",
-        proof=proof,
-        setting="picture size",
-        origin="genai",
-        stage=PICTURE,
-        rank=Rank.INPUT,
-    )
-    exam.findings.append(finding)
+    given, wanted = ([(one.shape[1], one.shape[0]) for one in side] for side in (request.arguments["images"], resized))
+    facts = OtherPictureSize(given, wanted, (before[PICTURE].said, after[PICTURE].said))
+    finding = Finding("preprocessing", facts, proof=proof, setting="picture size", origin="genai", stage=PICTURE)
+    exam.findings.append(replace(finding, rank=Rank.INPUT))
     return flow, after
-
-
-def _sizes(images: Sequence[np.ndarray]) -> str:
-    return listing([f"{image.shape[1]}x{image.shape[0]}" for image in images])
 
 
 def _ask_of_the_rest(exam: Examination, name: str, reading: _Reading) -> None:
     stage, cause = _stage(exam, name)
     if reading.doubtful:
-        exam.gaps.append(f"{reading.said}. That may come from {reading.doubtful}, which has no partner in the source.")
+        exam.coverage.append(Coverage.of(name, Missed.UNPAIRED_INPUT, difference=reading.said, model=reading.doubtful))
         return
-    evidence = [f"With each model's outputs replaced by the reference's, {stage.what}: {reading.said}."]
-    advice = "No setting explains it. Report it to openvino.genai with `ovdebug env`."
-    if exam.expected.lacking and name == (PICTURE if exam.expected.pictures else exam.kind.stages[-1].name):
-        evidence.append(f"The source's {listing(exam.expected.lacking)}.")
-        advice = "GenAI cannot do that. Make up for it in your own code or in the settings, and report it."
-    summary = f"GenAI differs from the reference in {stage.what}"
+    is_lacking = name == (PICTURE if exam.expected.pictures else exam.kind.steps[-1].name)
+    facts = WrongCode(stage.what, reading.said, exam.expected.lacking if is_lacking else [])
     rank = Rank.INPUT if cause == "preprocessing" else Rank.GENERATION
     origin: Origin | None = None if name in ("tokens", "prompt") else "genai"  # The export's tokenizer has a part.
-    exam.findings.append(Finding(cause, summary, tuple(evidence), advice, origin=origin, stage=name, rank=rank))
+    exam.findings.append(Finding(cause, facts, origin=origin, stage=name, rank=rank))

@@ -1,10 +1,10 @@
 """Does a crash come from a tokenizer that is newer than the release that loads it?"""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup
@@ -12,6 +12,16 @@ from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.text.baseline import try_model
 from ovdebug.models.tokenizers import too_new
 from ovdebug.releases.release import Release, loaded
+
+
+@dataclass(frozen=True)
+class NewerTokenizer:
+    """The release that `made` it, the one that it killed and `how`, and the `error` of converting it again."""
+
+    made: str
+    release: str
+    how: str
+    error: str | None
 
 
 def ask(lab: Lab, setup: Setup, death: WorkerDied) -> Finding | None:
@@ -27,24 +37,15 @@ def ask(lab: Lab, setup: Setup, death: WorkerDied) -> Finding | None:
             return True
         return False
 
-    evidence = [f"openvino-tokenizers {made} made it. Under {release.name}, the process died of {death.how} in it."]
-    warned = list(lab.warnings)
+    warned, proof, failure = list(lab.warnings), None, None
     try:
         after = crashes("Trying the tokenizer converted again", replace(release, converts=True))
     except OvdebugError as error:
-        proof, evidence = None, [*evidence, f"No other could be tried. {error}"]
+        failure = str(error)
     else:
         control = crashes("Loading the tokenizer again", release, 1)
-        proof = Proof.of_signs("converting it again", "loading it again", True, after, control)
-        evidence.append(f"Converted again by {release.name}, it {'still crashes' if after else 'works'}.")
+        proof = test(bool, True, ("converting it again", after), ("loading it again", control))
     lab.warnings = warned
-    return Finding(
-        "crash",
-        f"the tokenizer is too new for OpenVINO {release.name}",
-        tuple(evidence),
-        f"Upgrade to {made}, or run `convert_tokenizer SOURCE --with-detokenizer -o FOLDER` under {release.name}.",
-        proof=proof,
-        setting="tokenizer",
-        origin="export",
-        fix={"tokenizer": f"converted by {release.name}"} if proof and proof.holds else None,
-    )
+    facts = NewerTokenizer(made, release.name, death.how, failure)
+    fix = {"tokenizer": f"converted by {release.name}"} if proof and proof.holds else None
+    return Finding("crash", facts, proof=proof, setting="tokenizer", origin="export", fix=fix)

@@ -1,15 +1,16 @@
 """Does decoding from the cache give what reading the whole sequence again gives?"""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
+from ovdebug.checks.coverage import MODEL, Checked, Coverage
 from ovdebug.checks.precision import LEAST_NOISE
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import test
 from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.example import TextExample
@@ -20,12 +21,30 @@ from ovdebug.runners.probe import ForwardPass
 _FEW = 8
 
 
+@dataclass(frozen=True)
+class CachedDecoding:
+    step: int
+    cached: Gap
+    recomputed: Gap
+
+
+@dataclass(frozen=True)
+class WrongAtOnce:
+    """The gaps with the prompt read `whole`, and `split` into pieces of up to `longest` tokens."""
+
+    device: str
+    step: int
+    whole: Gap
+    split: Gap
+    longest: int
+
+
 def ask_beside(probed: ProbedLayers, layers: list[Finding]) -> list[Finding]:
     """Add to the findings on layers. A module that is wrong only where it reads the cache is this same fault."""
     if (state := next(_ask(probed), None)) is None:
         return layers
     if (same := next((one for one in layers if one.layer and one.layer == state.layer), None)) and not state.confirmed:
-        state = replace(state, evidence=(*state.evidence, *same.evidence), proof=same.proof)
+        state = replace(state.adding(same), proof=same.proof)
     return [*(one for one in layers if one is not same), state]
 
 
@@ -45,11 +64,13 @@ def _ask(probed: ProbedLayers) -> Iterator[Finding]:
     example = probed.example
     if not isinstance(example, TextExample) or not probed.gap.finite or is_npu(probed.probe.device):
         return
-    step = int(probed.gap.distances[1:].argmax()) + 1 if len(example.tokens) > 1 else 0
+    step = len(example.tokens) - 1
+    if step and probed.gap.worst > probed.agreement:
+        step = int(probed.gap.distances[1:].argmax()) + 1
     ids = [*example.prompt_ids, *example.tokens[:step]]
     in_pieces = example.in_pieces
     if not (step or example.stopped):
-        probed.unchecked.append("Cached decoding was not compared with a recompute: the reply is too short.")
+        probed.coverage.append(Coverage.of(MODEL, Checked.NO_DECODING))
     if not (step or in_pieces):
         return
     replay = probed.replay_uncut if in_pieces or len(ids) > example.needs.piece else probed.replay
@@ -69,30 +90,17 @@ def _ask(probed: ProbedLayers) -> Iterator[Finding]:
     if probed.suspects and not readers:
         return  # A module that never touches the cache is wrong for one token or for many, and is named as a layer.
     if probed.survey.routers and not readers and probed.noise > LEAST_NOISE:
-        probed.unchecked.append("Cached decoding differs from a recompute on the device, as a router's tie makes it.")
+        probed.coverage.append(Coverage.of(MODEL, Checked.ROUTER_TIE_IN_CACHE))
         return
     # The control reads all but the last token again, so only that one comes from the cache.
     halves = [ForwardPass(0, language_inputs(part, at)) for part, at in ((ids[:-1], 0), (ids[-1:], len(ids) - 1))]
-    control = Gap.of_logits(replay(halves), [example.logits[step]])
+    control = "recomputing all but the last token", Gap.of_logits(replay(halves), [example.logits[step]])
     # The prompt pass has no cache to read, and all the rounding of the weights.
     healthy = probed.agreement + (2 * float(probed.gap.distances[0]) if probed.compressed else 0)
-    proof = Proof.of_gaps("recomputing it", "recomputing all but the last token", with_cache, without, control, healthy)
-    evidence = [
-        f"At step {step}, KL to the reference is {with_cache.kl:.2g} from the cache and {without.kl:.2g} recomputed."
-    ]
-    if readers:
-        evidence.append(f"{readers[0]} is right on the prompt and wrong when it reads the cache.")
-    yield Finding(
-        "state",
-        "decoding from the KV cache differs from a full recompute",
-        tuple(evidence),
-        "Look at how the cache, the mask and the positions are carried between steps. "
-        "`run --tap 'kv.**'` shows the cache.",
-        proof=proof,
-        layer=readers[0] if readers else None,
-        origin=probed.origin if probed.gap.worst > probed.agreement else "export",
-        rank=Rank.STATE,
-    )
+    proof = test(lambda gap: gap.worst, with_cache, ("recomputing it", without), control, healthy)
+    facts = CachedDecoding(example.first_step + step, with_cache, without)
+    origin = probed.origin if probed.gap.worst > probed.agreement else "export"
+    yield Finding("state", facts, proof=proof, layer=readers[0] if readers else None, origin=origin, rank=Rank.STATE)
 
 
 def _ask_of_one_pass(probed: ProbedLayers, example: TextExample) -> Finding | None:
@@ -104,22 +112,13 @@ def _ask_of_one_pass(probed: ProbedLayers, example: TextExample) -> Finding | No
     whole, split = (Gap.of_logits(logits, expected) for logits in (at_once, measured))
     if probed.suspects and whole.worst < split.worst:
         probed.errs_in_pieces = True
-        probed.notes.append(f"Step 0 is further off with the prompt in those pieces: {split}. Read at once: {whole}.")
+        off = f"Token {example.first_step} is further off with the prompt in those pieces"
+        probed.notes.append(f"{off}: {split}. Read at once: {whole}.")
         return None
     pieces = [one for one in example.passes if not one.step]
     # The control: without cuts, the pieces must give what they gave with them.
     if Gap.of_logits(probed.replay_uncut(pieces), measured).worst > probed.agreement:
         return None
-    probed.errs_at_once, longest = True, max(one.count for one in pieces)
-    return Finding(
-        "unknown",
-        "the model gives other logits when it reads the prompt at once than in pieces",
-        (
-            f"On {probed.probe.device}, at step 0. At once: {whole}. In pieces of up to {longest} tokens: {split}.",
-            "The layers were measured on those pieces, so they do not show which module errs in one pass.",
-        ),
-        "Find the shortest prompt that shows it with --sweep. To see every module of the whole prompt, record the "
-        "model with `ovdebug run --record`, and the reference too, and compare the two.",
-        origin=probed.origin,
-        rank=Rank.LAYER,
-    )
+    probed.errs_at_once = True
+    facts = WrongAtOnce(probed.probe.device, example.first_step, whole, split, max(one.count for one in pieces))
+    return Finding("unknown", facts, origin=probed.origin, rank=Rank.LAYER)

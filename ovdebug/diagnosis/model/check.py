@@ -1,4 +1,4 @@
-"""One input on the lower rungs: the reference, the IR in f32, the IR on the user's device, and the baseline run."""
+"""One input in four runs: the reference, the IR in f32, the IR on the user's device, and the baseline."""
 
 import math
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ovdebug.checks.coverage import Coverage
 from ovdebug.checks.logits import tie_limit
 from ovdebug.checks.precision import (
     CACHE,
@@ -20,27 +21,21 @@ from ovdebug.checks.precision import (
 )
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers, precisions
-from ovdebug.diagnosis.model.layers.weights import weight_verdicts
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import AGAIN, Proof, test
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.weight_check import WeightVerdict
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
-from ovdebug.kinds.limits import allowed_noise
+from ovdebug.kinds.judge import BACKEND
+from ovdebug.kinds.limits import allowed_noise, exact_properties
 from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.requests import GREEDY, Answer, Request
-from ovdebug.models.exports import Export
-from ovdebug.models.references import Reference, location
+from ovdebug.references.reference import Reference
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, is_cpu, is_npu, unquantised
 from ovdebug.text import counted, first_difference
 from ovdebug.traces.event import Run
-from ovdebug.traces.trace import Trace
-
-BACKEND = "ATTENTION_BACKEND"
-# The endings of the notes that only say that a device is right.
-AGREES_WITH_PROBE, NOTHING_CUT = "the outputs agree with those.", "so no layer was cut."
 
 
 @dataclass(frozen=True)
@@ -70,9 +65,9 @@ class ModelCheck:
     probes: list[ProbedLayers] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    # What the verdict does not cover, and those of such things that keep it from being a pass.
-    unchecked: list[str] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    # The note that only says that the device is right.
+    agreed: str | None = None
     # Distances from the IR in f32 that an experiment has shown to be a default's rounding.
     accepted: list[float] = field(default_factory=list)
     # The same for a device's own arithmetic, with nothing quantised.
@@ -93,7 +88,7 @@ class ModelCheck:
     @property
     def is_self(self) -> bool:
         """Whether the reference is the model itself."""
-        return isinstance(self.reference, Export) and self.reference.xml.samefile(self.subject.model)
+        return self.reference.is_model(self.subject.model)
 
     @property
     def precision(self) -> str:
@@ -110,6 +105,17 @@ class ModelCheck:
         """The same, with the subject's quantised cache and activations."""
         limit = output_limit(allowed_noise(self.run))
         return max(self.agreement, limit, *(CLEARLY_MORE * distance for distance in self.accepted))
+
+    @property
+    def f32_limit(self) -> float:
+        """How far two runs in f32 may be apart. A graph that quantises its activations does so at any precision."""
+        return output_limit(noise(["i8"] * any(one.survey.fake_quantised for one in self.probes)))
+
+    @property
+    def exact(self) -> Setup | None:
+        """The subject with nothing rounded or quantised, if its device can do that."""
+        changes = exact_properties(self.subject)
+        return None if changes is None else replace(self.subject, emulate=None).changed(**changes)
 
     @property
     def floor(self) -> Gap:
@@ -205,15 +211,15 @@ class ModelCheck:
         return self.changing(**{PRECISION: "f32"}, **({"emulate": None} if self.subject.emulate else {}))
 
     def proof(self, change: Change) -> Proof:
-        control = f"changing only to {change.switched}" if change.switched else "running it again"
-        before, after, after_control = map(self.excess, (self.gap, change.gap, change.control))
-        if after <= 1 and change.setup and (tried := self.in_the_pipeline(change.setup)):
+        control = f"changing only to {change.switched}" if change.switched else AGAIN
+        after = change.gap
+        if self.excess(after) <= 1 and change.setup and (tried := self.in_the_pipeline(change.setup)):
             self.notes += [] if (note := f"With {change.said}: {tried[1]}") in self.notes else [note]
-            after = after if tried[0] else before
-        return Proof(change.said, control, before, after, after_control, 1.0)
+            after = after if tried[0] else self.gap
+        return test(self.excess, self.gap, (change.said, after), (control, change.control), 1)
 
     def probe_layers(self) -> Iterator[ProbedLayers]:
-        """Measure the layers on each rung that has something to show.
+        """Measure the layers in each run that has something to show.
 
         Weights and graph are judged in f32, where limits are tight. The device is then judged against the same
         weights, if its outputs stray from those in f32. On a GPU that is left to a search with few cuts.
@@ -222,7 +228,7 @@ class ModelCheck:
         if not self.is_self:
             in_f32 = Setup(example.probe_kind, subject.model, "CPU", FULL_PRECISION)
             self.probes.append(
-                ProbedLayers(self.lab, in_f32, example, "export", self._weights(), self.notes, self.unchecked)
+                ProbedLayers(self.lab, in_f32, example, "export", self._weights(), self.notes, self.coverage)
             )
             yield self.probes[0]
         if is_cpu(subject.device):
@@ -234,15 +240,16 @@ class ModelCheck:
             own = replace(subject, kind=example.probe_kind).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
             probe = own.changed(**unquantised(subject.device, subject.properties))
             example = example if self.is_self else example.against_itself(self.lab, subject.model)
-            self.probes.append(ProbedLayers(self.lab, probe, example, "plugin", [], self.notes, self.unchecked))
+            self.probes.append(ProbedLayers(self.lab, probe, example, "plugin", [], self.notes, self.coverage))
             yield self.probes[-1]
 
     def _weights(self) -> list[WeightVerdict]:
-        if isinstance(self.reference, Trace):
+        verdicts = (
+            self.reference.compare_weights(self.lab, self.subject.model) if self.weights is None else self.weights
+        )
+        if verdicts is None:
             self.notes.append("A trace has no weights, so they were judged only by what they did to this input.")
             return []
-        if (verdicts := self.weights) is None:
-            verdicts = weight_verdicts(self.lab, self.subject.model, location(self.reference))
         if unknown := [one for one in verdicts if one.status == "unknown"]:
             self.notes.append(
                 f"{counted(len(unknown), 'weight')} of {len(verdicts)}, such as {unknown[0].name}, could be judged "
@@ -257,10 +264,10 @@ class ModelCheck:
         if not (strays := gap.worst > output_limit(noise([self.precision]))):
             release = self.subject.release
             where = f"{self.subject.device} in {self.precision}" + (f" under {release.name}" if release else "")
-            self.notes.append(
-                f"Layers were judged on the CPU in f32. On {where}, {AGREES_WITH_PROBE}"
+            self.agreed = (
+                f"Layers were judged on the CPU in f32. On {where}, the outputs agree with those."
                 if self.probes
-                else f"On {where}, the untouched model's outputs agree with the CPU's in f32, {NOTHING_CUT}"
+                else f"On {where}, the untouched model's outputs agree with the CPU's in f32, so no layer was cut."
             )
         return strays
 

@@ -2,20 +2,47 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 from ovdebug.checks.precision import bits
+from ovdebug.checks.routing import Flip
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.model.layers.blame import keys
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.model.layers.suspects import compression_ratio, rms
-from ovdebug.diagnosis.proof import Proof
-from ovdebug.kinds.gap import TOLERABLE_LOSS
-from ovdebug.text import counted
+from ovdebug.diagnosis.proof import Proof, test
+from ovdebug.kinds.gap import Gap
 
 # Every step's own errors have been judged. The experiment costs three more replays, so it takes only the first few.
 _STEPS = 8
-_OPAQUE = "Not every weight's rounding can be predicted, so a fault may hide among them."
+
+
+@dataclass(frozen=True)
+class WeightRounding:
+    """`types` counts the rounded weights, whose own `errors` are `ratio` times what their scales predict.
+
+    `cost` is the gap of the weights alone, in f32. `compared` of them were held against the reference's.
+    """
+
+    gap: Gap
+    cost: Gap
+    types: list[tuple[str, int]]
+    errors: list[float]
+    ratio: float | None
+    compared: int
+    flips: list[Flip]
+    is_opaque: bool
+
+
+@dataclass(frozen=True)
+class RoundingUndone:
+    """The gaps without the rounding and in its control, over `steps` where that is not the whole reply."""
+
+    after: Gap
+    control: Gap
+    steps: range | None
+    by_blocks: bool
 
 
 def ask(check: ModelCheck) -> Iterator[Finding]:
@@ -32,59 +59,24 @@ def ask(check: ModelCheck) -> Iterator[Finding]:
         return
     kinds = Counter(reading.traits.storage or reading.traits.constants for reading in rounded)
     errors, ratio = [rms(reading.own) for reading in rounded], compression_ratio(rounded)
-    weights = " and ".join(f"{count} {kind}" for kind, count in kinds.most_common())
-    evidence = [
-        f"{check.example.same_input}: {check.gap}.",
-        f"The {weights} weights have own errors of {min(errors):.2g} to {max(errors):.2g}"
-        + (f", typically {ratio:.2f} times what their scales predict." if ratio else "."),
-    ]
-    if judged := [one for one in probed.weights if one.status in ("rounded", "rescaled")]:
-        evidence.append(
-            f"{len(judged)} rounded weights were compared with the reference's: all are within half a step."
-        )
-    if flips := probed.survey.flips:
-        evidence.append(
-            f"Their rounding changes the experts in {counted(len(flips), 'choice')} of a router. The first, at "
-            f"position {flips[0].position} in {flips[0].name}, has a margin of {flips[0].margin:.2g}."
-        )
+    compared = sum(one.status in ("rounded", "rescaled") for one in probed.weights)
+    flips = [*probed.survey.flips]
+    facts = WeightRounding(check.gap, probed.gap, kinds.most_common(), errors, ratio, compared, flips, bool(opaque))
+    finding = Finding("weight-compression", facts, origin="compression", rank=Rank.COMPRESSION)
     # A block that is off in outline would lose a fault along with its rounding.
-    is_testable = probed.survey.complete and not opaque and not probed.outline_suspects
-    proof = _test(probed.shortened(_STEPS), evidence) if is_testable else None
-    if (
-        proof
-        and proof.after > proof.healthy
-        and proof.after >= proof.before / 2
-        and proof.after_control >= proof.before / 2
-    ):
-        return  # Most of the gap is something else's.
-    yield Finding(
-        "weight-compression",
-        "the weights' rounding explains the difference",
-        tuple(evidence),
-        f"{_OPAQUE if opaque else 'No single layer is at fault.'} {_advice(probed, min(map(bits, kinds)))}",
-        proof=proof,
-        origin="compression",
-        rank=Rank.COMPRESSION,
-    )
+    if probed.survey.complete and not opaque and not probed.outline_suspects:
+        proof, undone = _undo(probed.shortened(_STEPS))
+        if proof.after > proof.healthy and proof.after >= proof.before / 2 and proof.after_control >= proof.before / 2:
+            return  # Most of the gap is something else's.
+        finding = replace(finding.adding(undone), proof=proof)
+    yield finding
 
 
-def _test(probed: ProbedLayers, evidence: list[str]) -> Proof:
+def _undo(probed: ProbedLayers) -> tuple[Proof, RoundingUndone]:
     # What is left of the suspects here is constants that export has rounded along with the weights.
     rounded = keys(probed.rounded) | keys(probed.suspects)
     after, control = probed.gap_undoing(rounded), probed.gap_undoing(keys(probed.verdicts) - rounded)
-    is_shortened = probed.gap.kl is not None and len(probed.gap.distances) == _STEPS
-    extent = f" in the first {_STEPS} steps" if is_shortened else ""
-    evidence.append(f"Without their own errors{extent}: {after}. Without those of every other op instead: {control}.")
-    if probed.survey.spans:
-        evidence.append("In the middle of the prompt, that took out each block's whole error, whatever its source.")
-    undoing, others = "taking the rounded weights' own errors out", "the same for every other op"
-    return Proof.of_gaps(undoing, others, probed.gap, after, control, probed.agreement)
-
-
-def _advice(probed: ProbedLayers, narrowest: int) -> str:
-    """Go by what the weights cost alone, in f32, and name only a wider format than the one in use."""
-    wider = "int8" if narrowest < 8 else "fp16" if narrowest < 16 else "fp32"
-    if probed.gap.loss <= TOLERABLE_LOSS:
-        return "This much is usual for these weights; a wider format removes it."
-    recipe = ", or let `ovdebug recipe` find the weights that are worth more bits"
-    return f"Export with {wider} weights{recipe if narrowest < 8 and probed.gap.kl is not None else ''}."
+    change, others = ("undoing the weights' rounding", after), ("correcting everything else", control)
+    proof, first = test(lambda gap: gap.worst, probed.gap, change, others, probed.agreement), probed.example.first_step
+    steps = range(first, first + _STEPS) if probed.gap.kl is not None and len(probed.gap.distances) == _STEPS else None
+    return proof, RoundingUndone(after, control, steps, bool(probed.survey.spans))

@@ -1,13 +1,14 @@
-"""Climbing from the reference to the baseline run, for any kind of model."""
+"""The questions about a model, in their order, for any kind."""
 
-from copy import copy
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
 
-from ovdebug.diagnosis import details
-from ovdebug.diagnosis.findings import SELF_REFERENCE, Diagnosis
+from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed
+from ovdebug.diagnosis.findings import Finding, InF32, Rank
 from ovdebug.diagnosis.model import (
     cache,
     compression,
+    details,
     faulty_modules,
     faulty_ops,
     near_ties,
@@ -16,79 +17,101 @@ from ovdebug.diagnosis.model import (
     routing,
     settings,
 )
-from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.model.kernels.regions import is_made_by_cuts
+from ovdebug.diagnosis.model.kernels.search import Location
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
-from ovdebug.diagnosis.outputs.bug_report import Reporter
+from ovdebug.diagnosis.result import Diagnosis
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.channel import WorkerDied
+from ovdebug.runners.devices import is_cpu
+
+# Gets the first finding that names a layer, while the values that show it are at hand.
+Reproduce = Callable[[Finding, Location | ProbedLayers | None], None]
 
 
-@dataclass
-class Ladder:
-    """The first finding that names a layer goes to the `reporter`, while the values that show it are at hand."""
-
-    reporter: Reporter | None = None
-
-    def climb_text(self, check: TextCheck, blank: Diagnosis) -> Diagnosis:
-        # The questions may take ties out of what they measure. What is shown is the run as it was.
-        result = self.climb(copy(check), blank)
-        return replace(
-            result,
-            backend=check.run.backend if check.baseline.tapped or check.run.backend == "PA" else blank.backend,
-            first_divergent_step=check.divergence,
-            actual=details.reply(check.baseline.vocabulary, check.request, check.fed_ids, check.answer),
-            expected=details.reference_reply(check),
-            steps=details.step_details(check.gap, check.outputs, check.example.logits, check.baseline.vocabulary),
-        )
-
-    def climb(self, check: ModelCheck, blank: Diagnosis) -> Diagnosis:
-        """Ask the questions about layers and settings, and fill a diagnosis in."""
-        gap = check.gap
-        if check.is_self:
+def examine_model(check: ModelCheck, blank: Diagnosis, reproduce: Reproduce | None) -> Diagnosis:
+    """Ask the questions about layers and settings, and fill a diagnosis in."""
+    gap, located = check.gap, None
+    if check.is_self:
+        routing.settle(check)
+    for probed in check.probe_layers():
+        _ask_of_layers(check, probed)
+        if probed.errs_at_once:
+            break
+        if probed.origin == "export":
             routing.settle(check)
-        for probed in check.probe_layers():
-            _ask_of_layers(check, probed)
-            if probed.errs_at_once:
-                break
-            if probed.origin == "export":
-                routing.settle(check)
-        located = None
-        if any(probed.errs_at_once for probed in check.probes):
-            check.unchecked.append("The settings and the kernels were not judged, since they would get the blame.")
-        elif paged := paging.is_doubtful(check) and paging.ask(check):
-            check.findings.append(paged)
-        else:
-            check.findings += settings.ask(check)
-            located = faulty_ops.ask(check)
-            paging.refine(check)
-        for ask in (overflow.ask_of_headroom, compression.ask, near_ties.ask):
-            check.findings += ask(check)
-        findings = sorted(check.findings, key=lambda finding: finding.rank)
-        blamed = next((finding for finding in findings if finding.layer), None)
-        probes = sorted(check.probes, key=lambda one: not (blamed and one.origin == blamed.origin))
-        shown = probes[0] if probes else None
-        if self.reporter and blamed:
-            self.reporter.reproduce(blamed, located[1] if located and located[0] is blamed else shown)
-        # Where a device is compared with the CPU, its outputs alone can show that it is right.
-        gaps = [*check.gaps]
-        if shown is not None and not shown.verdicts:
-            gaps.append("No layer was judged.")
-        weights = check.probes[0].weights if check.probes else []
-        properties = {key: value for key, value in check.run.properties.items() if key != "enable_prefix_caching"}
-        return replace(
-            blank,
-            findings=tuple(findings),
-            properties=properties | ({"emulate": check.subject.emulate} if check.subject.emulate else {}),
-            notes=(*([SELF_REFERENCE] if check.is_self else []), *check.notes),
-            unchecked=(*check.unchecked, *gaps),
-            gaps=tuple(gaps),
-            self_reference=check.is_self,
-            weights_checked=sum(one.status != "unknown" for one in weights),
-            mean_kl=gap.kl,
-            top1_agreement=gap.top1,
-            distance=gap.distance,
-            paired=shown.survey.paired if shown and shown.probe.cuts is None else None,
-            layers=details.layer_details(shown) if shown else (),
-        )
+    if any(probed.errs_at_once for probed in check.probes):
+        check.coverage.append(Coverage.of(MODEL, Missed.PASS_SHAPE))
+    else:
+        located = _ask_of_the_device(check) or _ask_in_f32(check)
+    for ask in (overflow.ask_of_headroom, compression.ask, near_ties.ask):
+        check.findings += ask(check)
+    findings = sorted(check.findings, key=lambda finding: finding.rank)
+    blamed = next((finding for finding in findings if finding.layer), None)
+    shown = min(check.probes, key=lambda one: not (blamed and one.origin == blamed.origin), default=None)
+    if reproduce and blamed:
+        reproduce(blamed, located[1] if located and located[0].identity == blamed.identity else shown)
+    against = "the same model on the CPU in f32" if check.is_self else check.reference.description
+    coverage = [Coverage.of(MODEL, Checked.WHOLE, against=against), *check.reference.lacks(), *check.coverage]
+    # Where a device is compared with the CPU, its outputs alone can show that it is right.
+    if shown is not None and not shown.verdicts:
+        coverage.append(Coverage.of(MODEL, Missed.NO_LAYERS))
+    if not gap.finite and all(one.expected for one in findings):
+        coverage.append(Coverage.of(MODEL, Missed.NOT_FINITE, name="their outputs"))
+    weights = check.probes[0].weights if check.probes else []
+    properties = {key: value for key, value in check.run.properties.items() if key != "enable_prefix_caching"}
+    return replace(
+        blank,
+        findings=tuple(findings),
+        coverage=tuple(coverage),
+        properties=properties | ({"emulate": check.subject.emulate} if check.subject.emulate else {}),
+        remarks=(*filter(None, [check.agreed]), *check.notes),
+        self_reference=check.is_self,
+        weights_checked=sum(one.status != "unknown" for one in weights),
+        mean_kl=gap.kl,
+        top1_agreement=gap.top1,
+        distance=gap.distance,
+        paired=shown.survey.paired if shown and shown.probe.cuts is None else None,
+        layers=details.layer_details(shown) if shown else (),
+    )
+
+
+def _ask_of_the_device(check: ModelCheck) -> tuple[Finding, Location] | None:
+    if paged := paging.is_doubtful(check) and paging.ask(check):
+        check.findings.append(paged)
+        return None
+    check.findings += settings.ask(check)
+    located = faulty_ops.ask(check)
+    paging.refine(check)
+    return located
+
+
+def _ask_in_f32(check: ModelCheck) -> tuple[Finding, Location] | None:
+    """What has passed only under the limit of 16 bits or of a quantised cache must be right without those."""
+    subject, in_f32, limit = check.subject, check.outputs_in_f32, check.f32_limit
+    # Without paged attention, that run on the CPU is the one that the layers were judged in.
+    is_known = is_cpu(subject.device) and check.run.backend != "PA" and subject.release == check.lab.trusted
+    if is_known or check.exact is None or any(one.rank < Rank.RISK for one in check.findings):
+        return None
+    if not limit < (own := check.example.gap(check.outputs, in_f32).worst) < float("inf"):
+        return None
+    try:
+        outputs, run = check.example.measure(check.lab, check.exact, "Running it in f32")
+    except WorkerDied:
+        raise
+    except OvdebugError as error:
+        check.coverage.append(Coverage.of(MODEL, Missed.NOT_IN_F32, error=str(error)))
+        return None
+    # A far larger error is not one that the user's run can hide, but one of other kernels.
+    if not limit < check.example.gap(outputs, in_f32).worst < 2 * own:
+        return None
+    probes = [one for one in check.probes if one.origin == "export"]
+    strict = replace(check, subject=check.exact, outputs=outputs, run=run, probes=probes, findings=[])
+    strict.accepted, strict.summed = [], []
+    located = _ask_of_the_device(strict)
+    check.findings += [one.adding(InF32()) for one in strict.findings or near_ties.ask(strict) if not one.expected]
+    return located
 
 
 def _ask_of_layers(check: ModelCheck, probed: ProbedLayers) -> None:
@@ -101,7 +124,7 @@ def _ask_of_layers(check: ModelCheck, probed: ProbedLayers) -> None:
     if probed.origin == "plugin" and probed.example.gap(probed.example.outputs).finite:
         untouched = probed.example.gap(check.outputs)
         if is_made_by_cuts(probed.gap, untouched, check.agreement):
-            check.notes.append(f"With a cut at every layer: {probed.gap}. That is the cuts' doing, and was set aside.")
+            check.notes.append(f"Adding debug outputs caused an error that the untouched model lacks: {probed.gap}.")
             check.probes.remove(probed)
             return
         if untouched.worst <= check.agreement and (probed.suspects or probed.survey.non_finite):

@@ -1,24 +1,50 @@
 """Which ops does the plugin compute wrongly? Asked once the untouched model is wrong, and no setting says why."""
 
-from collections import Counter
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
-from ovdebug.checks.precision import F16_MAX, PRECISION
+from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.findings import Finding, Op, Rank
 from ovdebug.diagnosis.model.check import BACKEND, ModelCheck, TextCheck
-from ovdebug.diagnosis.model.kernels.faults import Fault, Kind
-from ovdebug.diagnosis.model.kernels.search import Location, Search
+from ovdebug.diagnosis.model.kernels.faults import Fault, FaultKind
+from ovdebug.diagnosis.model.kernels.regions import CutEffect
+from ovdebug.diagnosis.model.kernels.search import Cure, KernelSearch, Location
 from ovdebug.diagnosis.proof import Proof
-from ovdebug.graph.edits import short_name
 from ovdebug.graph.ir import common_module
 from ovdebug.graph.states import is_hybrid
+from ovdebug.kinds.gap import Gap
 from ovdebug.runners.devices import is_npu
-from ovdebug.text import joined, listing
+from ovdebug.runners.kernels import Kernel
 
-_REPRODUCE = "Write a reproducer with --reproducer DIR, and report it to OpenVINO."
-# More than these are too many to read in a sentence.
-_NAMED_TYPES = 4
-_MOST_KERNELS = 6
+
+@dataclass(frozen=True)
+class OpsAlone:
+    """What `ops` do on the CPU's values. `peak` is that of the op that is `over` the range, or else of all of them."""
+
+    kind: FaultKind
+    ops: list[str]
+    further: list[str]
+    gap: Gap
+    over: str | None
+    peak: float
+    varies: bool
+    is_right_in_f32: bool | None
+
+
+@dataclass(frozen=True)
+class FaultyOps:
+    """`gap` is the untouched model's. `alone` is None where the ops are right outside it. No kernel has `absorbed`."""
+
+    device: str
+    precision: str
+    gap: Gap
+    module: str
+    cuts: CutEffect | None
+    alone: OpsAlone | None
+    kernels: list[Kernel]
+    absorbed: list[str]
+    cure: Cure | None
+    workarounds: tuple[tuple[str, Any], ...] = ()
 
 
 def ask(check: ModelCheck) -> tuple[Finding, Location] | None:
@@ -31,7 +57,7 @@ def ask(check: ModelCheck) -> tuple[Finding, Location] | None:
     if not vague or is_whole or not check.example.gap(check.outputs_in_f32).finite:
         return None
     own = check.against_the_same_weights().unquantised()
-    if own.excess(own.gap) <= 1 or (location := Search(own).locate()) is None:
+    if own.excess(own.gap) <= 1 or (location := KernelSearch(own).locate()) is None:
         return None
     if (probed := location.region.probed) and not check.is_probed:
         check.probes.append(probed)
@@ -42,7 +68,7 @@ def ask(check: ModelCheck) -> tuple[Finding, Location] | None:
         return finding, location
     in_f32 = next((one for one in vague if one.setting == PRECISION and one.confirmed), None)
     if finding.cause == "overflow" and not finding.confirmed and in_f32:
-        finding = replace(finding, proof=in_f32.proof, evidence=(*finding.evidence, *in_f32.evidence[-1:]))
+        finding = replace(finding.adding(in_f32.facts), proof=in_f32.proof)
     replaced = [one for one in vague if finding.confirmed or not one.confirmed]
     check.findings[:] = [one for one in check.findings if one not in replaced]
     finding = _with_workarounds(finding, replaced)
@@ -67,33 +93,25 @@ def _placed(paged: Finding, found: Finding) -> Finding:
     """Say where paged attention goes wrong, if the cuts have shown it."""
     if not found.confirmed:
         return paged
-    summary, evidence = f"{paged.summary}, from {found.layer} on", (*paged.evidence, *found.evidence[1:])
-    return replace(paged, summary=summary, evidence=evidence, layer=found.layer, op=found.op, kernel=found.kernel)
+    return replace(paged.adding(found.facts), layer=found.layer, op=found.op, kernel=found.kernel)
 
 
 def _finding(check: ModelCheck, location: Location) -> Finding:
     fault, cure, ops = location.fault, location.cure, location.ops
     device, has_modules = check.subject.device, location.isolation.parts.graph.has_modules
     named = (
-        [fault.over.node] if fault and fault.kind == Kind.OVERFLOW and fault.over and fault.over.node in ops else ops
+        [fault.over.node]
+        if fault and fault.kind == FaultKind.OVERFLOW and fault.over and fault.over.node in ops
+        else ops
     )
     module = common_module(node.module for node in named if node.module is not None) if has_modules else ""
-    evidence = [
-        f"Untouched, on {device} in {check.precision}, against the same IR on the CPU in f32: {location.gap}.",
-        *location.region.evidence,
-        *(_of_the_fault(location, fault) if fault else [_NOT_ALONE]),
-        *_of_the_kernels(location),
-    ]
-    if cure:
-        evidence.append(f"With {cure.edit}: {cure.gap}. As a control, {cure.proof.control}: {cure.control}.")
-    is_overflow = fault is not None and fault.kind == Kind.OVERFLOW
+    alone, effect = _alone(location, fault) if fault else None, location.region.effect
+    gap, absorbed = location.gap, _absorbed(location)
+    is_overflow = fault is not None and fault.kind == FaultKind.OVERFLOW
     kernels = dict.fromkeys(kernel.name for kernel in location.kernels if kernel.name)
-    advice = "" if is_overflow else _REPRODUCE
     return Finding(
         "overflow" if is_overflow else "layer",
-        _summary(location, module, device),
-        tuple(evidence),
-        f"--fix DIR writes a copy of the model with that edit. {advice}".strip() if cure else advice,
+        FaultyOps(device, check.precision, gap, module, effect, alone, location.kernels, absorbed, cure),
         proof=_proof(location),
         layer=module or named[-1].name,
         setting=PRECISION if fault and fault.is_right_in_f32 else None,
@@ -106,68 +124,19 @@ def _finding(check: ModelCheck, location: Location) -> Finding:
     )
 
 
-_NOT_ALONE = (
-    "Taken out of the model, with plain attention, these ops are right. So they were not narrowed down further."
-)
-
-
-def _summary(location: Location, module: str, device: str) -> str:
-    fault, ops = location.fault, location.ops
-    types = Counter(node.type for node in ops)
-    if fault is None:
-        subject = module or "the model"
-    else:
-        named = joined([kind if count == 1 else f"{count} {kind} ops" for kind, count in types.items()])
-        subject = named if len(types) <= _NAMED_TYPES else f"{len(ops)} ops from {ops[0].type} to {ops[-1].type}"
-        if module:
-            subject += f" in {module}"
-    is_singular = fault is None or len(ops) == 1
-    s = "s" if is_singular else ""
-    together = "" if is_singular else "together "
-    what = {
-        Kind.OVERFLOW: f"overflow{s} f16",
-        Kind.UNSTEADY: f"give{s} values that change from run to run",
-        Kind.NOT_FINITE: f"give{s} NaN or Inf from values that are in range",
-        Kind.WRONG: f"{together}give{s} wrong values",
-    }
-    return f"{subject} {what[fault.kind if fault else Kind.WRONG]} on {device}"
-
-
-def _of_the_fault(location: Location, fault: Fault) -> list[str]:
-    region, names = location.isolation, listing([short_name(node.name) for node in fault.ops], 8)
-    lines = [f"With only {names}, fed the CPU's values: {fault.outcome.gap}."]
-    if len(fault.ops) > 1:
-        lines[0] += " No op can be left out."
-    if fault.further:
-        lines.append(f"Wrong alone too: {listing([short_name(node.name) for ops in fault.further for node in ops])}.")
-    if fault.over:
-        what = f"{short_name(fault.over.node.name)} reaches {region.peak(fault.over):,.0f}"
-        lines.append(f"In f32, {what}; f16 ends at {F16_MAX:,.0f}.")
-    elif not fault.outcome.gap.finite:
-        ports = [*region.parts.inputs(fault.outcome.part), *(port for node in fault.ops for port in node.outputs)]
-        lines.append(f"It is no overflow of these values, which reach {max(map(region.peak, ports)):.3g}.")
-    if fault.again:
-        lines.append("A second run gives other values, as memory does that nobody wrote, or a race.")
-    if fault.in_f32 is not None:
-        lines.append(f"On the same device in f32 they are {'right' if fault.is_right_in_f32 else 'wrong too'}.")
-    return lines
-
-
-def _of_the_kernels(location: Location) -> list[str]:
-    said = []
-    for kernel in location.kernels:
-        names = joined([*map(short_name, kernel.ops)])
-        if kernel.name is None:
-            said.append(f"{names}: only a view")
-        elif len(kernel.ops) > 1:
-            said.append(f"{names}: fused into {kernel.name}")
-        else:
-            said.append(f"{names}: {kernel.name}")
-    if said and location.fault and (gone := _absorbed(location)):
-        said.append(f"none of their own: {listing([*map(short_name, gone)], 8)}")
-    if len(said) > _MOST_KERNELS:
-        said = [*said[:_MOST_KERNELS], "and more"]
-    return [f"Kernels: {'; '.join(said)}."] if said else []
+def _alone(location: Location, fault: Fault) -> OpsAlone:
+    region, over = location.isolation, fault.over
+    ports = [*region.parts.inputs(fault.outcome.part), *(port for node in fault.ops for port in node.outputs)]
+    return OpsAlone(
+        kind=fault.kind,
+        ops=[node.name for node in fault.ops],
+        further=[node.name for ops in fault.further for node in ops],
+        gap=fault.outcome.gap,
+        over=over.node.name if over else None,
+        peak=region.peak(over) if over else 0.0 if fault.outcome.gap.finite else max(map(region.peak, ports)),
+        varies=fault.again is not None,
+        is_right_in_f32=None if fault.in_f32 is None else fault.is_right_in_f32,
+    )
 
 
 def _absorbed(location: Location) -> list[str]:
@@ -195,13 +164,7 @@ def _proof(location: Location) -> Proof | None:
 def _with_workarounds(finding: Finding, replaced: list[Finding]) -> Finding:
     """A setting that was shown to cure the fault is still a way round it."""
     known = [one for one in replaced if one.confirmed and one.fix and "properties" in one.fix]
-    ways = [f"{key}={value}" for one in known for key, value in (one.fix or {})["properties"].items()]
-    if not ways:
-        return replace(finding, advice=finding.advice or "Rescale the weights so that this value fits.")
-    otherwise = f"Or: {finding.advice}" if finding.fix else finding.advice
-    return replace(
-        finding,
-        advice=f"Pass {' or '.join(dict.fromkeys(ways))}. {otherwise}".strip(),
-        setting=finding.setting or known[0].setting,
-        fix=finding.fix or known[0].fix,
-    )
+    if not (ways := tuple(way for one in known for way in (one.fix or {})["properties"].items())):
+        return finding
+    facts = replace(finding.facts, workarounds=ways)
+    return replace(finding, facts=facts, setting=finding.setting or known[0].setting, fix=finding.fix or known[0].fix)

@@ -9,7 +9,7 @@ from ovdebug.checks.precision import AGREEMENT, LEAST_NOISE, token_limit
 from ovdebug.checks.rows import row_errors
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import BACKEND, ModelCheck, TextCheck
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Native, Setup, Workload
@@ -28,7 +28,42 @@ from ovdebug.traces.patterns import INPUT_SUFFIX
 from ovdebug.traces.trace import Trace
 
 _SDPA = {BACKEND: "SDPA", "scheduler_config": None}
-_USE_SDPA = f'Pass {BACKEND}="SDPA"'
+
+
+@dataclass(frozen=True)
+class PagedGap:
+    """The gaps of paged attention and of SDPA to the IR on disk, all in f32."""
+
+    paged: Gap
+    plain: Gap
+
+
+@dataclass(frozen=True)
+class PagedModule:
+    """The first value that differs. `step` is None in the prompt's pass."""
+
+    name: str
+    step: int | None
+    error: float
+
+
+@dataclass(frozen=True)
+class WrongRotation:
+    keys: float
+    values: float
+
+
+@dataclass(frozen=True)
+class LostState:
+    """SDPA comes within `gap` of the wrong logits once it forgets this `part` of its states."""
+
+    part: str
+    gap: Gap
+
+
+@dataclass(frozen=True)
+class CuredByPrefixCaching:
+    gap: Gap
 
 
 @dataclass(frozen=True)
@@ -65,32 +100,17 @@ def ask(check: ModelCheck) -> Finding | None:
         return None
     ours, theirs = (example.gap(example.measure(lab, setup, "")[0]) for setup in (paged, plain))
     if ours.worst <= AGREEMENT < theirs.worst:
-        check.notes.append(f"Only SDPA meets the export's fault: {theirs}. Paged attention in f32 has {ours}.")
+        check.notes.append(f"The export's fault shows only with SDPA: {theirs}. Paged attention in f32 has {ours}.")
         return None
     control = gap_of(paged, "Repeating that", 1)
-    finding = Finding(
-        "state",
-        "paged attention computes other values than SDPA",
-        (f"In f32, against the IR as it is on disk, paged attention has {before}, and SDPA {after}.",),
-        f"{_USE_SDPA}, and report it with `ovdebug env`.",
-        proof=Proof.of_gaps(f"passing {BACKEND}=SDPA", "running it again", before, after, control, AGREEMENT),
-        setting=BACKEND,
-        fix={"properties": {key: value for key, value in _SDPA.items() if value or key in subject.properties}},
-        rank=Rank.STATE,
-    )
+    proof = test(lambda gap: gap.worst, before, (f"passing {BACKEND}=SDPA", after), (AGAIN, control), AGREEMENT)
+    fix = {"properties": {key: value for key, value in _SDPA.items() if value or key in subject.properties}}
+    finding = Finding("state", PagedGap(before, after), proof=proof, setting=BACKEND, fix=fix, rank=Rank.STATE)
     brief = example.shortened(int((before.distances > AGREEMENT).argmax()) + 1)
     if (place := _first_difference(check, brief, paged, plain)) is None:
         return finding
-    when = f"at step {place.step}; the steps before are right" if place.step else "in the prompt"
-    found = (
-        f"Inside the pipeline, {place.layer.name} is the first to differ, by {place.error:.2g} (relative L2), {when}."
-    )
-    finding = replace(
-        finding,
-        summary=f"{finding.summary}, from {place.layer.module} on",
-        evidence=(*finding.evidence, found),
-        layer=place.layer.module,
-    )
+    step = example.first_step + place.step if place.step else None
+    finding = replace(finding.adding(PagedModule(place.layer.name, step, place.error)), layer=place.layer.module)
     graph = check.baseline.graph
     finding = _of_positions(graph, place, finding) or _of_a_state(check, brief, paged, place, finding) or finding
     if (scheduler := subject.properties.get("scheduler_config")) is None:
@@ -122,7 +142,7 @@ def _first_difference(check: TextCheck, example: TextExample, paged: Setup, plai
         check.notes.append(f"The module at which paged attention goes wrong was not found. {error}")
         return None
     if Gap.of_logits(*(logits_of(side, example.tokens) for side in (ours, theirs))).worst <= AGREEMENT:
-        check.notes.append("With taps between the modules, paged attention is right, so none could be named.")
+        check.notes.append("With debug outputs between the modules, paged attention is right, so none could be named.")
         return None
     for step in range(len(example.tokens)):
         for layer in outer:
@@ -147,18 +167,7 @@ def _of_positions(graph: Graph, place: _Place, finding: Finding) -> Finding | No
     angles = [n for n in upstream(place.layer.port.node, lambda _: True) if n.type in ("Sin", "Cos")]
     if not angles or any(node.role == "data" for node in angles):
         return None
-    evidence = (
-        f"Its keys are off by {place.keys:.2g} and its values by {place.values:.1g}, so the rotation is what differs.",
-        "The export makes its rotary angles from the shapes of its inputs, not from position_ids. Paged attention "
-        "puts tokens on the batch axis, where those shapes no longer count them.",
-    )
-    return replace(
-        finding,
-        summary=f"the export ignores position_ids, so paged attention gives {place.layer.module} wrong positions",
-        evidence=(*finding.evidence, *evidence),
-        advice=f"{_USE_SDPA}, and report it to optimum-intel with `ovdebug env`.",
-        origin="export",
-    )
+    return replace(finding.adding(WrongRotation(place.keys, place.values)), origin="export")
 
 
 def _of_a_state(
@@ -172,9 +181,7 @@ def _of_a_state(
         arguments = check.subject.model, example.prompt_ids, example.tokens, part
         forgetful = check.lab.compute(f"Trying SDPA without its {part} states", follow_forgetting, *arguments)
         if (gap := Gap.of_logits(forgetful, wrong)).worst <= AGREEMENT:
-            evidence = f"SDPA gives the same wrong logits once its {part} states are cleared after each step: {gap}."
-            summary = f"paged attention does not carry the {part} state of {place.layer.module} to the next step"
-            return replace(finding, summary=summary, evidence=(*finding.evidence, evidence))
+            return finding.adding(LostState(part, gap))
     return None
 
 
@@ -193,14 +200,6 @@ def _caching(scheduler: Native) -> Native:
 
 
 def _of_the_scheduler(finding: Finding, before: Gap, cached: Gap, control: Gap) -> Finding:
-    undoing = "turning prefix caching on"
-    return replace(
-        finding,
-        summary=f"without prefix caching, {finding.summary}",
-        evidence=(*finding.evidence, f"With enable_prefix_caching=True in the SchedulerConfig: {cached}."),
-        advice="Set enable_prefix_caching=True in the SchedulerConfig, and report it with `ovdebug env`.",
-        proof=Proof.of_gaps(undoing, "running it again", before, cached, control, AGREEMENT),
-        setting="enable_prefix_caching",
-        origin="genai",
-        fix={"properties": {"scheduler_config": {"enable_prefix_caching": True}}},
-    )
+    proof = test(lambda gap: gap.worst, before, ("turning prefix caching on", cached), (AGAIN, control), AGREEMENT)
+    finding, fix = finding.adding(CuredByPrefixCaching(cached)), {"scheduler_config": {"enable_prefix_caching": True}}
+    return replace(finding, proof=proof, setting="enable_prefix_caching", origin="genai", fix={"properties": fix})

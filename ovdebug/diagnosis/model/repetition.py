@@ -1,14 +1,23 @@
 """Does the same input give the same outputs twice?"""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ovdebug.checks.precision import AGREEMENT, SUMMED_IN_F16, noise, output_limit
-from ovdebug.diagnosis.findings import REPORT_IT, Finding, Rank
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import ModelCheck
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.kinds.gap import Gap
 from ovdebug.runners.devices import is_gpu
 from ovdebug.traces.runs import roundings
+
+
+@dataclass(frozen=True)
+class Unrepeatable:
+    """The gaps from the first run to a second one, and to one in a new process."""
+
+    again: Gap
+    fresh: Gap
 
 
 def ask(check: ModelCheck) -> Iterator[Finding]:
@@ -22,17 +31,8 @@ def ask(check: ModelCheck) -> Iterator[Finding]:
     control = once_more(2)
     check.lab.stop()
     fresh = once_more(3)
-    proof = Proof.of_gaps("building it anew", "asking the same build again", again, fresh, control, limit)
-    cause = "State leaks from one request to the next" if proof.holds else "A kernel may not be deterministic"
-    yield Finding(
-        "state",
-        f"the same request gives other {'outputs' if again.kl is None else 'logits'} when it is repeated",
-        (f"Between two runs on the same input: {again}.", f"Between the first and one in a new process: {fresh}."),
-        f"{cause}. {REPORT_IT}",
-        proof=proof,
-        origin="plugin",
-        rank=Rank.STATE,
-    )
+    proof = test(lambda gap: gap.worst, again, ("loading the model again", fresh), (AGAIN, control), limit)
+    yield Finding("state", Unrepeatable(again, fresh), proof=proof, origin="plugin", rank=Rank.STATE)
 
 
 def _limit(check: ModelCheck) -> float:

@@ -1,13 +1,12 @@
 """Do the logits differ only because a router's choice of experts was a tie? Then go on with the ties taken out."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ovdebug.checks.precision import token_limit
 from ovdebug.checks.routing import Flip
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.experiments.data import REFERENCE, Setup, Workload
 from ovdebug.graph.routers import find_routers
 from ovdebug.kinds.gap import Gap
@@ -16,8 +15,18 @@ from ovdebug.kinds.text.routing import Routing, follow_routed
 from ovdebug.runners.devices import is_npu
 from ovdebug.text import counted, joined
 
-_ADVICE = "The flip itself is not a bug. Compare layers with `diagnose`, which judges experts on the same routing."
 _STEERING = "Running it with the routers' ties broken as in f32"
+
+
+@dataclass(frozen=True)
+class RouterTie:
+    """The widest of `count` ties, and the gaps to the reference, or else to the IR in f32, with and without them."""
+
+    widest: Flip
+    count: int
+    against_reference: bool
+    before: Gap
+    after: Gap
 
 
 def settle(check: ModelCheck) -> None:
@@ -43,10 +52,9 @@ def _of_the_export(check: TextCheck) -> None:
         return
     flipped = {flip.name for flip in probed.survey.flips}
     control = probed.gap_assigning([key for name, key in probed.survey.routers.items() if name not in flipped])
-    proof = Proof.of_gaps(
-        "routing as the reference", "doing so only where they agree", probed.gap, routed, control, probed.agreement
-    )
-    _note(check, [first], "the reference", probed.gap, routed, proof)
+    change, others = ("routing as the reference does", routed), ("doing so only where they agree", control)
+    proof = test(lambda gap: gap.worst, probed.gap, change, others, probed.agreement)
+    _note(check, RouterTie(first, 1, True, probed.gap, routed), proof)
     check.example = check.example.expecting(check.outputs_in_f32)
     check.gap = check.example.gap(check.outputs)
 
@@ -70,24 +78,20 @@ def _of_the_subject(check: TextCheck, chosen: dict[str, int]) -> None:
         return
     if control.worst <= check.allowance < before.worst / 2:
         return
-    proof = Proof.of_gaps(
-        "breaking the ties as in f32", "only tapping the routers", before, after, control, check.allowance
-    )
-    _note(check, ties, "the same IR in f32", before, after, proof)
+    change, only_taps = ("breaking the ties as in f32", after), ("only reading the routers' scores", control)
+    proof = test(lambda gap: gap.worst, before, change, only_taps, check.allowance)
+    _note(check, RouterTie(max(ties, key=lambda one: one.margin), len(ties), False, before, after), proof)
     check.example = steered
     check.outputs = outputs
     check.gap = example.gap(outputs)
 
 
-def _note(check: TextCheck, ties: Sequence[Flip], trusted: str, before: Gap, after: Gap, proof: Proof) -> None:
-    """The widest tie is the one to show: every other is closer."""
-    tie = max(ties, key=lambda one: one.margin)
+def _note(check: TextCheck, facts: RouterTie, proof: Proof) -> None:
+    tie, trusted = facts.widest, "the reference" if facts.against_reference else "the same IR in f32"
     lost, won = (joined([*map(str, experts)]) for experts in (tie.lost, tie.won))
-    evidence = (
-        f"At position {tie.position}, {tie.name} takes expert {won} for {lost}, which leads it by {tie.margin:.2g} in "
-        f"{trusted}. The scores agree within {tie.error:.1g} (relative L2).",
-        f"Against {trusted}: {before}. With {counted(len(ties), 'such tie')} broken its way: {after}.",
+    check.notes.append(
+        f"At position {tie.position}, {tie.name} takes expert {won} instead of {lost}, which leads it by "
+        f"{tie.margin:.2g} in {trusted}. The scores agree within {tie.error:.1g} (relative L2). The other checks ran "
+        f"with {counted(facts.count, 'such near tie')} decided as there, which turns {facts.before} into {facts.after}."
     )
-    check.notes.append(" ".join([*evidence, "The other questions were asked with that routing."]))
-    summary = "a router's choice of experts is a toss-up"
-    check.router_tie = Finding("near-tie", summary, evidence, _ADVICE, proof=proof, rank=Rank.TIE)
+    check.router_tie = Finding("near-tie", facts, proof=proof, rank=Rank.TIE)

@@ -1,15 +1,40 @@
 """Does a runtime setting, or the attention backend, cost the agreement? Change one at a time."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from ovdebug.checks.precision import CACHE, PRECISION, SUMMED_IN_F16
-from ovdebug.diagnosis.findings import REPORT_IT, Finding, Rank
+from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.model.check import BACKEND, Change, ModelCheck, TextCheck
 from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
 from ovdebug.kinds.limits import is_coarse
 from ovdebug.runners.devices import is_npu
+
+
+@dataclass(frozen=True)
+class CostlySetting:
+    """`control` is the gap with only the backend that GenAI `switched` to, and `together` that with several changes."""
+
+    current: str
+    wanted: str
+    gap: Gap
+    changed: Gap
+    switched: str | None
+    control: Gap
+    together: tuple[dict[str, str], Gap] | None = None
+    same_weights: bool = False
+
+
+@dataclass(frozen=True)
+class UnexplainedBySettings:
+    """The `gap` is in `what`, since a run without that has only the `other`."""
+
+    what: Literal["paged attention", "NPU cache", "device", "fusions"]
+    device: str
+    gap: Gap
+    other: Gap
 
 
 def ask(check: ModelCheck) -> Iterator[Finding]:
@@ -90,11 +115,11 @@ def _ask_of_quantising(check: ModelCheck) -> Iterator[Finding]:
         check.accept(cost)
         return
     minor = check.is_compressed and floor.loss > gap.loss / 2 and best not in subject.properties
-    finding = _finding(check, best, effective[best], exact[best], trials[best], Rank.MINOR if minor else Rank.SETTING)
+    rank = Rank.MINOR if minor else Rank.SETTING
+    finding = _finding(check, best, effective[best], exact[best], trials[best], rank)
     if together:
-        every = ", ".join(f"{key}={value}" for key, value in exact.items())
-        evidence, fix = (*finding.evidence, f"With {every}: {together.gap}."), {"properties": exact}
-        finding = replace(finding, evidence=evidence, advice=f"Pass {every}.", proof=check.proof(together), fix=fix)
+        facts = replace(finding.facts, together=(exact, together.gap))
+        finding = replace(finding, facts=facts, proof=check.proof(together), fix={"properties": exact})
     yield finding
 
 
@@ -105,9 +130,9 @@ def _ask_against_the_same_weights(check: ModelCheck) -> Iterator[Finding]:
         return
     for finding in _ask_of_quantising(own):
         if check.is_compressed and finding.cause == "runtime-setting":
-            evidence = (*finding.evidence, "These are against the same weights in f32.")
+            facts = replace(finding.facts, same_weights=True)
             is_minor = finding.origin != "application" and own.gap.loss < 2 * check.floor.loss
-            finding = replace(finding, evidence=evidence, rank=Rank.MINOR if is_minor else Rank.SETTING)
+            finding = replace(finding, facts=facts, rank=Rank.MINOR if is_minor else Rank.SETTING)
         if finding.confirmed or not check.is_probed:
             yield finding
 
@@ -136,63 +161,27 @@ def _is_summed_in_f16(check: ModelCheck) -> bool:
 
 
 def _ask_of_backend(check: ModelCheck) -> Iterator[Finding]:
-    gap, floor = check.gap, check.floor
+    gap, floor, device = check.gap, check.floor, check.subject.device
     if any(one.setting == PRECISION and one.confirmed for one in check.findings):
         return
     rank = Rank.SYMPTOM if check.found("layer") else Rank.STATE
     if check.run.backend == "PA" and _worse(check, gap, (other := check.changing(**{BACKEND: "SDPA"})).gap):
-        finding = Finding(
-            "state",
-            "paged attention is further from the reference than SDPA",
-            (f"With paged attention: {gap}.", f"With SDPA: {other.gap}."),
-            f'Pass {BACKEND}="SDPA", and report it with `ovdebug env`.',
-            proof=check.proof(other),
-            setting=BACKEND,
-            origin="plugin",
-            fix={"properties": {BACKEND: "SDPA"}},
-            rank=rank,
-        )
-        yield _beside_a_layer(finding) if check.found("layer") else finding
-    elif is_npu(check.subject.device) and gap.kl is not None:
-        yield Finding(
-            "state",
-            "cached decoding on the NPU differs from a full recompute",
-            (f"In the NPU's LLM mode: {gap}.", f"In a static-shape copy without a cache: {floor}."),
-            f"The fault is in the LLM mode's cache, padding or partitioning. {REPORT_IT}",
-            proof=check.proof(Change("running without the cache", floor, check.example.gap(check.repeated))),
-            origin="plugin",
-            rank=rank,
-        )
-    elif not check.is_probed:
-        evidence = (f"Against the same IR on the CPU in f32: {gap}, which no setting explains.",)
-        summary = f"{check.subject.device} gives other values than the CPU"
-        yield Finding("unknown", summary, evidence, REPORT_IT, origin="plugin", rank=Rank.SYMPTOM)
+        finding = Finding("state", UnexplainedBySettings("paged attention", device, gap, other.gap), setting=BACKEND)
+        proof, fix = check.proof(other), {"properties": {BACKEND: "SDPA"}}
+        # The backends give a layer other shapes, so a faulty one may act on each otherwise. No experiment tells.
+        finding = finding if check.found("layer") else replace(finding, proof=proof, origin="plugin", fix=fix)
+        yield replace(finding, rank=rank)
+    elif is_npu(device) and gap.kl is not None:
+        proof = check.proof(Change("running without the cache", floor, check.example.gap(check.repeated)))
+        facts = UnexplainedBySettings("NPU cache", device, gap, floor)
+        yield Finding("state", facts, proof=proof, origin="plugin", rank=rank)
     else:
-        both = (f"As you run it: {gap}, which no setting explains.", f"With every layer an output: {floor}.")
-        advice = f"Extra outputs undo fusions and buffer reuse, so suspect those. {REPORT_IT}"
-        summary = "the error vanishes when the layers are looked at"
-        yield Finding("unknown", summary, both, advice, origin="plugin", rank=Rank.SYMPTOM)
-
-
-def _beside_a_layer(finding: Finding) -> Finding:
-    """The backends give a layer other shapes, so a faulty one may act on each otherwise. No experiment tells."""
-    evidence = (*finding.evidence, "The faulty layer may be why.")
-    advice = "Mend the layer, and diagnose again."
-    return replace(finding, evidence=evidence, advice=advice, proof=None, origin=None, fix=None)
+        facts = UnexplainedBySettings("fusions" if check.is_probed else "device", device, gap, floor)
+        yield Finding("unknown", facts, origin="plugin", rank=Rank.SYMPTOM)
 
 
 def _finding(check: ModelCheck, setting: str, current: str, wanted: str, change: Change, rank: Rank) -> Finding:
-    evidence = [f"With {setting}={current}: {check.gap}.", f"With {setting}={wanted}: {change.gap}."]
-    if change.switched:
-        evidence.append(f"GenAI then also changes to {change.switched}. With that change alone: {change.control}.")
-    return Finding(
-        "runtime-setting",
-        f"{setting}={current} costs accuracy",
-        tuple(evidence),
-        f"Pass {setting}={wanted}, at some cost in speed or memory.",
-        proof=check.proof(change),
-        setting=setting,
-        origin="application" if setting in check.subject.properties else "plugin",
-        fix={"properties": {setting: wanted}},
-        rank=rank,
-    )
+    facts = CostlySetting(current, wanted, check.gap, change.gap, change.switched, change.control)
+    origin: Origin = "application" if setting in check.subject.properties else "plugin"
+    proof, fix = check.proof(change), {"properties": {setting: wanted}}
+    return Finding("runtime-setting", facts, proof=proof, setting=setting, origin=origin, fix=fix, rank=rank)

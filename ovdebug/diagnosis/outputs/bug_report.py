@@ -1,21 +1,23 @@
 """What `--reproducer` writes: the faulty ops, and a report in Markdown for the project whose fault they are."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ovdebug.diagnosis.bundles.sending import environment_of
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank
+from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.kernels.reproducer import write_ops
 from ovdebug.diagnosis.model.kernels.search import Location
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.model.layers.reproducer import write_reproducer
+from ovdebug.diagnosis.result import Diagnosis
+from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.files import write_text
 from ovdebug.releases.release import Release
 from ovdebug.runners.devices import FULL_PRECISION
+from ovdebug.runners.environment import describe_environment
 from ovdebug.text import visible
 
 _PROJECTS: dict[str | None, str] = {
@@ -73,7 +75,7 @@ class Reporter:
         facts = {"ops": types, "kernel": finding.kernel, "setting": finding.setting}
         found = [f"{finding.cause}, {'confirmed by experiment' if finding.confirmed else 'not confirmed'}"]
         if not self.private:
-            found = [f"{found[0]}: {finding.summary}", *(f"- {line}" for line in finding.grounds)]
+            found = str(finding).splitlines()[:-1]  # Its advice is for the user.
         settings = {key: value for key, value in result.properties.items() if not self.private or key in FULL_PRECISION}
         run = {"model": None if self.private else result.model, "device": result.device, "backend": result.backend}
         devices = {f"{name} {key}": value for name, known in machine["devices"].items() for key, value in known.items()}
@@ -99,6 +101,10 @@ class Reporter:
         if self.private or not result.prompt:
             return ["The fault needs the whole model, which is not attached."]
         return ["The fault needs the whole model. It shows with this prompt:", _block(result.prompt.splitlines())]
+
+
+def environment_of(bench: Bench, setup: Setup) -> dict[str, Any]:
+    return asdict(describe_environment())
 
 
 def _is_a_bug(finding: Finding) -> bool:

@@ -1,83 +1,122 @@
-"""`--fix`: a copy of the model with what cured it, written once all that was asked of the model goes well."""
+"""`--fix`: a copy of the model with each confirmed edit, written once all that was asked of the model goes well."""
 
-from collections.abc import Iterable
+import json
+import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any
 
 from ovdebug.checks.precision import PRECISION
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Mended, Rank
-from ovdebug.diagnosis.job import Job
-from ovdebug.diagnosis.merging import identity
-from ovdebug.diagnosis.model.kernels.mending import ModelMender
-from ovdebug.diagnosis.stages.mending import StagedMender
+from ovdebug.diagnosis.code.processing import with_settings
+from ovdebug.diagnosis.diagnoser import Diagnoser
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.outputs.timing import time_in_turns
+from ovdebug.diagnosis.result import Diagnosis, Mended
+from ovdebug.diagnosis.steps.steps import Steps
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.lab import Lab
+from ovdebug.experiments.data import IR
+from ovdebug.files import new_folder
+from ovdebug.graph.edits import Edit, write_edited
+from ovdebug.graph.extraction import Parts
+from ovdebug.graph.ir import Graph
+from ovdebug.models.exports import Export, part_name
+from ovdebug.models.pipelines import STAGED
+from ovdebug.text import counted
 
-_NONE = "No mended model was written"
-
-
-class Mender(Protocol):
-    """The steps of mending that depend on the kind of model, in their order."""
-
-    # What is done to the model, as a phrase.
-    changes: str
-
-    def try_out(self) -> Diagnosis:
-        """Change a twin of the model, and ask of it all that was asked of the original."""
-
-    def measure_cost(self) -> tuple[float | None, str]:
-        """Return the twin's time over the original's, and a sentence on it."""
-
-    def write(self, folder: Path) -> Path:
-        """Write the copy, and return the path to load it by."""
-
-    def how_it_went(self, after: Diagnosis) -> str:
-        """Say in a sentence what the twin's diagnosis has shown."""
-
-    def remarks(self) -> list[str]:
-        """Return what a user of the copy should know."""
+_NONE = "No fixed model was written"
 
 
-def mend(lab: Lab, job: Job, result: Diagnosis, folder: Path) -> Diagnosis:
-    """Return the diagnosis with the mended model, or with a note on why there is none."""
-    is_staged = bool(result.stages)
-    usable = {"edit", "settings"} if is_staged else {"edit"}
-    cured = [one for one in result.findings if one.confirmed and one.fix and usable & one.fix.keys()]
+def write_fixed(diagnoser: Diagnoser, result: Diagnosis, folder: Path) -> Diagnosis:
+    """Return the diagnosis with the fixed model, or with a note on why there is none."""
+    cured = [one for one in result.findings if one.confirmed and {"edit", "settings"} & {*(one.fix or ())}]
     if not cured:
         return _noted(result, f"{_NONE}: {_why_not(result)}")
-    mender: Mender = StagedMender(lab, job, cured) if is_staged else ModelMender(lab, job, cured[0])
+    steps = next(one for one in diagnoser.opened if cured[0].call in (None, *one.subject.numbers))
+    subjects = [one.subject for one in diagnoser.opened if one.subject.setup.model == steps.subject.setup.model]
+    cured = [one for one in cured if one.call is None or any(one.call in subject.numbers for subject in subjects)]
+    export, setup = steps.judge.export, steps.subject.setup
+    copy = diagnoser.lab.twin_folder(export.folder, export.xml.stem if setup.kind == IR else None)
+    original, model = (place if setup.kind in STAGED else place / export.xml.name for place in (export.folder, copy))
+    again, changes = Diagnoser(diagnoser.lab, steps.reference, diagnoser.limit, diagnoser.portable), "the edit"
     try:
-        after = mender.try_out()
+        edited = _apply(cured, export, copy)
+        changes = "; ".join(line for lines in edited.values() for line in lines)
+        again.diagnose([replace(subject.with_model(model), sweep=()) for subject in subjects])
     except OvdebugError as error:
-        tried = "" if is_staged else f"with {mender.changes}, "
-        return _noted(result, f"{_NONE}: {tried}it could not be checked. {error}")
-    for left in after.findings:
-        if _is_uncured(result, left) or (is_staged and _is_among(left, cured)):
-            still = f"another diagnosis still finds this. {left.cause}: {left.summary}."
-            return _noted(result, f"{_NONE}: with {mender.changes}, {still}")
-    slowdown, cost = mender.measure_cost()
+        return _noted(result, f"{_NONE}: with {changes}, it could not be checked. {error}")
+    after = again.result()
+    if left := next((one for one in after.findings if _is_uncured(one, result, cured)), None):
+        return _noted(
+            result, f"{_NONE}: with {changes}, another diagnosis still finds this. {left.cause}: {left.summary}."
+        )
+    slowdown, cost = time_in_turns(partial(_time, steps), str(original.absolute()), str(model))
     try:
-        copy = mender.write(folder)
+        _write(export, copy, [*edited], folder, setup.kind == IR)
     except OvdebugError as error:
         return _noted(result, f"{_NONE}. {error}")
-    others = [f"Not cured by it: {one.summary}." for one in after.findings]
-    mended = Mended(
-        folder=str(folder),
-        fix=cured[0].fix or {},
-        summary=f"{copy} is a copy of the model with {mender.changes}.",
-        evidence=(mender.how_it_went(after), *others, cost, *mender.remarks()),
-        slowdown=slowdown,
-    )
-    return replace(result, mended=mended)
+    evidence = [_how_it_went(after), *(f"Not cured by it: {one.summary}." for one in after.findings), *after.gaps, cost]
+    if any(one.fix and one.fix.get("edit") and Edit.of(one.fix).kind == "output" for one in cured):
+        evidence.append("The model's own outputs come first, and the extra ones can be ignored.")
+    summary = f"{folder / export.xml.name if setup.kind == IR else folder} is a copy of the model with {changes}."
+    return replace(result, mended=Mended(str(folder), cured[0].fix or {}, summary, tuple(evidence), slowdown))
+
+
+def _apply(findings: list[Finding], export: Export, copy: Path) -> dict[Path, list[str]]:
+    """Change the copy, and return what was done to each file. An IR gets its first edit."""
+    irs = {part_name(xml): xml for xml in export.irs}
+    changes: dict[Path, list[str]] = {}
+    for finding in findings:
+        fix = finding.fix or {}
+        if "settings" in fix:
+            with_settings(copy / fix["file"], fix["section"], fix["settings"])
+            values = (f"{key}={json.dumps(value):.80} in {fix['file']}" for key, value in fix["settings"].items())
+            changes.setdefault(Path(fix["file"]), []).extend(values)
+        elif (name := (xml := irs.get(finding.model or "", export.irs[0])).relative_to(export.folder)) not in changes:
+            write_edited(Parts(Graph.read(xml)), edit := Edit.of(fix), copy / name)
+            changes[name] = [f"{edit}, in {finding.model}" if finding.model else str(edit)]
+    return changes
+
+
+def _time(steps: Steps[Any], model: str, attempt: int) -> list[float]:
+    return list(steps.judge.time(replace(steps.subject.setup, model=model), steps.subject.workload, attempt))
+
+
+def _write(export: Export, copy: Path, edited: list[Path], folder: Path, is_plain: bool) -> None:
+    """Files are copied, not linked, so that nothing done to the result can reach the original."""
+    with new_folder(folder) as draft:
+        # The result may lie inside the original. A model of one IR has no folders of its own.
+        own = {draft.resolve(), folder.resolve()}
+
+        def is_left_out(path: Path) -> bool:
+            is_stranger = path.name != export.xml.with_suffix(".bin").name if is_plain else False
+            return is_stranger or path.resolve() in own or (path.is_dir() and len(export.irs) == 1)
+
+        def left_out(parent: str, names: list[str]) -> list[str]:
+            return [name for name in names if is_left_out(Path(parent, name))]
+
+        shutil.copytree(export.folder, draft, ignore=left_out, copy_function=shutil.copyfile, dirs_exist_ok=True)
+        for name in edited:
+            shutil.copyfile(copy / name, draft / name)
+
+
+def _how_it_went(after: Diagnosis) -> str:
+    where = f"Untapped, in your pipeline on {after.device}"
+    if after.stages:
+        return f"{where}, against the reference: {after.outcome}."
+    if after.expected is None or after.mean_kl is None:
+        return f"Run untouched on {after.device}, its outputs are within {after.distance or 0:.1g} of the reference's."
+    step = after.first_divergent_step
+    gives = counted(len(after.expected.tokens), "token") if step is None else f"tokens up to step {step}"
+    return f"{where}, it gives the reference's {gives}; mean KL {after.mean_kl:.2g}."
 
 
 def _noted(result: Diagnosis, note: str) -> Diagnosis:
-    return replace(result, notes=(*result.notes, note))
+    return replace(result, remarks=(*result.remarks, note))
 
 
 def _why_not(result: Diagnosis) -> str:
-    if not result.findings:
+    if result.verdict != "faulty":
         return "no fault was found."
     if "emulate" in result.properties:
         return "only the device itself can show that an edit cures it. Run this there, without --emulate."
@@ -87,14 +126,12 @@ def _why_not(result: Diagnosis) -> str:
     return f"no edit of the model was shown to cure the fault.{instead}"
 
 
-def _is_uncured(before: Diagnosis, finding: Finding) -> bool:
+def _is_uncured(finding: Finding, before: Diagnosis, cured: list[Finding]) -> bool:
     """Whether a finding of the edited model keeps the edit from being a fix. The weights' rounding is not its job."""
+    if finding.identity in (one.identity for one in cured) and finding.rank != Rank.RISK:
+        return True
     if finding.cause in ("near-tie", "weight-compression") or finding.rank in (Rank.RISK, Rank.MINOR):
         return False
     if finding.cause == "runtime-setting":
-        return finding.setting == PRECISION
-    return finding.origin in ("plugin", None) or not _is_among(finding, before.findings)
-
-
-def _is_among(finding: Finding, others: Iterable[Finding]) -> bool:
-    return identity(finding) in map(identity, others)
+        return finding.setting == PRECISION and any("edit" in (one.fix or ()) for one in cured)
+    return finding.origin in ("plugin", None) or finding.identity not in (one.identity for one in before.findings)

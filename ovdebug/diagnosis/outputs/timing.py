@@ -1,4 +1,4 @@
-"""What a mended model costs in speed."""
+"""What a fixed model costs in speed."""
 
 from collections.abc import Callable
 
@@ -11,14 +11,14 @@ _ROUNDS = 2
 Timer = Callable[[str, int], list[float]]
 
 
-def time_in_turns(timer: Timer, original: str, mended: str, work: str) -> tuple[float | None, str]:
-    """Return the mended model's time over the original's, and a sentence on it. `work` says what a run does."""
+def time_in_turns(timer: Timer, original: str, fixed: str) -> tuple[float | None, str]:
+    """Return the fixed model's time over the original's, and a sentence on it."""
     before: list[float] = []
     after: list[float] = []
     try:
         for attempt in range(_ROUNDS):
             before += timer(original, attempt)
-            after += timer(mended, attempt)
+            after += timer(fixed, attempt)
     except OvdebugError as error:
         return None, f"Its cost in speed is not known. {error}"
     slowdown = min(after) / min(before)
@@ -27,6 +27,6 @@ def time_in_turns(timer: Timer, original: str, mended: str, work: str) -> tuple[
     difference = max(slowdown, 1 / slowdown) - 1
     verdict = ", so that is noise" if difference < spread else ""
     return slowdown, (
-        f"It takes {slowdown:.2f} times as long here: {min(after):.3g} s against {min(before):.3g} s for {work}. "
+        f"It takes {slowdown:.2f} times as long here: {min(after):.3g} s against {min(before):.3g} s. "
         f"Each is the best of {len(before)} runs, which differ by up to {spread:.0%}{verdict}."
     )

@@ -13,21 +13,8 @@ from ovdebug.runners.pipelines.ends import Pass
 PICTURE = "picture"
 
 
-@dataclass(frozen=True)
-class Given:
-    """What a user gives in the place of a script. `settings` are keywords for the pipeline's method."""
-
-    prompts: Sequence[Any] = ()
-    images: Sequence[Any] = ()
-    audio: Any = None
-    documents: Sequence[str] = ()
-    settings: dict[str, Any] = field(default_factory=dict)
-    steps: int | None = None
-    chat_template: bool = True
-
-
 @dataclass
-class State:
+class CallState:
     """What lasts as long as a pipeline: the ChatHistory that it was last given.
 
     Within `leading_up`, a call only prepares the next, and just that one model's passes count.

@@ -1,7 +1,6 @@
 """A worker's jobs: making calls as the user does, following one request through a pipeline, and running its source."""
 
 import shutil
-import timeit
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,12 +17,13 @@ from ovdebug.graph.ir import Graph
 from ovdebug.graph.originals import Originals
 from ovdebug.graph.weight_check import WeightVerdict, compare_weights
 from ovdebug.graph.weights import narrowest_weights
-from ovdebug.kinds.staged.data import Expected, Flow, Outcome, State, largest
-from ovdebug.kinds.staged.kind import Kind, gives_result
-from ovdebug.kinds.staged.registry import KINDS
+from ovdebug.kinds import timing
+from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, largest
+from ovdebug.kinds.staged.kind import StagedKind
+from ovdebug.kinds.staged.registry import STAGED_KINDS
 from ovdebug.models.checkpoint import Checkpoint
 from ovdebug.models.exports import part_name
-from ovdebug.runners.devices import predicted_properties
+from ovdebug.runners.devices import in_use, predicted_properties
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.ends import Ends, Pass, episodes, numbered, of_model
 from ovdebug.runners.pipelines.session import TappedSession
@@ -33,7 +33,6 @@ from ovdebug.traces.recorder import record
 
 # These make the setup, and are not called again.
 _BUILDING = ("reshape", "compile")
-_RUNS_A_ROUND = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +47,7 @@ class Recorded:
 def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) -> tuple[list[Outcome], Run]:
     """Return each result, and the settings with which the pipeline's coarsest model runs."""
     bench.release()
-    kind, revive = KINDS[setup.kind], Reviver(bench.kept)
+    kind, revive = STAGED_KINDS[setup.kind], Reviver(bench.kept)
     export = bench.export(setup.model)
     graph = max((Graph.read(xml) for xml in export.irs), key=lambda one: (one.is_stateful, len(one.nodes)))
     with ExitStack() as stack:
@@ -65,40 +64,59 @@ def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) 
         plugins = {key: value for key, value in properties.items() if key.isupper()}
         run.properties = predicted_properties(graph.model, setup.device, plugins)
         run.backend = building.asked_backend(setup.kind, setup.device, properties) if graph.is_stateful else None
+        run.properties = in_use(run.properties, graph)
         return list(_make(bench, kind, pipeline, calls, revive)), run
 
 
 def time_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int) -> list[float]:
-    """Return the seconds that they take each time but the first, which chooses and compiles kernels."""
     bench.release()
-    kind, revive = KINDS[setup.kind], Reviver(bench.kept)
+    kind, revive = STAGED_KINDS[setup.kind], Reviver(bench.kept)
     with _building(setup):
         pipeline = kind.construct(
             bench.export(setup.model).loadable, setup.device, revive(setup.changed(CACHE_DIR=None).properties)
         )
-    seconds = timeit.repeat(
-        lambda: list(_make(bench, kind, pipeline, calls, revive)), number=1, repeat=1 + _RUNS_A_ROUND
-    )
-    return seconds[1:]
+    return timing.seconds(lambda: list(_make(bench, kind, pipeline, calls, revive)))
 
 
 def follow(bench: Bench, setup: Setup, request: Call, given: list[Pass], attempt: int = 0) -> Flow:
     """Make a request alone, on the CPU. The values in `given` take the place of the pipeline's own."""
+    return _follow_each(bench, setup, [request], given)[0]
+
+
+def follow_briefly(bench: Bench, setup: Setup, requests: list[Call]) -> list[Flow]:
+    """Make each request alone, in one pipeline, and keep only what its models were fed."""
+    return [*map(_without_outputs, _follow_each(bench, setup, requests, []))]
+
+
+def run_source_briefly(bench: Bench, name: str, setup: Setup, requests: list[Call]) -> list[Flow]:
+    """The same for the source."""
     bench.release()
-    kind, revive = KINDS[setup.kind], Reviver(bench.kept)
+    kind, export = STAGED_KINDS[setup.kind], bench.export(setup.model)
+    with _in_torch(name):
+        return [_without_outputs(kind.source(name, export, setup, one)[0].flow) for one in requests]
+
+
+def _without_outputs(flow: Flow) -> Flow:
+    return replace(flow, passes=[replace(one, outputs={}) for one in flow.passes])
+
+
+def _follow_each(bench: Bench, setup: Setup, requests: list[Call], given: list[Pass]) -> list[Flow]:
+    bench.release()
+    kind, revive = STAGED_KINDS[setup.kind], Reviver(bench.kept)
     ends = Ends(bench.export(setup.model))
     with ExitStack() as stack:
         with _building(setup):
             tapped = ends.pipeline(setup.kind, revive(setup.properties), lambda x, y: kind.construct(x, "CPU", dict(y)))
             pipeline = stack.enter_context(tapped)
         ends.given = numbered(given)
-        flows, done = [], 0
+        groups, done = [list[Flow]() for _ in requests], 0
         with ends.listening():
-            for outcome in _make(bench, kind, pipeline, kind.alone(request), revive, ends):
-                flows.append(Flow(ends.passes[done:], outcome))
-                done = len(ends.passes)
+            for flows, request in zip(groups, requests, strict=True):
+                for outcome in _make(bench, kind, pipeline, kind.alone(request), revive, ends):
+                    flows.append(Flow(ends.passes[done:], outcome))
+                    done = len(ends.passes)
         del pipeline
-    return kind.gathered(flows)
+    return [*map(kind.gathered, groups)]
 
 
 def run_source(
@@ -117,7 +135,9 @@ def run_source(
     graphs = {part_name(xml): Graph.read(xml) for xml in export.irs}
     shutil.rmtree(folder, ignore_errors=True)
     with _in_torch(name):
-        expected, parts = KINDS[pipeline].source(name, export, Setup(pipeline, model, "CPU", properties), request)
+        expected, parts = STAGED_KINDS[pipeline].source(
+            name, export, Setup(pipeline, model, "CPU", properties), request
+        )
         own = [one for one in expected.flow.passes if one.model in graphs]
         passes = [_named(one, graphs[one.model]) for one in own]
         for label, part in parts.items():
@@ -132,21 +152,21 @@ def run_source(
 
 
 def _make(
-    bench: Bench, kind: Kind, pipeline: Any, calls: Sequence[Call], revive: Reviver, ends: Ends | None = None
+    bench: Bench, kind: StagedKind, pipeline: Any, calls: Sequence[Call], revive: Reviver, ends: Ends | None = None
 ) -> Iterator[Outcome]:
-    state, number = State() if ends is None else State(ends.only), 0
+    state, number = CallState() if ends is None else CallState(ends.only), 0
     for call in calls:
         arguments = revive(call.arguments)
         try:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # GenAI's, of start_chat.
-                if not gives_result(call):
+                if not call.gives_result:
                     if call.method not in _BUILDING:
                         getattr(pipeline, call.method)(*arguments.values())
                     continue
                 bench.reached(number, 0)
                 outcome = kind.invoke(pipeline, call.method, arguments, state)
         except (RuntimeError, ValueError, TypeError) as error:
-            if not gives_result(call):
+            if not call.gives_result:
                 raise OvdebugError(
                     f"GenAI refuses {call.method}: {native_reason(error)}. Check its arguments."
                 ) from error

@@ -12,10 +12,14 @@ import numpy as np
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer
-from ovdebug.kinds.staged.data import Expected, Flow, Given, Outcome, State, Suspect
-from ovdebug.models.exports import Export, read_json
+from ovdebug.experiments.lab import Lab
+from ovdebug.kinds.judge import BACKEND, CallJudge
+from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
+from ovdebug.models.exports import Export, find_export, read_json
 from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.releases import genai
+from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, has_taps
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.prompts import check_generation
 from ovdebug.runners.pytorch.parts import SourcePart
@@ -23,15 +27,6 @@ from ovdebug.text import first_difference
 
 # A source's parts, by the IRs that were made of them.
 Parts = dict[str, SourcePart]
-
-
-@dataclass(frozen=True)
-class Stage:
-    """A stage is some of the pipeline's `models`, or else GenAI's code. `what` it makes stands in a sentence."""
-
-    name: str
-    what: str = ""
-    models: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -50,12 +45,12 @@ class SettingsFile:
         return read_json(path).get(self.section) if self.section else read_json(path)
 
 
-class Kind(ABC):
+class StagedKind(ABC):
     """A request is a call with all that earlier calls have left for it, so that it can be made alone."""
 
     pipeline: ClassVar[str]
     # In order. The last one makes the result.
-    stages: ClassVar[tuple[Stage, ...]]
+    steps: ClassVar[tuple[Step, ...]]
     files: ClassVar[tuple[SettingsFile, ...]] = ()
     # What it takes of `Given`, and how to say so.
     takes: ClassVar[tuple[str, ...]]
@@ -66,15 +61,18 @@ class Kind(ABC):
     decoder: ClassVar[str | None] = None
     # Whether rounding grows from pass to pass without bound, so that results are held to no limit.
     accumulates: ClassVar[bool] = False
+    # The properties that only shape a batch.
+    batching: ClassVar[tuple[str, ...]] = ()
     # What a case cannot hold, and the stage that is then not the script's.
     set_by: ClassVar[Mapping[str, str]] = {}
 
-    def ask(self, given: Given) -> list[Call]:
-        """Return the calls that a user means."""
+    def ask(self, given: Given, setup: Setup) -> list[Call]:
         flags = {"prompts": "-p", "images": "--image", "audio": "--audio", "documents": "--document"}
         has = {name: given.audio is not None if name == "audio" else len(getattr(given, name)) for name in flags}
         if extra := [flag for name, flag in flags.items() if has[name] and name not in self.takes]:
             raise OvdebugError(f"This model is for {self.pipeline}, which takes no {extra[0]}. {self.usage}")
+        if given.batch:
+            raise OvdebugError(f"--batch is for text. This model is for {self.pipeline}.")
         if given.settings and self.config is None:
             raise OvdebugError(f"A call of {self.pipeline} takes no {next(iter(given.settings))}. Use --property.")
         if self.decoder is None and (given.steps or not given.chat_template):
@@ -97,9 +95,26 @@ class Kind(ABC):
         """Return the setup with each of its settings as one property, and with those that `calls` make."""
         return setup
 
-    def plain_setup(self, setup: Setup) -> Setup:
-        """Return it without what only shapes a batch."""
-        return setup
+    def open(self, lab: Lab, setup: Setup, name: str, portable: bool) -> CallJudge:
+        from ovdebug.kinds.staged.judge import StagedJudge  # Its jobs look their kind up in the registry.
+
+        if not has_taps("CPU"):
+            raise OvdebugError(
+                f"Following a {setup.kind} needs OpenVINO 2026.2 or later here. Upgrade, and give yours with --release."
+            )
+        export = replace(find_export(Path(setup.model)), name=name)
+        export.require_tokenizer()
+        return StagedJudge(lab, self, export)
+
+    def baseline(self, setup: Setup) -> Setup:
+        """Return the same pipeline on the CPU at full precision, under the installed release, with no feature."""
+        dropped = (*PIPELINE_PROPERTIES, *self.batching)
+        kept = {k: v for k, v in setup.properties.items() if k == "adapters" or (k.islower() and k not in dropped)}
+        backend = {BACKEND: "SDPA"} if setup.kind in building.TWO_BACKENDS else {}
+        return Setup(setup.kind, setup.model, "CPU", kept | FULL_PRECISION | backend)
+
+    def is_empty(self, outcome: Outcome) -> bool:
+        return not (outcome.text if outcome.values is None else outcome.values.size)
 
     def paddings(self, setup: Setup) -> list[dict[str, Any]]:
         """Return changes of properties that pad a batch in another way."""
@@ -111,12 +126,12 @@ class Kind(ABC):
         for call in calls:
             if call.method == "set_generation_config":
                 config = call.arguments["config"]
-            elif gives_result(call):
+            elif call.gives_result:
                 found.append(call if "generation_config" in call.arguments else call.changed(generation_config=config))
         return found
 
     def alone(self, request: Call) -> list[Call]:
-        """Return the baseline calls that make a request."""
+        """Return the simplest calls that make a request."""
         return [request]
 
     def gathered(self, flows: Sequence[Flow]) -> Flow:
@@ -136,7 +151,7 @@ class Kind(ABC):
         return building.construct(native, self.pipeline, device, folder, self.for_genai(properties))
 
     @abstractmethod
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
         """Make a call that gives a result."""
 
     @abstractmethod
@@ -213,10 +228,6 @@ class Kind(ABC):
     def pictures(self, request: Call, flow: Flow, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
         """Return what there is to look at, by its title. `files` are the reference's."""
         return {}
-
-
-def gives_result(call: Call) -> bool:
-    return call.method.startswith(("generate", "embed", "rerank"))
 
 
 def in_force(request: Call) -> dict[str, Any]:

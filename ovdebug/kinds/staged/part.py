@@ -1,4 +1,4 @@
-"""One of a pipeline's IRs on recorded inputs, as the lower rungs take it."""
+"""One of a pipeline's IRs on recorded inputs, as the checks of a model take it."""
 
 import shutil
 from collections.abc import Sequence
@@ -60,6 +60,7 @@ class Episode:
 class PartExample(Episode):
     reference: Trace
     same_input = "On the reference's inputs"
+    first_step = 0
 
     @classmethod
     def recorded(cls, lab: Lab, episode: Episode, model: str) -> "PartExample":

@@ -6,8 +6,8 @@ from typing import Any
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.reviving import Reviver
-from ovdebug.kinds.staged.data import Outcome, State
-from ovdebug.kinds.staged.kind import Kind
+from ovdebug.kinds.staged.data import CallState, Outcome
+from ovdebug.kinds.staged.kind import StagedKind
 from ovdebug.models.exports import Export
 from ovdebug.releases import genai
 from ovdebug.runners.pipelines.opening import TapCheck, open_pipeline
@@ -17,7 +17,7 @@ _OPTIONS = ("portable", "emulate", "prefix_caching", "verify")
 
 
 def run_calls(
-    kind: Kind,
+    kind: StagedKind,
     export: Export,
     calls: Sequence[Call],
     device: str,
@@ -31,7 +31,7 @@ def run_calls(
     options |= kind.for_genai(kind.prepared(setup, calls).properties)
     with open_pipeline(getattr(genai, kind.pipeline), export, device, taps=taps, hooks=hooks, **options) as pipe:
         try:
-            outcomes = [kind.invoke(pipe, call.method, Reviver()(call.arguments), State()) for call in calls]
+            outcomes = [kind.invoke(pipe, call.method, Reviver()(call.arguments), CallState()) for call in calls]
         except RuntimeError as error:
             raise OvdebugError(f"GenAI refuses this input: {native_reason(error)}. Check it.") from error
     return outcomes, pipe.last_run, pipe.tap_check

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,15 +10,14 @@ import numpy as np
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import STEPPER, Hints, Setup, Workload
 from ovdebug.experiments.lab import Lab
-from ovdebug.experiments.references import record_reference, record_references
 from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.baseline import Baseline, follow_ids, logits_of
 from ovdebug.kinds.text.needs import MIDDLE_PIECE, Needs
 from ovdebug.kinds.text.requests import Request
 from ovdebug.kinds.text.routing import Routing, follow_routed
-from ovdebug.models.exports import Export, find_export
-from ovdebug.models.references import Source
+from ovdebug.references.models import ExportReference
+from ovdebug.references.reference import Reference
 from ovdebug.runners.probe import ForwardPass
 from ovdebug.runners.prompts import is_templated
 from ovdebug.runners.window import Window
@@ -44,9 +42,10 @@ class TextExample:
     text: str | None
     logits: list[np.ndarray]
     needs: Needs
-    origin: Export | Source | None = None
+    origin: Reference | None = None
     window: Window | None = None
     routing: Routing | None = None
+    first_step: int = 0
     probe_kind: ClassVar[str] = STEPPER
     same_input: ClassVar[str] = "With the reference's tokens forced"
 
@@ -124,16 +123,17 @@ class TextExample:
         return replace(self, tokens=self.tokens[:steps], text=None, logits=self.logits[:steps])
 
     def against_itself(self, lab: Lab, model: str) -> "TextExample":
-        return self.followed_by(lab, find_export(Path(model)))
+        return self.followed_by(lab, ExportReference.at(model))
 
-    def followed_by(self, lab: Lab, origin: Export | Source, blocks: Sequence[str] = ()) -> "TextExample":
+    def followed_by(self, lab: Lab, origin: Reference, blocks: Sequence[str] = ()) -> "TextExample":
         """Return it with what a model makes of these tokens. Of a long prompt, it has the `blocks` whole."""
         self.needs.require_scratch(len(self.prompt_ids), len(self.tokens), lab.scratch, blocks)
         window = self.needs.window(len(self.prompt_ids), blocks)
         if window:
             lab.stop()  # What the probe has left would add to a pass of the whole prompt.
         workload = Workload.of("generate", inputs=self.prompt_ids, window=window, hints=Hints(blocks=self.needs.blocks))
-        trace = record_reference(lab, origin, workload, EVERY_LAYER, self.tokens)
+        trace = origin.record(lab, workload, EVERY_LAYER, self.tokens)
+        lab.stop_source()
         return replace(self, reference=trace, logits=[*logits_of(trace, self.tokens)], origin=origin, window=window)
 
     def opening(self, lab: Lab, blocks: Sequence[str]) -> "TextExample":
@@ -152,7 +152,7 @@ def rendered_by_genai_alone(baseline: Baseline, chat: Chat) -> str | None:
 
 
 def record_replies(
-    baseline: Baseline, reference: Export | Source, asked: Sequence[Request], taps: Sequence[str]
+    baseline: Baseline, reference: Reference, asked: Sequence[Request], taps: Sequence[str]
 ) -> list[Trace]:
     """Run the reference greedily on each request, with its own tokenizer and template."""
     workloads = []
@@ -169,4 +169,4 @@ def record_replies(
         hints = Hints(request.answer.tokens if request.answer else None, baseline.needs.blocks)
         arguments = {"apply_chat_template": templated, "max_new_tokens": limit, "window": window, "hints": hints}
         workloads.append(Workload.of("generate", inputs=prompt, **arguments))
-    return record_references(baseline.lab, reference, workloads, taps)
+    return [reference.record(baseline.lab, one, taps) for one in workloads]

@@ -7,18 +7,18 @@ from functools import cached_property
 from pathlib import Path
 
 from ovdebug.checks.precision import bits
+from ovdebug.experiments.lab import Lab
 from ovdebug.files import gigabytes_in
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import Layer, choose, find_layers
 from ovdebug.graph.states import find_states
 from ovdebug.graph.weights import Weight, find_weights, narrowest_weights
-from ovdebug.models.references import Reference, Source
+from ovdebug.references.reference import Reference
 from ovdebug.runners.pytorch.language import STREAMED_ABOVE
 from ovdebug.runners.sizes import NoRoom, bytes_per_token, free_space
 from ovdebug.runners.window import Window, names_of, outline
 from ovdebug.text import byte_size, counted
 from ovdebug.traces.patterns import EVERY_LAYER
-from ovdebug.traces.trace import Trace
 
 # The tokens at the two ends of a long prompt, whose every layer is recorded. The first ones hold a model's huge values.
 FIRST, LAST = 16, 32
@@ -35,6 +35,8 @@ MIDDLE_PIECE = 128
 _PROCESSES = 0.8e9
 # Eager attention holds its scores, their masked copy and their softmax, and an MLP about as many of its widest value.
 _COPIES = 3
+# From so many bytes of memory or of disk on, a user is told before.
+_LARGE = 2e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,13 +78,13 @@ class Needs:
         rows = min(tokens, self.piece, MIDDLE_PIECE if self.window(tokens) else tokens)
         cache, widest = tokens * self._cache_bytes, tokens * _COPIES * self._widest_bytes
         sides = [self._weight_bytes + 2 * cache + max(rows * self._pass_bytes, widest)]
-        if isinstance(reference, Source):
+        if reference and not (reference.export or reference.trace):
             weights = self._bytes_in_f32 if self._bytes_in_f32 <= STREAMED_ABOVE else 0
             sides.append(weights + cache + widest + _COPIES * 4 * self._heads * tokens**2)
         return _PROCESSES + max(sides)
 
-    def require(self, tokens: int, steps: int, reference: Reference, scratch: Path) -> str:
-        """Refuse what does not fit, and say what would. Else return what it takes."""
+    def require(self, tokens: int, steps: int, reference: Reference, lab: Lab) -> None:
+        """Refuse what does not fit, and say what would. Else say what a large job takes."""
         memory, free = self.memory(tokens, reference), free_memory()
         if memory > free:
             ways = _shorter(tokens, lambda length: self.memory(length, reference) <= free)
@@ -95,10 +97,10 @@ class Needs:
                 f"memory, and {byte_size(free)} are available. {_sentence([*ways, 'close other programs'])} "
                 f"To try it anyway, set OVDEBUG_MEMORY={memory / 1e9 + 1:.0f}."
             )
-        if isinstance(reference, Trace):
-            return f"This needs about {byte_size(memory)} of memory"
-        disk = self.require_scratch(tokens, steps, scratch)
-        return f"This needs about {byte_size(memory)} of memory and {byte_size(disk)} of scratch space"
+        disk = 0 if reference.trace else self.require_scratch(tokens, steps, lab.scratch)
+        if max(memory, disk) > _LARGE:
+            space = f" and {byte_size(disk)} of scratch space" if disk else ""
+            lab.progress(f"This needs about {byte_size(memory)} of memory{space}")
 
     def require_scratch(self, tokens: int, steps: int, scratch: Path, blocks: Sequence[str] = ()) -> int:
         needed, free = self.scratch(tokens, steps, blocks), free_space(scratch)

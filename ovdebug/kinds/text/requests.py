@@ -71,6 +71,10 @@ class Request:
         """The settings that can make it pass over the likeliest token."""
         return non_greedy(SimpleNamespace(**self.settings))
 
+    @property
+    def is_empty(self) -> bool:
+        return self.answer is not None and not (self.answer.text or self.answer.error or self.ended_early)
+
     def has_stopped(self, tokens: Sequence[int]) -> bool:
         return bool(tokens) and tokens[-1] in self.settings["stop_token_ids"] and not self.settings["ignore_eos"]
 

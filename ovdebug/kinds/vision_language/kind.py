@@ -7,8 +7,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.staged.data import PICTURE, Expected, Flow, Given, Outcome, State, Suspect
-from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_position, gives_result, in_force
+from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.staged.data import PICTURE, CallState, Expected, Flow, Outcome, Suspect
+from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, in_force
 from ovdebug.kinds.vision_language.requests import (
     LANGUAGE,
     MERGER,
@@ -28,7 +29,6 @@ from ovdebug.runners.media import as_image
 from ovdebug.runners.pipelines.conversation import brought_to
 from ovdebug.runners.pipelines.ends import of_model
 from ovdebug.runners.pipelines.replies import TokenCollector
-from ovdebug.runners.prompts import STEPS
 from ovdebug.runners.pytorch.language import loading
 from ovdebug.tensors.convert import to_tensor
 from ovdebug.tokens.chat import Chat, prompt_text
@@ -39,7 +39,7 @@ _PICTURE_KEYS = (
 )
 
 
-class VisionLanguage(Kind):
+class VisionLanguage(StagedKind):
     """A request has a `prompt`, and all `images` that it has. In a conversation, each has its tag in a message."""
 
     pipeline = VISION_LANGUAGE
@@ -52,14 +52,14 @@ class VisionLanguage(Kind):
         SettingsFile(PROCESSOR, _PICTURE_KEYS, "image_processor"),
         SettingsFile("generation_config.json", ("eos_token_id",)),
     )
-    stages: ClassVar = (
-        Stage(PICTURE, "the pixels that the vision encoder gets"),
-        Stage("vision encoder", models=(VISION, MERGER)),
-        Stage("prompt", "the ids of the template, the text and the image tokens"),
-        Stage("merging", "the prompt's embeddings, with the pictures' in them"),
-        Stage("positions", "the positions"),
-        Stage("language model", models=(TEXT, LANGUAGE)),
-        Stage("reply", "the reply"),
+    steps: ClassVar = (
+        Step(PICTURE, "the pixels that the vision encoder gets"),
+        Step("vision encoder", models=(VISION, MERGER)),
+        Step("prompt", "the ids of the template, the text and the image tokens"),
+        Step("merging", "the prompt's embeddings, with the pictures' in them"),
+        Step("positions", "the positions"),
+        Step("language model", models=(TEXT, LANGUAGE)),
+        Step("reply", "the reply"),
     )
 
     def _ask(self, given: Given) -> list[Call]:
@@ -68,7 +68,7 @@ class VisionLanguage(Kind):
         settings = {
             "apply_chat_template": given.chat_template,
             **given.settings,
-            "max_new_tokens": given.steps or STEPS,
+            "max_new_tokens": given.steps or given.default_steps,
         }
         return [Call("generate", {"prompt": prompt, "images": images, "whole": True, **settings}) for prompt in prompts]
 
@@ -107,7 +107,7 @@ class VisionLanguage(Kind):
             elif call.method == "finish_chat":
                 turns, images = None, []
             template = call.arguments.get("chat_template", template)
-            if not gives_result(call):
+            if not call.gives_result:
                 continue
             request, outcome = next(lone)
             prompt, new = request.arguments["prompt"], request.arguments["images"]
@@ -133,7 +133,7 @@ class VisionLanguage(Kind):
         fed = of_model(own().passes, TEXT)
         return request.changed(fed=next(iter(fed[0].inputs.values()))[0].tolist() if fed else None)
 
-    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
+    def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
         prompt, images, collector = arguments.pop("prompt"), arguments.pop("images"), TokenCollector()
         images = [to_tensor(image.data[None]) for image in images]
         if template := arguments.pop("chat_template", None):
@@ -186,13 +186,13 @@ class VisionLanguage(Kind):
         return {f"Picture {n}, as the model saw it": (x * 255).astype(np.uint8) for n, x in levels.items()}
 
 
-def _continued(state: State, given: Any, messages: list[dict[str, Any]]) -> Any:
+def _continued(state: CallState, given: Any, messages: list[dict[str, Any]]) -> Any:
     """GenAI keeps a conversation's pictures with its ChatHistory, so one of them serves all calls."""
     state.history = given if state.history is None else state.history
     return brought_to(state.history, messages)
 
 
-def _lead_up_to(pipeline: Any, chat: Any, images: list[Any], state: State) -> list[Any]:
+def _lead_up_to(pipeline: Any, chat: Any, images: list[Any], state: CallState) -> list[Any]:
     """Give GenAI the pictures of earlier turns, which it takes only with their own turn. Return the last turn's."""
     messages, given = chat.get_messages(), 0
     for end, message in enumerate(messages[:-1], start=1):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from ovdebug.checks.comparison import Comparison
-from ovdebug.diagnosis.findings import StepDetail
+from ovdebug.diagnosis.result import StepDetail
 from ovdebug.errors import OvdebugError
 from ovdebug.files import file_stem
 from ovdebug.models import hub

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ovdebug.diagnosis.findings import Exhibit, StageResult, StepDetail, Trial
+from ovdebug.diagnosis.result import Exhibit, StageResult, StepDetail, Trial
 from ovdebug.report.html.picture import Picture
 from ovdebug.report.html.profile import Profile
 

@@ -2,7 +2,10 @@
 
 import math
 
-from ovdebug.diagnosis.findings import Diagnosis, Finding, LayerDetail
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.result import Diagnosis, LayerDetail
+from ovdebug.report import verdicts
+from ovdebug.report.findings.words import grounds
 from ovdebug.report.html.content import SIDES, Layer, Page, Statement, Text
 from ovdebug.report.html.profile import profile
 from ovdebug.tensors.view import View
@@ -17,7 +20,7 @@ def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
     return Page(
         subject=result.model,
         fine=result.healthy,
-        statements=[*map(_statement, result.findings), *mended] or [_healthy(result)],
+        statements=[*_verdict(result), *map(_statement, result.findings), *mended],
         sides=SIDES,
         setup={
             "Run": run | {"backend": result.backend or "unknown"},
@@ -45,11 +48,14 @@ def _statement(finding: Finding) -> Statement:
     badges += [f"origin: {finding.origin}"] * bool(finding.origin) + [f"call {finding.call}"] * (
         finding.call is not None
     )
-    return Statement(finding.summary, badges, finding.grounds, finding.advice)
+    return Statement(finding.summary, badges, grounds(finding), finding.advice)
 
 
-def _healthy(result: Diagnosis) -> Statement:
-    return Statement(result.clean_bill, ["healthy"], [f"Checked {result.extent}.", f"Not checked: {result.beyond}."])
+def _verdict(result: Diagnosis) -> list[Statement]:
+    if result.verdict == "faulty":
+        return []
+    lines = [*result.gaps, f"Checked {verdicts.extent(result)}.", f"Not checked: {verdicts.beyond(result)}."]
+    return [Statement(verdicts.headline(result), [result.verdict], lines)]
 
 
 def _texts(result: Diagnosis) -> list[Text]:

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import numpy as np
 
-from ovdebug.diagnosis.findings import Exhibit
+from ovdebug.diagnosis.result import Exhibit
 
 _LARGEST = 768, 512
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ovdebug.checks.comparison import Comparison
-from ovdebug.diagnosis.findings import Diagnosis
+from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.report.html.diagnoses import diagnosis_page
 from ovdebug.report.html.picture import picture
 from ovdebug.report.html.rendering import templates

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 from markupsafe import Markup
 
-from ovdebug.diagnosis.findings import StepDetail
+from ovdebug.diagnosis.result import StepDetail
 from ovdebug.files import StrPath, write_text
 from ovdebug.report.html.content import Layer, Page
 from ovdebug.report.html.rendering import KL_SHADES, figure, templates

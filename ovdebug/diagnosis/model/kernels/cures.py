@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from ovdebug.checks.precision import F16_MAX
-from ovdebug.diagnosis.model.kernels.faults import Fault, Kind
+from ovdebug.diagnosis.model.kernels.faults import Fault, FaultKind
 from ovdebug.diagnosis.model.kernels.isolation import Isolation
 from ovdebug.graph.edits import Edit
 from ovdebug.graph.extraction import Parts
@@ -34,7 +34,7 @@ def boundaries(region: Isolation, fault: Fault, edited: Callable[[Edit], str]) -
 def against_overflow(parts: Parts, fault: Fault, peaks: Mapping[str, float]) -> Iterator[Edit]:
     """Keep in f32 whatever makes or reads a value that is too large, here and wherever a matrix does the same."""
     large = {parts.ports[label] for label, peak in peaks.items() if peak > F16_MAX / _ROOM}
-    alike = twins(parts, fault.ops)
+    alike = counterparts(parts, fault.ops)
     first = [port for port in large if port.node in alike or port.node.type in ("MatMul", "Convolution")]
     reached = _onward(first, large)
     kept = {*fault.ops, *(node for port in reached for node in (port.node, *port.readers))}
@@ -51,19 +51,19 @@ def against_overflow(parts: Parts, fault: Fault, peaks: Mapping[str, float]) -> 
 
 
 def against_rounding(parts: Parts, fault: Fault) -> Iterator[Edit]:
-    if fault.is_right_in_f32 and fault.kind != Kind.OVERFLOW:
+    if fault.is_right_in_f32 and fault.kind != FaultKind.OVERFLOW:
         yield Edit("f32", _labels(parts, [*fault.ops, *(node for ops in fault.further for node in ops)]))
 
 
 def widened(parts: Parts, edit: Edit, blocks: Collection[str]) -> list[Edit]:
     """Return an edit for the blocks that were seen to be wrong, and then for all of them."""
     own = [parts.nodes[label] for label in edit.ops]
-    every = twins(parts, own)
+    every = counterparts(parts, own)
     seen = [node for node in every if node in own or block(node.module or "") in blocks]
     return list(dict.fromkeys(replace(edit, ops=_labels(parts, nodes)) for nodes in (seen, every)))
 
 
-def twins(parts: Parts, ops: Iterable[Node]) -> list[Node]:
+def counterparts(parts: Parts, ops: Iterable[Node]) -> list[Node]:
     """Return these ops and the same ones of other blocks."""
     roles = {_role(node) for node in ops}
     return [node for node in parts.labels if _role(node) in roles]
@@ -71,7 +71,7 @@ def twins(parts: Parts, ops: Iterable[Node]) -> list[Node]:
 
 def control_of(parts: Parts, edit: Edit, fault: Fault) -> Edit | None:
     """Return the same edit for as many ops that have no part in the fault, if the model has any."""
-    touched = {*twins(parts, fault.ops), *(parts.nodes[label] for label in edit.ops)}
+    touched = {*counterparts(parts, fault.ops), *(parts.nodes[label] for label in edit.ops)}
     # An edit beside the faulty ops would reach their fusion too.
     beside = {port.node for node in touched for port in node.inputs}
     beside |= {reader for node in touched for reader, _ in node.consumers}

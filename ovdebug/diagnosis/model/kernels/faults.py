@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from math import inf
 
-from ovdebug.diagnosis.model.kernels.isolation import Isolation, Outcome
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.model.kernels.isolation import Isolation, PartOutcome
+from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.graph.ir import Node, Port
 from ovdebug.kinds.gap import Gap
 
@@ -13,7 +13,7 @@ from ovdebug.kinds.gap import Gap
 _MOST_SETS = 4
 
 
-class Kind(Enum):
+class FaultKind(Enum):
     # A value is beyond the range of the device's type.
     OVERFLOW = auto()
     # Two runs give other values.
@@ -31,8 +31,8 @@ class Fault:
     """
 
     ops: list[Node]
-    outcome: Outcome
-    kind: Kind
+    outcome: PartOutcome
+    kind: FaultKind
     in_f32: Gap | None
     is_right_in_f32: bool
     again: Gap | None
@@ -54,23 +54,17 @@ def isolate(region: Isolation) -> Fault | None:
     over = next((port for node in ops for port in node.outputs if region.overflows(port)), None)
     over = over or next(filter(region.overflows, region.parts.inputs(outcome.part)), None)
     if over and not region.is_wrong(wide):
-        kind = Kind.OVERFLOW
+        kind = FaultKind.OVERFLOW
     elif again:
-        kind = Kind.UNSTEADY
+        kind = FaultKind.UNSTEADY
     else:
-        kind = Kind.WRONG if outcome.gap.finite else Kind.NOT_FINITE
-    further, rest = _in_the_rest(region, ops) if kind != Kind.OVERFLOW else ([], inf)
+        kind = FaultKind.WRONG if outcome.gap.finite else FaultKind.NOT_FINITE
+    further, rest = _in_the_rest(region, ops) if kind != FaultKind.OVERFLOW else ([], inf)
     # The control keeps these ops on the device, and gives the CPU those before them instead.
     onward = [node for node in region.ops if node in ops or node not in region.parts.behind(_outputs(ops))]
     control = region.alone(region.part(onward))
-    proof = Proof(
-        "leaving these ops to the CPU",
-        "leaving it the ops before them",
-        before=whole.gap.worst,
-        after=rest,
-        after_control=control.gap.worst if control else 0.0,
-        healthy=region.limit,
-    )
+    before_them = "running the ops before them on the CPU", control.gap.worst if control else 0.0
+    proof = test(float, whole.gap.worst, ("running these ops on the CPU", rest), before_them, region.limit)
     return Fault(
         ops=ops,
         outcome=outcome,

@@ -26,7 +26,7 @@ from ovdebug.tensors.emulation import EMULATED, round_through
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class PartOutcome:
     """What a part gave on the device, and on the CPU in f32 from the same inputs."""
 
     part: Part
@@ -75,7 +75,7 @@ class Isolation:
         leaving = [port for port in wanted if any(reader not in inside for reader in port.readers)]
         return self.parts.of(ops, dict.fromkeys(port for port in (*self.ends, *leaving) if port.node in inside))
 
-    def alone(self, part: Part, device: Setup | None = None) -> Outcome | None:
+    def alone(self, part: Part, device: Setup | None = None) -> PartOutcome | None:
         """Return None where the part cannot be run, or takes a value that the device's type cannot hold."""
         if not part.ends or any(self.overflows(port) for port in self._entering(part)):
             return None
@@ -85,12 +85,12 @@ class Isolation:
         except OvdebugError:
             return None
         gap = Gap.of_outputs(*(self.read([side.folder], part.ends) for side in (actual, expected)))
-        return Outcome(part, actual, expected, gap, kernels)
+        return PartOutcome(part, actual, expected, gap, kernels)
 
-    def is_wrong(self, outcome: Outcome | None) -> bool:
+    def is_wrong(self, outcome: PartOutcome | None) -> bool:
         return outcome is not None and outcome.gap.worst > self.limit
 
-    def smallest(self, whole: Outcome) -> list[Node]:
+    def smallest(self, whole: PartOutcome) -> list[Node]:
         """Take ever smaller runs of ops out of a wrong part, the last ones first, while its fault stays."""
         ops, self._shows = [self.parts.nodes[label] for label in whole.part.ops], {}
         size = len(ops)
@@ -104,7 +104,7 @@ class Isolation:
                 break
         return ops
 
-    def varies(self, outcome: Outcome) -> Gap | None:
+    def varies(self, outcome: PartOutcome) -> Gap | None:
         """Return how far a second build's values are from the first's, if that is more than rounding."""
         if (again := self.alone(outcome.part)) is None:
             return None
@@ -112,7 +112,7 @@ class Isolation:
         gap = Gap.of_outputs(*([_tamed(values) for values in side] for side in (second, first)))
         return gap if gap.worst > self.limit else None
 
-    def in_f32(self, part: Part) -> Outcome | None:
+    def in_f32(self, part: Part) -> PartOutcome | None:
         """Run it on the device in f32, if that is another precision than its own."""
         if self.precision == "f32" or is_npu(self.device.device):
             return None
@@ -150,13 +150,13 @@ class Isolation:
         ends = [self.parts.ports[label] for label in self.part(ops).ends]
         return self.parts.behind(ends, {port for port in self.parts.values if port.node not in {*ops}}) if ops else []
 
-    def _has_the_fault(self, ops: list[Node], whole: Outcome) -> bool:
+    def _has_the_fault(self, ops: list[Node], whole: PartOutcome) -> bool:
         if (key := tuple(ops)) not in self._shows:
             outcome = self.alone(self.part(ops)) if ops else None
             self._shows[key] = outcome is not None and self.is_wrong(outcome) and self._is_the_same(outcome, whole)
         return self._shows[key]
 
-    def _is_the_same(self, outcome: Outcome, whole: Outcome) -> bool:
+    def _is_the_same(self, outcome: PartOutcome, whole: PartOutcome) -> bool:
         """Give the part's wrong values to the CPU, which must then go wrong as the device does in the whole."""
         part, ends = outcome.part, whole.part.ends
         rest = Part(

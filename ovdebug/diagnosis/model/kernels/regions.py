@@ -1,11 +1,12 @@
 """Where in a large model a device goes wrong, by a few cuts, each of which is checked for what it changes."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from typing import Literal
 
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.model.layers.suspects import rms
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.extraction import Parts
@@ -14,7 +15,18 @@ from ovdebug.graph.layers import Point
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.gap import Gap
 from ovdebug.runners.probe import float_points, key
-from ovdebug.text import counted, listing
+from ovdebug.text import listing
+
+
+@dataclass(frozen=True)
+class CutEffect:
+    """What `count` cuts did to the fault. `names` are those that cure it, or with the CPU's values leave the `gap`."""
+
+    fault: Literal["gone", "changed", "behind all", "found"]
+    count: int
+    gap: Gap
+    names: tuple[str, ...] = ()
+    by_modules: bool = False
 
 
 @dataclass(frozen=True)
@@ -26,7 +38,7 @@ class Region:
 
     ops: list[Node]
     ends: list[Port]
-    evidence: list[str] = field(default_factory=list)
+    effect: CutEffect | None = None
     probed: ProbedLayers | None = None
     proof: Proof | None = None
     alike: tuple[str, ...] = ()
@@ -55,12 +67,12 @@ class Cutter:
         cuts = list(self._blocks)
         if len(cuts) < 2:
             return self._between([], None)
-        probed, said = self._look(cuts), f"With a cut behind each of {counted(len(cuts), 'block')}"
+        probed = self._look(cuts)
         if probed.gap.worst <= self.healthy:
-            return self._around_the_curing_cut(cuts, f"{said}, the fault is gone.")
+            return self._around_the_curing_cut(cuts, probed.gap)
         if is_made_by_cuts(probed.gap, self.untouched, self.healthy):
-            return replace(self._between([], None), evidence=[f"{said}: {probed.gap}. That is the cuts' doing."])
-        return self._first_wrong(probed, cuts, said)
+            return replace(self._between([], None), effect=CutEffect("changed", len(cuts), probed.gap))
+        return self._first_wrong(probed, cuts, by_modules=False)
 
     def by_modules(self, region: Region) -> Region | None:
         """Cut a region's modules too. This is for a fault that its ops do not show alone, as in paged attention."""
@@ -73,37 +85,35 @@ class Cutter:
         probed = self._look(cuts)
         if probed.gap.worst <= self.healthy or is_made_by_cuts(probed.gap, self.untouched, self.healthy):
             return None
-        found = self._first_wrong(probed, cuts, f"With {counted(len(cuts), 'cut')} between modules")
+        found = self._first_wrong(probed, cuts, by_modules=True)
         return found if probed.suspects or probed.survey.non_finite else None
 
     def _look(self, cuts: list[str]) -> ProbedLayers:
         probe = replace(self.probe, cuts=tuple(cuts))
-        return ProbedLayers(self.lab, probe, self.example, origin="plugin", weights=[], notes=[], unchecked=[])
+        return ProbedLayers(self.lab, probe, self.example, origin="plugin", weights=[], notes=[], coverage=[])
 
-    def _around_the_curing_cut(self, cuts: list[str], said: str) -> Region:
+    def _around_the_curing_cut(self, cuts: list[str], gap: Gap) -> Region:
         """The fewest cuts from the start that cure it end in one that is needed, however many more are."""
         place = bisect_left(range(1, len(cuts)), True, key=lambda n: self._look(cuts[:n]).gap.worst <= self.healthy)
         after = cuts[place + 1] if place + 1 < len(cuts) else None
-        evidence = [f"{said} That takes the cut behind {self._blocks[cuts[place]]}."]
-        return replace(self._between(cuts[:place], after), evidence=evidence)
+        effect = CutEffect("gone", len(cuts), gap, (self._blocks[cuts[place]],))
+        return replace(self._between(cuts[:place], after), effect=effect)
 
-    def _first_wrong(self, probed: ProbedLayers, cuts: list[str], said: str) -> Region:
+    def _first_wrong(self, probed: ProbedLayers, cuts: list[str], by_modules: bool) -> Region:
         survey = probed.survey
         wrong = [survey.non_finite.name] if survey.non_finite else [one.reading.key for one in probed.suspects]
-        wrong, said = list(dict.fromkeys(wrong)), f"{said}, the fault stays"
+        wrong = list(dict.fromkeys(wrong))
         if not wrong and self.example.gap(survey.own_outputs or survey.outputs).worst > self.healthy:
-            evidence = [f"{said}, also with the CPU's values at all of them."]
-            return replace(self._between(cuts, None), evidence=evidence, probed=probed)
+            effect = CutEffect("behind all", len(cuts), probed.gap, by_modules=by_modules)
+            return replace(self._between(cuts, None), effect=effect, probed=probed)
         wrong = wrong or [max(survey.readings, key=lambda one: rms(one.own)).key]
         earlier = cuts[: cuts.index(wrong[0])]
         after, control = probed.gap_assigning(wrong), probed.gap_assigning(earlier)
-        names = listing([self._blocks.get(name, name) for name in wrong], 3)
-        evidence = [f"{said}. With the CPU's values behind {names}: {after}."]
-        proof = Proof.of_gaps(
-            f"assigning the CPU's values behind {names}", "the same before it", probed.gap, after, control, self.healthy
-        )
-        alike = tuple(block(self._blocks.get(name, name)) for name in wrong)
-        return replace(self._between(earlier, wrong[0]), evidence=evidence, probed=probed, proof=proof, alike=alike)
+        names = tuple(self._blocks.get(name, name) for name in wrong)
+        change = f"using the CPU's values after {listing(names, 3)}", after
+        proof = test(lambda gap: gap.worst, probed.gap, change, ("using them earlier instead", control), self.healthy)
+        effect, alike = CutEffect("found", len(cuts), after, names, by_modules), tuple(map(block, names))
+        return replace(self._between(earlier, wrong[0]), effect=effect, probed=probed, proof=proof, alike=alike)
 
     def _between(self, earlier: list[str], last: str | None) -> Region:
         ends = self._outputs if last is None else [self._points[last].port]

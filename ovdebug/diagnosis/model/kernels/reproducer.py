@@ -13,7 +13,7 @@ import numpy as np
 import openvino as ov
 
 from ovdebug.diagnosis.model.kernels import reproduce
-from ovdebug.diagnosis.model.kernels.faults import Fault, Kind
+from ovdebug.diagnosis.model.kernels.faults import Fault, FaultKind
 from ovdebug.diagnosis.model.kernels.isolation import Isolation
 from ovdebug.diagnosis.model.kernels.jobs import read
 from ovdebug.errors import OvdebugError, native_reason
@@ -47,7 +47,7 @@ def write_ops(region: Isolation, fault: Fault, folder: Path, private: bool) -> s
         )
     except OvdebugError as error:
         return f"No reproducer was written. {which} do not run: {error}"
-    is_alike = fault.kind == Kind.UNSTEADY or math.isfinite(on_device) == fault.outcome.gap.finite
+    is_alike = fault.kind == FaultKind.UNSTEADY or math.isfinite(on_device) == fault.outcome.gap.finite
     if on_device <= region.limit or on_cpu > region.limit or not is_alike:
         advice = " Leave --private out." if private else ""
         return f"No reproducer was written. {which} do not show this fault.{advice}"

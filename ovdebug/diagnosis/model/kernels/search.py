@@ -8,12 +8,12 @@ from pathlib import Path
 from ovdebug.checks.precision import CLEARLY_MORE, SCALE, SUMMED_IN_F16
 from ovdebug.diagnosis.model.check import BACKEND, ModelCheck, TextCheck
 from ovdebug.diagnosis.model.kernels import cures
-from ovdebug.diagnosis.model.kernels.faults import Fault, Kind, isolate
+from ovdebug.diagnosis.model.kernels.faults import Fault, FaultKind, isolate
 from ovdebug.diagnosis.model.kernels.isolation import Isolation
 from ovdebug.diagnosis.model.kernels.jobs import find_kernels, find_peaks
 from ovdebug.diagnosis.model.kernels.regions import Cutter, Region
 from ovdebug.diagnosis.model.kernels.twins import edited_twin
-from ovdebug.diagnosis.proof import Proof
+from ovdebug.diagnosis.proof import AGAIN, Proof, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import IR, Setup
 from ovdebug.graph.edits import Edit
@@ -56,14 +56,14 @@ class Location:
     cure: Cure | None
 
 
-class Search:
+class KernelSearch:
     """The `check` expects the same IR's outputs on the CPU in f32, and its subject quantises nothing at run time."""
 
     def __init__(self, check: ModelCheck) -> None:
         self._check, self._lab = check, check.lab
         subject = check.subject
         self._parts = Parts(Graph.read(Path(subject.model)))
-        # The twin that has each edit.
+        # The copy that has each edit.
         self._models: dict[Edit, str] = {}
         own = subject.changed(**dict.fromkeys((*PIPELINE_PROPERTIES, "CACHE_DIR")))
         paged = "PA" if check.run.backend == "PA" else None
@@ -109,11 +109,11 @@ class Search:
     def _only_decides_otherwise(self, fault: Fault) -> bool:
         """An op that ranks, compares or rounds floats turns the least rounding into another result. That is no bug."""
         deciding = next((x for x in fault.ops if x.type in _DECIDING and x.inputs[0].is_float), None)
-        if deciding is None or fault.kind != Kind.WRONG or self._check.precision == "f32":
+        if deciding is None or fault.kind != FaultKind.WRONG or self._check.precision == "f32":
             return False
         if (wide := self._check.in_f32()) is None or self._check.excess(wide.gap) > 1:
             return False
-        self._check.notes.append(f"{deciding.type} decides otherwise on rounded values. It is right in f32.")
+        self._check.notes.append(f"{deciding.type} gives another result on rounded values. It is right in f32.")
         return True
 
     def _kernels(self, ops: list[Node]) -> list[Kernel]:
@@ -138,14 +138,14 @@ class Search:
         edit = min(gaps, key=lambda one: check.excess(gaps[one]))
         innocent = cures.control_of(self._parts, edit, fault)
         control = self._gap_with(innocent) if innocent else None
-        other = "the same edit of innocent ops" if control else "running it again"
+        other = "the same edit of unrelated ops" if control else AGAIN
         control = control or check.example.gap(check.repeated)
-        before, after, after_control = map(rough.excess, (check.gap, gaps[edit], control))
-        return Cure(edit, gaps[edit], control, Proof(str(edit), other, before, after, after_control, healthy=1.0))
+        proof = test(rough.excess, check.gap, (str(edit), gaps[edit]), (other, control), limit=1.0)
+        return Cure(edit, gaps[edit], control, proof)
 
     def _edits(self, region: Region, isolation: Isolation, fault: Fault) -> Iterator[Edit]:
         parts = self._parts
-        if fault.kind == Kind.OVERFLOW:
+        if fault.kind == FaultKind.OVERFLOW:
             in_f32 = Setup(IR, self._probe.model, "CPU", FULL_PRECISION)
             peaks = self._lab.compute("Measuring every value's range", find_peaks, in_f32, self._check.example.passes)
             yield from cures.against_overflow(parts, fault, peaks)

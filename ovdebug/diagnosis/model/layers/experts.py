@@ -12,11 +12,14 @@ from ovdebug.diagnosis.model.layers.suspects import Verdict
 _CHANCE = 1e-3
 
 
-def faulty_expert(probed: ProbedLayers, verdict: Verdict) -> tuple[int, list[str]] | None:
-    """Return the one whose weight is wrong, or else the one that every wrong token went to, with the evidence."""
+def faulty_expert(probed: ProbedLayers, verdict: Verdict) -> tuple[int, tuple[int, int] | None] | None:
+    """Return the one whose weight is wrong, or else the one that every wrong token went to.
+
+    The latter comes with the number of wrong tokens, and that of the tokens that went elsewhere.
+    """
     if verdict.weight and verdict.weight.experts:
         named = {expert for one in verdict.weights for expert in one.experts}
-        return (named.pop(), []) if len(named) == 1 else None
+        return (named.pop(), None) if len(named) == 1 else None
     reading, over = verdict.reading, verdict.over
     if reading.traits.router is None or verdict.excess <= 1:
         return None
@@ -30,5 +33,4 @@ def faulty_expert(probed: ProbedLayers, verdict: Verdict) -> tuple[int, list[str
     chances = {int(one): len(taken) * (comb(taken[one], wrong) / comb(len(over), wrong)) for one in shared}
     if len(telling := [expert for expert, chance in chances.items() if chance <= _CHANCE]) != 1:
         return None
-    expert, others = telling[0], len(over) - taken[telling[0]]
-    return expert, [f"All {wrong} wrong tokens went to expert {expert}. The {others} that did not are right."]
+    return telling[0], (wrong, len(over) - taken[telling[0]])

@@ -1,4 +1,4 @@
-"""One rung's look at the layers: the probe on a device, against a reference."""
+"""One check's look at the layers: the probe on a device, against a reference."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ovdebug.checks import precision
+from ovdebug.checks.coverage import MODEL, Coverage, Missed
 from ovdebug.checks.precision import F32_AGREEMENT, GROUP, PRECISION, bits
 from ovdebug.diagnosis.findings import Origin
 from ovdebug.diagnosis.model.layers import survey as jobs
@@ -29,7 +30,6 @@ from ovdebug.kinds.text.example import TextExample
 from ovdebug.runners.devices import is_npu
 from ovdebug.runners.probe import ForwardPass
 from ovdebug.runners.sizes import NoRoom
-from ovdebug.text import listing
 
 # Of a long prompt, so many blocks may be recorded whole: one for each finding.
 _MOST_OPENED = 3
@@ -49,7 +49,7 @@ class ProbedLayers:
     origin: Origin
     weights: list[WeightVerdict]
     notes: list[str]
-    unchecked: list[str]
+    coverage: list[Coverage]
     survey: jobs.Survey = field(init=False)
     gap: Gap = field(init=False)
     # The precisions of the probe, and of the reference as far as its trace says.
@@ -90,7 +90,7 @@ class ProbedLayers:
         try:
             self.example = self.example.opening(self.lab, blocks)
         except NoRoom as error:
-            self.unchecked.append(f"{listing(blocks)} could not be recorded for every token. {error}")
+            self.coverage.append(Coverage.of(MODEL, Missed.NO_ROOM, blocks=blocks, error=str(error)))
         else:
             self.unpaired = set()
             self._judge_layers()
@@ -229,7 +229,7 @@ class ProbedLayers:
         return f"Measuring each layer's own error on {self.probe.device}"
 
     def _compute(self, doing: str, job: Callable[..., Result], passes: list[ForwardPass], *others: Any) -> Result:
-        """The IR in f32 is the same rung for every device and setting, so it is kept with its reference."""
+        """The IR in f32 is the same check for every device and setting, so it is kept with its reference."""
         arguments = self.probe, passes, jobs.Recording.of(self.example.reference), *others
         if self.origin != "export" or (label := self.lab.labels.get(self.example.reference.folder)) is None:
             return self.lab.compute(doing, job, *arguments)

@@ -1,0 +1,193 @@
+"""The one way through a diagnosis: a subject's calls against its baseline, and that against the reference."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ovdebug.checks.coverage import CALL, Coverage, Missed, completed
+from ovdebug.diagnosis.calls.check import CallCheck
+from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.code import tokenizer_release
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.merging import merged
+from ovdebug.diagnosis.model.examining import Reproduce
+from ovdebug.diagnosis.result import Diagnosis
+from ovdebug.diagnosis.steps.plain import PlainSteps
+from ovdebug.diagnosis.steps.staged import StagedSteps
+from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
+from ovdebug.diagnosis.steps.text import TextSteps
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.channel import WorkerDied
+from ovdebug.experiments.data import IR, Setup
+from ovdebug.experiments.lab import Lab
+from ovdebug.kinds.judge import CallJudge
+from ovdebug.kinds.plain.kind import PlainJudge
+from ovdebug.kinds.registry import KINDS
+from ovdebug.kinds.staged.judge import StagedJudge
+from ovdebug.kinds.text.judge import TextJudge
+from ovdebug.references.models import ExportReference
+from ovdebug.references.opening import reference_of
+from ovdebug.references.reference import Reference
+from ovdebug.releases.release import Release, loaded, name_of
+from ovdebug.subjects.subject import Subject
+from ovdebug.traces.recorder import versions
+
+_STEPS: dict[type, type[Steps[Any]]] = {TextJudge: TextSteps, PlainJudge: PlainSteps, StagedJudge: StagedSteps}
+_KEPT = "It all ran in this process, which a crash would end: a worker takes paths, but not GenAI's loaded objects."
+
+
+@dataclass(frozen=True)
+class WorkerCrashed:
+    """In a run that is not the user's calls, for which there is a search."""
+
+    doing: str
+    how: str
+    step: int | None
+    last_words: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Diagnoser:
+    """What has been found stays here, so that a crash still leaves a report. `limit` is the user's, on a reply."""
+
+    lab: Lab
+    # None is the original model where a subject's name tells it, and else the subject's own.
+    reference: Reference | None
+    limit: int | None
+    portable: bool = False
+    reproduce: Reproduce | None = None
+    results: list[Diagnosis] = field(default_factory=list)
+    coverage: list[Coverage] = field(default_factory=list)
+    # What each subject was compared with and judged by, and what each result is of.
+    opened: list[Steps[Any]] = field(default_factory=list)
+    samples: list[tuple[Diagnosis, Sample]] = field(default_factory=list)
+    subjects: list[Subject] = field(default_factory=list)
+    _blank: Diagnosis = field(init=False)
+    _versions: dict[str, str] = field(default_factory=dict)
+
+    def diagnose(self, subjects: Sequence[Subject]) -> None:
+        self.subjects += subjects
+        if self.reference and (count := len({subject.setup.model for subject in subjects})) > 1:
+            raise OvdebugError(f"The case has {count} models, and a reference is for one. Choose a call with --call.")
+        for subject in subjects:
+            self._blank = Diagnosis(subject.name, "none was reached", subject.setup.device, versions=versions())
+            try:
+                if steps := self._open(subject):
+                    self._examine(steps)
+            except WorkerDied as death:
+                facts = WorkerCrashed(death.doing, death.how, death.step, tuple(death.last_words))
+                self.results.append(self._with(Finding("crash", facts)))
+                return
+
+    def result(self) -> Diagnosis:
+        """Whatever no check has spoken for is missed, so nothing passes by giving nothing."""
+        result, lab = merged(self.results or [self._blank]), self.lab
+        expected = [
+            (number, step)
+            for subject in self.subjects
+            for call, number in enumerate(subject.numbers)
+            if subject.wants(call)
+            for step in (CALL, *(one.name for one in KINDS[subject.setup.kind].steps))
+        ]
+        lacking = Missed.NOT_REACHED if all(one.expected for one in result.findings) else Missed.AFTER_FAULT
+        coverage = completed(self.coverage, expected, lacking)
+        remarks = dict.fromkeys([*result.remarks, *lab.warnings, *([_KEPT] if lab.kept else [])])
+        result = replace(result, coverage=coverage, remarks=tuple(remarks))
+        if any(subject.observed for subject in self.subjects):
+            is_judged = (Missed.NOT_REPLAYED, Missed.AFTER_FAULT, Missed.NOT_REACHED)
+            calls = {one.call for one in coverage if one.step == CALL and one.reason not in is_judged} - {None}
+            result = replace(result, calls_checked=len(calls))
+        release = self.subjects[0].setup.release if self.subjects else None
+        return result if release is None else self._under(release, result)
+
+    def _open(self, subject: Subject) -> Steps[Any] | None:
+        """Return None where the tokenizer is found to crash this release."""
+        lab, setup = self.lab, subject.setup
+        if setup.release and lab.kept:
+            raise OvdebugError(
+                "GenAI's loaded objects cannot go to another release. Give paths, or capture the script."
+            )
+        if setup.release:
+            self._versions = lab.compute("Starting", _versions, Setup(IR, "", release=setup.release))
+        reference = self.reference or (reference_of(subject.source) if subject.source else None)
+        if reference:
+            reference.expect(lab, setup)
+        try:
+            judge: CallJudge = KINDS[setup.kind].open(lab, setup, subject.name, self.portable)
+        except WorkerDied as death:
+            if (finding := tokenizer_release.ask(lab, setup, death)) is None:
+                raise
+            self.results.append(self._with(finding))
+            return None
+        reference = reference or ExportReference(judge.export)
+        self._blank = replace(self._blank, reference=reference.description)
+        steps = _STEPS[type(judge)](lab, subject, judge, reference, self.limit, self._blank, self.reproduce)
+        self.results += steps.start()
+        self._blank = steps.blank
+        self.opened.append(steps)
+        return steps
+
+    def _examine(self, steps: Steps[Any]) -> None:
+        """Of a case, stop at the first call that is wrong."""
+        subject = steps.subject
+        if not (subject.numbers or subject.observed):
+            return
+        calls = steps.calls = CallCheck(subject, steps.judge)
+        try:
+            if crash := calls.run():
+                self.results.append(self._with(crash))
+                return
+            questions, problems = self._judge_calls(steps)
+            for examined in steps.examine(questions, problems):
+                self._add(steps, examined, problems.pop(examined.question[0], None))
+                if subject.observed and not problems and any(one.is_decisive for one in self.results[-1].findings):
+                    break
+        finally:
+            self.results += map(self._with, calls.findings)
+            self.coverage += calls.coverage
+            self.lab.warnings += calls.remarks
+
+    def _judge_calls(self, steps: Steps[Any]) -> tuple[list[Question], dict[int, Problem]]:
+        """Return the questions to put to the reference, and the first problem of each that has one."""
+        subject, calls, by_key = steps.subject, steps.calls, dict[str, list[int]]()
+        for index in (index for index, one in enumerate(calls.judged) if subject.wants(one.call)):
+            by_key.setdefault(steps.key(index), []).append(index)
+        firsts = {index: question[0] for question in steps.prepare([*by_key.values()]) for index in question}
+        problems, last = dict[int, Problem](), len(calls.judged)
+        for index in sorted(firsts):
+            if firsts[index] not in problems and (problem := calls.check(index)):
+                problems[firsts[index]] = problem
+                if subject.observed:
+                    last = index
+                    break
+        return [[index for index in one if index <= last] for one in by_key.values() if one[0] <= last], problems
+
+    def _add(self, steps: Steps[Any], examined: Examined, problem: Problem | None) -> None:
+        subject, result = steps.subject, examined.result
+        calls = dict.fromkeys(steps.calls.judged[index].call for index in examined.question)
+        call = subject.call_in_case(next(iter(calls)))
+        self.coverage += [one.at(subject.numbers[own]) for own in calls for one in result.coverage]
+        result = replace(result, findings=tuple(replace(one, call=call) for one in result.findings), call=call)
+        if problem and examined.explains:
+            self.coverage.append(Coverage.of(CALL, Missed.EXPLAINED_BY_MODEL).at(subject.numbers[problem.request.call]))
+        elif problem:
+            result, finding = steps.shown_with(result, steps.calls.explain(problem), problem)
+            findings = sorted((finding, *result.findings), key=lambda one: one.rank)
+            result = replace(result, findings=tuple(findings), call=findings[0].call)
+        self.results.append(result)
+        self.samples += [(result, examined.sample)] if examined.sample else []
+
+    def _with(self, finding: Finding) -> Diagnosis:
+        return replace(self._blank, findings=(finding,), call=finding.call)
+
+    def _under(self, release: Release, result: Diagnosis) -> Diagnosis:
+        trusted = self.lab.trusted.name if self.lab.trusted else name_of(loaded())
+        is_ir = all(one.reference.export for one in self.opened)
+        theirs = {key: value for key, value in result.versions.items() if not key.startswith("openvino")}
+        reference = result.reference + f", under {trusted}" * is_ir
+        return replace(result, release=release.name, reference=reference, versions=theirs | self._versions)
+
+
+def _versions(bench: Bench, setup: Setup) -> dict[str, str]:
+    return versions()

@@ -1,0 +1,166 @@
+"""From one of the user's requests to the question that the reference can answer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed, NoOracle
+from ovdebug.diagnosis.code import capacity, detokenizer, generation, inputs
+from ovdebug.diagnosis.model import repetition
+from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.documents import digest
+from ovdebug.graph.language import vocabulary_size
+from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
+from ovdebug.kinds.text.example import TextExample, record_replies, rendered_by_genai_alone
+from ovdebug.kinds.text.kind import DETOKENIZER, PROMPT, STOPPING
+from ovdebug.kinds.text.requests import GREEDY, SPECULATION, Answer, Request
+from ovdebug.references.reference import Reference
+from ovdebug.runners.devices import is_npu, npu_limits
+from ovdebug.runners.prompts import NEUTRAL, is_templated, non_greedy
+from ovdebug.subjects.subject import Subject
+from ovdebug.tokens.chat import Chat, prompt_text
+from ovdebug.traces.event import Run
+from ovdebug.traces.patterns import EVERY_LAYER
+from ovdebug.traces.trace import Trace
+
+_CHOOSING = (*GREEDY, "temperature", "top_k", "top_p", "min_p", "rng_seed", "structured_output_config")
+_STOPPING = ("ignore_eos", "stop_strings", "stop_token_ids", "eos_token_id", "max_length")
+
+
+def question_of(baseline: Baseline, subject: Subject, request: Request, steps: int) -> Request:
+    """Return a request as it was asked, without what a reference has no part in."""
+    own, settings = baseline.own, dict(request.settings)
+    if subject.observed:
+        # What a script has chosen is meant. What it took from the model's files may be a fault.
+        given = subject.workload.calls[request.place].arguments
+        chose = any(key in given or settings[key] != own[key] for key in _CHOOSING)
+        settings |= (GREEDY if chose else {}) | {key: own[key] for key in _STOPPING}
+    settings |= {"adapters": None, "structured_output_config": None}
+    settings["max_new_tokens"] = max(min(settings["max_new_tokens"], steps), 1)
+    return replace(request, settings=settings)
+
+
+def question_key(request: Request) -> str:
+    """Requests with one key are one question."""
+    ignored = (*SPECULATION, "rng_seed", "no_repeat_ngram_size")
+    return digest((request.prompt, {key: value for key, value in request.settings.items() if key not in ignored}))
+
+
+def text_examples(
+    baseline: Baseline, reference: Reference, asked: Sequence[Request], is_later: bool
+) -> list[TextExample]:
+    """Return the reference's reply to each request. `is_later` says that it has answered others before."""
+    if not asked:
+        return []
+    if recorded := reference.trace:
+        if len(asked) > 1 or is_later:
+            raise OvdebugError(
+                f"{recorded.folder} is the answer to one prompt. Give that prompt and no other, or its --call."
+            )
+        traces = [_for_prompt(recorded, baseline, asked[0])]
+    else:
+        traces = record_replies(baseline, reference, asked, EVERY_LAYER)
+    setup, needs, examples = baseline.pipeline, baseline.needs, []
+    for request, trace in zip(asked, traces, strict=True):
+        steps = request.settings["max_new_tokens"]
+        if is_npu(setup.device):
+            steps = min(steps, max(npu_limits(setup.properties)[1] - len(trace.prompt_ids), 1))
+        example = TextExample.read(trace, steps, needs)
+        if not recorded:
+            example = replace(example, origin=reference, window=baseline.window(request))
+        examples.append(example)
+        if (ours := vocabulary_size(baseline.graph)) not in (None, theirs := example.logits[0].shape[-1]):
+            raise OvdebugError(
+                f"The reference has a vocabulary of {theirs:,} tokens, and {baseline.export.name} one of {ours:,}. "
+                "Give the model's own source as the reference."
+            )
+    return examples
+
+
+def open_check(
+    baseline: Baseline,
+    subject: Subject,
+    request: Request,
+    example: TextExample,
+    reference: Reference,
+    own: Request | None,
+) -> TextCheck:
+    """Measure the baseline, and ask the questions that need no layers. `own` is the user's request, if it is sound."""
+    given = {*subject.workload.calls[request.place].arguments}
+    meant = _meant(request, example, given)
+    request = replace(request, settings=request.settings | meant)
+    outputs, run = example.measure(baseline.lab, baseline.follower, FOLLOWING)
+    fed = baseline.ids(request)
+    if baseline.tapped and isinstance(request.prompt, str):
+        fed = baseline.generate(request, **GREEDY, max_new_tokens=1).prompt_ids or fed
+    check = TextCheck(
+        lab=baseline.lab,
+        subject=baseline.follower,
+        example=example,
+        reference=reference,
+        outputs=outputs,
+        run=run,
+        baseline=baseline,
+        request=request,
+        answer=(own and _own_answer(baseline, own, request)) or baseline.answer(request),
+        fed_ids=fed,
+        # A script's reply is as long as the script wants it. A lone prompt's limit is ovdebug's.
+        given=frozenset(given | {"max_length"} if subject.observed else given - {"max_new_tokens"}),
+    )
+    whole = Coverage.of(PROMPT, Checked.WHOLE, against=reference.description)
+    entry = Coverage.of(PROMPT, NoOracle.SELF_REFERENCE) if check.is_self else whole
+    check.coverage += [replace(entry, step=step) for step in (PROMPT, STOPPING, DETOKENIZER)]
+    if trace := reference.trace:
+        check.coverage += _what_it_lacks(check, trace)
+    if isinstance(request.prompt, Chat) and (why := rendered_by_genai_alone(baseline, request.prompt)):
+        check.coverage.append(Coverage.of(PROMPT, NoOracle.GIVEN_IDS, why=why))
+    if not baseline.tapped:
+        check.notes += _untapped(run)
+    if example.in_pieces:
+        check.notes.append("To bound memory, the layers were measured with the prompt read in pieces.")
+    for ask in (capacity.ask, detokenizer.ask, generation.ask, inputs.ask, repetition.ask):
+        check.findings += ask(check)
+    return check
+
+
+def _untapped(run: Run) -> list[str]:
+    form = "the model's paged form" if run.backend == "PA" else "a stepper"
+    return [f"The pipeline ran untapped for its tokens; logits come from {form}, with built-in ops.", *run.notes]
+
+
+def _meant(request: Request, example: TextExample, given: set[str]) -> dict[str, Any]:
+    """Return greedy values for the settings that someone has chosen: the model's authors, or the user who samples."""
+    ours, theirs = request.choosing, non_greedy(SimpleNamespace(**example.generation))
+    sampling = {key: value for key, value in ours.items() if key == "do_sample" or key not in NEUTRAL}
+    # GenAI and transformers fill in top_k and the like with other defaults, so only what both have can differ.
+    shared = "do_sample" in theirs and all(theirs.get(key, value) == value for key, value in sampling.items())
+    meant = [key for key in ours if key in NEUTRAL and key != "do_sample" and ours[key] == theirs.get(key)]
+    meant += ["do_sample"] if sampling and (shared or given & {*sampling}) else []
+    return GREEDY if meant and {*meant} == {*ours} & {*NEUTRAL} else {key: NEUTRAL[key] for key in meant}
+
+
+def _what_it_lacks(check: TextCheck, trace: Trace) -> list[Coverage]:
+    if (count := len(check.example.tokens)) < check.steps and not check.example.stopped:
+        return [Coverage.of(MODEL, Missed.SHORTER_TRACE, has=count, wanted=check.steps)]
+    return [Coverage.of(MODEL, Checked.LONGER_TRACE, step=count)] if count <= trace.steps[-1] else []
+
+
+def _own_answer(baseline: Baseline, own: Request, request: Request) -> Answer | None:
+    """Return the user's own reply, where it is the baseline's answer to this very request."""
+    limit = request.settings["max_new_tokens"]
+    same = question_key(replace(own, settings=own.settings | {"max_new_tokens": limit})) == question_key(request)
+    if not same or own.ended_early or own.answer is None or own.answer.tokens is None:
+        return None
+    if len(own.answer.tokens) <= limit:
+        return own.answer if own.settings["max_new_tokens"] >= limit else None
+    return Answer(own.answer.tokens[:limit], baseline.tokenizer.decode(own.answer.tokens[:limit]))
+
+
+def _for_prompt(trace: Trace, baseline: Baseline, request: Request) -> Trace:
+    if isinstance(known := trace.run.prompt, str) and not isinstance(request.prompt, list):
+        shorter, longer = sorted((prompt_text(request.prompt).strip(), known.strip()), key=len)
+        if shorter != longer and not (shorter in longer and is_templated(baseline.tokenizer, longer)):
+            raise OvdebugError(f"{trace.folder} was recorded for {known!r:.80}. Give that prompt, or none.")
+    return trace

@@ -1,0 +1,287 @@
+"""Every token of a reply against the reference, which reads prompt and reply in one pass.
+
+That costs one prefill. Layers are looked at only from where the logits go wrong.
+"""
+
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ovdebug.checks.causes import Origin
+from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed
+from ovdebug.checks.logits import tie_limit
+from ovdebug.checks.precision import PRECISION
+from ovdebug.diagnosis.code import detokenizer
+from ovdebug.diagnosis.findings import Finding, InF32, Rank
+from ovdebug.diagnosis.model import details, faulty_modules
+from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.examining import Reproduce, examine_model
+from ovdebug.diagnosis.proof import AGAIN, test
+from ovdebug.diagnosis.result import Diagnosis
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.channel import WorkerDied
+from ovdebug.experiments.data import Setup, Workload
+from ovdebug.graph.routers import find_routers
+from ovdebug.graph.states import is_hybrid
+from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
+from ovdebug.kinds.limits import exact_properties
+from ovdebug.kinds.symptoms import OtherToken, Sign, Symptom
+from ovdebug.kinds.text.baseline import FOLLOWING, Baseline, follow_ids, logits_of
+from ovdebug.kinds.text.example import TextExample
+from ovdebug.kinds.text.requests import Answer, Request
+from ovdebug.references.models import ExportReference
+from ovdebug.references.reference import Reference
+from ovdebug.runners.devices import is_cpu
+from ovdebug.text import first_difference
+from ovdebug.tokens.logits import best_token
+from ovdebug.traces.trace import Trace
+
+# Layers are looked at for so many tokens before the first wrong one, and from it on.
+_BEFORE, _AFTER = 4, 8
+# Rounding tips a rare token over its limit, but not far. docs/verdicts.md has the measurement.
+_RARE, _FAR = 1 / 64, 4
+
+
+@dataclass(frozen=True)
+class LateError:
+    """Of a reply's `count` tokens, the logits go wrong at `step`. `in_f32` is set if they are right in f32."""
+
+    step: int
+    count: int
+    gap: Gap
+    in_f32: Gap | None = None
+
+
+@dataclass(eq=False)
+class WholeReply:
+    """`example` is the reference's own start of the reply, whose layers are compared anyway."""
+
+    baseline: Baseline
+    reference: Reference
+    request: Request
+    example: TextExample
+    limit: int | None
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return self.baseline.ids(self.request)
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        """What is past the model's positions is a finding of its own."""
+        room = self.baseline.export.context_length
+        return self._answer_tokens[: self.limit][: room and max(room - len(self.ids) + 1, 1)]
+
+    def prepare(self) -> None:
+        """Let the reference read the reply while it is loaded."""
+        if not self._is_covered and not self.reference.trace:
+            self._read_by(self.reference)
+
+    def examine(self, check: TextCheck, result: Diagnosis, reproduce: Reproduce | None) -> Diagnosis:
+        """Add to the result of the reply's start, unless that has a fault already."""
+        coverage, count, known = [*result.coverage], len(self.tokens), len(self.example.tokens)
+        if any(one.is_decisive or one.cause == "unknown" for one in result.findings):
+            return result
+        if self.limit and self.limit < len(self._answer_tokens):
+            coverage.append(Coverage.of(MODEL, Checked.USER_LIMIT, limit=self.limit))
+        if self.reference.trace and count > known and not self.example.stopped:
+            coverage.append(Coverage.of(MODEL, Missed.SHORTER_TRACE, has=known, wanted=count))
+        elif self.reference.trace and not self._is_covered:
+            step = first_difference(self.tokens, self.example.tokens) or 0
+            coverage.append(Coverage.of(MODEL, Checked.TRACE_OF_OTHER_TOKENS, step=step))
+        result = replace(result, coverage=tuple(coverage))
+        if self._is_covered:
+            return result
+        own = ExportReference.at(self.baseline.pipeline.model)
+        theirs = self._read_by(own if self.reference.trace else self.reference)
+        gap = self._gap(check.subject, theirs)
+        result = _with(self._shown(check, result, theirs, gap), [*self._of_the_text(check, theirs)])
+        if gap.worst <= check.f32_limit:
+            return self._with_tie(check, result, theirs)
+        if check.is_compressed and not self.reference.trace:
+            # The weights' rounding would hide a fault of the logits, but not one of a layer.
+            result = self._with_layers(check, result) if count > known else result
+            theirs = self._read_by(own)
+        if (error := self._first_error(check, theirs)) is None:
+            return result if check.is_compressed else self._with_tie(check, result, theirs)
+        return self._located(check, result, *error, theirs, reproduce)
+
+    @property
+    def _answer_tokens(self) -> list[int]:
+        return (self.request.answer and self.request.answer.tokens) or []
+
+    @property
+    def _is_covered(self) -> bool:
+        """Whether the example has had every input that these tokens follow from."""
+        fed, count = self.tokens[:-1], len(self.tokens)
+        return (
+            count <= len(self.example.tokens)
+            and fed == self.example.tokens[: count - 1]
+            and self.ids == self.example.prompt_ids
+        )
+
+    def _read_by(self, reference: Reference) -> Trace:
+        return reference.record(
+            self.baseline.lab, Workload.of("generate", inputs=self.ids, at_once=True), (), self.tokens
+        )
+
+    def _follow(self, setup: Setup, attempt: int = 0) -> Trace:
+        return follow_ids(self.baseline.lab, FOLLOWING, setup, self.ids, self.tokens, attempt)
+
+    def _gap(self, setup: Setup, theirs: Trace, attempt: int = 0) -> Gap:
+        return Gap.of_logits(logits_of(self._follow(setup, attempt), self.tokens), logits_of(theirs, self.tokens))
+
+    def _of_the_text(self, check: TextCheck, theirs: Trace) -> list[Finding]:
+        if not isinstance(text := theirs.run.text, str) or check.is_self or self.reference.trace:
+            return []
+        whole = copy(check)
+        whole.example = replace(check.example, tokens=self.tokens, text=text)
+        whole.answer = Answer(self.tokens, self.baseline.tokenizer.decode(self.tokens))
+        return [*detokenizer.ask(whole)]
+
+    def _shown(self, check: TextCheck, result: Diagnosis, theirs: Trace, gap: Gap) -> Diagnosis:
+        """Show the whole reply where it goes on from the one that is shown, and the reference's as far as known."""
+        vocabulary, start = self.baseline.vocabulary, check.tokens
+        if self.tokens[: len(start)] != start or len(self.tokens) <= len(start):
+            return result
+        answer = Answer(self.tokens, self.baseline.tokenizer.decode(self.tokens))
+        request = replace(
+            self.request, settings=self.request.settings | ({"max_new_tokens": self.limit} if self.limit else {})
+        )
+        actual = details.reply(vocabulary, request, self.ids, answer)
+        result = replace(result, actual=actual, tokens_checked=len(self.tokens))
+        if result.first_divergent_step is not None or self.reference.trace or self._is_chosen:
+            return result
+        best = [*map(best_token, logits_of(theirs, self.tokens))]
+        expected, step = actual, first_difference(self.tokens, best)
+        if step is not None:
+            answer = Answer(best[: step + 1], self.baseline.tokenizer.decode(best[: step + 1]))
+            expected = replace(
+                details.reply(vocabulary, request, self.ids, answer), ended="the first token that differs"
+            )
+        return replace(result, expected=expected, first_divergent_step=step, mean_kl=gap.kl, top1_agreement=gap.top1)
+
+    @property
+    def _is_chosen(self) -> bool:
+        """Whether its tokens need not be the likeliest of the bare model."""
+        return bool(self.request.choosing or self.request.grammar or self.request.adapters)
+
+    def _with_tie(self, check: TextCheck, result: Diagnosis, theirs: Trace) -> Diagnosis:
+        """The logits are right, and yet the reply leaves the reference's late."""
+        step = result.first_divergent_step
+        if step is None or check.divergence is not None or not result.expected or step >= len(result.expected.tokens):
+            return result
+        row, label = theirs[step, "logits"][0, -1], self.baseline.vocabulary.label
+        took, best = self.tokens[step], result.expected.tokens[step]
+        seen = OtherToken(label(took), label(best), float(row[best] - row[took]), tie_limit(row, check.allowance))
+        proof = None
+        if check.exact:
+            again, in_f32 = (
+                best_token(self._follow(one)[step, "logits"][0, -1]) for one in (check.subject, check.exact)
+            )
+            proof = test(best.__ne__, took, ("running it in f32", in_f32), (AGAIN, again))
+        origin: Origin | None = "plugin" if proof and proof.holds else None
+        tie = Finding("near-tie", Symptom(Sign.TIE, seen, step), proof=proof, origin=origin, rank=Rank.TIE)
+        # A token that is further behind is the calls' to explain.
+        return _with(result, [tie]) if seen.lead <= seen.limit else result
+
+    def _first_error(self, check: TextCheck, theirs: Trace) -> tuple[Setup, int] | None:
+        """Return the run that is wrong, and where. One that passes only under a wide limit must be right in f32 too."""
+        gap = self._gap(check.subject, theirs)
+        if not gap.finite:
+            return check.subject, int(np.isfinite(gap.distances).argmin())
+        if gap.worst <= check.f32_limit:
+            return None
+        if check.exact is None:
+            step = _first_over(gap, check.allowance, _RARE)
+            return None if step is None else (check.subject, step)
+        # Off the CPU, the cache has 16 bits even then.
+        rare = 0 if is_cpu(check.subject.device) else _RARE
+        if (step := _first_over(self._gap(check.exact, theirs), check.f32_limit, rare)) is not None:
+            return check.exact, step
+        # After a router's tie or through a recurrence, one token can pass any limit. Then only the whole cost counts.
+        amplifies = is_hybrid(self.baseline.graph) or find_routers(self.baseline.graph)
+        is_costly = gap.loss >= TOLERABLE_LOSS or (gap.worst > _FAR * check.allowance and not amplifies)
+        return (
+            (check.subject, int(gap.distances.argmax())) if is_costly and not check.found("runtime-setting") else None
+        )
+
+    def _window(self, check: TextCheck, start: int, stop: int) -> TextExample:
+        """Return these tokens of the reply as an example of their own, with the earlier ones in its prompt."""
+        example = replace(self.example, prompt_ids=[*self.ids, *self.tokens[:start]], tokens=self.tokens[start:stop])
+        origin = ExportReference.at(self.baseline.pipeline.model) if self.reference.trace else self.reference
+        return replace(example, text=None, first_step=start).followed_by(check.lab, origin)
+
+    def _with_layers(self, check: TextCheck, result: Diagnosis) -> Diagnosis:
+        assert check.export_probe is not None
+        example = self._window(check, len(self.tokens) - 2, len(self.tokens))
+        probed = replace(check.export_probe, example=example, notes=[], coverage=[], traded=[], unpaired=set())
+        findings = [*faulty_modules.ask(probed)]
+        result = replace(result, coverage=(*result.coverage, *(one for one in probed.coverage if one.is_gap)))
+        if not findings:
+            return result
+        kept = tuple(one for one in result.findings if one.cause != "weight-compression")
+        return _with(replace(result, findings=kept, layers=details.layer_details(probed), steps=()), findings)
+
+    def _located(
+        self, check: TextCheck, result: Diagnosis, setup: Setup, step: int, theirs: Trace, reproduce: Reproduce | None
+    ) -> Diagnosis:
+        """Ask all questions again, at the tokens around the first error."""
+        facts = LateError(step, len(self.tokens), self._gap(setup, theirs))
+        try:
+            late = self._examine_window(check, setup, max(step - _BEFORE, 0), step + _AFTER, result, reproduce)
+        except WorkerDied:
+            raise
+        except OvdebugError as error:
+            late = replace(result, findings=(), coverage=(Coverage.of(MODEL, Missed.FAILED, error=str(error)),))
+        extra = [facts, *([InF32()] if setup != check.subject else [])]
+        found = [one.adding(*extra) for one in late.findings if one.rank <= Rank.UNEXPLAINED]
+        result = replace(result, coverage=(*result.coverage, *(one for one in late.coverage if one.is_gap)))
+        if found:
+            kept = tuple(one for one in result.findings if one.rank < Rank.COMPRESSION)
+            return _with(replace(result, findings=kept, layers=late.layers, steps=()), found)
+        if (
+            setup == check.subject
+            and check.exact
+            and (in_f32 := self._gap(check.exact, theirs)).worst <= check.f32_limit
+        ):
+            exact = exact_properties(setup) or {}
+            change, control = ("running it in f32", in_f32), (AGAIN, self._gap(setup, theirs, 1))
+            proof = test(lambda gap: gap.worst, facts.gap, change, control, check.f32_limit)
+            finding = Finding("runtime-setting", replace(facts, in_f32=in_f32), proof=proof, fix={"properties": exact})
+            return _with(result, [replace(finding, setting=PRECISION, origin="plugin", rank=Rank.PRECISION)])
+        return _with(result, [Finding("unknown", facts, rank=Rank.UNEXPLAINED)])
+
+    def _examine_window(
+        self, check: TextCheck, setup: Setup, start: int, stop: int, blank: Diagnosis, reproduce: Reproduce | None
+    ) -> Diagnosis:
+        example = self._window(check, start, stop)
+        outputs, run = example.measure(check.lab, setup, FOLLOWING)
+        late = TextCheck(
+            lab=check.lab,
+            subject=setup,
+            example=example,
+            reference=example.origin or check.reference,
+            outputs=outputs,
+            run=run,
+            baseline=check.baseline,
+            request=replace(check.request, prompt=example.prompt_ids),
+            answer=Answer(example.tokens),
+            fed_ids=example.prompt_ids,
+            given=check.given,
+        )
+        return examine_model(late, blank, reproduce)
+
+
+def _first_over(gap: Gap, limit: float, rare: float) -> int | None:
+    """Return the first step beyond a limit, unless only this share of them is, and none far."""
+    over = ~(gap.distances <= limit)
+    return int(over.argmax()) if over.mean() > rare or not gap.worst <= _FAR * limit else None
+
+
+def _with(result: Diagnosis, findings: list[Finding]) -> Diagnosis:
+    known = {one.identity for one in result.findings}
+    every = [*result.findings, *(one for one in findings if one.identity not in known)]
+    return replace(result, findings=tuple(sorted(every, key=lambda one: one.rank)))

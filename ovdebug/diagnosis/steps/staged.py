@@ -1,0 +1,232 @@
+"""A pipeline of several stages against the reference, stage by stage."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed, NoOracle
+from ovdebug.checks.precision import AGREEMENT
+from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.code import ending, processing
+from ovdebug.diagnosis.code.examination import Examination, reference_setup
+from ovdebug.diagnosis.findings import Rank
+from ovdebug.diagnosis.result import Diagnosis, Exhibit, Reply, StageResult
+from ovdebug.diagnosis.steps.parts import Part, examine_parts
+from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Call
+from ovdebug.experiments.documents import digest
+from ovdebug.kinds.staged import jobs
+from ovdebug.kinds.staged.data import Flow, Outcome
+from ovdebug.kinds.staged.judge import StagedJudge, StagedRequest
+from ovdebug.kinds.staged.kind import in_force
+from ovdebug.models.pipelines import IMAGE, pipeline_of
+from ovdebug.references.models import ExportReference
+from ovdebug.text import first_difference
+from ovdebug.tokens.vocabulary import Vocabulary
+
+# With rounded weights, a result is followed stage by stage if it is so many times as far off as one that was.
+_FAR_WORSE = 2
+
+
+@dataclass(eq=False)
+class StagedSteps(Steps[StagedJudge]):
+    _skipped: list[Coverage] = field(default_factory=list)
+
+    def start(self) -> list[Diagnosis]:
+        given, kind, export = self.reference, self.judge.kind, self.judge.export
+        if given.trace:
+            raise OvdebugError(
+                f"A {kind.pipeline} needs its original model or an export as the reference, not a trace."
+            )
+        if given.export and pipeline_of(given.export, True) != pipeline_of(export, True):
+            raise OvdebugError(f"{given.name} is no model for {kind.pipeline}. Give a whole export, or the original.")
+        if not given.export and not kind.has_source(export):
+            self._skipped = [Coverage.of(MODEL, Missed.SOURCE_NOT_RUN, name=given.name)]
+            self.reference = ExportReference(export)
+        described = self.reference.description
+        described = described.replace(" in transformers,", " in diffusers,") if kind.pipeline == IMAGE else described
+        self.blank = replace(self.blank, reference=described)
+        return []
+
+    def key(self, index: int) -> str:
+        return digest(self._request(index).alone)
+
+    def examine(self, questions: Sequence[Question], problems: Mapping[int, Problem]) -> Iterator[Examined]:
+        """Follow what is wrong, or else the largest request of each method, and then each other that may differ."""
+        failed = {one[0]: error for one in questions if (error := self.judge.plain(self._request(one[0])).error)}
+        for question in (one for one in questions if one[0] in failed):
+            coverage = Coverage.of(MODEL, Missed.FAILED, error=f"GenAI raises on the CPU too: {failed[question[0]]}.")
+            yield Examined(question, replace(self.blank, coverage=(coverage,)))
+        left = [one for one in questions if one[0] not in failed]
+        first = [one for one in left if one[0] in problems] or self._largest(left) if self.subject.observed else left
+        yield from (self._follow(one) for one in first)
+        rest = [one for one in left if one not in first]
+        for question, is_alike in zip(rest, self._are_alike(rest, first), strict=True):
+            yield (
+                Examined(question, replace(self.blank, coverage=self._alike())) if is_alike else self._follow(question)
+            )
+
+    def _request(self, index: int) -> StagedRequest:
+        request = self.calls.judged[index]
+        assert isinstance(request, StagedRequest)
+        return request
+
+    def _largest(self, questions: Sequence[Question]) -> list[Question]:
+        """Pictures and sound have most to show, and then the longest text."""
+
+        def size(question: Question) -> tuple[int, int]:
+            values = self._request(question[0]).alone.arguments.values()
+            items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+            return sum(x.size for x in items if isinstance(x, np.ndarray)), max(len(str(item)) for item in items)
+
+        return [*{self._request(one[0]).alone.method: one for one in sorted(questions, key=size)}.values()]
+
+    def _are_alike(self, questions: Sequence[Question], followed: Sequence[Question]) -> list[bool]:
+        """Say of each whether its ids and its result are the reference's. One pipeline on each side serves them all."""
+        kind, plain = self.judge.kind, self.judge.kind.baseline(self.subject.setup).changed(adapters=None)
+        if self.reference.is_model(plain.model) and not (kind.decoder or kind.accumulates):
+            return [True] * len(questions)  # The calls have been held against the baseline, which is this reference.
+        if kind.decoder or kind.accumulates or not questions:
+            return [False] * len(questions)
+        requests = [self._request(one[0]).alone for one in (*followed, *questions)]
+        ours = self.lab.compute("Following the other calls", jobs.follow_briefly, plain, requests)
+        doing = f"Running the reference for the other calls: {self.reference.name}"
+        if export := self.reference.export:
+            theirs = self.lab.compute(
+                doing, jobs.follow_briefly, reference_setup(kind, export, plain, requests[0])[0], requests
+            )
+        else:
+            theirs = self.lab.compute(doing, jobs.run_source_briefly, str(self.reference.location), plain, requests)
+            self.lab.stop()  # torch keeps its memory for as long as its process lives.
+        distances = [
+            kind.distance(a.outcome, e.outcome) if _fed_alike(a, e) else np.inf
+            for a, e in zip(ours, theirs, strict=True)
+        ]
+        limit = max([AGREEMENT, *(_FAR_WORSE * one for one in distances[: len(followed)] if AGREEMENT < one < np.inf)])
+        return [one <= limit for one in distances[len(followed) :]]
+
+    def _alike(self) -> tuple[Coverage, ...]:
+        is_self = self.reference.is_model(self.subject.setup.model)
+        against = "the same model on the CPU in f32" if is_self else f"the ids and the result of {self.blank.reference}"
+        return *self._skipped, *(
+            Coverage.of(
+                step.name, NoOracle.SELF_REFERENCE if is_self and not step.models else Checked.WHOLE, against=against
+            )
+            for step in self.judge.kind.steps
+        )
+
+    def _follow(self, question: Question) -> Examined:
+        kind, setup, asked = self.judge.kind, self.subject.setup, self._request(question[0])
+        length = len(asked.outcome.tokens or ())
+        request = kind.plainly(asked.alone, self.limit or length + 1)
+        exam = Examination(self.judge, setup.changed(adapters=None), request, self.reference)
+        exam.coverage += self._skipped
+        if self.limit and kind.decoder and length > self.limit == request.arguments.get("max_new_tokens"):
+            exam.coverage.append(Coverage.of(kind.steps[-1].name, Checked.USER_LIMIT, limit=self.limit))
+        if "adapters" in setup.properties:
+            exam.coverage.append(Coverage.of("adapter", NoOracle.ADAPTER))
+        if dropped := [
+            x for x in in_force(asked.alone) if x != "adapters" and _has(asked.alone, x) and not _has(request, x)
+        ]:
+            exam.coverage.append(Coverage.of(kind.steps[-1].name, Checked.WITHOUT_ARGUMENTS, names=dropped))
+        flow, corrected = processing.check(exam)
+        for word, stage in kind.set_by.items():
+            if self.subject.observed and any(word in one for one in self.subject.observed.omitted):
+                exam.verdicts[stage] = StageResult(stage, "not checked", f"the script's {word} was not replayed")
+                exam.coverage.append(
+                    Coverage.of(stage, Missed.NOT_REPLAYED, what=f"The script's {word}", why="a case cannot hold it")
+                )
+        results = examine_parts(exam, corrected, self.blank, self.reproduce)
+        ending.check(exam)
+        exam.coverage += self._of_verdicts(exam, results)
+        is_as_asked = exam.setup == setup and _has_no_more(asked.alone, request, length)
+        own = asked.outcome if is_as_asked else exam.outcome("Running your pipeline", exam.setup)
+        result, shown = self._diagnosis(exam, asked, own, flow, results)
+        inputs = shown.episodes[shown.shown].passes[0].inputs if shown else None
+        sample = Sample(self.subject, shown.subject.model, inputs=inputs) if shown else None
+        faults = (one for one in exam.findings if one.rank < Rank.RISK)
+        return Examined(
+            question, result, sample, any(one.origin == "plugin" or one.cause == "overflow" for one in faults)
+        )
+
+    def _of_verdicts(self, exam: Examination, results: Mapping[Part, Diagnosis]) -> Iterator[Coverage]:
+        """The models have spoken for themselves. A stage that this request does not use has nothing to check."""
+        is_run = {one.model for one in exam.expected.flow.passes} | {part.name for part in results}
+        for step in exam.kind.steps:
+            verdict = exam.verdicts.get(step.name)
+            if step.models and not is_run & {*step.models}:
+                yield Coverage.of(step.name, Checked.UNUSED)
+            elif step.models:
+                continue
+            elif exam.is_self:
+                yield Coverage.of(step.name, NoOracle.SELF_REFERENCE)
+            elif step.name in exam.expected.borrowed:
+                yield Coverage.of(step.name, NoOracle.GIVEN_IDS, why="it has no template for this prompt")
+            elif verdict is not None:
+                yield Coverage.of(step.name, Checked.WHOLE, against=self.blank.reference)
+            elif exam.kind.steps[-1].name in exam.verdicts:
+                yield Coverage.of(step.name, Checked.UNUSED)
+
+    def _diagnosis(
+        self, exam: Examination, asked: StagedRequest, own: Outcome, flow: Flow, results: Mapping[Part, Diagnosis]
+    ) -> tuple[Diagnosis, Part | None]:
+        kind, wanted, setup = exam.kind, exam.expected.flow, self.subject.setup
+        order = [step.name for step in kind.steps]
+        findings = sorted(exam.findings, key=lambda one: (one.rank, order.index(one.stage) if one.stage else 0))
+        # The layers that are shown are those of the model that is blamed, or else of the one that strays most.
+        blamed = next((one.model for one in findings if one.layer and one.model), None)
+        shown = max(results, key=lambda x: (x.name == blamed, bool(results[x].layers), x.gap.distance), default=None)
+        ours, theirs = (kind.pictures(exam.request, x, exam.expected.files) for x in (Flow(flow.passes, own), wanted))
+        # The pipeline's own settings have names in lower case.
+        properties = {key: str(value) for key, value in setup.properties.items() if key.islower() and key != "adapters"}
+        result = replace(
+            self.blank,
+            backend=asked.run.backend,
+            prompt=kind.prompt(exam.request),
+            findings=tuple(findings),
+            coverage=tuple(exam.coverage),
+            properties=asked.run.properties | ({"emulate": setup.emulate} if setup.emulate else {}) | properties,
+            remarks=tuple(exam.notes),
+            self_reference=exam.is_self,
+            weights_checked=sum(one.weights_checked for one in results.values()),
+            stages=tuple(exam.verdicts.get(name, StageResult(name, "not checked")) for name in order),
+            outcome=kind.against(own, wanted.outcome),
+            exhibits=tuple(Exhibit(title, values, theirs[title]) for title, values in ours.items() if title in theirs),
+        )
+        if shown is not None:
+            result = replace(result, layers=results[shown].layers, paired=results[shown].paired, layers_of=shown.name)
+        if own.tokens is None or wanted.outcome.tokens is None:
+            return replace(result, distance=kind.distance(own, wanted.outcome)), shown
+        vocabulary, limit = Vocabulary.of(exam.export.tokenizer), exam.request.arguments.get("max_new_tokens")
+        actual, expected = (_reply(vocabulary, side, limit) for side in (own, wanted.outcome))
+        result = replace(result, actual=actual, expected=expected, tokens_checked=len(expected.tokens))
+        return replace(result, first_divergent_step=first_difference(actual.tokens, expected.tokens)), shown
+
+
+def _fed_alike(ours: Flow, theirs: Flow) -> bool:
+    pairs = zip(ours.passes, theirs.passes, strict=False)
+    return all(np.array_equal(a.inputs[x], e.inputs[x]) for a, e in pairs for x in a.inputs.keys() & e.inputs.keys())
+
+
+def _has(request: Call, key: str) -> bool:
+    return isinstance(value := in_force(request).get(key), np.ndarray) or bool(value)
+
+
+def _has_no_more(asked: Call, request: Call, length: int) -> bool:
+    """Whether the reference was asked all that the user's call asks, whose reply has this length."""
+    before, after = in_force(asked), in_force(request)
+    apart = ("generation_config", "ignore_eos", "stop_strings", "max_new_tokens")
+    same = all(before.get(x) is after.get(x) or before.get(x) == after.get(x) for x in before | after if x not in apart)
+    return (
+        same
+        and after.get("max_new_tokens", length) >= length
+        and not (before.get("ignore_eos") or before.get("stop_strings"))
+    )
+
+
+def _reply(vocabulary: Vocabulary, outcome: Outcome, limit: int | None) -> Reply:
+    tokens = outcome.tokens or []
+    ended = "the token limit" if limit and len(tokens) >= limit else "a stop token"
+    return Reply((), tuple(tokens), tuple(map(vocabulary.show, tokens)), outcome.text or "", ended)

@@ -1,0 +1,241 @@
+"""A text pipeline against the reference: every layer at the start of a reply, and then each of its tokens."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field, replace
+
+from ovdebug.checks.coverage import MODEL, Coverage, Missed, NoOracle
+from ovdebug.diagnosis.calls import omissions, padding
+from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.code import capacity
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.model import details
+from ovdebug.diagnosis.model.cache import depends_on_split
+from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.examining import examine_model
+from ovdebug.diagnosis.result import Diagnosis
+from ovdebug.diagnosis.steps.questions import open_check, question_key, question_of, text_examples
+from ovdebug.diagnosis.steps.reply import WholeReply
+from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
+from ovdebug.diagnosis.steps.sweep import stretch
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.channel import WorkerDied
+from ovdebug.experiments.data import Workload
+from ovdebug.kinds.symptoms import Sign
+from ovdebug.kinds.text.baseline import Baseline
+from ovdebug.kinds.text.example import TextExample
+from ovdebug.kinds.text.judge import TextJudge
+from ovdebug.kinds.text.requests import Request, requests
+from ovdebug.text import first_difference
+from ovdebug.tokens.chat import prompt_text
+
+# Every layer is compared for so many tokens of a reply. Of the later ones, the logits say where to look.
+LAYER_STEPS = 32
+# The references of this many bytes are recorded together, and removed before the next are.
+_GROUP_BYTES = 2e9
+
+
+@dataclass(eq=False)
+class TextSteps(Steps[TextJudge]):
+    # The reference's answers to the group of questions that is under way, by their first index.
+    _examples: dict[int, TextExample] = field(default_factory=dict)
+    _has_answered: bool = False
+    # The longest prompt for which there is known to be room.
+    _fitting: int = 0
+
+    def start(self) -> list[Diagnosis]:
+        self.blank = replace(self.blank, backend=self._baseline.asked_backend)
+        results = [] if self.subject.observed else self._start_with_prompts()
+        lengths = []
+        with suppress(OvdebugError):  # What is wrong with a call is found by making it.
+            lengths = [len(self._baseline.ids(one)) for one in self._unanswered() if self.subject.wants(one.call)]
+        self._require_room(
+            max((n for n in {*lengths} if not capacity.ask_before_running(self._baseline, n)), default=1)
+        )
+        return results
+
+    def key(self, index: int) -> str:
+        return question_key(self._question(index))
+
+    def prepare(self, questions: Sequence[Question]) -> Sequence[Question]:
+        fitting = [one for one in questions if not self._refusal(self._request(one[0]))]
+        self._record(fitting)
+        return fitting
+
+    def examine(self, questions: Sequence[Question], problems: Mapping[int, Problem]) -> Iterator[Examined]:
+        """Each kind of build serves all questions of a group in turn, so that it is made once."""
+        checks: dict[int, TextCheck | Diagnosis] = {}
+        for place, question in enumerate(questions):
+            if refusal := self._refusal(self._request(first := question[0])):
+                yield Examined(question, refusal)
+                continue
+            if first not in self._examples:
+                self._record([one for one in questions[place:] if not self._refusal(self._request(one[0]))])
+            if first not in checks:
+                checks = {x[0]: self._open(x[0], x[0] in problems) for x in questions if x[0] in self._examples}
+            if isinstance(check := checks[first], Diagnosis):
+                yield Examined(question, check)
+                continue
+            result = self._examine(question, check)
+            sample = Sample(self.subject, self._baseline.pipeline.model, check.request)
+            yield Examined(question, result, sample, first in problems and _explains(check, result, problems[first]))
+
+    def shown_with(self, result: Diagnosis, finding: Finding, problem: Problem) -> tuple[Diagnosis, Finding]:
+        request, judge = problem.request, problem.judge
+        assert isinstance(request, Request) and isinstance(judge, TextJudge) and request.answer
+        if problem.symptom.sign == Sign.WRONG and finding.setting == "batch":
+            finding = padding.refine(judge.baseline, problem.attempt, request, finding)
+        if problem.symptom.sign == Sign.WRONG and finding.cause == "pipeline" and finding.setting != "batch":
+            finding = omissions.refine(judge, request, finding)
+        if any(one.rank < finding.rank for one in result.findings):
+            return result, finding
+        limit = min(request.settings["max_new_tokens"], max(len(request.answer.tokens or ()), self._steps))
+        baseline, limited = judge.baseline, replace(request, settings=request.settings | {"max_new_tokens": limit})
+        actual = details.reply(baseline.vocabulary, request, baseline.ids(request), request.answer)
+        expected = details.reply(baseline.vocabulary, limited, baseline.ids(request), baseline.answer(limited))
+        step = first_difference(actual.tokens, expected.tokens)
+        if step is None:
+            return replace(result, actual=None, expected=None, first_divergent_step=None, steps=()), finding
+        remarks = (*result.remarks, "The reference's reply above is the baseline's.")
+        shown = replace(result, actual=actual, expected=expected, first_divergent_step=step, steps=(), remarks=remarks)
+        return shown, finding
+
+    @property
+    def _baseline(self) -> Baseline:
+        return self.judge.baseline
+
+    @property
+    def _steps(self) -> int:
+        """A trace has the layers of all its steps already."""
+        if trace := self.reference.trace:
+            return self.limit or trace.steps[-1] + 1
+        return min(self.limit or LAYER_STEPS, LAYER_STEPS)
+
+    def _unanswered(self) -> list[Request]:
+        return requests(self.subject.setup, self.subject.workload, self._baseline.own, [])
+
+    def _start_with_prompts(self) -> list[Diagnosis]:
+        """Stretch the prompt of a sweep, and leave out the calls whose prompt is too long to run."""
+        subject, results = self.subject, list[Diagnosis]()
+        if subject.sweep:
+            text, trials = stretch(self._baseline, self.reference, self._unanswered()[0], subject.sweep)
+            calls = tuple(call.changed(inputs=text) for call in subject.workload.calls)
+            self.subject = subject = replace(subject, workload=Workload(calls))
+            self.blank = replace(self.blank, trials=tuple(trials))
+        asked = self._unanswered()
+        refusals = {one.place: refusal for one in asked if (refusal := self._refusal(one))}
+        results += {one.prompt: one for one in refusals.values()}.values()
+        if not refusals and asked[0].rows == 1 and (finding := padding.ask_of_batching(self._baseline, asked)):
+            results.append(replace(self.blank, findings=(finding,)))
+        numbers = [
+            n for n, place in zip(subject.numbers, subject.workload.asking, strict=True) if place not in refusals
+        ]
+        calls = tuple(call for place, call in enumerate(subject.workload.calls) if place not in refusals)
+        self.subject = replace(subject, workload=Workload(calls), numbers=tuple(numbers))
+        return results
+
+    def _request(self, index: int) -> Request:
+        request = self.calls.judged[index]
+        assert isinstance(request, Request)
+        return request
+
+    def _asked(self, index: int) -> Request:
+        request = self.calls.asked[index]
+        assert isinstance(request, Request)
+        return request
+
+    def _question(self, index: int) -> Request:
+        request = replace(self._request(index), settings=self._asked(index).settings)
+        return question_of(self._baseline, self.subject, request, self._steps)
+
+    def _refusal(self, request: Request) -> Diagnosis | None:
+        if finding := capacity.ask_before_running(self._baseline, len(self._baseline.ids(request))):
+            return replace(self.blank, prompt=prompt_text(request.prompt), findings=(finding,))
+        return None
+
+    def _require_room(self, tokens: int) -> None:
+        if tokens > self._fitting:
+            self._fitting = tokens
+            self._baseline.needs.require(tokens, self._steps, self.reference, self.lab)
+
+    def _replies(self, question: Question, example: TextExample) -> list[WholeReply]:
+        """Return each distinct reply that the user got. Where GenAI gave no tokens, the one that was judged."""
+        found: dict[tuple[int, ...], WholeReply] = {}
+        for asked, judged in ((self._asked(index), self._request(index)) for index in question):
+            request = asked if asked.answer and asked.answer.tokens else judged
+            if request.answer and request.answer.tokens:
+                reply = WholeReply(self._baseline, self.reference, request, example, self.limit)
+                found.setdefault((*reply.ids, -1, *request.answer.tokens), reply)
+        return [*found.values()]
+
+    def _record(self, questions: Sequence[Question]) -> None:
+        """Have the reference answer as many of these as the disk should hold, while it is loaded once."""
+        for example in self._examples.values():
+            self.lab.forget(example.reference) if example.origin else None
+        asked, size = list[Request](), 0
+        for question in questions:
+            if size > _GROUP_BYTES:
+                break
+            asked.append(request := self._question(question[0]))
+            self._require_room(length := len(self._baseline.ids(request)))
+            size += self._baseline.needs.trace(length, self._steps)
+        examples = text_examples(self._baseline, self.reference, asked, self._has_answered)
+        self._examples, self._has_answered = {}, True
+        for question, example in zip(questions, examples, strict=False):
+            self._examples[question[0]] = example
+            for reply in self._replies(question, example):
+                reply.prepare()
+        self.lab.stop_source()
+
+    def _open(self, index: int, is_wrong: bool) -> TextCheck | Diagnosis:
+        """What makes the user's call fail may keep its logits from being read too."""
+        request, symptom = self._question(index), self.calls.symptoms.get(index)
+        is_sound = symptom is None or (symptom.sign == Sign.TIE and not self._baseline.tapped)
+        own = self._request(index) if is_sound and index in self.calls.symptoms and not is_wrong else None
+        try:
+            return open_check(self._baseline, self.subject, request, self._examples[index], self.reference, own)
+        except OvdebugError as error:
+            if not (is_wrong or (symptom and symptom.sign == Sign.ERROR)) or isinstance(error, WorkerDied):
+                raise
+            failed = Coverage.of(MODEL, Missed.FAILED, error=str(error))
+            return replace(self.blank, prompt=prompt_text(request.prompt), coverage=(failed,))
+
+    def _examine(self, question: Question, check: TextCheck) -> Diagnosis:
+        if any(self._asked(index).adapters for index in question):
+            check.coverage.append(Coverage.of("adapter", NoOracle.ADAPTER))
+        # The questions may take ties out of what they measure. What is shown is the run as it was.
+        examined, vocabulary = copy(check), self._baseline.vocabulary
+        result = replace(
+            examine_model(examined, self.blank, self.reproduce),
+            backend=check.run.backend if self._baseline.tapped or check.run.backend == "PA" else self.blank.backend,
+            prompt=prompt_text(check.request.prompt),
+            first_divergent_step=check.divergence,
+            tokens_checked=len(check.example.tokens),
+            actual=details.reply(vocabulary, check.request, check.fed_ids, check.answer),
+            expected=details.reference_reply(check),
+            steps=details.step_details(check.gap, check.outputs, check.example.logits, vocabulary),
+        )
+        for reply in self._replies(question, check.example):
+            result = reply.examine(examined, result, self.reproduce)
+        return result
+
+
+def _explains(check: TextCheck, result: Diagnosis, problem: Problem) -> bool:
+    """The calls are held against the baseline, which is no yardstick where it is the wrong one of the two."""
+    assert isinstance(problem.request, Request)
+    tokens, step = (problem.request.answer and problem.request.answer.tokens) or [], result.first_divergent_step
+    is_broken = any(one.cause == "state" and one.confirmed for one in result.findings)
+    if (
+        is_broken
+        and step is not None
+        and result.expected
+        and (*tokens[: step + 1],) == result.expected.tokens[: step + 1]
+    ):
+        return True
+    if problem.symptom.sign == Sign.CRASH:
+        return False
+    # A fault that depends on the shape of a pass makes two calls differ that only split their tokens otherwise.
+    blamed = {one.origin for one in result.findings if one.cause == "layer"}
+    probes = (one for one in check.probes if one.errs_at_once or one.origin in blamed)
+    return any(one.op and one.confirmed for one in result.findings) or any(map(depends_on_split, probes))

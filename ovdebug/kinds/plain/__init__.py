@@ -1,0 +1,1 @@
+"""Any IR, run on given inputs."""

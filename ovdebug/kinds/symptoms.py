@@ -1,0 +1,74 @@
+"""How a call's result differs from what it should be."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Sign(Enum):
+    CRASH = auto()
+    ERROR = auto()
+    # There is no result, or a reply ends for no reason.
+    SHORT = auto()
+    WRONG = auto()
+    # Another result, but no further off than rounding explains.
+    TIE = auto()
+    UNJUDGED = auto()
+
+
+@dataclass(frozen=True)
+class Crashed:
+    how: str
+    # None is while the pipeline was built.
+    call: int | None
+    last_words: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Raised:
+    error: str
+    # Whether GenAI refuses the call's generation settings in any pipeline.
+    is_invalid: bool = False
+
+
+@dataclass(frozen=True)
+class CutShort:
+    """None is for a result that has no tokens, and is empty."""
+
+    tokens: int | None
+
+
+@dataclass(frozen=True)
+class OtherToken:
+    """The labels are None where only the closest choice on the way is known."""
+
+    took: str | None
+    best: str | None
+    lead: float
+    limit: float
+
+
+@dataclass(frozen=True)
+class OtherScore:
+    """The log-probability of a best beam."""
+
+    claimed: float
+    actual: float
+
+
+@dataclass(frozen=True)
+class OtherResult:
+    """`difference` is as its kind puts it. Where rounding `adds_up` from pass to pass, it has no tight limit."""
+
+    difference: str
+    adds_up: bool = False
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """What is `seen` of a result that could not be judged is the reason. `step` counts a reply's tokens."""
+
+    sign: Sign
+    seen: Crashed | Raised | CutShort | OtherToken | OtherScore | OtherResult | str
+    step: int | None = None
+    # Whether rounding may explain even a wrong result, by sending a token to another expert.
+    may_be_routing: bool = False

@@ -1,0 +1,1 @@
+"""What a model is compared with: its original, an export, a trace, or itself."""

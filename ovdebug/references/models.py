@@ -1,0 +1,120 @@
+"""References that run: the original model in PyTorch, or an export on the CPU in f32. Their answers are kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from ovdebug import kept
+from ovdebug.checks.coverage import Coverage
+from ovdebug.experiments.data import REFERENCE, Setup, Workload
+from ovdebug.experiments.identity import day_in_prompt, has_dated_template, key_of
+from ovdebug.experiments.keeping import fetch
+from ovdebug.experiments.lab import Lab
+from ovdebug.graph.weight_check import WeightVerdict
+from ovdebug.models.exports import Export, find_export
+from ovdebug.models.pipelines import STAGED
+from ovdebug.models.references import Source, describe_reference, location
+from ovdebug.references.weights import weight_verdicts
+from ovdebug.text import counted
+from ovdebug.tokens.chat import prompt_text
+from ovdebug.traces.trace import Trace
+
+_SHOWN = 60
+_SMALL_MODEL = 1e9
+
+
+@dataclass(frozen=True)
+class _Model:
+    model: Export | Source
+
+    @property
+    def name(self) -> str:
+        return self.model.name
+
+    @property
+    def description(self) -> str:
+        return describe_reference(self.model)
+
+    @property
+    def location(self) -> str:
+        return location(self.model)
+
+    @property
+    def trace(self) -> None:
+        return None
+
+    def record(self, lab: Lab, workload: Workload, taps: Sequence[str], follow: list[int] | None = None) -> Trace:
+        asked = replace(workload, calls=tuple(call.changed(hints=None) for call in workload.calls))
+        setup, earlier = Setup(REFERENCE, self.location), len(lab.warnings)
+        key = key_of([setup.model], lab.trusted, asked, list(taps), follow, day_in_prompt(self._is_dated, asked))
+        if known := next((path for path, label in lab.labels.items() if label.key == key and path.is_dir()), None):
+            return Trace(known)
+        doing = f"Running the reference: {self.description}"
+        folder = fetch(lab, key, doing)
+        trace = Trace(folder) if folder else lab.run(doing, setup, workload, taps=taps, follow=follow)
+        lab.labels[trace.folder] = label = kept.Label(key, setup.model, _described(workload, trace))
+        if folder is None:
+            kept.keep(label, trace.folder, lab.warnings[earlier:])
+        return trace
+
+    def compare_weights(self, lab: Lab, model: str) -> list[WeightVerdict]:
+        return weight_verdicts(lab, model, self.location)
+
+    def lacks(self) -> list[Coverage]:
+        return []
+
+    @cached_property
+    def _is_dated(self) -> bool:
+        return has_dated_template(self.location)
+
+
+@dataclass(frozen=True)
+class SourceReference(_Model):
+    model: Source
+
+    @property
+    def export(self) -> None:
+        return None
+
+    def is_model(self, path: str) -> bool:
+        return False
+
+    def expect(self, lab: Lab, setup: Setup) -> None:
+        """Let its worker load torch early, beside a small model, unless its answer may have been kept."""
+        if lab.kept or setup.kind in STAGED or _weight_bytes(Path(setup.model)) > _SMALL_MODEL:
+            return
+        if not kept.size_limit() or all(one.label.reference != self.location for one in kept.list_kept()):
+            lab.start_source()
+
+
+@dataclass(frozen=True)
+class ExportReference(_Model):
+    model: Export
+
+    @classmethod
+    def at(cls, path: str | Path) -> "ExportReference":
+        return cls(find_export(Path(path)))
+
+    @property
+    def export(self) -> Export:
+        return self.model
+
+    def is_model(self, path: str) -> bool:
+        return any(own.samefile(path) for own in (self.model.folder, *self.model.irs))
+
+    def expect(self, lab: Lab, setup: Setup) -> None:
+        pass
+
+
+def _weight_bytes(model: Path) -> int:
+    files = model.glob("*.bin") if model.is_dir() else [model, model.with_suffix(".bin")]
+    return sum(path.stat().st_size for path in files if path.is_file())
+
+
+def _described(workload: Workload, trace: Trace) -> str:
+    if not trace.prompt_ids:
+        return "one inference"
+    prompt = workload.calls[0].arguments["inputs"]
+    start = "" if isinstance(prompt, list) else f": {prompt_text(prompt)[:_SHOWN]}"
+    return f"a prompt of {counted(len(trace.prompt_ids), 'token')}{start}"

@@ -1,0 +1,86 @@
+"""Why a step was or was not checked, in words."""
+
+from collections.abc import Iterable
+
+from ovdebug.checks.coverage import Checked, Coverage, Missed, NoOracle, Reason
+from ovdebug.text import listing
+
+# A value that is a list or a tuple is written as a listing.
+_WHY: dict[Reason, str] = {
+    Checked.WHOLE: "Compared with {against}.",
+    Checked.UNUSED: "This call does not use it.",
+    Checked.USER_LIMIT: "Only the first {limit} tokens were compared with the reference, as -n asks.",
+    Checked.SOME_LAYERS: "The reference has only some of the layers, {share:.0%}, so a fault may be named loosely.",
+    Checked.BLOCKS_ONLY: "{where} the prompt's tokens {first} to {last:,}, only whole blocks were compared, not "
+    "modules, in {blocks}.",
+    Checked.VALUE_SET_ASIDE: "{name} holds something else than in the reference, and was set aside.",
+    Checked.UNNAMED_HEAD: "The last {storage} weight has no module, so it was only held to its type.",
+    Checked.NO_DECODING: "Cached decoding was not compared with a recompute: the reply is too short.",
+    Checked.ROUTER_TIE: "The reply differs from the baseline's, but not at full precision, as after a tie in a router.",
+    Checked.ROUTER_TIE_IN_CACHE: "Cached decoding differs from a recompute on the device, as after a tie in a router.",
+    Checked.LONGER_TRACE: "The reference's steps from {step} on were not compared.",
+    Checked.TRACE_OF_OTHER_TOKENS: "From token {step} on, the trace has other tokens than your reply. The rest of the "
+    "reply was compared with the same model on the CPU in f32.",
+    Checked.NO_PARTNER: "It has no partner in the reference, so it was compared with itself in f32.",
+    Checked.WITHOUT_ARGUMENTS: "The stages were checked without {names}, which the reference lacks.",
+    Checked.PARTLY_REPLAYED: "Not replayed: {names}.",
+    Checked.OTHER_RELEASE: "The script ran under {theirs}, and its replay under {ours}. Try --release {theirs}.",
+    Checked.SCRIPT_TIE: "The script got another reply than its replay. They part in a near tie, at token {step}.",
+    Checked.NOTHING_EVICTED: "{features} may drop tokens by design. That changed no reply.",
+    Checked.QUOTED: "{text}",
+    NoOracle.SELF_REFERENCE: "The model was compared with itself, which checks the device and the settings, but not "
+    "its weights, graph or tokenizer. Pass --reference with the original model to check those.",
+    NoOracle.SAMPLER: "How tokens were chosen with {settings} was not checked. The call was run again without that.",
+    NoOracle.ADAPTER: "The reference has no adapters, so it was compared with the model without them.",
+    NoOracle.GIVEN_IDS: "The reference was given the model's ids, since {why}.",
+    NoOracle.NO_TEXT: "The detokenizer was not checked: the reference has no text for its tokens.",
+    NoOracle.OTHER_MACHINE: "That machine's {what} could not be checked here.",
+    Missed.NOT_REACHED: "No check reached this step.",
+    Missed.AFTER_FAULT: "The diagnosis stopped at the fault above, before all steps were checked.",
+    Missed.NOT_REPLAYED: "{what} was not replayed: {why}.",
+    Missed.LOST_CALLS: "The case is incomplete, and may lack calls: {why}",
+    Missed.FAILED: "The model was not compared with the reference. {error}",
+    Missed.EMPTY: "The call returned nothing, so there was no result to check.",
+    Missed.UNJUDGED: "The reply was not compared with the baseline's: {why}.",
+    Missed.SCRIPT_DIFFERS: "The script got another result than its replay, so its own was not checked: {difference}.",
+    Missed.TOKENS_DROPPED: "{features} drops tokens by design, and changes the reply from token {step}. The call was "
+    "checked without it.",
+    Missed.NOT_IN_F32: "The result is only within what 16 bits allow, and could not be tried in f32. {error}",
+    Missed.EXPLAINED_BY_MODEL: "Your call differs from the baseline too, which the fault above may explain.",
+    Missed.SOURCE_NOT_RUN: "{name} was not run: ovdebug cannot pair its steps with GenAI's. Give an fp32 export as "
+    "--reference.",
+    Missed.UNPAIRED_INPUT: "{difference}. That may come from {model}, which has no partner in the original model.",
+    Missed.NO_LAYERS: "Layers were not judged: the reference has none under this model's names and shapes.",
+    Missed.BLOCK_OFF: "Some tokens in the middle of the prompt are off in {blocks}, where no module was found for it.",
+    Missed.NO_ROOM: "{blocks} could not be recorded for every token. {error}",
+    Missed.PASS_SHAPE: "The settings and the kernels were not judged, since they would get the blame.",
+    Missed.UNFINISHED_TRACE: "The recording did not finish.",
+    Missed.SHORTER_TRACE: "The reference has {has} of the {wanted} steps that were asked for.",
+    Missed.SEVERAL_RUNS: "The trace holds {runs} runs, and only the first was compared.",
+    Missed.UNPAIRED_OUTPUTS: "The reference has no partner for these outputs: {names}.",
+    Missed.NOT_FINITE: "Both sides have NaN or Inf in {name}, which compares nothing.",
+    Missed.ONE_INFERENCE: "The model keeps state, and this reference has only its first inference. Give an IR as "
+    "--reference, or for a language model a prompt with -p.",
+    Missed.NO_VALUES: "The bundle holds no values, so nothing was compared here. Ask for one without --private.",
+    Missed.QUOTED: "{text}",
+}
+
+
+def why(entry: Coverage) -> str:
+    values = {key: listing(x, 20) if isinstance(x, list | tuple) else x for key, x in entry.values.items()}
+    return (f"{entry.model}: " if entry.model else "") + _WHY[entry.reason].format(**values)
+
+
+def sentences(entries: Iterable[Coverage], has_calls: bool) -> tuple[str, ...]:
+    """Return each sentence once, with the calls that it holds for."""
+    calls: dict[str, dict[int, None]] = {}
+    for entry in entries:
+        calls.setdefault(why(entry), {}).update({} if entry.call is None else {entry.call: None})
+    return tuple(f"{_calls([*own])}: {line}" if has_calls and own else line for line, own in calls.items())
+
+
+def _calls(numbers: list[int]) -> str:
+    if len(numbers) == 1:
+        return f"Call {numbers[0]}"
+    is_run = len(numbers) > 2 and numbers == [*range(numbers[0], numbers[-1] + 1)]
+    return f"Calls {numbers[0]} to {numbers[-1]}" if is_run else f"Calls {listing(numbers)}"

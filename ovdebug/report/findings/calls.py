@@ -1,0 +1,205 @@
+"""The findings on the user's calls."""
+
+import sys
+from dataclasses import replace
+from typing import Any
+
+from ovdebug.checks.precision import AGREEMENT
+from ovdebug.diagnosis.calls.check import ScriptDied, ScriptDiffers
+from ovdebug.diagnosis.calls.omissions import LostPart
+from ovdebug.diagnosis.calls.padding import Padded
+from ovdebug.diagnosis.calls.search import Searched
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.kinds.symptoms import Crashed, CutShort, OtherResult, OtherScore, OtherToken, Raised, Sign, Symptom
+from ovdebug.models.pipelines import SPEECH, VISION_LANGUAGE
+from ovdebug.report.findings.ties import TIE_ADVICE
+from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe
+from ovdebug.runners.pipelines.building import TEXT_KINDS
+from ovdebug.text import counted, joined, listing
+
+_WORKAROUNDS = {
+    "inputs": "Render the conversation with apply_chat_template, and generate from its ids outside a chat.",
+    "batch": "Give each call one text.",
+    "streamer": "Let the streamer read the reply to its end.",
+    "fresh_pipeline": "Build a new pipeline for this request.",
+    "pipeline_per_adapter": "Keep one pipeline for each choice of adapters.",
+    "model": "Save the model once with enable_save_ov_model=True, and load that folder.",
+}
+_RUN_AGAIN = "Run the script again. If it answers as it did, diagnose on its machine: what differs is not in the case."
+_NOT_FINITE = "a batch's padding makes values that are not finite"
+_EXPORT_AGAIN = "Generate one prompt a call, and export the model again: the fault is in the IR."
+
+
+@describe.register
+def _searched(facts: Searched, finding: Finding) -> Words:
+    evidence = [("" if facts.row is None else f"Prompt {facts.row} of the batch: ") + _seen(facts.symptom)]
+    if facts.trigger is not None:
+        evidence.append(f"Of the earlier calls, call {facts.trigger} alone is enough.")
+    if not facts.repeats:
+        evidence.append("Run again in the same way, it did not happen.")
+    elif facts.needed:
+        which = "it" if len(facts.needed) == 1 else "any one of them"
+        evidence.append(f"It needs {joined(facts.needed)}: without {which}, it is gone.")
+    if facts.innocent:
+        evidence.append(f"It stays without {joined(facts.innocent, 'or')}.")
+    if facts.untried:
+        evidence.append(f"It could not be tried without {joined(facts.untried, 'or')}.")
+    if facts.cure:
+        evidence.append(f"With your calls as they are, but without {facts.cure}, the {_noun(facts)} is right.")
+    if finding.setting == "scheduler_config" and finding.cause == "capacity":
+        advice = "Raise cache_size, num_kv_blocks or max_num_batched_tokens in the SchedulerConfig."
+        return Words("the scheduler's limits leave no room for this request", tuple(evidence), advice)
+    return Words(_summary(facts, finding), tuple(evidence), _advice(facts, finding))
+
+
+def _noun(facts: Searched) -> str:
+    return "reply" if facts.pipeline in (*TEXT_KINDS, SPEECH, VISION_LANGUAGE) else "result"
+
+
+def _summary(facts: Searched, finding: Finding) -> str:
+    noun, sign = _noun(facts), facts.symptom.sign
+    what = {
+        Sign.CRASH: "the process crashes",
+        Sign.ERROR: "generate fails" if noun == "reply" else "the call fails",
+        Sign.SHORT: "the reply is cut short" if noun == "reply" else "the call returns nothing",
+        Sign.TIE: f"the {noun} changes",
+    }.get(sign, f"the {noun} is wrong")
+    if facts.named:
+        return f"{what} with {joined(facts.named)}"
+    if finding.cause == "pipeline":
+        return f"{what} in a {facts.pipeline}"
+    return f"{what}, also without any feature" if facts.repeats else f"{what}, but not every time"
+
+
+def _advice(facts: Searched, finding: Finding) -> str:
+    sign, workaround = facts.symptom.sign, _workaround(finding.fix or {})
+    if finding.origin == "application":
+        return workaround
+    if facts.named and sign == Sign.ERROR and finding.origin is None:
+        return f"{workaround} If GenAI's message does not point at your arguments, report it.".strip()
+    if facts.named:
+        return f"{workaround} {REPORT_IT}".strip()
+    if sign == Sign.CRASH:
+        return f"Check the model's files and the free memory. {REPORT_IT}"
+    if sign == Sign.ERROR and facts.repeats:
+        return "Check the input, the generation settings and the properties."
+    return f"Try LLMPipeline. {REPORT_IT}" if finding.cause == "pipeline" else REPORT_IT
+
+
+def _workaround(fix: dict[str, Any]) -> str:
+    values = fix.get("properties") or fix.get("generation") or {}
+    if scheduler := values.get("scheduler_config"):
+        return f"Pass a scheduler_config with {_assigned(scheduler)}."
+    if given := {key: value for key, value in values.items() if value is not None}:
+        return f"Pass {_assigned(given)}."
+    if "CACHE_DIR" in values:
+        return "Empty the folder of CACHE_DIR, so that the model is compiled anew, or leave CACHE_DIR out."
+    if values:
+        return f"Build the pipeline without {joined([*values])}."
+    return next((_WORKAROUNDS[key] for key in fix if key in _WORKAROUNDS), "")
+
+
+def _assigned(values: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={'sys.maxsize' if value == sys.maxsize else repr(value)}" for key, value in values.items())
+
+
+def _seen(symptom: Symptom) -> str:
+    match symptom.seen:
+        case Crashed(how, call, last_words):
+            where = "while the pipeline was built" if call is None else f"in call {call}, at step {symptom.step}"
+            return f"The process died of {how} {where}." + "".join(f" It printed: {line}" for line in last_words)
+        case Raised(error):
+            return f"GenAI raised: {error}."
+        case CutShort(None):
+            return "It returned nothing, and the baseline gives a result."
+        case CutShort(int() as tokens):
+            return f"It gave {counted(tokens, 'token')}, and the baseline goes on."
+        case OtherToken(took, best, lead, limit):
+            return (
+                f"Token {symptom.step} is {took}. The baseline prefers {best} by {lead:.2g} logits; rounding could "
+                f"explain at most {limit:.1g}."
+            )
+        case OtherScore(claimed, actual):
+            return f"It gives its best beam a log-probability of {claimed:.4g}. The baseline gives it {actual:.4g}."
+        case OtherResult(difference):
+            return f"Your call against the baseline: {difference}."
+    return f"{symptom.seen}."
+
+
+@describe.register
+def _tie(facts: Symptom, finding: Finding) -> Words:
+    seen = facts.seen
+    assert isinstance(seen, OtherToken)
+    choice = f"{seen.best} leads {seen.took}" if seen.took else "the best token leads"
+    evidence = [f"In f32, {choice} by {seen.lead:.2g} logits; rounding could explain up to {seen.limit:.1g}."]
+    evidence += ["With nothing rounded, your model takes the same token."] * finding.confirmed
+    return Words(f"token {facts.step} is a near tie between two choices", tuple(evidence), TIE_ADVICE)
+
+
+@describe.register
+def _invalid_settings(facts: Raised, finding: Finding) -> Words:
+    evidence = (f"GenAI raised: {facts.error}.",)
+    return Words("GenAI refuses the generation settings", evidence, "Correct the arguments of generate.")
+
+
+@describe.register
+def _script_differs(facts: ScriptDiffers, finding: Finding) -> Words:
+    if facts.has_failed:
+        summary = "the replay fails where the script did not"
+        evidence = ["The script got a result.", f"In the replay, {_seen(facts.seen)}"]
+    elif isinstance(seen := facts.seen.seen, OtherResult):
+        summary = "the script got another reply than its replay gives"
+        evidence = [f"The script got {seen.difference}."]
+        evidence.append(f"The replies differ at token {facts.seen.step}, by more than rounding explains.")
+    else:
+        summary = "the script's call failed, and its replay does not"
+        evidence = [f"In the script, {_seen(facts.seen)}", "The replay gives a result."]
+    if not facts.omitted:
+        return Words(summary, tuple(evidence), _RUN_AGAIN)
+    advice = "Make it from a path, and after the capture has begun. `ovdebug capture` sees the whole script."
+    return Words(summary, (*evidence, f"The replay lacks {listing(facts.omitted)}."), advice)
+
+
+@describe.register
+def _script_died(facts: ScriptDied, finding: Finding) -> Words:
+    where = "while the pipeline was built" if finding.call is None else f"in call {finding.call}"
+    evidence = (f"The script's process ended {where}, without a Python error.", "The replay ran to its end.")
+    advice = "If it was not killed from outside, look at its streamer and at the free memory."
+    return Words("the script died, but its replay does not", evidence, advice)
+
+
+@amend.register
+def _lost_part(facts: LostPart, words: Words, finding: Finding) -> Words:
+    part, (seen, *others) = "the system message" if facts.is_system else "every earlier turn", words.evidence
+    evidence = (seen, f"It is the baseline's reply to the conversation without {part}.", *others)
+    return replace(words, summary=f"{words.summary}: {part} is lost", evidence=evidence)
+
+
+@describe.register
+def _padding_would_overflow(facts: Padded, finding: Finding) -> Words:
+    evidence = (
+        "The prompts differ in length, so a batch pads the shorter. They were asked one by one.",
+        f"Without GenAI, on the CPU in f32, {facts.count} masked tokens before a row make its logits NaN or Inf.",
+    )
+    return Words(_NOT_FINITE + _first_in(finding), evidence, _EXPORT_AGAIN)
+
+
+@amend.register
+def _padded(facts: Padded, words: Words, finding: Finding) -> Words:
+    if facts.gap.distance <= AGREEMENT:
+        return words.adding("The IR itself treats a padded row rightly, on the CPU in f32.")
+    words = words.adding(
+        f"Without GenAI, on the CPU in f32, {facts.count} masked tokens before this row give {facts.gap}."
+    )
+    summary = _NOT_FINITE
+    if facts.gap.finite and facts.is_seen:
+        summary = "attention sees a batch's padding"
+        words = words.adding("Other tokens in the padding change the result, although the mask hides them.")
+    elif facts.gap.finite:
+        summary = "positions count a batch's padding"
+        words = words.adding("Other tokens in the padding change nothing, so it acts only by its length.")
+    return Words(summary + _first_in(finding), words.evidence, _EXPORT_AGAIN)
+
+
+def _first_in(finding: Finding) -> str:
+    return f", first in {finding.layer}" if finding.layer else ""

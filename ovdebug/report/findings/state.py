@@ -1,0 +1,135 @@
+"""Faults in what a model keeps between steps, and in how it is run."""
+
+from dataclasses import replace
+
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.model.cache import CachedDecoding, WrongAtOnce
+from ovdebug.diagnosis.model.check import BACKEND
+from ovdebug.diagnosis.model.paging import CuredByPrefixCaching, LostState, PagedGap, PagedModule, WrongRotation
+from ovdebug.diagnosis.model.repetition import Unrepeatable
+from ovdebug.diagnosis.model.settings import UnexplainedBySettings
+from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe, words_for
+
+_USE_SDPA = f'Pass {BACKEND}="SDPA"'
+
+
+@describe.register
+def _unrepeatable(facts: Unrepeatable, finding: Finding) -> Words:
+    cause = "State leaks from one request to the next" if finding.confirmed else "A kernel may not be deterministic"
+    return Words(
+        f"the same request gives other {'outputs' if facts.again.kl is None else 'logits'} when it is repeated",
+        (
+            f"Between two runs on the same input: {facts.again}.",
+            f"Between the first and one in a new process: {facts.fresh}.",
+        ),
+        f"{cause}. {REPORT_IT}",
+    )
+
+
+@describe.register
+def _cached(facts: CachedDecoding, finding: Finding) -> Words:
+    evidence = [
+        f"At token {facts.step}, KL to the reference is {facts.cached.kl:.2g} from the cache and "
+        f"{facts.recomputed.kl:.2g} recomputed."
+    ]
+    if finding.layer:
+        evidence.append(f"{finding.layer} is right on the prompt and wrong when it reads the cache.")
+    advice = (
+        "Look at how the cache, the mask and the positions are carried between steps. "
+        "`run --tap 'kv.**'` shows the cache."
+    )
+    return Words("decoding from the KV cache differs from a full recompute", tuple(evidence), advice)
+
+
+@amend.register
+def _same_fault(facts: Finding, words: Words, finding: Finding) -> Words:
+    return words.adding(*words_for(facts).evidence)
+
+
+@describe.register
+def _at_once(facts: WrongAtOnce, finding: Finding) -> Words:
+    return Words(
+        "the model gives other logits when it reads the prompt at once than in pieces",
+        (
+            f"On {facts.device}, at token {facts.step}. At once: {facts.whole}. In pieces of up to {facts.longest} "
+            f"tokens: {facts.split}.",
+            "The layers were measured on those pieces, so they do not show which module is wrong in one pass.",
+        ),
+        "Find the shortest prompt that shows it with --sweep. To see every module of the whole prompt, record the "
+        "model with `ovdebug run --record`, and the reference too, and compare the two.",
+    )
+
+
+@describe.register
+def _not_a_setting(facts: UnexplainedBySettings, finding: Finding) -> Words:
+    gap, other = facts.gap, facts.other
+    if facts.what == "paged attention":
+        words = Words(
+            "paged attention is further from the reference than SDPA",
+            (f"With paged attention: {gap}.", f"With SDPA: {other}."),
+            f"{_USE_SDPA}, and report it with `ovdebug env`.",
+        )
+        if finding.origin:
+            return words
+        return replace(words.adding("The faulty layer may be the cause."), advice="Fix the layer, and diagnose again.")
+    if facts.what == "NPU cache":
+        return Words(
+            "cached decoding on the NPU differs from a full recompute",
+            (f"In the NPU's LLM mode: {gap}.", f"In a static-shape copy without a cache: {other}."),
+            f"The fault is in the LLM mode's cache, padding or partitioning. {REPORT_IT}",
+        )
+    if facts.what == "device":
+        evidence = (f"Against the same IR on the CPU in f32: {gap}, which no setting explains.",)
+        return Words(f"{facts.device} gives other values than the CPU", evidence, REPORT_IT)
+    return Words(
+        "the error disappears when debug outputs are added",
+        (f"As you run it: {gap}, which no setting explains.", f"With a debug output at every layer: {other}."),
+        f"Extra outputs prevent fusions and buffer reuse, so suspect those. {REPORT_IT}",
+    )
+
+
+@describe.register
+def _paged(facts: PagedGap, finding: Finding) -> Words:
+    return Words(
+        "paged attention computes other values than SDPA",
+        (f"In f32, against the IR as it is on disk, paged attention has {facts.paged}, and SDPA {facts.plain}.",),
+        f"{_USE_SDPA}, and report it with `ovdebug env`.",
+    )
+
+
+@amend.register
+def _paged_module(facts: PagedModule, words: Words, finding: Finding) -> Words:
+    when = "in the prompt" if facts.step is None else f"at token {facts.step}; the tokens before are right"
+    found = f"Inside the pipeline, {facts.name} is the first to differ, by {facts.error:.2g} (relative L2), {when}."
+    return replace(words.adding(found), summary=f"{words.summary}, from {finding.layer} on")
+
+
+@amend.register
+def _rotation(facts: WrongRotation, words: Words, finding: Finding) -> Words:
+    return Words(
+        f"the export ignores position_ids, so paged attention gives {finding.layer} wrong positions",
+        (
+            *words.evidence,
+            f"Its keys are off by {facts.keys:.2g} and its values by {facts.values:.1g}, so the rotary embedding is "
+            "what differs.",
+            "The export makes its rotary angles from the shapes of its inputs, not from position_ids. Paged attention "
+            "puts tokens on the batch axis, where those shapes no longer count them.",
+        ),
+        f"{_USE_SDPA}, and report it to optimum-intel with `ovdebug env`.",
+    )
+
+
+@amend.register
+def _lost_state(facts: LostState, words: Words, finding: Finding) -> Words:
+    same = f"SDPA gives the same wrong logits once its {facts.part} states are cleared after each step: {facts.gap}."
+    summary = f"paged attention does not carry the {facts.part} state of {finding.layer} to the next step"
+    return replace(words.adding(same), summary=summary)
+
+
+@amend.register
+def _prefix_caching(facts: CuredByPrefixCaching, words: Words, finding: Finding) -> Words:
+    return Words(
+        f"without prefix caching, {words.summary}",
+        (*words.evidence, f"With enable_prefix_caching=True in the SchedulerConfig: {facts.gap}."),
+        "Set enable_prefix_caching=True in the SchedulerConfig, and report it with `ovdebug env`.",
+    )

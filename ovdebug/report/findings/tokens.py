@@ -1,0 +1,120 @@
+"""Faults between text and ids: the template, the tokenizer and the detokenizer."""
+
+from ovdebug.diagnosis.code.detokenizer import OtherText
+from ovdebug.diagnosis.code.inputs import IdsPattern, LostTurn, OtherIds, StrayToken, TruncatedPrompt
+from ovdebug.diagnosis.code.tokenizer_release import NewerTokenizer
+from ovdebug.diagnosis.findings import Finding
+from ovdebug.report.findings.words import Words, describe
+
+_CONVERT = "Convert the tokenizer again from the original model (`convert_tokenizer ORIGINAL --with-detokenizer`)."
+_TEMPLATE = (
+    "Give the export the original model's chat template, or render the prompt yourself and set "
+    "apply_chat_template=False."
+)
+_ONE_BOS = "Let either the tokenizer or the template add it, as the original model does."
+# The summary and the advice.
+_PATTERNS = {
+    IdsPattern.TEMPLATE_TWICE: (
+        "the chat template is applied twice",
+        "The prompt has the template already: set apply_chat_template=False.",
+    ),
+    IdsPattern.NO_TEMPLATE: ("the chat template is not applied", _TEMPLATE),
+    IdsPattern.EXTRA_TEMPLATE: (
+        "the chat template is applied, but not for the reference",
+        "Set apply_chat_template=False.",
+    ),
+    IdsPattern.OTHER_TEMPLATE: ("the text around the prompt differs: another chat template", _TEMPLATE),
+    IdsPattern.BOS_DOUBLED: ("the start token (BOS) is doubled", _ONE_BOS),
+    IdsPattern.BOS_ADDED: ("the start token (BOS) is added, and the reference has none", _ONE_BOS),
+    IdsPattern.BOS_MISSING: ("the start token (BOS) is missing", f"Check the template. {_CONVERT}"),
+    IdsPattern.OTHER_SPLIT: ("the same text is split into other tokens", _CONVERT),
+    IdsPattern.SPACE_ADDED: ("the tokenizer adds white space", _CONVERT),
+    IdsPattern.SPACE_DROPPED: ("the tokenizer drops white space", _CONVERT),
+    IdsPattern.SPACE_AROUND: (
+        "white space differs around the prompt, by the tokenizer or the template",
+        f"{_CONVERT} {_TEMPLATE}",
+    ),
+    IdsPattern.TRUNCATED: ("the prompt is truncated", f"{_CONVERT} Set no maximum length."),
+    IdsPattern.OTHER_SYSTEM: ("the model is given another system turn", _TEMPLATE),
+    IdsPattern.ADDED_SYSTEM: ("the model is given an added system turn", _TEMPLATE),
+    IdsPattern.NO_SYSTEM: ("the model is given no system turn", _TEMPLATE),
+    IdsPattern.OTHER: ("the prompt's ids differ", f"Check that the tokenizer is the original model's. {_CONVERT}"),
+}
+
+
+@describe.register
+def _other_ids(facts: OtherIds, finding: Finding) -> Words:
+    if isinstance(facts.pattern, LostTurn):
+        cause = _lost_turn(facts.pattern, finding)
+    else:
+        summary, advice = _PATTERNS[facts.pattern]
+        cause = Words(summary, (), advice)
+    ours, theirs = (" ".join(labels) or "nothing more" for labels in facts.labels)
+    evidence = (
+        f"The model is fed {facts.lengths[0]} ids and the reference {facts.lengths[1]}. "
+        f"They differ from position {facts.at}.",
+        f"model: {ours}",
+        f"reference: {theirs}",
+        f"Fed the reference's ids, the model gives {facts.gap}.",
+    )
+    return Words(cause.summary, (*evidence, *cause.evidence), cause.advice)
+
+
+@describe.register
+def _lost_turn(facts: LostTurn, finding: Finding) -> Words:
+    what = {"assistant": "earlier answers", "system": "the system message"}.get(facts.role, f"{facts.role} messages")
+    evidence = (
+        f"Message {facts.place} ({facts.role}) is missing from the prompt, whatever it says. "
+        f"The prompt has {facts.kept} of the other {facts.others}."
+    )
+    advice = "Fix the template that the script sets." if finding.origin == "application" else _TEMPLATE
+    return Words(f"the chat template loses {what}", (evidence,), advice)
+
+
+@describe.register
+def _stray(facts: StrayToken, finding: Finding) -> Words:
+    if facts.row is None:
+        return Words(
+            _PATTERNS[IdsPattern.BOS_DOUBLED][0],
+            (f"Both sides are fed {facts.label} twice at the start.",),
+            "Leave it out of the prompt or the template, or encode without special tokens.",
+        )
+    return Words(
+        "a batch's padding is fed as tokens",
+        (f"Row {facts.row} of the batch holds {facts.label} at one end, and no mask hides it.",),
+        "Give generate the TokenizedInputs that the tokenizer returns, with their attention_mask.",
+    )
+
+
+@describe.register
+def _truncated(facts: TruncatedPrompt, finding: Finding) -> Words:
+    summary, advice = _PATTERNS[IdsPattern.TRUNCATED]
+    evidence = f"The {facts.ids} ids fed to both sides cover {facts.fed} of the prompt's {facts.meant} characters."
+    return Words(summary, (evidence,), advice)
+
+
+@describe.register
+def _other_text(facts: OtherText, finding: Finding) -> Words:
+    return Words(
+        "the same ids are decoded to other text",
+        (
+            f"The reference's {facts.tokens} tokens were given to both decoders.",
+            f"model: {facts.ours!r}",
+            f"reference: {facts.theirs!r}",
+        ),
+        "Convert the detokenizer again from the original model (`convert_tokenizer ORIGINAL --with-detokenizer`), "
+        "with its skip_special_tokens and clean_up_tokenization_spaces.",
+    )
+
+
+@describe.register
+def _too_new(facts: NewerTokenizer, finding: Finding) -> Words:
+    made, release = facts.made, facts.release
+    tried = f"It could not be converted again. {facts.error}"
+    if finding.proof:
+        tried = f"Converted again by {release}, it {'still crashes' if finding.proof.after else 'works'}."
+    return Words(
+        f"the tokenizer is too new for OpenVINO {release}",
+        (f"openvino-tokenizers {made} made it. Under {release}, the process died of {facts.how} in it.", tried),
+        f"Upgrade to {made}, or run `convert_tokenizer ORIGINAL --with-detokenizer -o FOLDER` under {release}.",
+    )

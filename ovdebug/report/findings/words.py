@@ -1,0 +1,56 @@
+"""How a finding's facts become sentences. The files beside this one register a function for each class of facts."""
+
+from dataclasses import dataclass, replace
+from functools import singledispatch
+
+from ovdebug.diagnosis.findings import Finding, Quoted
+
+REPORT_IT = "Report it with `ovdebug env`."
+
+
+@dataclass(frozen=True, slots=True)
+class Words:
+    """`summary` is a clause that starts in lower case. The others are sentences."""
+
+    summary: str
+    evidence: tuple[str, ...]
+    advice: str
+
+    def adding(self, *evidence: str) -> "Words":
+        return replace(self, evidence=(*self.evidence, *evidence))
+
+
+@singledispatch
+def describe(facts: object, finding: Finding) -> Words:
+    """Word a finding's `facts`."""
+    raise NotImplementedError(f"{type(facts).__name__} has no words")
+
+
+@singledispatch
+def amend(facts: object, words: Words, finding: Finding) -> Words:
+    """Work one item of a finding's `also` into its words."""
+    raise NotImplementedError(f"{type(facts).__name__} has no words")
+
+
+@describe.register
+def _quoted(facts: Quoted, finding: Finding) -> Words:
+    return Words(facts.summary, facts.evidence, facts.advice)
+
+
+def words_for(finding: Finding) -> Words:
+    words = describe(finding.facts, finding)
+    for facts in finding.also:
+        words = amend(facts, words, finding)
+    return words
+
+
+def grounds(finding: Finding) -> tuple[str, ...]:
+    """Return the evidence, and why the experiment did not confirm it."""
+    evidence, proof = words_for(finding).evidence, finding.proof
+    if proof is None or proof.holds:
+        return evidence
+    if not proof.before > proof.healthy:
+        return *evidence, "The symptom is within the healthy level to begin with."
+    if not proof.after <= proof.healthy:
+        return *evidence, f"The symptom stays after {proof.undoing}."
+    return *evidence, f"The symptom also goes with the control, {proof.control}."

@@ -1,0 +1,93 @@
+"""A subject for each pipeline of a case."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from ovdebug.cases.folder import Case, read_case
+from ovdebug.cases.screening import Replayable, screen
+from ovdebug.checks.coverage import CALL, Checked, Coverage, Missed
+from ovdebug.checks.precision import PRECISION
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Workload
+from ovdebug.experiments.describing import Describer
+from ovdebug.experiments.lab import Lab
+from ovdebug.kinds.registry import KINDS
+from ovdebug.releases.release import Release, loaded, name_of
+from ovdebug.runners.devices import check_device
+from ovdebug.runners.request import check_emulation
+from ovdebug.subjects.arguments import Arguments
+from ovdebug.subjects.flags import describe_properties
+from ovdebug.subjects.subject import Observed, Subject
+from ovdebug.text import listing
+
+
+def subjects_of_case(lab: Lab, asked: Arguments, release: Release | None) -> tuple[list[Subject], list[Coverage]]:
+    """Return the pipelines that can be replayed, and an entry on whatever cannot."""
+    case, only = read_case(Path(str(asked.model))), asked.call
+    try:
+        screened, refused = screen(case, Path(asked.moved_model) if asked.moved_model else None)
+    except (KeyError, TypeError, AttributeError, ValueError) as error:
+        raise OvdebugError(
+            f"{case.folder} is damaged: an entry does not hold what it should ({error!r}). Capture the script again."
+        ) from error
+    found = [*map(_named, screened)]
+    coverage = [Coverage.of(CALL, Missed.LOST_CALLS, why=case.failure)] if case.failure else []
+    for one in refused:
+        entry = Coverage.of(CALL, Missed.NOT_REPLAYED, what=f"Pipeline {one.pipeline}, a {one.kind},", why=one.why)
+        coverage += [entry.at(call) for call in one.calls or [None]]
+    for call, why in (lost for one in found for lost in one.lost):
+        coverage.append(Coverage.of(CALL, Missed.NOT_REPLAYED, what="It", why=why).at(call))
+    coverage = [one for one in coverage if only in (None, one.call)]
+    if release and release.number == case.release and any(not (one.finished or one.error) for one in case.entries):
+        release = replace(release, converts=False)  # The script died under this release, and its tokenizer may be why.
+    if release is None and case.release and case.release != loaded():
+        coverage.append(Coverage.of(CALL, Checked.OTHER_RELEASE, theirs=name_of(case.release), ours=name_of(loaded())))
+    # A pipeline without calls is of interest only if the script died while it was built.
+    wanted = [x for x in found if only in (None, *x.numbers) and (x.numbers or not (x.built and x.built.finished))]
+    if not wanted:
+        numbers = [number for one in found for number in one.numbers]
+        if only is not None and numbers and not coverage:
+            raise OvdebugError(f"{case.folder} has no call {only} that can be replayed. It has {listing(numbers, 10)}.")
+        why = " ".join(dict.fromkeys(one.why for one in coverage if one.is_gap))
+        why = why or "The script generated nothing while it was captured. Check that it does, in its own process."
+        raise OvdebugError(f"{case.folder} has no call to diagnose. {why}")
+    if omitted := [*dict.fromkeys(what for one in wanted for what in one.omitted)]:
+        coverage.append(Coverage.of(CALL, Checked.PARTLY_REPLAYED, names=omitted))
+    return [_subject(lab, case, one, asked, release) for one in wanted], coverage
+
+
+def _subject(lab: Lab, case: Case, found: Replayable, asked: Arguments, release: Release | None) -> Subject:
+    properties = describe_properties(Describer(lab.kept), asked.properties, asked.device or "")
+    setup = replace(found.setup, device=asked.device or found.setup.device).changed(**properties)
+    setup = replace(setup, device=check_device(setup.device, setup.properties), release=release)
+    setup = replace(setup, emulate=check_emulation(asked.emulate, setup.device, release))
+    calls, count = found.workload.calls, len(found.numbers)
+    if asked.call is not None:
+        index = found.numbers.index(asked.call)
+        # A request that was added runs beside those that come later.
+        if calls[place := found.workload.asking[index]].method != "add_request":
+            calls, count = calls[: place + 1], index + 1
+    is_changed = asked.device or properties or asked.emulate or (release and release.number != case.release)
+    types = () if PRECISION in setup.properties else tuple(str(facts.get(PRECISION)) for facts in case.devices)
+    omitted = tuple(dict.fromkeys(found.omitted))
+    observed = Observed(case.folder, tuple(found.captured[:count]), found.built, not is_changed, types, omitted)
+    setup = KINDS[setup.kind].prepared(setup, ())
+    return Subject(setup.model, setup, Workload(calls), tuple(found.numbers[:count]), observed, asked.call)
+
+
+def _named(found: Replayable) -> Replayable:
+    """Return a pipeline with its calls as its kind makes them, and without those that it cannot make."""
+    kind, own = KINDS[found.setup.kind], replace(found, calls=[], numbers=[], captured=[])
+    numbered = zip(found.numbers, found.captured, strict=True)
+    for call in found.calls:
+        number, entry = next(numbered) if call.gives_result else (None, None)
+        try:
+            own.calls.append(kind.named(call))
+        except (ValueError, TypeError, AttributeError) as error:
+            own.omitted.append(f"{call.method} ({error})") if number is None else own.lost.append((number, str(error)))
+            continue
+        if number is not None and entry is not None:
+            own.numbers.append(number)
+            own.captured.append(entry)
+    own.setup = kind.prepared(own.setup, own.calls)
+    return own
