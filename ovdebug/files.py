@@ -79,6 +79,8 @@ def new_folder(folder: Path) -> Iterator[Path]:
             (draft := Path(scratch, "draft")).mkdir()
             yield draft
             if folder.is_dir():
+                if taken := [path.name for path in draft.iterdir() if (folder / path.name).exists()]:
+                    raise OvdebugError(f"{folder / taken[0]} exists, and is not overwritten. Give a new folder.")
                 for path in draft.iterdir():
                     path.rename(folder / path.name)
             else:

@@ -1,21 +1,24 @@
-"""Results that are kept between commands, in a folder of bounded size. The least recently used go first."""
+"""Results that are kept between commands, in a folder of bounded size. The least recently used go first.
+
+The folder may hold the user's files too. Only what an entry's about.json lists is ever removed.
+"""
 
 import json
 import os
 import shutil
 import tempfile
-import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from ovdebug.errors import OvdebugError
 from ovdebug.files import cache_root, gigabytes_in
+from ovdebug.scratch import DRAFT, remove_drafts
 
 _DEFAULT_LIMIT = 10e9
 _ABOUT, _CONTENT = "about.json", "content"
-# A draft that is older than this many seconds was left by a process that died.
-_ABANDONED = 24 * 3600
+_FIELDS = {"key": str, "reference": str, "asked": str, "warnings": list, "files": dict}
 
 
 @dataclass(frozen=True)
@@ -47,19 +50,17 @@ def size_limit() -> float:
 
 def fetch(key: str, target: Path) -> list[str] | None:
     """Copy a result to a new folder, where no other process removes it. Return its warnings, or None if it is gone."""
-    if not size_limit():
-        return None
     entry = kept_folder() / key
-    try:
-        about = json.loads((entry / _ABOUT).read_bytes())
+    if not size_limit() or target.exists() or (about := _about(entry)) is None:
+        return None
+    with suppress(OSError):
         shutil.copytree(entry / _CONTENT, target, copy_function=_share)
         if _stamps(target) == about["files"]:
-            (entry / _ABOUT).touch()
-            return list(about["warnings"])
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    for folder in (entry, target):
-        shutil.rmtree(folder, ignore_errors=True)
+            os.utime(entry / _ABOUT)
+            return about["warnings"]
+    shutil.rmtree(target, ignore_errors=True)
+    with suppress(OSError):
+        _remove(entry)
     return None
 
 
@@ -73,7 +74,7 @@ def keep(label: Label, folder: Path, warnings: list[str]) -> None:
         _make_room(size)
         if 2 * size > shutil.disk_usage(root).free:
             return
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=root) as scratch:
+        with tempfile.TemporaryDirectory(prefix=DRAFT, dir=root) as scratch:
             draft = Path(scratch, "draft")
             shutil.copytree(folder, draft / _CONTENT, copy_function=_share)
             about = asdict(label) | {"warnings": warnings, "files": _stamps(draft / _CONTENT)}
@@ -84,26 +85,30 @@ def keep(label: Label, folder: Path, warnings: list[str]) -> None:
 def list_kept() -> list[Kept]:
     """Return what is kept, the most recently used first."""
     found = []
-    for folder in kept_folder().glob("[!.]*"):
-        try:
-            about, used = json.loads((folder / _ABOUT).read_bytes()), (folder / _ABOUT).stat().st_mtime
-            found.append(
-                Kept(Label(folder.name, str(about["reference"]), str(about["asked"])), folder_size(folder), used)
-            )
-        except (OSError, ValueError, KeyError, TypeError):
-            found.append(Kept(Label(folder.name, "unknown", "a damaged entry"), folder_size(folder), 0.0))
+    for entry in kept_folder().glob("[!.]*"):
+        if about := _about(entry):
+            with suppress(OSError):  # Another process may be removing it.
+                size = sum(path.stat().st_size for path in _own_files(entry))
+                label = Label(entry.name, about["reference"], about["asked"])
+                found.append(Kept(label, size, (entry / _ABOUT).stat().st_mtime))
     return sorted(found, key=lambda one: -one.used)
+
+
+def list_unknown() -> list[Path]:
+    """Return what else is in the folder. It is neither counted nor removed."""
+    return [path for path in sorted(kept_folder().glob("[!.]*")) if not _about(path)]
 
 
 def clear() -> int:
     """Remove all that is kept, and return its bytes."""
-    size = folder_size(root := kept_folder())
+    entries = list_kept()
+    remove_drafts(kept_folder(), _is_draft)
     try:
-        if root.exists():
-            shutil.rmtree(root)
+        for one in entries:
+            _remove(kept_folder() / one.label.key)
     except OSError as error:
         raise OvdebugError(f"Cannot remove {error.filename}: {error.strerror}. End what uses it.") from error
-    return size
+    return sum(one.size for one in entries)
 
 
 def folder_size(folder: Path) -> int:
@@ -115,18 +120,53 @@ def folder_size(folder: Path) -> int:
 
 
 def _make_room(size: int) -> None:
-    for draft in kept_folder().glob(".partial-*"):
-        if time.time() - draft.stat().st_mtime > _ABANDONED:
-            shutil.rmtree(draft, ignore_errors=True)
+    remove_drafts(kept_folder(), _is_draft)
     for one in list_kept():
         size += one.size
         if size > size_limit():
-            shutil.rmtree(kept_folder() / one.label.key, ignore_errors=True)
+            with suppress(OSError):
+                _remove(kept_folder() / one.label.key)
+
+
+def _about(entry: Path) -> dict[str, Any] | None:
+    """Return what `keep` wrote about a folder of this very name, or None for any other path."""
+    with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+        about = json.loads((entry / _ABOUT).read_bytes())
+        is_ours = all(isinstance(about[name], kind) for name, kind in _FIELDS.items()) and about["key"] == entry.name
+        if is_ours and (entry / _CONTENT).resolve() == entry.parent.resolve() / entry.name / _CONTENT:
+            return about
+    return None
+
+
+def _own_files(entry: Path) -> list[Path]:
+    """about.json comes last, so that an entry whose removal fails half way is still known as one."""
+    if (about := _about(entry)) is None:
+        return []
+    return [*(path for name, path in _files(entry / _CONTENT).items() if name in about["files"]), entry / _ABOUT]
+
+
+def _remove(entry: Path) -> None:
+    files = _own_files(entry)
+    for path in files:
+        path.unlink(missing_ok=True)
+    folders = {folder for path in files for folder in path.parents if folder.is_relative_to(entry)}
+    for folder in sorted(folders | {entry / _CONTENT} if files else (), reverse=True):
+        with suppress(OSError):  # It stays if someone has put a file there.
+            folder.rmdir()
+
+
+def _is_draft(folder: Path) -> bool:
+    inside = {path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("*/*"))}
+    return inside - {f"draft/{_ABOUT}"} == {"draft", f"draft/{_CONTENT}"}
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    return {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
 
 
 def _stamps(folder: Path) -> dict[str, list[int]]:
     """Return each file's size and the second of its last change, which a copy keeps."""
-    return {path.name: [path.stat().st_size, int(path.stat().st_mtime)] for path in folder.iterdir()}
+    return {name: [path.stat().st_size, int(path.stat().st_mtime)] for name, path in _files(folder).items()}
 
 
 def _share(source: str, target: str) -> None:

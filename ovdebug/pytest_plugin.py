@@ -156,11 +156,18 @@ def _difference(actual: Path, expected: Path, rtol: float | None, atol: float | 
 
 
 def _replace_folder(target: Path, source: Path) -> None:
-    """Copy first and swap afterwards, so that a failure leaves the earlier reference whole."""
+    """Copy first and swap afterwards, so that a failure leaves the earlier reference whole. Other files stay."""
+    from ovdebug.traces.layout import is_part
+
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as scratch:
         new, old = Path(scratch, "new"), Path(scratch, "old")
         new.mkdir()
+        if target.is_dir():
+            shutil.copytree(target, new, dirs_exist_ok=True)
+        for file in list(new.iterdir()):
+            if is_part(file.name):
+                file.unlink()
         for file in source.iterdir():
             shutil.copyfile(file, new / file.name)
         if target.exists():

@@ -5,6 +5,7 @@ import os
 import shutil
 import time
 import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +16,9 @@ _MAPPINGS = Path("/proc/self/maps")
 _MARK = ".discarded"
 _ABANDONED_SECONDS = 3600
 _OLDEST_GENERATION = 2
+# How the name of an unfinished folder in the cache begins, and after how long its process must have died.
+DRAFT = ".ovdebug-draft-"
+_DRAFT_SECONDS = 24 * 3600
 
 _waiting: set[Path] = set()
 
@@ -32,14 +36,25 @@ def remove_released() -> None:
     for folder in _waiting.copy():
         if not _is_mapped(folder):
             _remove(folder)
+    # Python drops what a callback raises, Ctrl-C included, so there is one only while a folder waits.
+    others = [callback for callback in gc.callbacks if callback is not _after_collection]
+    gc.callbacks[:] = [*others, _after_collection] if _waiting else others
 
 
 def remove_abandoned(parent: Path, prefix: str) -> None:
     """Remove the folders that an earlier process discarded, but was killed or still had mapped as it ended."""
     for folder in parent.glob(f"{prefix}*"):
         with suppress(OSError):
-            if time.time() - (folder / _MARK).stat().st_mtime > _ABANDONED_SECONDS:
+            if not folder.is_symlink() and time.time() - (folder / _MARK).stat().st_mtime > _ABANDONED_SECONDS:
                 discard(folder)
+
+
+def remove_drafts(parent: Path, is_ours: Callable[[Path], bool] = lambda _: False) -> None:
+    """Remove the drafts of processes that died. Version 0.1 gave them a name that needs `is_ours` as proof."""
+    for folder in (*parent.glob(f"{DRAFT}*"), *filter(is_ours, parent.glob(".partial-????????"))):
+        with suppress(OSError):
+            if time.time() - folder.stat().st_mtime > _DRAFT_SECONDS:
+                shutil.rmtree(folder)
 
 
 def _is_mapped(folder: Path) -> bool:
@@ -67,12 +82,12 @@ def _at_exit() -> None:
     """A global variable may hold its mapping to the very end, so this last try does not wait for it."""
     if _waiting:
         gc.collect()
-    gc.callbacks.remove(_after_collection)
+    with suppress(ValueError):
+        gc.callbacks.remove(_after_collection)
     for folder in _waiting.copy():
         _remove(folder)
         _mark(folder)
 
 
-gc.callbacks.append(_after_collection)
 # Unlike `atexit`, this runs after the finalizers of later objects, which may discard more.
 weakref.finalize(discard, _at_exit)

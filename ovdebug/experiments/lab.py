@@ -89,7 +89,8 @@ class Lab:
     def forget(self, trace: Trace) -> None:
         """Free the disk space of a trace in the scratch folder."""
         self._results.pop(self._traces.get(trace.folder, ""), None)
-        shutil.rmtree(trace.folder, ignore_errors=True)
+        if self.scratch.resolve() in trace.folder.resolve().parents:
+            shutil.rmtree(trace.folder, ignore_errors=True)
 
     def twin(self, xml: Path, alone: bool) -> Path:
         """Return a copy of an IR's XML that may be edited, beside its weights and, unless `alone`, its other files."""

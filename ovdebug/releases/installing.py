@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +12,11 @@ from pathlib import Path
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.files import cache_root
 from ovdebug.releases.release import OLDEST, Number, Release, name_of, number_in
+from ovdebug.scratch import DRAFT, remove_drafts
 from ovdebug.text import listing
 
 _RUNTIME = ("openvino",)
 _WITH_GENAI = ("openvino", "openvino-tokenizers", "openvino-genai")
-_ABANDONED_SECONDS = 24 * 3600
 _NETWORK = "Check the network and pip's settings, and try again"
 
 
@@ -40,8 +39,8 @@ def install(number: Number, with_genai: bool, progress: Callable[[str], object])
         )
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        _remove_leftovers(folder.parent)
-        scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
+        remove_drafts(folder.parent, lambda draft: any(draft.glob("openvino-*.dist-info")))
+        scratch = Path(tempfile.mkdtemp(prefix=DRAFT, dir=folder.parent))
     except OSError as error:
         raise OvdebugError(f"Cannot write {folder}: {error.strerror}. Set OVDEBUG_CACHE to another folder.") from error
     try:
@@ -68,13 +67,6 @@ def available(with_genai: bool) -> list[Number]:
     said = _pip(["index", "versions", "--only-binary=:all:", package], f"list the releases of {package}")
     versions = re.findall(r"[^\s,]+", said.partition("Available versions:")[2].partition("\n")[0])
     return sorted({number for number in map(number_in, versions) if number and number >= OLDEST})
-
-
-def _remove_leftovers(folder: Path) -> None:
-    """A download that was killed leaves its folder. A recent one may be of a process that still runs."""
-    for partial in folder.glob(".partial-*"):
-        if time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS:
-            shutil.rmtree(partial, ignore_errors=True)
 
 
 def _pip(arguments: list[str], purpose: str) -> str:

@@ -1,5 +1,6 @@
 """Hooks that print, save a folder of references, and stop on NaN or Inf."""
 
+import re
 from pathlib import Path
 from typing import TextIO
 
@@ -69,6 +70,10 @@ class SaveHook:
         self._stale = [path for path in earlier if path.suffix in WRITERS]
         if self._stale and not overwrite:
             raise OvdebugError(f"{folder} already holds saved steps. Choose another folder, or ask to overwrite it.")
+        for path in self._stale:
+            is_in_a_step = re.fullmatch(r"(run\d+/)?step\d{4,}", path.parent.relative_to(self.folder).as_posix())
+            if not is_in_a_step or path.suffix != suffix:
+                raise OvdebugError(f"{path} is not a saved step, so it is not overwritten. Choose another folder.")
 
     def __call__(self, event: Event) -> None:
         if self._selection.wants(event):

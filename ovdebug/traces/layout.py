@@ -1,6 +1,7 @@
 """The trace format on disk. docs/traces.md describes it for other readers."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,6 @@ MANIFEST = "manifest.json"
 JOURNAL = "journal.jsonl"
 # The key, in each safetensors file's metadata, of the JSON list that describes its tensors.
 INDEX = "tensors"
-PART_GLOB = "run*-step*-*.safetensors"
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,11 @@ class Manifest:
 
 def part_name(run: int, step: int, serial: int) -> str:
     return f"run{run}-step{step:05d}-{serial}.safetensors"
+
+
+def is_part(name: str) -> bool:
+    """Whether `part_name` gives such a name."""
+    return bool(re.fullmatch(r"run\d+-step\d{5,}-\d+\.safetensors", name))
 
 
 def is_trace(folder: Path) -> bool:

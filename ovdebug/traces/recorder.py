@@ -48,7 +48,7 @@ class Recorder:
         self._selection = Selection(only)
         self._steps = steps
         self._statistics_only = statistics_only
-        self._stale = list(folder.glob(layout.PART_GLOB))
+        self._stale = [path for path in folder.glob("*") if layout.is_part(path.name)]
         self._journal: Journal | None = None
         self._runs: list[Run] = []
         self._numbers: dict[int, int] = {}

@@ -66,10 +66,12 @@ def test_a_failed_download_leaves_nothing_and_a_good_one_is_made_once(index):
     write_wheel(index / WHEEL)
     with pytest.raises(OvdebugError, match=r"no openvino 2025\.9 .* Choose one of 2025\.2\."):
         install((2025, 9, 0), False, said.append)
-    (killed := releases_folder() / ".partial-killed").mkdir()
-    os.utime(killed, (0, 0))
+    (killed := releases_folder() / ".ovdebug-draft-killed").mkdir()
+    (other := releases_folder() / ".partial-download").mkdir()
+    for folder in (killed, other):
+        os.utime(folder, (0, 0))
     release = install((2025, 2, 0), False, said.append)
-    assert [str(path) for path in releases_folder().iterdir()] == [release.folder]
+    assert {str(path) for path in releases_folder().iterdir()} == {release.folder, str(other)}
 
     (index / WHEEL).unlink()
     assert install((2025, 2, 0), False, said.append) == release
