@@ -1,6 +1,5 @@
 """Measurements whose figures the docs quote. Run them from the top of the checkout."""
 
-import os
+from ovdebug import telemetry
 
-os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+telemetry.opt_out()

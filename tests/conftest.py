@@ -9,6 +9,8 @@ from tests import models
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# All that an older openvino-telemetry heeds, in the plain scripts that the tests run under other interpreters.
+os.environ |= {"CI": "true", "NNCF_CI": "1"}
 # No test may depend on what another has kept.
 os.environ["OVDEBUG_KEEP"] = "0"
 

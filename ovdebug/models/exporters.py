@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ovdebug.files import cache_root
 from ovdebug.releases.processes import home
+from ovdebug.telemetry import WITHOUT_TELEMETRY
 
 # As optimum-intel 2.2 says it, and as later ones do, whose last bound is the upper one.
 _LIMIT = re.compile(r"(?:(?:Minimum|Maximum) required is |requires `transformers\S*[<>=]=)(\d+\.\d+)(\.[\d*]+)?")
@@ -51,5 +52,5 @@ def run_with(
     paths += filter(None, [os.environ.get("PYTHONPATH")])
     environment = os.environ | ({"PYTHONPATH": os.pathsep.join(paths)} if version else {})
     environment |= {"HF_HUB_OFFLINE": "1"} if offline else {}
-    command = [home().python, "-P", "-c", code, *arguments]
+    command = [home().python, "-P", "-c", f"{WITHOUT_TELEMETRY}; {code}", *arguments]
     return subprocess.run(command, capture_output=True, errors="replace", env=environment, check=False)

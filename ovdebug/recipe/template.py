@@ -22,15 +22,15 @@ RUNTIME_OPTIONS: dict[str, str] = {}
 CALIBRATION: list[str] = []
 # </settings>
 
-# OpenVINO and NNCF report usage unless told not to before they are imported.
-os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
-os.environ.setdefault("NNCF_CI", "1")
+# OpenVINO and NNCF report usage if they find this package.
+sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 def export(folder: Path) -> Path:
     """Export the source without compression, in a process that gives its memory back."""
-    command = [sys.executable, "-m", "optimum.commands.optimum_cli", "export", "openvino", "--model", SOURCE]
+    code = "import sys; sys.modules['openvino_telemetry'] = None; import optimum.commands.optimum_cli as c; c.main()"
+    command = [sys.executable, "-c", code, "export", "openvino", "--model", SOURCE]
     options = ["--weight-format", "fp32", "--library", "transformers", "--task", "text-generation-with-past"]
     if subprocess.run([*command, *options, str(folder)], check=False).returncode:
         sys.exit(f"optimum-intel could not export {SOURCE}.")

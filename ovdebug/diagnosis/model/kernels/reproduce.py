@@ -4,7 +4,6 @@ Usage: python reproduce.py [DEVICE]. Needs only `pip install openvino`. Exit sta
 """
 
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -67,7 +66,8 @@ def measure(folder: Path, device: str | None = None) -> float:
 
 
 def main() -> int:
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    # Importing openvino reports usage if it finds this package.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino as ov
 
     here = Path(__file__).parent

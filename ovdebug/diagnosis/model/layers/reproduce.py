@@ -4,13 +4,13 @@ Usage: python reproduce.py [DEVICE]. Needs only `pip install openvino`. Exit sta
 """
 
 import json
-import os
 import sys
 from pathlib import Path
 
 
 def main() -> int:
-    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    # Importing openvino reports usage if it finds this package.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import numpy as np
     import openvino as ov
 
