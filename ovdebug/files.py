@@ -8,6 +8,7 @@ import re
 import shutil
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -120,6 +121,18 @@ def link(source: Path, target: Path) -> bool:
 def link_or_copy(source: Path, target: Path) -> None:
     if not link(source, target):
         shutil.copyfile(source, target)
+
+
+def checksum(path: Path) -> int:
+    """Return a number that changes with a file's content. A CRC is several times as fast as a secure hash."""
+    value = 0
+    try:
+        with path.open("rb", buffering=0) as file:
+            while block := file.read(1 << 18):
+                value = zlib.crc32(block, value)
+    except OSError as error:
+        raise OvdebugError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+    return value
 
 
 def file_stem(name: str) -> str:

@@ -15,6 +15,7 @@ from ovdebug.experiments.bench import Bench, free
 from ovdebug.experiments.channel import Channel, WorkerDied
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
 from ovdebug.experiments.documents import digest, qualified
+from ovdebug.experiments.identity import reading_once
 from ovdebug.experiments.pace import Pace
 from ovdebug.kept import Label
 from ovdebug.models.hub import Progress
@@ -212,6 +213,7 @@ def open_lab(progress: Progress | None = None, *, confined: bool = False, conver
     If it `converts`, a tokenizer that is too new for the installed release is converted again.
     """
     with ExitStack() as stack:
+        stack.enter_context(reading_once())
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
             signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ovdebug.errors import OvdebugError, require_hf
 from ovdebug.files import cache_root, file_stem
 from ovdebug.models import exporters, tasks
 from ovdebug.releases.processes import home
+from ovdebug.scratch import DRAFT, remove_drafts
 
 Progress = Callable[[str], object]
 
@@ -21,6 +23,8 @@ _WIDTH_KEYS = ("hidden_size", "intermediate_size", "moe_intermediate_size", "n_e
 _OPTIMUM_CLI = "from optimum.commands.optimum_cli import main; main()"
 # The file by which a model is one of sentence-transformers'.
 _SENTENCE_MODULES = "modules.json"
+# A model of transformers has the first, and one of diffusers the second.
+_CONFIGS = ("config.json", "model_index.json")
 _EXPORT_BY_HAND = "Export it with `optimum-cli export openvino`, and give the folder."
 _GO_ONLINE = "Run this once with a network, and without HF_HUB_OFFLINE."
 _NOT_ALL_CACHED = f"Hugging Face is out of reach, and its cache here may lack some of the model's files. {_GO_ONLINE}"
@@ -40,15 +44,18 @@ def cache_folder() -> Path:
 
 
 def export(model_id: str, weights: str = "fp32", progress: Progress | None = None) -> Path:
-    """Return the folder of a model's export, which is made with optimum-intel on first use."""
+    """Return the folder of a model's export, which is made with optimum-intel once for each revision."""
     if weights not in WEIGHT_FORMATS:
         raise OvdebugError(f"Unknown weight format {weights!r}. Use one of {', '.join(WEIGHT_FORMATS)}.")
-    folder = cache_folder() / f"{file_stem(model_id)}-{weights}"
-    if folder.is_dir():
-        return folder
+    name, current = f"{file_stem(model_id)}-{weights}", _current_config(model_id)
+    if found := _find_export(name, current):
+        return found
     require_hf(f"No folder is called {model_id}, and exporting it from Hugging Face", "optimum", "torch")
     offline = not _can_reach_hub(model_id)
-    config = _download_config(model_id, offline)
+    path, config = _download_config(model_id, offline)
+    folder = _export_of(name, path)
+    if folder.is_dir():
+        return folder
     if offline:
         task = tasks.task_of(model_id, config, embeds=_cached(model_id, _SENTENCE_MODULES) is not None)
         doing = f"Exporting {model_id} from Hugging Face's cache as {weights}, for {task} (once)"
@@ -61,6 +68,40 @@ def export(model_id: str, weights: str = "fp32", progress: Progress | None = Non
     if progress:
         progress(doing)
     return _export(model_id, config, weights, folder, task, offline)
+
+
+def revision(model_id: str) -> str | None:
+    """Return the revision that transformers would load now, if the hub or its cache here can tell."""
+    config = _current_config(model_id)
+    return config.parent.name if config else None
+
+
+def _current_config(model_id: str) -> Path | None:
+    """The hub's cache keeps each revision in a folder that is named after it."""
+    if not find_spec("huggingface_hub"):
+        return None
+    cached = {name: Path(path) for name in _CONFIGS if (path := _cached(model_id, name))}
+    # For a file that it has not cached, the hub's client would try an absent network again and again.
+    if cached or _can_reach_hub(model_id):
+        with suppress(OvdebugError):
+            return next(filter(None, (source_file(model_id, name) for name in (*cached, *_CONFIGS))), None)
+    return next(iter(cached.values()), None)
+
+
+def _export_of(name: str, config: Path) -> Path:
+    return cache_folder() / f"{name}-{config.parent.name[:12]}"
+
+
+def _find_export(name: str, config: Path | None) -> Path | None:
+    """Return the export of the revision that `config` is of. Where none is known, it is the latest export."""
+    if config is None:
+        exports = filter(Path.is_dir, cache_folder().glob(f"{name}*"))
+        return max(exports, key=lambda path: path.stat().st_mtime, default=None)
+    if (folder := _export_of(name, config)).is_dir():
+        return folder
+    # Version 0.1 named no revision. Its export is of this one if this was here first, and no other is.
+    folder, is_alone = cache_folder() / name, sum(map(Path.is_dir, config.parents[1].iterdir())) == 1
+    return folder if is_alone and folder.is_dir() and config.lstat().st_mtime <= folder.stat().st_mtime else None
 
 
 def export_folder(source: Path, weights: str, folder: Path, progress: Progress) -> Path:
@@ -85,7 +126,8 @@ def _export(
     if weights == "int4":
         options += ["--group-size", str(group_size(config))]
     folder.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder.parent))
+    remove_drafts(folder.parent)
+    scratch = Path(tempfile.mkdtemp(prefix=DRAFT, dir=folder.parent))
     try:
         command = [_OPTIMUM_CLI, "export", "openvino", "--model", model_id, *options, str(scratch)]
         done = exporters.run_with(None, *command, offline=offline)
@@ -146,13 +188,15 @@ def _can_reach_hub(model_id: str) -> bool:
 def _cached(model_id: str, name: str) -> str | None:
     from huggingface_hub import try_to_load_from_cache
 
-    return path if isinstance(path := try_to_load_from_cache(model_id, name), str) else None
+    with suppress(ValueError):  # The hub takes fewer names than `is_hub_id` does.
+        return path if isinstance(path := try_to_load_from_cache(model_id, name), str) else None
+    return None
 
 
-def _download_config(model_id: str, offline: bool) -> dict[str, Any]:
+def _download_config(model_id: str, offline: bool) -> tuple[Path, dict[str, Any]]:
     from huggingface_hub import errors, hf_hub_download
 
-    if offline and not (_cached(model_id, "config.json") or _cached(model_id, "model_index.json")):
+    if offline and not any(_cached(model_id, name) for name in _CONFIGS):
         raise OvdebugError(
             f"{model_id} is no folder here, Hugging Face is out of reach, and its cache here lacks that model. "
             f"Check the name. {_GO_ONLINE}"
@@ -162,7 +206,7 @@ def _download_config(model_id: str, offline: bool) -> dict[str, Any]:
             path = hf_hub_download(model_id, "config.json", local_files_only=offline)
         except errors.EntryNotFoundError:
             path = hf_hub_download(model_id, "model_index.json", local_files_only=offline)
-        return json.loads(Path(path).read_bytes())
+        return Path(path), json.loads(Path(path).read_bytes())
     except Exception as error:  # The hub raises its own errors and its HTTP client's.
         raise OvdebugError(
             f"{model_id} is no folder here, and Hugging Face did not give it: {_cause(error)}. "

@@ -9,7 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from ovdebug.errors import OvdebugError, OvdebugWarning, require_hf
-from ovdebug.files import link_or_copy
+from ovdebug.files import checksum, link_or_copy
 from ovdebug.models.integrity import require_whole_ir
 from ovdebug.releases.processes import command, ending, here, home
 from ovdebug.releases.release import OLDEST, Number, loaded, name_of, number_in
@@ -44,7 +44,7 @@ def suited(folder: Path) -> Path:
     if here.tokenizers is None:
         warnings.warn(f"{said}, and may crash {release}. Upgrade, or convert it again.", OvdebugWarning, stacklevel=2)
         return folder
-    twin = here.tokenizers / f"for-{release}-{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:12]}"
+    twin = here.tokenizers / f"for-{release}-{_state_of(folder)}"
     if not twin.is_dir():
         _make_twin(folder, twin, f"{said}, and may crash {release}")
     note = f"{said}, so {release} got one that was converted again in a scratch folder. The model's IR is the same."
@@ -52,6 +52,15 @@ def suited(folder: Path) -> Path:
         note += " The two treat a sample text differently, so the conversion may be what changes a reply."
     warnings.warn(note, OvdebugWarning, stacklevel=2)
     return twin
+
+
+def _state_of(folder: Path) -> str:
+    """A script may export into the same folder again, and then needs a new twin. Weights are linked, and not read."""
+    state: list[object] = [folder.resolve()]
+    for path in sorted(filter(Path.is_file, folder.iterdir())):
+        stat, is_read = path.stat(), path.suffix in (".json", ".jinja") or "tokenizer" in path.name
+        state.append((path.name, stat.st_size, stat.st_mtime_ns, stat.st_ino, is_read and checksum(path)))
+    return hashlib.sha256(repr(state).encode()).hexdigest()[:12]
 
 
 def _make_twin(folder: Path, twin: Path, why: str) -> None:
