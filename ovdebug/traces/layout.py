@@ -24,13 +24,13 @@ INDEX = "tensors"
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    """What a trace says of itself. `files` maps a run's number and a step to the files that hold it."""
+    """What a trace says of itself. `files` maps a run's number, and then a step, to the files that hold it."""
 
     complete: bool
     statistics_only: bool
     versions: dict[str, str]
     runs: list[Run]
-    files: dict[tuple[int, int], list[Path]]
+    files: dict[int, dict[int, list[Path]]]
 
 
 def part_name(run: int, step: int, serial: int) -> str:
@@ -68,10 +68,9 @@ def read_manifest(folder: Path) -> Manifest:
             path, what = folder / JOURNAL, "journal"
             data["runs"], data["steps"] = journal.replay(lines)
         runs = [_run(entry) for entry in data["runs"]]
-        files = {
-            (int(step["run"]), int(step["step"])): [_inside(path, name) for name in step["files"]]
-            for step in data["steps"]
-        }
+        files: dict[int, dict[int, list[Path]]] = {}
+        for step in data["steps"]:
+            files.setdefault(int(step["run"]), {})[int(step["step"])] = [_inside(path, name) for name in step["files"]]
         return Manifest(bool(data["complete"]), bool(data["statistics_only"]), dict(data["versions"]), runs, files)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -49,32 +50,36 @@ class Trace:
 
     def __init__(self, folder: StrPath, run: int | None = None, *, dtype: Any = None) -> None:
         self.folder, self.chosen, self._dtype = Path(folder), run is not None, dtype
-        run = run or 0
-        # The files of a folder that may hold values, and that no reader takes.
-        self.skipped: list[str] = []
         if not self.folder.exists():
             raise OvdebugError(f"{folder} does not exist. Give a recorded trace, a folder of tensor files or a file.")
-        archived = []
-        if self.folder.is_file():
-            archived = folders.scan_archive(self.folder) or [folders.Dump(0, self.folder.stem, self.folder)]
-        self._cache: dict[int, dict[str, Entry]] = {}
         self._manifest = layout.read_manifest(self.folder) if layout.is_trace(self.folder) else None
-        self._files: dict[int, list[Path]] = {}
-        self._dumps: dict[int, list[folders.Dump]] = {}
-        if self._manifest:
-            self.runs = len(self._manifest.runs)
-            self._files = {step: files for (number, step), files in self._manifest.files.items() if number == run}
-        else:
-            self.runs = folders.count_runs(self.folder)
+        self.runs = len(self._manifest.runs) if self._manifest else folders.count_runs(self.folder)
+        self._show(run or 0)
+
+    def at(self, run: int) -> "Trace":
+        """Return another run of the same folder, as one of them all. The manifest is not read again."""
+        other = copy(self)
+        other._show(run)
+        return other
+
+    def _show(self, run: int) -> None:
+        folder, dtype = self.folder, self._dtype
         if not 0 <= run < self.runs:
             raise OvdebugError(f"{folder} holds {counted(self.runs, 'run')}, so there is no run {run}.")
-        if not self._manifest:
-            dumps, unread = (archived, []) if archived else folders.scan(self.folder, run, raw=dtype is not None)
-            self.skipped = [path.relative_to(self.folder).as_posix() for path in unread]
-            for dump in dumps:
-                self._dumps.setdefault(dump.step, []).append(dump)
+        # The files of a folder that may hold values, and that no reader takes.
+        self.skipped: list[str] = []
+        self._cache: dict[int, dict[str, Entry]] = {}
+        self._files = self._manifest.files.get(run, {}) if self._manifest else {}
+        self._dumps: dict[int, list[folders.Dump]] = {}
+        if folder.is_file():
+            dumps = folders.scan_archive(folder) or [folders.Dump(0, folder.stem, folder)]
+        else:
+            dumps, unread = ([], []) if self._manifest else folders.scan(folder, run, raw=dtype is not None)
+            self.skipped = [path.relative_to(folder).as_posix() for path in unread]
+        for dump in dumps:
+            self._dumps.setdefault(dump.step, []).append(dump)
         self._open_dump = DumpOpener(None if dtype is None else element_type(dtype))
-        self._tools = {dump.tool for dumps in self._dumps.values() for dump in dumps if dump.tool}
+        self._tools = {dump.tool for dump in dumps if dump.tool}
         self.run = self._manifest.runs[run] if self._manifest else Run("files", run, notes=notes_on(self._tools))
         self.steps = sorted(self._files or self._dumps)
         if not self.steps and self.skipped:
@@ -83,12 +88,6 @@ class Trace:
             raise OvdebugError(
                 f"{folder} holds no tensors. Expected a trace, or files such as step0/logits.npy. Check the path."
             )
-
-    def at(self, run: int) -> "Trace":
-        """Return another run of the same folder, as one of them all."""
-        other = Trace(self.folder, run, dtype=self._dtype)
-        other.chosen = self.chosen
-        return other
 
     @property
     def recorded(self) -> bool:

@@ -101,7 +101,7 @@ def answers(trace: Trace) -> list[list[Answer]]:
     """Return what each prompt of each call got. A call that failed has one item."""
     found = []
     for number in range(trace.runs):
-        one = Trace(trace.folder, number)
+        one = trace.at(number)
         run, scores = one.run, one[0, SCORES].tolist()
         tokens = [sequence.tokens for sequence in run.sequences]
         rows = [
