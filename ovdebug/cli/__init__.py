@@ -13,6 +13,7 @@ from ovdebug.cli import cache, capture, compare, convert, debug, diagnose, env, 
 from ovdebug.cli.streams import outlive_readers
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.report.console import say, show_text
+from ovdebug.signals import repeating_dropped_signals
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -72,8 +73,11 @@ def main() -> None:
 
     warnings.showwarning = show_note
     try:
-        app(prog_name="ovdebug", windows_expand_args=False)
+        with repeating_dropped_signals():
+            app(prog_name="ovdebug", windows_expand_args=False)
         return
+    except KeyboardInterrupt:
+        sys.exit(130)
     except capture.HandOver as request:
         [take_over] = request.args
     except Exception as error:

@@ -2,7 +2,9 @@
 
 import json
 import os
+import queue
 import subprocess
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +14,9 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.documents import read_document, write_document
 from ovdebug.experiments.worker import ours
 from ovdebug.releases.processes import ending
+
+# On Windows, Ctrl-C does not end a wait. It takes effect between two of them.
+_WAIT_SECONDS = 0.2
 
 
 class WorkerDied(OvdebugError):
@@ -38,16 +43,18 @@ class Channel:
                 cwd=scratch if confined else None,
                 env=os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch)),
             )
+        self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
 
     def ask(self, doing: str, order: list[Any], advance: Callable[[float, str], object]) -> tuple[Any, list[str]]:
         """Return a job's result and its warnings. If the worker dies, that is the result."""
         process = self._process
-        assert process.stdin is not None and process.stdout is not None
+        assert process.stdin is not None
         write_document(self._job, order)
         with suppress(OSError):  # A worker that is dead already is found out below.
             print(json.dumps(str(self._job)), file=process.stdin, flush=True)
         reached = {"call": None, "step": None}
-        for message in map(json.loads, process.stdout):
+        for message in map(json.loads, iter(self._next_line, "")):
             if "done" in message:
                 result = read_document(path := self._job.with_name("result.json"), ours)
                 path.with_suffix(".safetensors").unlink(missing_ok=True)
@@ -69,3 +76,15 @@ class Channel:
     def close(self) -> None:
         with suppress(OSError), self._process:
             self._process.kill()
+
+    def _listen(self) -> None:
+        with suppress(OSError, ValueError):  # `close` has closed the pipe.
+            for line in self._process.stdout or ():
+                self._lines.put(line)
+        self._lines.put("")
+
+    def _next_line(self) -> str:
+        """Return an empty line once the worker has ended."""
+        while True:
+            with suppress(queue.Empty):
+                return self._lines.get(timeout=_WAIT_SECONDS)

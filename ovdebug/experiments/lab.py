@@ -1,10 +1,7 @@
 """Runs experiments in a worker process, and remembers what came out."""
 
 import shutil
-import signal
-import sys
 import tempfile
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,6 +20,7 @@ from ovdebug.models.references import is_source
 from ovdebug.releases.processes import command
 from ovdebug.releases.release import Release
 from ovdebug.scratch import discard
+from ovdebug.signals import raising_on_sigterm, repeating_dropped_signals, uninterrupted
 from ovdebug.traces.trace import Trace
 
 Arguments = ParamSpec("Arguments")
@@ -212,12 +210,12 @@ def open_lab(progress: Progress | None = None, *, confined: bool = False, conver
 
     If it `converts`, a tokenizer that is too new for the installed release is converted again.
     """
-    with ExitStack() as stack:
-        stack.enter_context(reading_once())
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        stack.callback(discard, scratch := tempfile.mkdtemp(prefix="ovdebug-"))
-        lab = Lab(Path(scratch).absolute(), progress or (lambda _: None), confined, converts)
-        stack.callback(lab.close)
-        yield lab
+    with raising_on_sigterm(), repeating_dropped_signals(), reading_once():
+        stack = ExitStack()
+        try:
+            stack.callback(discard, scratch := tempfile.mkdtemp(prefix="ovdebug-"))
+            lab = Lab(Path(scratch).absolute(), progress or (lambda _: None), confined, converts)
+            stack.callback(lab.close)
+            yield lab
+        finally:
+            uninterrupted(stack.close)
