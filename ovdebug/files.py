@@ -6,8 +6,11 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 import uuid
+import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,7 +18,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, OvdebugWarning
 
 StrPath = str | os.PathLike[str]
 
@@ -86,6 +89,25 @@ def new_folder(folder: Path) -> Iterator[Path]:
                     path.rename(folder / path.name)
             else:
                 draft.rename(folder)
+
+
+def make_private_folder(folder: Path) -> None:
+    """Make a folder that only its owner may open, or close an empty one to everyone else."""
+    with writing(folder):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        if sys.platform == "win32":
+            # S-1-3-4 stands for the owner, and (OI)(CI) passes the right on to what the folder will hold.
+            rights = ["/inheritance:r", "/grant:r", "*S-1-3-4:(OI)(CI)F"]
+            is_private = not subprocess.run(["icacls", folder, *rights], capture_output=True, check=False).returncode
+        else:
+            folder.chmod(0o700)
+            is_private = not folder.stat().st_mode & 0o077
+    except OSError:
+        is_private = False
+    if not is_private:
+        said = f"Other users may read {folder}, since its permissions cannot be set. Choose a folder on your own disk."
+        warnings.warn(said, OvdebugWarning, stacklevel=2)
 
 
 def as_text(stream: io.BufferedReader, errors: str = "strict") -> io.TextIOWrapper:

@@ -9,7 +9,7 @@ from typing import Any
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup
 from ovdebug.experiments.documents import read_document, write_document
-from ovdebug.files import write_text
+from ovdebug.files import make_private_folder, write_text
 from ovdebug.releases.release import Number, number_in
 from ovdebug.tokens.chat import Chat
 
@@ -62,13 +62,16 @@ class Case:
 class CaseWriter:
     """Each entry is on disk before its call starts, and again with the outcome."""
 
-    def __init__(self, folder: Path, script: list[str] | None = None) -> None:
+    def __init__(self, folder: Path, script: str | None = None) -> None:
         if folder.exists() and (folder.is_file() or any(folder.iterdir())):
             holds = "holds a case already" if is_case(folder) else "exists and is not empty"
             raise OvdebugError(f"{folder} {holds}. Capture into a new folder, or remove this one.")
         self.folder, self.count = folder.absolute(), 0
         self._lock = threading.Lock()
-        self._manifest = {"format": FORMAT, "version": VERSION, "script": script, "machine": {}, "entries": None}
+        make_private_folder(folder)
+        # A script's arguments may hold secrets, and no replay needs them.
+        name = [Path(script).name] if script else None
+        self._manifest = {"format": FORMAT, "version": VERSION, "script": name, "machine": {}, "entries": None}
         self.note()
 
     def note(self, **facts: Any) -> None:

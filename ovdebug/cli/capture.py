@@ -58,7 +58,7 @@ def capture(
         hooks.append(PrintHook(None if preview else tap, values=preview, file=sys.stderr))
     if record:
         hooks.append(stack.enter_context(recording(record.absolute())))
-    captured = Capture(CaseWriter(case, [script, *(arguments or [])]), tap or (EVERY_LAYER if record else ()), hooks)
+    captured = Capture(CaseWriter(case, script), tap or (EVERY_LAYER if record else ()), hooks)
 
     def finish() -> None:
         captured.close()
