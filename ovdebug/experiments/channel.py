@@ -74,12 +74,15 @@ class Channel:
         return WorkerDied(doing, status, reached["call"], reached["step"], said[-2:]), []
 
     def close(self) -> None:
-        with suppress(OSError), self._process:
-            self._process.kill()
+        assert self._process.stdin is not None
+        for step in (self._process.kill, self._process.stdin.close, self._process.wait):
+            with suppress(OSError):
+                step()
 
     def _listen(self) -> None:
-        with suppress(OSError, ValueError):  # `close` has closed the pipe.
-            for line in self._process.stdout or ():
+        assert self._process.stdout is not None
+        with suppress(OSError, ValueError), self._process.stdout as lines:
+            for line in lines:
                 self._lines.put(line)
         self._lines.put("")
 
