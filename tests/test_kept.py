@@ -1,5 +1,6 @@
 """References are kept between commands, and never outlive what they were made from."""
 
+import json
 import os
 import shutil
 
@@ -7,6 +8,8 @@ import pytest
 
 import ovdebug as od
 from ovdebug import kept
+from ovdebug.experiments import identity
+from ovdebug.experiments.lab import open_lab
 from ovdebug.experiments.pace import Pace
 from tests import models, plants
 from tests.commands import assert_refused, ovdebug, strict_json
@@ -78,7 +81,7 @@ def test_the_least_recently_used_go_first_and_what_is_too_large_is_not_kept(cach
 
 
 @pytest.mark.parametrize("damaged", ["about.json", "content/values"])
-def test_a_damaged_entry_is_dropped(damaged, cache, tmp_path):
+def test_a_damaged_entry_is_not_used(damaged, cache, tmp_path):
     stored(tmp_path, "a", 100)
     (cache / "references" / "a" / damaged).write_bytes(b"{")
     assert kept.fetch("a", tmp_path / "copy") is None
@@ -87,12 +90,107 @@ def test_a_damaged_entry_is_dropped(damaged, cache, tmp_path):
 
 def test_the_command_lists_and_clears_them_but_leaves_exports(cache, tmp_path, monkeypatch):
     stored(tmp_path, "a", 2_000_000)
-    (export := cache / "openvino-1" / "model").mkdir(parents=True)
+    (export := cache / "openvino-2026.1.0" / "model").mkdir(parents=True)
     assert "2.0 MB  owner/model  prompt a" in ovdebug("cache").stdout
     cleared = strict_json(ovdebug("cache", "--clear", "--json"))
     assert (cleared["references"], cleared["removed"] // 10**6, export.is_dir()) == ([], 2, True)
     monkeypatch.setenv("OVDEBUG_KEEP", "lots")
     assert_refused(ovdebug("cache"), "OVDEBUG_KEEP", "a number of GB")
+
+
+def copy_over(path, content):
+    """Change a file as `cp -p` of another with the same size and date does."""
+    before = path.stat()
+    path.write_bytes(content)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (path.stat().st_size, path.stat().st_ino) == (before.st_size, before.st_ino)
+
+
+def write_files(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(bytes(1000))
+    return [folder / name for name in names]
+
+
+def test_a_checkpoint_that_was_replaced_by_one_of_the_same_size_and_date_is_run_again(tiny, cache, tmp_path):
+    source = models.copy_of(tiny.parent / "source", tmp_path / "source")
+    assert diagnose(tiny, source)[0].healthy
+
+    def triple(weights):
+        weights[f"{UP}.weight"] = weights[f"{UP}.weight"] * 3
+
+    newer = plants.edit_checkpoint(source, tmp_path / "newer", triple)
+    copy_over(source / "model.safetensors", (newer / "model.safetensors").read_bytes())
+    result, reused = diagnose(tiny, source)
+    assert (result.findings[0].layer, reused) == (UP, [])
+
+
+@pytest.mark.parametrize(
+    ("model", "changed", "counts"),
+    [
+        ("", "unet/diffusion_pytorch_model.safetensors", True),
+        ("", "1_Router/query/config.json", True),
+        ("openvino_model.xml", "1_Pooling/config.json", True),
+        ("openvino_model.xml", "openvino_tokenizer.bin", True),
+        ("m-00001-of-00002.gguf", "m-00002-of-00002.gguf", True),
+        ("m.xml", "m.bin", True),
+        ("m.xml", "other.bin", False),
+        ("m.xml", "projects/config.json", False),
+    ],
+)
+def test_a_key_follows_the_content_of_a_models_own_files(model, changed, counts, cache, tmp_path):
+    [file, *_], name = write_files(tmp_path, changed, *filter(None, [model])), str(tmp_path / model)
+    with open_lab():
+        before = identity.key_of([name])
+    copy_over(file, bytes(500) + b"x" + bytes(499))
+    with open_lab():
+        assert (identity.key_of([name]) != before) == counts
+
+
+def test_a_command_reads_a_model_once_for_all_its_keys(cache, tmp_path, monkeypatch):
+    files, read = write_files(tmp_path, "model.safetensors"), []
+    identity.key_of([])
+    monkeypatch.setattr(identity, "checksum", lambda path: read.append(path) or 0)
+    with open_lab():
+        assert identity.key_of([str(tmp_path)], 1) != identity.key_of([str(tmp_path)], 2)
+    assert read == files
+
+
+@pytest.mark.parametrize("action", ["clear", "make room", "fetch"])
+def test_files_that_ovdebug_did_not_write_stay(action, cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("OVDEBUG_KEEP", "0.00015")
+    stored(tmp_path, "a", 100_000)
+    root = cache / "references"
+    shutil.copytree(root / "a", root / "backup")
+    names = "paper.pdf", "golden/logits.npy", "site/content/index.md", ".partial-download/big", "a/content/notes.txt"
+    theirs = [*write_files(root, *names), root / "backup/content/values", root / "site/about.json"]
+    theirs[-1].write_text(json.dumps({"reference": "mine", "asked": "nothing", "files": {"index.md": []}}))
+    os.utime(root / ".partial-download", (0, 0))
+    if action == "clear":
+        kept.clear()
+    elif action == "make room":
+        stored(tmp_path, "b", 100_000)
+    else:
+        assert not any(kept.fetch(key, tmp_path / "copy") for key in ("a", "golden", "site", "backup"))
+    assert all(path.exists() for path in theirs)
+    assert not (root / "a/content/values").exists()
+
+
+def test_the_drafts_of_dead_processes_go_also_under_their_former_name(cache):
+    names = ".ovdebug-draft-1", ".partial-a1b2c3d4", ".ovdebug-draft-new"
+    write_files(root := cache / "references", *(f"{name}/draft/content/values" for name in names))
+    for name in names[:2]:
+        os.utime(root / name, (0, 0))
+    kept.clear()
+    assert [path.name for path in root.iterdir()] == [names[2]]
+
+
+def test_the_command_does_not_call_the_users_folders_safe_to_delete(cache):
+    write_files(cache, "thesis/chapter.tex", "references/paper.pdf", "openvino-2026.1.0/model/openvino_model.bin")
+    listed = strict_json(ovdebug("cache", "--json"))
+    assert list(listed["others"]) == [str(cache / "openvino-2026.1.0")]
+    assert (listed["references"], listed["unknown"]) == ([], [str(cache / "references/paper.pdf")])
 
 
 def test_time_left_is_that_of_the_part_under_way():

@@ -1,12 +1,14 @@
 import os
 import socket
+from pathlib import Path
 
 import pytest
 
 import ovdebug as od
+from ovdebug.files import file_stem
 from ovdebug.models import exporters, hub, tasks
 from tests import models, plants
-from tests.commands import assert_refused, ovdebug, strict_json
+from tests.commands import assert_refused, ovdebug, python, strict_json
 
 
 @pytest.mark.parametrize(
@@ -71,6 +73,25 @@ def test_a_cached_id_is_exported_without_the_hub(is_told, offline, dead_hub, tin
     assert result.returncode == 0, result.stderr
     assert "from Hugging Face's cache as fp32, for text-generation-with-past" in result.stderr
     assert strict_json(result)["tokens"] == tiny_reference.tokens
+
+
+@pytest.mark.parametrize("suffix", ["-" + "0" * 12, ""], ids=["named", "of version 0.1"])
+@pytest.mark.parametrize("config", ["config.json", "model_index.json"])
+def test_the_export_of_an_older_revision_is_not_used(suffix, config, offline, tmp_path):
+    def found():
+        # It prints where a new export would go, in place of making it.
+        code = "hub._export = lambda *given: given[3]; print(hub.export('some-owner/tiny'))"
+        done = python("-c", f"from ovdebug.models import hub; {code}", env=offline)
+        assert done.returncode == 0, done.stderr
+        return Path(done.stdout.strip())
+
+    repository, name = tmp_path / "hub" / "models--some-owner--tiny", f"{file_stem('some-owner/tiny')}-fp32"
+    (snapshot := repository / "snapshots" / ("0" * 40)).joinpath("config.json").rename(snapshot / config)
+    (export := tmp_path / "exports" / hub.cache_folder().name / f"{name}{suffix}").mkdir(parents=True)
+    assert found() == export
+    models.copy_of(snapshot, snapshot.with_name("1" * 40))
+    (repository / "refs" / "main").write_text("1" * 40)
+    assert found() == export.with_name(f"{name}-{'1' * 12}")
 
 
 def test_an_id_that_is_not_cached_is_refused_without_the_hub(offline, dead_hub):

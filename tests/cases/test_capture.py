@@ -1,6 +1,7 @@
 """`ovdebug capture`. The script, run by Python alone, is the oracle."""
 
 import json
+import sys
 import textwrap
 
 import numpy as np
@@ -135,3 +136,14 @@ def test_what_cannot_be_captured_is_refused_before_the_script_runs(write_app, tm
     (tmp_path / "idle.py").write_text("print('hi')")
     assert "built no GenAI pipeline" in ovdebug("capture", "case", "idle.py", cwd=tmp_path).stderr
     assert_refused(ovdebug("diagnose", tmp_path / "case"), "no call to diagnose")
+
+
+@pytest.mark.parametrize("exists", [False, True], ids=["new", "empty"])
+def test_a_case_is_private_and_holds_only_the_name_of_the_script(exists, tmp_path):
+    (script := tmp_path / "app.py").write_text("import sys; print(sys.argv[1:])")
+    if exists:
+        (tmp_path / "case").mkdir(mode=0o755)
+    assert "hf_secret" in ovdebug("capture", tmp_path / "case", script, "--hf-token", "hf_secret").stdout
+    manifest = (tmp_path / "case" / "case.json").read_text()
+    assert (json.loads(manifest)["script"], "hf_secret" in manifest) == (["app.py"], False)
+    assert sys.platform == "win32" or (tmp_path / "case").stat().st_mode & 0o777 == 0o700

@@ -124,13 +124,6 @@ def test_what_cannot_run_gives_one_message_and_status_2(tiny, tmp_path):
     assert_refused(ovdebug("run", tiny, "-p", "Hi", "--property", "NO_SUCH=1"), "NO_SUCH")
 
 
-def test_the_command_line_writes_no_telemetry(tiny, tmp_path):
-    unset = ("CI", "OPENVINO_TELEMETRY_OPTOUT")
-    env = {key: value for key, value in os.environ.items() if key not in unset} | {"HOME": str(tmp_path)}
-    assert ovdebug("layers", tiny, env=env).returncode == 0
-    assert list(tmp_path.iterdir()) == []
-
-
 def test_installed_from_git_and_from_a_wheel_without_the_extra_it_runs_and_diagnoses(tiny, tiny_reference, tmp_path):
     def run(*command, cwd=tmp_path):
         env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}

@@ -18,7 +18,7 @@ import ovdebug as od
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import open_lab
 from tests import plants
-from tests.commands import ovdebug, strict_json
+from tests.commands import ovdebug, python, strict_json
 from tests.models import F32, PROMPT
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
@@ -115,3 +115,42 @@ def test_no_worker_outlives_its_parent(name, tiny, tmp_path):
     assert has_ended(worker)
     assert parent.returncode not in (0, 1)
     assert name == "SIGKILL" or list(tmp_path.iterdir()) == []
+
+
+SIGNALLED = """
+import gc, signal, sys, time, weakref
+from ovdebug.experiments.lab import open_lab
+
+def send(*_):
+    signal.raise_signal(getattr(signal, sys.argv[1]))
+
+with open_lab() as lab:
+    print(lab.start()._process.pid, flush=True)
+    {}
+print("survived")
+"""
+
+
+@posix_only
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize(
+    "where",
+    [
+        "gc.callbacks.append(lambda *_: send(gc.callbacks.pop())); gc.collect(); time.sleep(600)",
+        "weakref.finalize(set(), send)",
+        "stop = lab.stop; lab.stop = lambda: (send(), stop()); lab.twin_folder(lab.scratch)",
+    ],
+    ids=["collector", "finalizer at the end", "clean-up"],
+)
+def test_a_signal_ends_the_process_and_all_is_cleaned_up_wherever_it_lands(name, where, tmp_path):
+    done = python("-c", SIGNALLED.format(where), name, env=os.environ | {"TMPDIR": str(tmp_path)}, timeout=120)
+    assert done.returncode == {"SIGINT": -signal.SIGINT, "SIGTERM": 128 + signal.SIGTERM}[name], done.stderr
+    assert "survived" not in done.stdout
+    assert not psutil.pid_exists(int(done.stdout))
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_lab_does_not_remove_a_trace_of_the_users(tiny_reference):
+    with open_lab() as lab:
+        lab.forget(tiny_reference)
+    assert od.Trace(tiny_reference.folder).steps

@@ -10,8 +10,10 @@ import pytest
 
 import ovdebug as od
 from ovdebug.files import file_stem
+from ovdebug.kinds.text.requests import SCORES, answers
 from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.elements import ELEMENT_TYPES
+from ovdebug.traces import layout
 from ovdebug.traces.event import Event, Run, Tokens
 from tests import plants
 from tests.commands import ROOT, python
@@ -199,3 +201,25 @@ def test_a_long_diff_walks_its_results_once_at_most_and_leaves_the_collector_on(
     with pytest.raises(od.OvdebugError, match="Nothing pairs up"):
         od.diff(trace, trace, only="absent")
     assert gc.isenabled()
+
+
+def test_overwriting_a_trace_or_saved_steps_spares_other_files(tmp_path):
+    theirs = [write(tmp_path / "t", [{"x": [1]}]) / "run1-step2-mine.safetensors", tmp_path / "step1000/a.safetensors"]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    write(tmp_path / "t", [{"x": [2]}], overwrite=True)
+    with pytest.raises(od.OvdebugError, match="is not a saved step"):
+        od.SaveHook(tmp_path, overwrite=True)
+    assert all(path.exists() for path in theirs)
+
+
+def test_the_answers_of_many_calls_take_one_read_of_the_manifest(tmp_path, monkeypatch):
+    with od.record(tmp_path) as hook:
+        for number in range(20):
+            hook(Event("output", SCORES, 0, np.float32([number]), Run("test", number, text=[str(number)])))
+    reads, read = [], layout.read_manifest
+    monkeypatch.setattr(layout, "read_manifest", lambda folder: reads.append(folder) or read(folder))
+    found = answers(od.Trace(tmp_path))
+    assert [(one.text, one.score) for [one] in found] == [(str(number), number) for number in range(20)]
+    assert len(reads) == 1
