@@ -11,6 +11,9 @@ from ovdebug import kept
 from ovdebug.experiments import identity
 from ovdebug.experiments.lab import open_lab
 from ovdebug.experiments.pace import Pace
+from ovdebug.files import new_folder
+from ovdebug.models import tokenizers
+from ovdebug.releases.processes import here
 from tests import models, plants
 from tests.commands import assert_refused, ovdebug, strict_json
 from tests.models import F32, PROMPT
@@ -191,6 +194,24 @@ def test_the_command_does_not_call_the_users_folders_safe_to_delete(cache):
     listed = strict_json(ovdebug("cache", "--json"))
     assert list(listed["others"]) == [str(cache / "openvino-2026.1.0")]
     assert (listed["references"], listed["unknown"]) == ([], [str(cache / "references/paper.pdf")])
+
+
+def test_a_file_that_came_into_an_output_folder_meanwhile_is_not_overwritten(tmp_path):
+    with pytest.raises(od.OvdebugError, match="not overwritten"), new_folder(tmp_path / "out") as draft:
+        (draft / "report.md").write_text("ours")
+        [theirs] = write_files(tmp_path / "out", "report.md")
+    assert theirs.read_bytes() == bytes(1000)
+
+
+def test_a_tokenizer_is_converted_again_once_its_source_has_changed(tiny, tmp_path, monkeypatch):
+    folder = models.copy_of(tiny, tmp_path / "m")
+    monkeypatch.setattr(here, "tokenizers", tmp_path)
+    monkeypatch.setattr(tokenizers, "too_new", lambda *_: "2099.1")
+    monkeypatch.setattr(tokenizers, "_make_twin", lambda _, twin, __: twin.mkdir())
+    first = tokenizers.suited(folder)
+    assert tokenizers.suited(folder) == first
+    copy_over(folder / "tokenizer.json", (folder / "tokenizer.json").read_bytes().swapcase())
+    assert tokenizers.suited(folder) != first
 
 
 def test_time_left_is_that_of_the_part_under_way():

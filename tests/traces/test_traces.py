@@ -11,6 +11,7 @@ import pytest
 import ovdebug as od
 from ovdebug.files import file_stem
 from ovdebug.kinds.text.requests import SCORES, answers
+from ovdebug.pytest_plugin import _replace_folder
 from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.elements import ELEMENT_TYPES
 from ovdebug.traces import layout
@@ -212,6 +213,12 @@ def test_overwriting_a_trace_or_saved_steps_spares_other_files(tmp_path):
     with pytest.raises(od.OvdebugError, match="is not a saved step"):
         od.SaveHook(tmp_path, overwrite=True)
     assert all(path.exists() for path in theirs)
+
+
+def test_updating_a_stored_reference_spares_other_files(tmp_path):
+    (notes := write(tmp_path / "old", [{"x": [1]}, {"x": [2]}]) / "notes.md").touch()
+    _replace_folder(tmp_path / "old", new := write(tmp_path / "new", [{"x": [3]}]))
+    assert {path.name for path in notes.parent.iterdir()} == {notes.name, *(path.name for path in new.iterdir())}
 
 
 def test_the_answers_of_many_calls_take_one_read_of_the_manifest(tmp_path, monkeypatch):
