@@ -1,10 +1,7 @@
 """Runs experiments in a worker process, and remembers what came out."""
 
 import shutil
-import signal
-import sys
 import tempfile
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,6 +12,7 @@ from ovdebug.experiments.bench import Bench, free
 from ovdebug.experiments.channel import Channel, WorkerDied
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
 from ovdebug.experiments.documents import digest, qualified
+from ovdebug.experiments.identity import reading_once
 from ovdebug.experiments.pace import Pace
 from ovdebug.kept import Label
 from ovdebug.models.hub import Progress
@@ -22,6 +20,7 @@ from ovdebug.models.references import is_source
 from ovdebug.releases.processes import command
 from ovdebug.releases.release import Release
 from ovdebug.scratch import discard
+from ovdebug.signals import raising_on_sigterm, repeating_dropped_signals, uninterrupted
 from ovdebug.traces.trace import Trace
 
 Arguments = ParamSpec("Arguments")
@@ -89,7 +88,8 @@ class Lab:
     def forget(self, trace: Trace) -> None:
         """Free the disk space of a trace in the scratch folder."""
         self._results.pop(self._traces.get(trace.folder, ""), None)
-        shutil.rmtree(trace.folder, ignore_errors=True)
+        if self.scratch.resolve() in trace.folder.resolve().parents:
+            shutil.rmtree(trace.folder, ignore_errors=True)
 
     def twin(self, xml: Path, alone: bool) -> Path:
         """Return a copy of an IR's XML that may be edited, beside its weights and, unless `alone`, its other files."""
@@ -210,11 +210,12 @@ def open_lab(progress: Progress | None = None, *, confined: bool = False, conver
 
     If it `converts`, a tokenizer that is too new for the installed release is converted again.
     """
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            stack.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        stack.callback(discard, scratch := tempfile.mkdtemp(prefix="ovdebug-"))
-        lab = Lab(Path(scratch).absolute(), progress or (lambda _: None), confined, converts)
-        stack.callback(lab.close)
-        yield lab
+    with raising_on_sigterm(), repeating_dropped_signals(), reading_once():
+        stack = ExitStack()
+        try:
+            stack.callback(discard, scratch := tempfile.mkdtemp(prefix="ovdebug-"))
+            lab = Lab(Path(scratch).absolute(), progress or (lambda _: None), confined, converts)
+            stack.callback(lab.close)
+            yield lab
+        finally:
+            uninterrupted(stack.close)

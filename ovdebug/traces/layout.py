@@ -1,6 +1,7 @@
 """The trace format on disk. docs/traces.md describes it for other readers."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,22 +20,26 @@ MANIFEST = "manifest.json"
 JOURNAL = "journal.jsonl"
 # The key, in each safetensors file's metadata, of the JSON list that describes its tensors.
 INDEX = "tensors"
-PART_GLOB = "run*-step*-*.safetensors"
 
 
 @dataclass(frozen=True, slots=True)
 class Manifest:
-    """What a trace says of itself. `files` maps a run's number and a step to the files that hold it."""
+    """What a trace says of itself. `files` maps a run's number, and then a step, to the files that hold it."""
 
     complete: bool
     statistics_only: bool
     versions: dict[str, str]
     runs: list[Run]
-    files: dict[tuple[int, int], list[Path]]
+    files: dict[int, dict[int, list[Path]]]
 
 
 def part_name(run: int, step: int, serial: int) -> str:
     return f"run{run}-step{step:05d}-{serial}.safetensors"
+
+
+def is_part(name: str) -> bool:
+    """Whether `part_name` gives such a name."""
+    return bool(re.fullmatch(r"run\d+-step\d{5,}-\d+\.safetensors", name))
 
 
 def is_trace(folder: Path) -> bool:
@@ -63,10 +68,9 @@ def read_manifest(folder: Path) -> Manifest:
             path, what = folder / JOURNAL, "journal"
             data["runs"], data["steps"] = journal.replay(lines)
         runs = [_run(entry) for entry in data["runs"]]
-        files = {
-            (int(step["run"]), int(step["step"])): [_inside(path, name) for name in step["files"]]
-            for step in data["steps"]
-        }
+        files: dict[int, dict[int, list[Path]]] = {}
+        for step in data["steps"]:
+            files.setdefault(int(step["run"]), {})[int(step["step"])] = [_inside(path, name) for name in step["files"]]
         return Manifest(bool(data["complete"]), bool(data["statistics_only"]), dict(data["versions"]), runs, files)
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
