@@ -209,13 +209,13 @@ def lora(path, source, size=0.3, seed=0):
     return path
 
 
-def gguf(path):
-    """Write the tiny Llama as a GGUF file in f16."""
+def gguf(path, tensors_a_part=0):
+    """Write the tiny Llama as a GGUF file in f16, or as several beside that path."""
     import gguf
     import numpy as np
     from safetensors.numpy import load_file
 
-    source, writer = tiny(variant="source"), gguf.GGUFWriter(path, "llama")
+    source, writer = tiny(variant="source"), gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_a_part)
     words = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))["model"]
     writer.add_block_count(SIZES["num_hidden_layers"])
     writer.add_context_length(SIZES["max_position_embeddings"])
