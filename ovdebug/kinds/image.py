@@ -18,6 +18,7 @@ from ovdebug.kinds.staged.kind import Kind, Parts, SettingsFile, Stage, by_posit
 from ovdebug.models.exports import DIFFUSION_INDEX, Export, read_json
 from ovdebug.models.pipelines import IMAGE
 from ovdebug.releases import genai
+from ovdebug.runners.devices import check_device, is_cpu
 from ovdebug.runners.pipelines.ends import Pass
 from ovdebug.runners.pytorch.language import loading
 from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
@@ -31,10 +32,15 @@ _DEFAULTS = {
     "LatentConsistencyModelPipeline": {"num_inference_steps": 4, "guidance_scale": 8.5},
 }
 _SEED = 42
+_DEVICES = ("text_encode_device", "denoise_device", "vae_device")
 
 
 class Image(Kind):
-    """A request has a `prompt`. The property `reshape` has the sizes that the pipeline is fixed to."""
+    """A request has a `prompt`. The property `reshape` has the sizes that the pipeline is fixed to.
+
+    The property `devices` has those of the text encoder, the denoiser and the VAE, where they differ. The setup's own
+    device is then one of them, and a setup that is moved to another runs there whole.
+    """
 
     pipeline = IMAGE
     config = "ImageGenerationConfig"
@@ -60,10 +66,8 @@ class Image(Kind):
         return [Call("generate", {"prompt": prompt, **given.settings}) for prompt in given.prompts]
 
     def named(self, call: Call) -> Call:
-        devices = len(call.arguments.get("args", ())) * ("device",)
+        devices = _DEVICES if len(call.arguments.get("args", ())) > 1 or "vae_device" in call.arguments else ("device",)
         names = {"generate": ("prompt",), "reshape": _SHAPE, "compile": devices}.get(call.method, ("config",))
-        if call.method == "compile" and len({*call.arguments.get("args", ())}) > 1:
-            raise ValueError("it has several devices")
         return by_position(call, *names)
 
     def prepared(self, setup: Setup, calls: Sequence[Call]) -> Setup:
@@ -71,18 +75,29 @@ class Image(Kind):
             if call.method == "reshape":
                 setup = setup.changed(reshape=[call.arguments[key] for key in _SHAPE])
             elif call.method == "compile":
-                setup = replace(setup, device=call.arguments["device"]).changed(**call.changed(device=None).arguments)
+                devices = [call.arguments.get(key) or call.arguments["device"] for key in _DEVICES]
+                properties = call.changed(**dict.fromkeys(("device", *_DEVICES))).arguments
+                setup = replace(setup, device=_leading(devices))
+                setup = setup.changed(**properties | {"devices": devices if len({*devices}) > 1 else None})
         return setup
 
     def plain_setup(self, setup: Setup) -> Setup:
-        return setup.changed(reshape=None)
+        return setup.changed(reshape=None, devices=None)
+
+    def device_of(self, setup: Setup, model: str) -> str:
+        """Return the device on which one of the pipeline's models runs."""
+        text, denoiser, vae = _devices(setup.device, setup.properties)
+        return text if model.startswith(_TEXT) else vae if model == _VAE else denoiser
 
     def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
-        if "reshape" not in properties:
-            return super().construct(folder, device, properties)
+        devices = _devices(device, properties)
+        plugins = {key: value for key, value in properties.items() if key not in ("reshape", "devices")}
+        if "reshape" not in properties and len({*devices}) == 1:
+            return super().construct(folder, device, plugins)
         pipeline = genai.Text2ImagePipeline(folder)
-        pipeline.reshape(*properties["reshape"])
-        pipeline.compile(device, **{key: value for key, value in properties.items() if key != "reshape"})
+        if "reshape" in properties:
+            pipeline.reshape(*properties["reshape"])
+        pipeline.compile(*(check_device(one, plugins) for one in devices), **plugins)
         return pipeline
 
     def requests(self, calls: Sequence[Call], outcomes: Sequence[Outcome]) -> list[Call]:
@@ -91,9 +106,10 @@ class Image(Kind):
             if call.method == "reshape":
                 settings |= call.arguments
             elif isinstance(config := call.arguments.get("config"), Native):
-                settings = {key: value for key, value in config.fields.items() if value not in (None, -1)}
+                settings = _set_in(config)
             elif gives_result(call):
-                found.append(Call("generate", settings | call.arguments))
+                whole = call.arguments.get("SD_GENERATION_CONFIG")
+                found.append(Call("generate", (_set_in(whole) if whole else settings) | call.arguments))
         return found
 
     def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: State) -> Outcome:
@@ -168,6 +184,21 @@ class Image(Kind):
     def pictures(self, request: Call, flow: Flow, files: Mapping[str, Any]) -> dict[str, np.ndarray]:
         values = flow.outcome.values
         return {} if values is None else {"The generated picture": np.concatenate([*values], axis=1)}
+
+
+def _set_in(config: Native) -> dict[str, Any]:
+    return {key: value for key, value in config.fields.items() if value not in (None, -1)}
+
+
+def _leading(devices: Sequence[str]) -> str:
+    """Return the device that stands for all three: one that is not the CPU, and the denoiser's before the others."""
+    text, denoiser, vae = (one.strip().upper() for one in devices)
+    return next((one for one in (denoiser, vae, text) if not is_cpu(one)), denoiser)
+
+
+def _devices(device: str, properties: Mapping[str, Any]) -> list[str]:
+    devices = properties.get("devices")
+    return devices if devices and _leading(devices) == device else [device] * len(_DEVICES)
 
 
 def _class_of(export: Export) -> str:
