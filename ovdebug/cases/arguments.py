@@ -1,6 +1,7 @@
 """Naming the arguments that a script gives to GenAI, however it ordered them."""
 
 import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import openvino as ov
 import openvino_genai as genai
 
+from ovdebug.cases.memory import fingerprint
+from ovdebug.experiments.data import Native
+from ovdebug.experiments.describing import UNKNOWN
 from ovdebug.runners.pipelines.calls import INPUT_NAMES, is_streamer
 
 _POSITIONS = {
@@ -18,44 +22,74 @@ _POSITIONS = {
 }
 _PATH_NAMES = ("models_path", "tokenizer_path")
 _PROPERTY_NAMES = ("properties", "config", "tokenizer_properties", "vision_encoder_properties")
+# What LLMPipeline and VLMPipeline take, in order, for a model in memory.
+_TEXT_IN_MEMORY = ("model", "weights", "tokenizer", "device", "generation_config")
+_VISION_IN_MEMORY = ("models", "tokenizer", "config_dir_path", "device", "generation_config")
+_SECRET = re.compile(r"secret|passw|credential|(token|key|auth|authorization|cookie)$", re.IGNORECASE)
 
 
 @dataclass
 class Construction:
-    """A constructor's arguments. `model` is empty where the model was given in memory."""
+    """A constructor's arguments. A model that was given in memory has a `fingerprint`, and an empty `model`."""
 
     model: str = ""
     device: str = ""
     properties: dict[str, Any] = field(default_factory=dict)
+    fingerprint: str = ""
 
 
 def construction(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Construction:
     """Read the arguments of a pipeline, a tokenizer or a draft model. Weights are left out."""
-    found, named = Construction(), dict(kwargs)
-    path = args[0] if args else next((named.pop(key) for key in _PATH_NAMES if key in named), None)
-    in_memory = any(isinstance(value, ov.Tensor) for value in (*args, *kwargs.values()))
-    if isinstance(path, str | os.PathLike) and not in_memory:
-        found.model = str(Path(path).absolute())
-    dictionaries = iter(_PROPERTY_NAMES[1:])
-    for value in args[1:]:
-        if isinstance(value, str):
-            found.device = value
-        elif isinstance(value, dict):
-            named[next(dictionaries)] = value
-        elif not isinstance(value, ov.Tensor) and value is not None:
-            known = {genai.Tokenizer: "tokenizer", genai.SchedulerConfig: "scheduler_config"}
-            named[known.get(type(value), "config")] = value
-    found.device = named.pop("device", found.device)
-    for key, value in named.items():
-        if key in _PROPERTY_NAMES[:2] and isinstance(value, dict):
-            found.properties |= {str(name): item for name, item in value.items()}
-        elif not (isinstance(value, dict) and not value) and not (
-            in_memory and isinstance(value, ov.Tensor | str) and key.islower()
-        ):
-            found.properties[key] = value
+    given = (*args, *kwargs.values())
+    if any(isinstance(value, ov.Tensor) for value in given):
+        found = _in_memory(dict(zip(_TEXT_IN_MEMORY, args, strict=False)) | kwargs)
+    elif isinstance(args[0] if args else kwargs.get("models"), dict):
+        found = _in_memory(dict(zip(_VISION_IN_MEMORY, args, strict=False)) | kwargs)
+    else:
+        found = _from_files(args, dict(kwargs))
+    packed = [found.properties.pop(key) for key in _PROPERTY_NAMES[:2] if isinstance(found.properties.get(key), dict)]
+    # A keyword wins over the same key in a dictionary.
+    named = {str(key): value for one in packed for key, value in one.items()} | found.properties
+    found.properties = {key: value for key, value in named.items() if not (isinstance(value, dict) and not value)}
     if found.properties.get("CACHE_DIR"):
         found.properties["CACHE_DIR"] = str(Path(found.properties["CACHE_DIR"]).absolute())
     return found
+
+
+def _from_files(args: tuple[Any, ...], named: dict[str, Any]) -> Construction:
+    path = args[0] if args else next((named.pop(key) for key in _PATH_NAMES if key in named), None)
+    dictionaries = iter(_PROPERTY_NAMES[1:])
+    for value in args[1:]:
+        if isinstance(value, str):
+            named["device"] = value
+        elif isinstance(value, dict):
+            named[next(dictionaries)] = value
+        elif value is not None:
+            known = {genai.Tokenizer: "tokenizer", genai.SchedulerConfig: "scheduler_config"}
+            named[known.get(type(value), "config")] = value
+    model = str(Path(path).absolute()) if isinstance(path, str | os.PathLike) else ""
+    return Construction(model, named.pop("device", ""), named)
+
+
+def _in_memory(named: dict[str, Any]) -> Construction:
+    xml, weights = named.pop("models", {}).get("language") or (named.pop("model", ""), named.pop("weights", None))
+    device = named.pop("device", "")
+    kept = {key: x for key, x in named.items() if x is not None and key != "config_dir_path"}
+    if not (isinstance(xml, str) and isinstance(weights, ov.Tensor) and isinstance(device, str)):
+        return Construction()
+    return Construction("", device, kept, fingerprint(xml, weights.data))
+
+
+def without_secrets(described: dict[str, Any]) -> dict[str, Any]:
+    """Return properties or keywords without the texts whose names suggest a secret."""
+
+    def kept(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return without_secrets(value)
+        is_secret = isinstance(value, str | list) and _SECRET.search(key)
+        return Native(UNKNOWN, {"what": "a secret"}) if is_secret else value
+
+    return {key: kept(key, value) for key, value in described.items()}
 
 
 def with_model(folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -68,7 +102,8 @@ def with_model(folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> t
 def named_arguments(method: str, is_text: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """Return a call's arguments by name. What has no known name is listed in order under `args`."""
     names = _POSITIONS.get(method, ()) if is_text else ()
-    named = {"inputs" if is_text and key in INPUT_NAMES else key: value for key, value in kwargs.items()}
+    aliases = INPUT_NAMES if "inputs" in names[len(args) :] and "inputs" not in kwargs else ()
+    named = {"inputs" if key in aliases else key: value for key, value in kwargs.items()}
     fits = len(args) <= len(names) and not (len(args) == 3 and method == "generate" and not _may_stream(args[2]))
     named |= dict(zip(names, args, strict=False)) if fits else {"args": list(args)}
     return {key: value for key, value in named.items() if value is not None}

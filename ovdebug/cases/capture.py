@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from ovdebug.cases.folder import CaseWriter
+from ovdebug.cases.folder import CaseWriter, Seal
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.traces.event import Hook
@@ -16,24 +16,30 @@ class Capture:
     def __init__(self, writer: CaseWriter, taps: Sequence[str] = (), hooks: Sequence[Hook] = ()) -> None:
         self.writer, self._taps, self._hooks = writer, taps, hooks
         self._stack = ExitStack()
+        self._seal = Seal(writer.folder)
+        # What is on disk, and why that is not all.
         self.pipelines = self.calls = 0
+        self.failure: str | None = None
 
     def listen(self) -> None:
         from ovdebug.cases.listening import Listener
         from ovdebug.cases.looking import Looking
 
-        listener = Listener(self.writer, Looking(self._taps, self._hooks) if self._hooks else None)
-        self._stack.enter_context(listener.attached())
+        listener = Listener(self.writer, self._seal, Looking(self._taps, self._hooks) if self._hooks else None)
 
         def count() -> None:
-            self.pipelines, self.calls = listener.built, listener.calls
+            self.pipelines, self.calls, self.failure = listener.pipelines, listener.calls, listener.failure
 
         self._stack.callback(count)
+        self._stack.enter_context(listener.attached())
 
     def close(self) -> None:
-        with suppress(OvdebugError):  # A full disk has been reported, and is not the script's failure.
-            self._stack.close()
-            self.writer.note(entries=self.writer.count)
+        self._stack.close()
+        is_noted = False
+        with suppress(OvdebugError):  # A full disk is not the script's failure.
+            self.writer.note(entries=self.writer.count, failure=self.failure)
+            is_noted = True
+        self._seal.close(is_noted)
 
 
 @contextmanager

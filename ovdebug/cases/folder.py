@@ -2,23 +2,27 @@
 
 import json
 import threading
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup
 from ovdebug.experiments.documents import read_document, write_document
-from ovdebug.files import write_text
+from ovdebug.files import write_text, writing
 from ovdebug.releases.release import Number, number_in
 from ovdebug.tokens.chat import Chat
+from ovdebug.tokens.clock import moment_of
 
 FORMAT = "ovdebug-case"
-VERSION = 1
+VERSION = 2
 MANIFEST = "case.json"
 BUILD = "build"
 # How the methods that give a result begin. Those calls are numbered.
 NUMBERED = (*ASKING, "embed", "rerank", "start_embed", "start_rerank")
+_INTACT = "entries/intact"
+_LOST = "the capture could not write all that the script did, as on a full disk"
 _CLASSES = {kind.__name__: kind for kind in (Native, Chat)}
 
 
@@ -37,6 +41,12 @@ class Entry:
     result: Any = None
     error: str | None = None
     refused: bool = False
+    # Where the script made it, such as "app.py:12".
+    line: str | None = None
+    # The keywords of the call or of its configs that GenAI did not read: `given`, `instead` and `line`.
+    ignored: list[dict[str, Any]] = field(default_factory=list)
+    # When it was made, if the chat template prints the time.
+    clock: str | None = None
 
     @property
     def call(self) -> Call:
@@ -85,6 +95,28 @@ class CaseWriter:
         return place
 
 
+class Seal:
+    """A file that a running capture empties when it loses an entry. That needs neither space nor a right to write."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / _INTACT
+        with writing(self._path):
+            self._path.parent.mkdir(exist_ok=True)
+            self._file: BinaryIO = self._path.open("wb", buffering=0)
+            self._file.write(b"1")
+
+    def tear(self) -> None:
+        with suppress(OSError, ValueError):
+            self._file.truncate(0)
+
+    def close(self, is_noted: bool) -> None:
+        """The file is needed until the manifest says how the capture ended."""
+        with suppress(OSError):
+            self._file.close()
+            if is_noted:
+                self._path.unlink()
+
+
 def is_case(path: Path) -> bool:
     """A reproducer has a case.json too, but no entries."""
     return (path / MANIFEST).is_file() and not (path / "module.xml").exists()
@@ -102,16 +134,21 @@ def read_case(folder: Path) -> Case:
                 "Upgrade ovdebug."
             )
         present = len(list((folder / "entries").glob("[0-9]*.json")))
-        entries = []
+        entries, built = [], set()
         for number in range(max(present, manifest["entries"] or 0)):
             path = _entry_path(folder, number)
             entries.append(_checked(Entry(**read_document(path, _CLASSES.__getitem__))))
-            if not any(one.method == BUILD and one.pipeline == entries[-1].pipeline for one in entries):
+            built |= {entries[-1].pipeline} if entries[-1].method == BUILD else set()
+            if entries[-1].pipeline not in built:
                 raise ValueError("its pipeline was never built")
         path = folder / MANIFEST
         devices = [dict(facts) for facts in manifest["machine"].get("devices", {}).values()]
         release = number_in(manifest["machine"].get("versions", {}).get("openvino", ""))
-        return Case(folder, entries, devices, release, manifest.get("failure"))
+        is_torn = (folder / _INTACT).is_file() and not (folder / _INTACT).stat().st_size
+        failure = manifest.get("failure") or (_LOST if is_torn else None)
+        if failure and entries and not (entries[-1].finished or entries[-1].error):
+            entries.pop()  # Its outcome was lost, which must not pass for a crash.
+        return Case(folder, entries, devices, release, failure and str(failure))
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else getattr(error, "strerror", None)
         raise OvdebugError(
@@ -122,6 +159,11 @@ def read_case(folder: Path) -> Case:
 def _checked(entry: Entry) -> Entry:
     if not (isinstance(entry.pipeline, int) and isinstance(entry.method, str) and isinstance(entry.arguments, dict)):
         raise ValueError("it is not an entry")
+    texts = [entry.line, entry.clock, *(one[key] for one in entry.ignored for key in ("given", "instead", "line"))]
+    if not all(isinstance(text, str | None) for text in texts):
+        raise ValueError("it is not an entry")
+    if entry.clock:
+        moment_of(entry.clock)
     if entry.method == BUILD:
         setup = entry.setup
         if (

@@ -1,26 +1,30 @@
 """Standing between a script and GenAI's classes, to write down what passes."""
 
+import inspect
 import sys
+import sysconfig
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import partial, wraps
+from functools import partial, reduce, wraps
 from pathlib import Path
 from typing import Any
 
 import openvino_genai as genai
 from openvino_genai import py_openvino_genai as binding
 
-from ovdebug.cases.arguments import construction, named_arguments, with_model
-from ovdebug.cases.folder import BUILD, NUMBERED, CaseWriter, Entry
+from ovdebug.cases.arguments import Construction, construction, named_arguments, with_model, without_secrets
+from ovdebug.cases.folder import BUILD, NUMBERED, CaseWriter, Entry, Seal
+from ovdebug.cases.keywords import LENIENT_CONFIGS, ignored_by_config, split_keywords
 from ovdebug.cases.looking import Looking, call_through
-from ovdebug.cases.streamers import counting
+from ovdebug.cases.streamers import Counting, counting
 from ovdebug.errors import OvdebugError, caveats, native_reason
 from ovdebug.experiments.data import ASKING, Native
 from ovdebug.experiments.describing import Describer
+from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.models.tokenizers import suited
 from ovdebug.releases.processes import here
 from ovdebug.runners.environment import describe_environment
@@ -29,11 +33,16 @@ from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.opening import Session, note_chat
 from ovdebug.runners.pipelines.session import TappedSession
 from ovdebug.text import visible
+from ovdebug.tokens.clock import now, reads_clock
 
 # Methods that only read something.
 _UNRECORDED = ("_", "get_", "has_", "is_")
 # These warn, and a warning belongs to the line that called them.
 _WARNING = ("start_chat", "finish_chat")
+# The kinds that have a chat template, and a streamer that can end a reply.
+_CHATTING = (*TEXT_KINDS, VISION_LANGUAGE)
+_PACKAGE = Path(__file__).parent.parent
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @dataclass
@@ -41,7 +50,8 @@ class _Pipeline:
     number: int
     kind: str
     session: Session | None = None
-    template: str = ""
+    # The chat template that a replay has by now. None is for one that is not known.
+    template: str | None = None
     asked: int = 0
     # The steps since the last entry.
     steps: int = 0
@@ -61,8 +71,8 @@ class _Handle:
 class Listener:
     """The classes are changed in place, so names that were imported before the capture began are heard too."""
 
-    def __init__(self, writer: CaseWriter, looking: Looking | None = None) -> None:
-        self._writer, self._looking = writer, looking
+    def __init__(self, writer: CaseWriter, seal: Seal, looking: Looking | None = None) -> None:
+        self._writer, self._seal, self._looking = writer, seal, looking
         self._describe = Describer()
         self._pipelines: weakref.WeakKeyDictionary[Any, _Pipeline] = weakref.WeakKeyDictionary()
         self._handles: weakref.WeakKeyDictionary[Any, _Handle] = weakref.WeakKeyDictionary()
@@ -70,8 +80,12 @@ class Listener:
         self._templates_set: set[str] = set()
         self._said: set[str] = set()
         self._inside = threading.local()
-        self._failed = False
-        self.built = self.calls = 0
+        # For each config, by identity, the keywords that it has ignored.
+        self._ignored: dict[int, list[dict[str, Any]]] = {}
+        self._built = 0
+        # What has been written whole, and why that is not all.
+        self.pipelines = self.calls = 0
+        self.failure: str | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -89,10 +103,20 @@ class Listener:
             for method in ("read", "read_all", "stop", "cancel"):
                 patch(binding.GenerationHandle, method, self._use_handle)
             patch(genai.Tokenizer, "set_chat_template", self._set_template)
+            field = vars(genai.Tokenizer)["chat_template"]
+            stack.callback(setattr, genai.Tokenizer, "chat_template", field)
+            genai.Tokenizer.chat_template = field.setter(partial(self._set_template, "chat_template", field.fset))
+            for config in LENIENT_CONFIGS:
+                owner = reduce(lambda outer, name: getattr(outer, name, None), config.split("."), binding)
+                for method in {"__init__", "update_generation_config"} & {*(vars(owner) if owner else ())}:
+                    patch(owner, method, partial(self._configure, config))
             for module in (genai, binding):
                 patch(module, "draft_model", self._make)
-            stack.callback(self._save_handles)
-            yield
+            try:
+                yield
+            finally:
+                with self._own_work():
+                    self._save_handles()
 
     def _patch(self, stack: ExitStack, owner: Any, name: str, handler: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -120,14 +144,20 @@ class Listener:
         try:
             yield
         except Exception as error:
-            if not self._failed:
+            if self.failure is None:
                 cause = error if isinstance(error, OvdebugError) else f"{type(error).__name__}: {native_reason(error)}."
-                print(f"ovdebug: the case is incomplete. {cause}", file=sys.stderr)
+                self.failure = str(cause)
+                self._seal.tear()
                 with suppress(OvdebugError):
-                    self._writer.note(failure=str(cause))
-            self._failed = True
+                    self._writer.note(failure=self.failure)
+                with suppress(OSError):
+                    print(f"ovdebug: the case is incomplete. {cause}", file=sys.stderr)
         finally:
             self._inside.busy = False
+
+    def _write(self, entry: Entry, number: int | None = None) -> int | None:
+        """Add nothing after a loss: the calls behind a gap would be replayed with another history."""
+        return None if number is None and self.failure else self._writer.write(entry, number)
 
     def _construct(self, constructor: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under a release of ovdebug's choosing, a tokenizer that is too new is replaced on its way to GenAI."""
@@ -156,8 +186,32 @@ class Listener:
                 self._describe.adapters += [(made, str(Path(x).absolute())) for x in given if isinstance(x, str | Path)]
             elif (found := construction(args, kwargs)).model:
                 kind = "Tokenizer" if name == "__init__" else name
-                self._describe.note(made, Native(kind, self._describe(vars(found))))
+                self._describe.note(made, Native(kind, self._described(found)))
         return result
+
+    def _described(self, found: Construction) -> dict[str, Any]:
+        described = {"model": found.model, "device": found.device, "properties": self._describe(found.properties)}
+        return without_secrets(described) | ({"fingerprint": found.fingerprint} if found.fingerprint else {})
+
+    def _configure(
+        self, kind: str, name: str, original: Callable[..., Any], config: Any, /, *args: Any, **kwargs: Any
+    ) -> None:
+        """Note the keywords that a config ignores, for the calls that are later given it."""
+        original(config, *args, **kwargs)
+        with self._own_work():
+            keywords = split_keywords(kind, "generate", kwargs)[0]
+            if ignored := _with_line(ignored_by_config(kind, keywords)) + self._ignored_within(keywords.values()):
+                weakref.finalize(config, self._ignored.pop, id(config), None)
+                known = self._ignored.setdefault(id(config), [])
+                known += [one for one in ignored if one not in known]
+
+    def _ignored_within(self, values: Iterable[Any]) -> list[dict[str, Any]]:
+        """Return what the configs among these arguments have ignored."""
+        found: list[dict[str, Any]] = []
+        for value in values if self._ignored else ():
+            is_list = isinstance(value, list) and not (value and isinstance(value[0], float))
+            found += self._ignored_within(value) if is_list else self._ignored.get(id(value), [])
+        return found
 
     def _set_template(
         self, name: str, original: Callable[..., Any], tokenizer: Any, /, *args: Any, **kwargs: Any
@@ -170,7 +224,9 @@ class Listener:
         with self._own_work():
             found = construction(args, kwargs)
             state = self._register(pipeline)
-            entry = Entry(state.number, BUILD, {"kind": state.kind, **self._describe(vars(found))})
+            arguments = {"kind": state.kind, **self._described(found)}
+            ignored = self._ignored_within(found.properties.values())
+            entry = Entry(state.number, BUILD, arguments, line=_script_line(), ignored=ignored)
         if entry is None:
             return original(pipeline, *args, **kwargs)
 
@@ -183,14 +239,27 @@ class Listener:
             if state.session is None:
                 self._construct(partial(original, pipeline), args, kwargs)
 
-        return self._recorded(entry, build)[1]
+        self._recorded(entry, build)
+        with self._own_work():
+            self._note_built(state, pipeline, entry)
+        return None
+
+    def _note_built(self, state: _Pipeline, pipeline: Any, entry: Entry) -> None:
+        """Note what a pipeline starts with that its model's folder would not give."""
+        if state.kind in _CHATTING:
+            template, tokenizer = pipeline.get_tokenizer().chat_template, entry.setup.properties.get("tokenizer")
+            is_from_files = tokenizer is None or tokenizer.type == "Tokenizer"
+            state.template = template if is_from_files and template not in self._templates_set else None
+        if state.kind == VISION_LANGUAGE and "fingerprint" in entry.arguments:
+            config = self._describe(pipeline.get_generation_config())
+            self._write(Entry(state.number, "set_generation_config", {"config": config}, finished=True))
 
     def _register(self, pipeline: Any) -> _Pipeline:
-        if not self.built:
-            self._writer.note(machine=asdict(describe_environment()))
         kind = next(base.__name__ for base in type(pipeline).__mro__ if base.__module__ == binding.__name__)
-        state = self._pipelines[pipeline] = _Pipeline(self.built, kind)
-        self.built += 1
+        state = self._pipelines[pipeline] = _Pipeline(self._built, kind)
+        self._built += 1
+        if not state.number:
+            self._writer.note(machine=asdict(describe_environment()))
         return state
 
     def _call(self, name: str, original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -205,66 +274,75 @@ class Listener:
                 state.steps += 1
             else:
                 self._catch_up(state, pipeline)
-                named = named_arguments(name, state.kind in TEXT_KINDS, args, kwargs)
-                if state.kind in TEXT_KINDS and (streamer := counting(named.get("streamer"))):
+                is_text = state.kind in TEXT_KINDS
+                named, unread = split_keywords(state.kind, name, named_arguments(name, is_text, args, kwargs))
+                given = named.get("streamer") if is_text else call.streamer
+                if state.kind in _CHATTING and (streamer := counting(given)):
                     call = call.with_streamer(streamer.stand_in)
-                described = self._describe(named) | ({"streamer": streamer.described()} if streamer else {})
-                entry = Entry(state.number, name, described)
+                described = without_secrets(self._describe(named))
+                described |= {"streamer": streamer.described()} if streamer else {}
+                ignored = _with_line(unread) + self._ignored_within(named.values())
+                clock = now() if name == "generate" and reads_clock(state.template or "") else None
+                entry = Entry(state.number, name, described, line=_script_line(), ignored=ignored, clock=clock)
                 state.asked += name in ASKING
-                self.calls += name.startswith(NUMBERED)
         session = self._pipelines[pipeline].session if pipeline in self._pipelines else None
         work = partial(call_through, session, pipeline, call, method)
         if entry is None:
             return work()
-        number, result = self._recorded(entry, work, lambda: {"streamer": streamer.described()} if streamer else {})
+        number, result = self._recorded(entry, work, streamer)
         if name == "add_request" and number is not None:
             self._handles[result] = _Handle(state, state.asked - 1, number, entry)
             weakref.finalize(result, state.dropped.append, state.asked - 1)
         return result
 
     def _recorded(
-        self, entry: Entry, work: Callable[[], Any], learnt: Callable[[], dict[str, Any]] = dict
+        self, entry: Entry, work: Callable[[], Any], streamer: Counting | None = None
     ) -> tuple[int | None, Any]:
-        """Do the script's work between two writes of its entry. `learnt` gives arguments that are known only after."""
+        """Do the script's work between two writes of its entry."""
         number, result = None, None
         finished = True
         with self._own_work():
-            number = self._writer.write(entry)
+            number = self._write(entry)
+        entry = replace(entry, clock=entry.clock and now())  # The write took time.
         try:
             result = work()
         except BaseException as error:
             finished, refused = isinstance(error, Exception), isinstance(error, TypeError)
-            entry = replace(entry, error=f"{type(error).__name__}: {native_reason(error)[:300]}", refused=refused)
+            # A refusal ends with the arguments' values, secrets among them.
+            reason = native_reason(error).partition("Invoked with")[0].strip()
+            entry = replace(entry, error=f"{type(error).__name__}: {reason[:300]}", refused=refused)
             raise
         finally:
             with self._own_work():
                 described = None if entry.method == "add_request" else self._describe(result)
-                done = replace(entry, arguments=entry.arguments | learnt(), finished=finished, result=described)
-                self._writer.write(done, number)
+                arguments = entry.arguments | ({"streamer": streamer.described(result)} if streamer else {})
+                done = replace(entry, arguments=arguments, finished=finished, result=described)
+                if self._write(done, number) is not None:
+                    self.pipelines += entry.method == BUILD
+                    self.calls += entry.method.startswith(NUMBERED)
         return number, result
 
     def _found_late(self, pipeline: Any) -> _Pipeline:
         """Register a pipeline that was built before the capture, or by a factory. What it was built of is unknown."""
         state = self._register(pipeline)
-        self._writer.write(
-            Entry(state.number, BUILD, {"kind": state.kind, **vars(construction((), {}))}, finished=True)
-        )
+        entry = Entry(state.number, BUILD, {"kind": state.kind, **self._described(Construction())}, finished=True)
+        self.pipelines += self._write(entry) is not None
         return state
 
     def _catch_up(self, state: _Pipeline, pipeline: Any = None) -> None:
         """Write what has happened since the last entry and has none of its own."""
         if state.steps:
-            self._writer.write(Entry(state.number, "step", {"count": state.steps}, finished=True))
+            self._write(Entry(state.number, "step", {"count": state.steps}, finished=True))
             state.steps = 0
         while state.dropped:
-            self._writer.write(Entry(state.number, "stop", {"call": state.dropped.pop(0)}, finished=True))
+            self._write(Entry(state.number, "stop", {"call": state.dropped.pop(0)}, finished=True))
         self._save_handles()
-        if self._templates_set and hasattr(pipeline, "get_tokenizer"):
-            template = pipeline.get_tokenizer().chat_template
-            if template != state.template and template in self._templates_set:
-                state.template = template
-                self._writer.write(Entry(state.number, "set_chat_template", {"template": template}, finished=True))
-                note_chat(state.session, LiveCall("set_chat_template", (template,), {}))
+        if pipeline is None or state.kind not in _CHATTING:
+            return
+        if (template := pipeline.get_tokenizer().chat_template) != state.template:
+            state.template = template
+            self._write(Entry(state.number, "set_chat_template", {"template": template}, finished=True))
+            note_chat(state.session, LiveCall("set_chat_template", (template,), {}))
 
     def _use_handle(self, name: str, original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = original(handle, *args, **kwargs)
@@ -277,11 +355,30 @@ class Listener:
                     self._save_handles()
             elif known:
                 self._catch_up(known.pipeline)
-                self._writer.write(Entry(known.pipeline.number, name, {"call": known.call}, finished=True))
+                self._write(Entry(known.pipeline.number, name, {"call": known.call}, finished=True))
         return result
 
     def _save_handles(self) -> None:
         while self._unsaved:
             _, known = self._unsaved.popitem()
             result = Native("GenerationOutput", {"generated_ids": known.tokens})
-            self._writer.write(replace(known.entry, finished=True, result=result), known.number)
+            self._write(replace(known.entry, finished=True, result=result), known.number)
+
+
+def _with_line(unread: dict[str, str | None]) -> list[dict[str, Any]]:
+    """Only a keyword's name is kept, since its value may be a secret."""
+    return [{"given": str(given), "instead": instead, "line": _script_line()} for given, instead in unread.items()]
+
+
+def _script_line() -> str | None:
+    """Return the innermost line of the user's own code, or else that of the library which calls GenAI."""
+    frame, fallback = inspect.currentframe(), None
+    while frame := frame and frame.f_back:
+        file = frame.f_code.co_filename
+        if (path := Path(file)).is_relative_to(_PACKAGE):
+            continue
+        line = f"{path.name}:{frame.f_lineno}"
+        if not (file.startswith((_STANDARD_LIBRARY, "<frozen")) or {"site-packages", "dist-packages"} & {*path.parts}):
+            return line
+        fallback = fallback or line
+    return fallback

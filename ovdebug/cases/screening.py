@@ -13,13 +13,17 @@ from typing import Any
 import numpy as np
 
 from ovdebug.cases.folder import BUILD, NUMBERED, Case, Entry
+from ovdebug.cases.keywords import IgnoredKeyword, split_keywords
+from ovdebug.cases.memory import fingerprint_of
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
+from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import UNKNOWN, defaults
 from ovdebug.experiments.reviving import REVIVABLE
-from ovdebug.models.pipelines import IMAGE, INSTRUCTIONS, STAGED
+from ovdebug.models.exports import TOKENIZER_IRS
+from ovdebug.models.gguf import is_gguf
+from ovdebug.models.pipelines import IMAGE, INSTRUCTIONS, STAGED, VISION_LANGUAGE
+from ovdebug.releases.release import loaded
 from ovdebug.runners.pipelines.building import KINDS
-from ovdebug.text import counted
 from ovdebug.tokens.chat import Chat
 
 # Each method with the arguments that it must have.
@@ -48,8 +52,9 @@ _STAGED_METHODS = (
 )
 _STAGED_ARGUMENTS = (
     *("prompt", "history", "image", "images", "videos", "raw_speech_input", "text", "texts", "query"),
-    *("generation_config", "config", "system_message", "template", "chat_template"),
+    *("generation_config", "config", "system_message", "template", "chat_template", "SD_GENERATION_CONFIG"),
 )
+_DEVICE_ARGUMENTS = ("device", "text_encode_device", "denoise_device", "vae_device")
 _STAGED_CONFIGS = ("GenerationConfig", "WhisperGenerationConfig", "ImageGenerationConfig")
 _OPTIONAL = ("generation_config", "streamer", "system_message")
 _NEVER = ("extensions", "enable_save_ov_model", "config", "tokenizer_properties", "vision_encoder_properties")
@@ -58,6 +63,7 @@ _WORD = re.compile(r"(?!.*\.\.)[\w+=,. -]*")
 _DEVICES = re.compile(r"[A-Z]*(\.\d+)?(:[A-Z0-9.,() -]+)?")
 # A call that had to be interrupted may never end by itself.
 _INTERRUPTED_LIMIT = 512
+_IN_MEMORY = "in memory:"
 
 
 @dataclass
@@ -71,39 +77,46 @@ class Replayable:
     omitted: list[str] = field(default_factory=list)
     # The build's entry.
     built: Entry | None = None
+    # The calls that give a result and cannot be replayed: the number of each, and why.
+    lost: list[tuple[int, str]] = field(default_factory=list)
+    # Each keyword of each line once, with the first call that it was meant for.
+    ignored: list[IgnoredKeyword] = field(default_factory=list)
 
     @property
     def workload(self) -> Workload:
         return Workload(tuple(self.calls))
 
 
-def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[str]]:
-    """Return the pipelines that can be replayed, and a sentence on each that cannot. `model` is where it has moved."""
+@dataclass(frozen=True)
+class NotReplayed:
+    """A pipeline that cannot be replayed, with the numbers of its calls."""
+
+    pipeline: int
+    kind: str
+    calls: tuple[int, ...]
+    why: str
+
+
+class _Lost(Exception):
+    """A call cannot be replayed."""
+
+
+def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[NotReplayed]]:
+    """Return the pipelines that can be replayed, and those that cannot. `model` is where one has moved."""
     builds = {entry.pipeline: entry for entry in case.entries if entry.method == BUILD}
-    moved = _moved({entry.setup.model for entry in builds.values() if entry.setup.kind in KINDS}, model)
-    found, refused = {}, [f"The case is incomplete: {case.failure}"] if case.failure else []
-    for number, entry in builds.items():
-        if why := _refusal(entry, moved):
-            calls = sum(one.pipeline == number and one.method.startswith(NUMBERED) for one in case.entries)
-            refused.append(
-                f"Pipeline {number}, a {entry.setup.kind} with {counted(calls, 'call')}, was not replayed: {why}."
-            )
-        else:
-            found[number] = Replayable(entry.setup, built=entry)
-    screens = {number: _Screen(case.folder, moved, model, one.omitted) for number, one in found.items()}
-    for number, one in found.items():
-        properties = screens[number].properties(one.setup.properties)
-        one.setup = replace(one.setup, model=screens[number].path(one.setup.model), properties=properties)
+    calls: dict[int, list[tuple[int, Entry]]] = {pipeline: [] for pipeline in builds}
     for number, entry in _numbered(case):
-        if (owner := found.get(entry.pipeline)) is None:
-            continue
-        screened = screens[entry.pipeline]
-        if call := (screened.staged_call if owner.setup.kind in STAGED else screened.call)(entry, number):
-            owner.calls.append(call)
-            if call.method.startswith(NUMBERED):
-                owner.numbers.append(number)
-                owner.captured.append(entry)
-    return list(found.values()), refused
+        calls[entry.pipeline].append((number, entry))
+    moved = _moved({_model_of(build) for build in builds.values() if not _refusal(build)}, model)
+    found, refused = [], []
+    for pipeline, build in builds.items():
+        is_missing = not (build.setup.model or _model_of(build) in moved)
+        if why := _refusal(build) or ("its model was given in memory. Give the folder with --model" * is_missing):
+            numbers = tuple(number for number, entry in calls[pipeline] if entry.method.startswith(NUMBERED))
+            refused.append(NotReplayed(pipeline, build.setup.kind, numbers, why))
+        else:
+            found.append(_Screen(case, moved, model).pipeline(build, calls[pipeline]))
+    return found, refused
 
 
 def _numbered(case: Case) -> Iterator[tuple[int, Entry]]:
@@ -114,28 +127,48 @@ def _numbered(case: Case) -> Iterator[tuple[int, Entry]]:
             number += entry.method.startswith(NUMBERED)
 
 
-def _refusal(build: Entry, moved: dict[str, str]) -> str | None:
+def _refusal(build: Entry) -> str | None:
     if build.setup.kind not in KINDS:
         return "ovdebug does not know its stages. Each of its IRs can be diagnosed with --input"
     if build.error:
         return f"building it failed ({build.error})"
     if not (build.setup.device or (build.setup.kind == IMAGE and build.setup.model)):  # That one may compile later.
         return "it was built before the capture began"
-    if not (build.setup.model or "" in moved):
-        return "its model was given in memory. Give the folder with --model"
     return None
 
 
+def _model_of(build: Entry) -> str:
+    """Return its path, or for one in memory its fingerprint, which a case of format 1 lacks."""
+    return build.setup.model or f"{_IN_MEMORY}{build.arguments.get('fingerprint', '')}"
+
+
 def _moved(models: set[str], model: Path | None) -> dict[str, str]:
-    if model is None:
+    if model is None or not models:
         return {}
-    gone = models if len(models) == 1 else {one for one in models if is_remote(one) or not (one and Path(one).exists())}
+    in_memory = {one for one in models if one.startswith(_IN_MEMORY)}
+    absent = {one for one in models - in_memory if is_remote(one) or not Path(one).exists()}
+    same = in_memory and in_memory & {f"{_IN_MEMORY}{fingerprint_of(model)}"}
+    gone = models if len(models) == 1 else same or absent | (in_memory & {_IN_MEMORY})
+    if not gone and in_memory:
+        raise OvdebugError(
+            f"{model} is none of the models that the script gave in memory. Give the folder with the very files "
+            "that it read."
+        )
     if len(gone) != 1:
         raise OvdebugError(
             f"The case has {len(models)} models, of which {len(gone)} are not here, so it is unclear which --model "
             "stands for. Put all but one where the script had them."
         )
     return dict.fromkeys(gone, str(model.absolute()))
+
+
+def _first_reply(result: Any) -> str | list[int] | None:
+    """Return the text or the ids of a result's first sequence."""
+    result = result[0] if isinstance(result, list) and result else result
+    if isinstance(result, Native):
+        every = next(filter(None, map(result.fields.get, ("tokens", "texts", "m_generation_ids"))), [None])
+        result = every[0]
+    return result if isinstance(result, str | list) else None
 
 
 def _well_typed(arguments: dict[str, Any]) -> bool:
@@ -156,35 +189,106 @@ def is_remote(path: str) -> bool:
 
 @dataclass
 class _Screen:
-    case: Path
+    case: Case
     moved: dict[str, str]
     model: Path | None
-    omitted: list[str]
+    omitted: list[str] = field(default_factory=list)
 
-    def path(self, given: Any) -> str:
+    def pipeline(self, build: Entry, calls: list[tuple[int, Entry]]) -> Replayable:
+        found = Replayable(self._setup(build), omitted=self.omitted, built=build)
+        kind, waiting, in_chat = found.setup.kind, list(build.ignored), False
+        ignored: dict[tuple[str, str | None], IgnoredKeyword] = {}
+        for number, entry in calls:
+            if entry.method.startswith("wait_") and kind in STAGED:
+                continue
+            is_numbered = entry.method.startswith(NUMBERED)
+            label = f"call {number}" if is_numbered else entry.method
+            in_chat = {"start_chat": True, "finish_chat": False}.get(entry.method, in_chat)
+            read, unread = self._keywords(kind, entry, label)
+            waiting += unread
+            try:
+                call = self._staged_call(read, label, in_chat) if kind in STAGED else self._call(read, label)
+            except _Lost as why:
+                if is_numbered:
+                    found.lost.append((number, str(why)))
+                else:
+                    self.omitted.append(f"{label} ({why})")
+                continue
+            found.calls.append(call.changed(clock=entry.clock) if entry.clock else call)
+            if is_numbered:
+                found.numbers.append(number)
+                found.captured.append(entry)
+                for one in waiting:
+                    keyword = IgnoredKeyword(number, one["given"], one["instead"], one["line"])
+                    ignored.setdefault((keyword.given, keyword.line), keyword)
+                waiting = []
+        found.ignored = list(ignored.values())
+        return found
+
+    def _setup(self, build: Entry) -> Setup:
+        setup, model = build.setup, self.path(_model_of(build))
+        if not setup.model:
+            setup = self._from_folder(setup, model)
+        elif "generation_config" in setup.properties:
+            self.omitted.append("the property generation_config")
+            setup = setup.changed(generation_config=None)
+        return replace(setup, model=model, properties=self.properties(setup.properties))
+
+    def _from_folder(self, setup: Setup, model: str) -> Setup:
+        """Return the setup of a model in memory as it is built from the folder that stands for it."""
+        given, tokenizer = setup.properties, setup.properties.get("tokenizer")
+        config = given.get("generation_config") or given.get("config") or Native("GenerationConfig")
+        path = str(tokenizer.fields["model"]) if tokenizer and tokenizer.type == "Tokenizer" else ""
+        if path and not self._find(path) and Path(model, TOKENIZER_IRS[0]).is_file():
+            self.moved = self.moved | {path: model}
+        if setup.kind == VISION_LANGUAGE:
+            # It has its config from an entry, and takes a tokenizer only with a model in memory.
+            self.omitted += [] if self._find(path) == model else ["the property tokenizer"]
+            return setup.changed(config=None, generation_config=None, tokenizer=None)
+        return setup.changed(config=None, generation_config=None if is_gguf(Path(model)) else config)
+
+    def _keywords(self, kind: str, entry: Entry, label: str) -> tuple[Entry, list[dict[str, Any]]]:
+        """Return an entry with the arguments that GenAI reads, and the keywords that the script's GenAI ignored."""
+        arguments, unread = split_keywords(kind, entry.method, entry.arguments)
+        ignored = list(entry.ignored)
+        if self.case.release in (None, loaded()):
+            ignored += [{"given": key, "instead": instead, "line": entry.line} for key, instead in unread.items()]
+        else:  # The script's release may have read them.
+            self.omitted += [f"the argument {key} of {label}" for key in unread]
+        # GenAI refuses a value of a type that it does not know, even for a keyword that it would ignore.
+        refused = [one for one in ignored if re.search(rf"\b{re.escape(one['given'])}\b", entry.error or "")]
+        self.omitted += [f"the argument {one['given']} of {label}" for one in refused]
+        kept = [one for one in ignored if one not in refused and not entry.refused]
+        return replace(entry, arguments=arguments), kept
+
+    def _find(self, path: str) -> str | None:
         """Return where a model or an adapter is now: where it was, or by its name in or beside the moved model."""
-        if (path := str(given)) in self.moved:
+        if path in self.moved:
             return self.moved[path]
         name = PureWindowsPath(path).name
         near = [self.model / name, self.model.absolute().parent / name] if self.model else []
         # Looking at a network path would already send something.
-        for place in [*([] if is_remote(path) else [Path(path)]), *near]:
-            if path and place.exists():
-                return str(place.absolute())
+        places = [*([] if is_remote(path) else [Path(path)]), *near]
+        return next((str(place.absolute()) for place in places if path and place.exists()), None)
+
+    def path(self, path: Any) -> str:
+        if found := self._find(str(path)):
+            return found
         raise OvdebugError(
             f"The case needs {path}, which is not on this machine. Give the model's folder with --model, and put "
             "adapters and a draft model in it or beside it."
         )
 
-    def call(self, entry: Entry, number: int) -> Call | None:
+    def _call(self, entry: Entry, label: str) -> Call:
         needed, known = _METHODS.get(entry.method), (*_OPTIONAL, *defaults("GenerationConfig"))
-        label = f"call {number}" if entry.method in ASKING else entry.method
         arguments = self._values(entry.arguments, f" of {label}")
         if needed is None or not {*needed} <= {*arguments} or entry.refused or not _well_typed(arguments):
-            self.omitted.append(f"{label} ({entry.error or 'its method or arguments are not those of a text model'})")
-            return None
+            raise _Lost(entry.error or "its method or arguments are not those of a text model")
         self.omitted += [f"the argument {key} of {label}" for key in arguments if key not in (*needed, *known)]
         call = Call(entry.method, {key: value for key, value in arguments.items() if key in (*needed, *known)})
+        streamer, reply = arguments.get("streamer"), _first_reply(entry.result)
+        if streamer and streamer.fields.get("threaded") and reply is not None:
+            call = call.changed(streamer=streamer.changed(reply=reply))
         config = arguments.get("generation_config", Native(""))
         unlimited = isinstance(config, Native) and not {"max_new_tokens", "max_length"} & {*arguments, *config.fields}
         if not entry.finished and entry.method == "generate" and unlimited:
@@ -192,21 +296,21 @@ class _Screen:
             return call.changed(max_new_tokens=_INTERRUPTED_LIMIT)
         return call
 
-    def staged_call(self, entry: Entry, number: int) -> Call | None:
-        """Its arguments keep their order, for the pipeline's kind to name. A streamer only looks on."""
-        if entry.method.startswith("wait_"):
-            return None
-        label = f"call {number}" if entry.method.startswith(NUMBERED) else entry.method
+    def _staged_call(self, entry: Entry, label: str, in_chat: bool) -> Call:
+        """Its arguments keep their order, for the pipeline's kind to name. A limit stands for a streamer's stop."""
         if entry.method not in _STAGED_METHODS or entry.refused:
-            self.omitted.append(f"{label} ({entry.error or 'ovdebug does not replay its method'})")
-            return None
+            raise _Lost(entry.error or "ovdebug does not replay its method")
         given = {key: value for key, value in entry.arguments.items() if key not in ("streamer", "callback")}
         listed = [None if isinstance(x, Native) and x.type == UNKNOWN else x for x in given.pop("args", [])]
         if entry.method == "compile":
-            if not all(isinstance(x, str) and _DEVICES.fullmatch(x) for x in (*listed, given.get("device", ""))):
-                self.omitted.append("compile (its device is unknown)")
-                return None
-            return Call(entry.method, self.properties(given) | {"args": listed})
+            devices = {key: given.pop(key) for key in _DEVICE_ARGUMENTS if key in given}
+            if not all(isinstance(x, str) and _DEVICES.fullmatch(x) for x in (*listed, *devices.values())):
+                raise _Lost("its device is unknown")
+            return Call(entry.method, self.properties(given) | devices | {"args": listed})
+        streamer = entry.arguments.get("streamer", Native("")).fields
+        if streamer.get("status") == "CANCEL" and in_chat:
+            raise _Lost("its streamer cancelled a turn of a chat")
+        given |= {"max_new_tokens": int(streamer["generated"])} if streamer.get("generated") else {}
         known = {*_STAGED_ARGUMENTS, *(key for config in _STAGED_CONFIGS for key in defaults(config))}
         self.omitted += [f"the argument {key} of {label}" for key in given if key not in known]
         kept = {key: value for key, value in given.items() if key in known}
@@ -227,7 +331,7 @@ class _Screen:
         if key == "CACHE_DIR":
             # The cache is read through a copy. A compiled model is code, so one that came with the case is not read.
             return isinstance(value, str) and not (
-                is_remote(value) or Path(value).resolve().is_relative_to(self.case.resolve())
+                is_remote(value) or Path(value).resolve().is_relative_to(self.case.folder.resolve())
             )
         if (key == "config" and isinstance(value, Native)) or (key in INSTRUCTIONS and isinstance(value, str)):
             return True

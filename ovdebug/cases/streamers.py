@@ -1,5 +1,6 @@
 """Noting where a script's streamer ends a reply. The streamer itself is code, which a case does not hold."""
 
+import threading
 from typing import Any
 
 from ovdebug.experiments.data import Native
@@ -16,6 +17,7 @@ class Counting(genai.StreamerBase):
         super().__init__()
         self._streamer, self._takes_tokens = streamer, isinstance(streamer, genai.StreamerBase)
         self._writes, self._status = 0, "RUNNING"
+        self._caller = self._writer = threading.get_ident()
 
     @property
     def stand_in(self) -> Any:
@@ -24,16 +26,28 @@ class Counting(genai.StreamerBase):
     def write(self, chunk: Any) -> Any:
         status = self._streamer.write(chunk) if self._takes_tokens else self._streamer(chunk)
         if self._status == "RUNNING":
-            self._writes += 1
+            self._writes, self._writer = self._writes + 1, threading.get_ident()
             self._status = _STATUSES.get(int(status), "STOP") if hasattr(status, "__int__") else "RUNNING"
         return status
 
     def end(self) -> None:
         self._streamer.end()
 
-    def described(self) -> Native:
-        ending = {} if self._status == "RUNNING" else {"status": self._status, "writes": self._writes}
+    def described(self, result: Any = None) -> Native:
+        """With paged attention it is `threaded`, and GenAI has `generated` more than the streamer saw."""
+        ending: dict[str, Any] = {}
+        if self._status != "RUNNING":
+            ending = {"status": self._status, "writes": self._writes, "threaded": self._writer != self._caller}
+            if isinstance(result, genai.VLMDecodedResults):
+                ending |= _extent(result, ending["threaded"])
         return Native(STREAMER, {"takes": "tokens" if self._takes_tokens else "text", **ending})
+
+
+def _extent(result: Any, threaded: bool) -> dict[str, Any]:
+    """A streamer that GenAI hears of too late ends nothing. One that it hears of leaves the last token unread."""
+    reasons = {reason.name for reason in getattr(result, "finish_reasons", ())}
+    generated = result.perf_metrics.get_num_generated_tokens() - (threaded and "LENGTH" not in reasons)
+    return {"generated": generated} | ({"status": "STOP"} if threaded and reasons - {"NONE"} else {})
 
 
 def counting(streamer: Any) -> Counting | None:

@@ -67,7 +67,9 @@ def capture(
         except OvdebugError as error:
             say(f"ovdebug: {error}")
         counts = f"{counted(captured.pipelines, 'pipeline')}, {counted(captured.calls, 'call')}"
-        if captured.pipelines:
+        if captured.failure:
+            say(f"ovdebug: {case} is incomplete. It has only what came before the failure ({counts}).")
+        elif captured.pipelines:
             say(f"ovdebug: wrote {case} ({counts}). It holds the prompts and replies. Next: ovdebug diagnose {case}")
         else:
             say(f"ovdebug: {script} built no GenAI pipeline in its own process, so {case} is empty.")

@@ -18,7 +18,7 @@ from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY, Release, loaded, n
 from ovdebug.runners.devices import check_device
 from ovdebug.runners.prompts import check_prompt
 from ovdebug.runners.request import check_emulation
-from ovdebug.text import listing
+from ovdebug.text import counted, listing
 from ovdebug.tokens.chat import Chat
 
 # GenAI's prompt lookup refuses to run without these. The values are those of its samples.
@@ -64,11 +64,17 @@ def case_subjects(
 ) -> tuple[list[TextSubject | StagedSubject], list[str]]:
     """Return a subject for each pipeline that can be replayed, and a sentence on whatever cannot."""
     try:
-        found, unchecked = screen(case, model)
+        found, refused = screen(case, model)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise OvdebugError(
             f"{case.folder} is damaged: an entry does not hold what it should ({error!r}). Capture the script again."
         ) from error
+    unchecked = [f"The case is incomplete: {case.failure}"] if case.failure else []
+    unchecked += [
+        f"Pipeline {one.pipeline}, a {one.kind} with {counted(len(one.calls), 'call')}, was not replayed: {one.why}."
+        for one in refused
+    ]
+    unchecked += [f"Not replayed: call {number} ({why})." for one in found for number, why in one.lost]
     types = tuple(str(facts.get("INFERENCE_PRECISION_HINT")) for facts in case.devices)
     if release and release.number == case.release and any(not (one.finished or one.error) for one in case.entries):
         release = replace(release, converts=False)  # The script died under this release, and its tokenizer may be why.

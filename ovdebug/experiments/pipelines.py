@@ -14,10 +14,11 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.experiments.bench import Bench
-from ovdebug.experiments.data import Call, Native, Setup, Workload
+from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT
 from ovdebug.experiments.documents import digest
 from ovdebug.experiments.reviving import Reviver
+from ovdebug.experiments.stopping import ENDLESS, Measuring
 from ovdebug.models.gguf import is_gguf
 from ovdebug.releases import genai
 from ovdebug.runners import npu
@@ -30,6 +31,7 @@ from ovdebug.runners.pipelines.opening import open_pipeline
 from ovdebug.runners.pipelines.replies import can_stream, generate, with_ids
 from ovdebug.scratch import discard
 from ovdebug.tokens.chat import Chat
+from ovdebug.tokens.clock import stopped_clock
 from ovdebug.traces.event import Event, Hook, Run, Tokens
 
 # The output that each call's run has, whatever else is tapped: the score of each prompt's best sequence.
@@ -175,10 +177,12 @@ class _Replay:
             hook(Event("output", SCORES, 0, np.array(scores, np.float32), run, ends_step=True))
 
     def _make(self, call: Call) -> None:
+        if call.method in ASKING:
+            with stopped_clock(self._pipeline.get_tokenizer(), call.arguments.get("clock", "")):
+                self._ask(call)
+            return
         pipeline, method, arguments = self._pipeline, call.method, self._revive(call.arguments)
-        if method in ("generate", "add_request"):
-            self._ask(method, arguments)
-        elif method == "step":
+        if method == "step":
             self._steps(arguments["count"])
         elif method in ("stop", "cancel"):
             if arguments["call"] in self._handles:
@@ -193,30 +197,62 @@ class _Replay:
                 *arguments.values()
             )
 
-    def _ask(self, method: str, arguments: dict[str, Any]) -> None:
+    def _ask(self, call: Call) -> None:
         setup, pipeline, number = self._setup, self._pipeline, len(self._results)
         backend = building.asked_backend(setup.kind, setup.device, setup.properties)
         run, scores = Run(setup.kind, number, setup.model, setup.device, backend), list[float]()
         self._bench.reached(number, 0)
         earlier = getattr(pipeline, "last_run", None)
-        inputs, config = arguments.pop("inputs"), arguments.pop("generation_config", None)
         try:
-            if method == "add_request":
-                handle = pipeline.add_request(arguments["request_id"], inputs, config)
+            if call.method == "add_request":
+                handle = pipeline.add_request(call.arguments["request_id"], *self._live(call).args)
                 self._handles[number] = handle, run
                 self._added.append(number)
             else:
-                call = LiveCall(method, (inputs,) if config is None else (inputs, config), arguments)
-                run, scores = self._generate(call, run)
+                run, scores = self._generate(self._ending_alike(call), call.arguments.get("clock", ""), run)
         except (RuntimeError, ValueError, TypeError) as error:
             # A tapped pipeline may have recorded the start of the call already.
             run = last if (last := getattr(pipeline, "last_run", None)) is not earlier and last else run
             run.error = native_reason(error)
         self._results.append((run, scores))
 
-    def _generate(self, call: LiveCall, run: Run) -> tuple[Run, list[float]]:
+    def _live(self, call: Call, **settings: Any) -> LiveCall:
+        """Return a call with GenAI's objects, and with these settings changed."""
+        config = call.arguments.get("generation_config")
+        if isinstance(config, list):
+            call = call.changed(generation_config=[one.changed(**settings) for one in config])
+        else:
+            call = call.changed(generation_config=config.changed(**settings)) if config else call.changed(**settings)
+        overruled = dict.fromkeys(settings) if config else {}
+        arguments = self._revive(call.changed(clock=None, **overruled).arguments)
+        given = [arguments.pop(key) for key in ("inputs", "generation_config") if key in arguments]
+        return LiveCall(call.method, tuple(given), arguments)
+
+    def _ending_alike(self, call: Call) -> LiveCall:
+        """Return the call so that it ends where the script's did, also if GenAI ran ahead of the script's streamer."""
+        live, streamer = self._live(call), call.arguments.get("streamer", Native("")).fields
+        if "reply" not in streamer or "structured_output" in (settings := live.settings(self._pipeline)):
+            return live
+        tokens, limit = streamer["reply"], settings["max_new_tokens"]
+        stops = () if settings["ignore_eos"] else settings["stop_token_ids"] or self._own_stops()
+        if isinstance(tokens, str):
+            measuring = Measuring(self._pipeline.get_tokenizer().decode, tokens, stops, limit)
+            trial = self._live(call, **ENDLESS).with_streamer(measuring)
+            # The class's own method, so that a tapped pipeline does not count a run.
+            getattr(genai, self._setup.kind).generate(self._pipeline, *trial.args, **trial.kwargs)
+            tokens = measuring.tokens
+        if not tokens or (streamer["status"] == "CANCEL" and len(tokens) < limit and tokens[-1] not in stops):
+            return live
+        count = min(len(tokens), limit)
+        ended = self._live(call, max_new_tokens=count, min_new_tokens=min(settings["min_new_tokens"], count))
+        return ended.with_streamer(None)
+
+    def _own_stops(self) -> set[int]:
+        return self._pipeline.get_config().stop_token_ids if hasattr(self._pipeline, "get_config") else set()
+
+    def _generate(self, call: LiveCall, clock: str, run: Run) -> tuple[Run, list[float]]:
         pipeline, settings = self._pipeline, call.settings(self._pipeline)
-        prompts = self._conversation.prompts(call.inputs, settings["apply_chat_template"])
+        prompts = self._conversation.prompts(call.inputs, settings["apply_chat_template"], clock)
         in_chat = self._conversation.messages is not None or call.has_history
         if not (in_chat or can_stream(call, settings, len(prompts)) or isinstance(prompts[0], list)):
             call = with_ids(pipeline, call, prompts)

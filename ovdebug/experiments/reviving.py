@@ -41,6 +41,7 @@ _ENUMS = (
     "TextEmbeddingPipeline.PoolingType",
 )
 # Has the fields `takes` ("text" or "tokens") and, if it ended the reply, `status` and after how many `writes`.
+# One that ran on its own thread has the `reply` that GenAI had reached by then, as a text or as ids.
 STREAMER = "streamer"
 REVIVABLE = (*_CLASSES, *_ENUMS, "AdapterConfig", "Tokenizer", "draft_model", STREAMER)
 
@@ -80,7 +81,7 @@ class Reviver:
         if kind == KEPT:
             return self.kept[fields["number"]]
         if kind == STREAMER:
-            return _streamer(**fields)
+            return _streamer(fields["takes"], fields.get("status", "RUNNING"), fields.get("writes", 0))
         if kind == "Tokenizer":
             return genai.Tokenizer(suited(Path(fields["model"])), fields["properties"])
         if kind == "draft_model":
@@ -121,7 +122,7 @@ class _TokenStreamer(genai.StreamerBase):
         pass
 
 
-def _streamer(takes: str, status: str = "RUNNING", writes: int = 0) -> Any:
+def _streamer(takes: str, status: str, writes: int) -> Any:
     """Return a streamer that ends the reply where the user's did."""
     seen = []
 

@@ -20,7 +20,7 @@ from ovdebug.runners.npu import npu_limits as npu_limits
 
 Properties = Mapping[str, Any]
 
-_OBJECTS = ("extensions", "tokenizer", "adapters", "draft_model")
+_OBJECTS = ("extensions", "tokenizer", "adapters", "draft_model", "generation_config")
 _GENAI_ONLY = ("enable_save_ov_model", "sampler_num_threads")
 # What GenAI takes for itself, and no plugin knows.
 PIPELINE_PROPERTIES = ("ATTENTION_BACKEND", "scheduler_config", "prompt_lookup", *_OBJECTS, *_GENAI_ONLY)
@@ -162,9 +162,13 @@ def predicted_properties(model: Any, device: str, given: Properties) -> dict[str
     if has_options:
         for key, value in model.get_rt_info(["runtime_options"]).value.items():
             stand_in.set_rt_info(str(getattr(value, "value", value)), ["runtime_options", key])
+    return effective_properties(compile_model(stand_in, device, known_properties(device, given), "the model"), given)
+
+
+def known_properties(device: str, given: Properties) -> dict[str, Any]:
+    """Return the properties that a real device takes, without its cache."""
     known = core().get_property(device, "SUPPORTED_PROPERTIES")
-    settings = {key: value for key, value in given.items() if key in known and key != "CACHE_DIR"}
-    return effective_properties(compile_model(stand_in, device, settings, "the model"), given)
+    return {key: value for key, value in given.items() if key in known and key != "CACHE_DIR"}
 
 
 def describe_build(device: str, layers: Iterable[str], cut: bool) -> dict[str, str]:

@@ -6,6 +6,7 @@ from typing import Any
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.releases import genai
 from ovdebug.tokens.chat import Chat, Prompt
+from ovdebug.tokens.clock import at_time
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 
 # The settings that make GenAI take another token than the likeliest, each with the value that does nothing.
@@ -30,10 +31,11 @@ def render_prompt(tokenizer: Any, prompt: Prompt, chat_template: bool) -> str | 
         if not (isinstance(prompt, str) and chat_template and tokenizer.chat_template):
             return None
         prompt = Chat([{"role": "user", "content": prompt}])
+    template = at_time(prompt.template or tokenizer.chat_template, prompt.clock) if prompt.clock else prompt.template
     try:
         # GenAI knows these two from 2025.4 on.
         extras = (prompt.tools or None, prompt.extra_context or None) if prompt.tools or prompt.extra_context else ()
-        return tokenizer.apply_chat_template(prompt.messages, True, prompt.template, *extras)
+        return tokenizer.apply_chat_template(prompt.messages, True, template, *extras)
     except RuntimeError as error:
         raise OvdebugError(f"The chat template failed: {native_reason(error)}. Try --no-chat-template.") from error
 

@@ -9,12 +9,13 @@ from ovdebug.errors import OvdebugError
 
 @dataclass(frozen=True)
 class Chat:
-    """Messages for the chat template. `template` stands in for the tokenizer's own."""
+    """Messages for the chat template. `template` stands in for the tokenizer's own, and `clock` for the time now."""
 
     messages: list[dict[str, Any]]
     tools: list[Any] = field(default_factory=list)
     extra_context: dict[str, Any] = field(default_factory=dict)
     template: str = ""
+    clock: str = ""
 
     @classmethod
     def of(cls, given: Any) -> "Chat":

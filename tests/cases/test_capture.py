@@ -101,7 +101,7 @@ def test_a_case_is_json_and_safetensors_with_the_machine_and_without_weights(tin
 
     assert {path.suffix for path in files} == {".json", ".safetensors"}
     assert sum(path.stat().st_size for path in files) < 10_000
-    assert (manifest["version"], manifest["entries"]) == (1, 2)
+    assert (manifest["version"], manifest["entries"]) == (2, 2)
     assert manifest["machine"]["devices"]["CPU"]["FULL_DEVICE_NAME"]
     assert entry["result"]["fields"]["tokens"] == tokens
     stored = load_file(tmp_path / "case" / "entries" / "00001.safetensors")

@@ -7,6 +7,7 @@ import pytest
 
 import ovdebug as od
 from ovdebug.cases.folder import read_case
+from ovdebug.cases.keywords import IgnoredKeyword
 from ovdebug.cases.screening import screen
 from tests import models
 from tests.commands import ROOT
@@ -36,6 +37,17 @@ def test_a_case_of_format_1_opens_whole_and_replays(tiny):
     assert pipeline.calls[4].arguments["generation_config"].fields["stop_token_ids"] == {2}
     result = od.diagnose(SAMPLE, moved_model=tiny, device="CPU", max_new_tokens=2)
     assert (result.healthy, result.calls_checked) == (True, 3)
+
+
+def test_a_case_of_format_2_opens_whole_and_replays(tiny):
+    sample = SAMPLE.with_name("case-v2")
+    [pipeline], refused = screen(read_case(sample), tiny)
+    assert (refused, pipeline.omitted, pipeline.lost, pipeline.numbers) == ([], [], [], [0, 1])
+    assert pipeline.setup.properties["generation_config"].fields == {"max_new_tokens": 3}
+    assert pipeline.ignored == [IgnoredKeyword(0, "seed", "rng_seed", "app.py:10")]
+    assert pipeline.calls[1].arguments["clock"].startswith("2026-")
+    assert pipeline.calls[2].arguments["streamer"].fields["reply"] == pipeline.captured[1].result
+    assert od.diagnose(sample, moved_model=tiny, device="CPU", max_new_tokens=2).calls_checked == 2
 
 
 def test_it_loads_no_library_and_writes_nothing_outside_the_scratch_folder(case, tmp_path, monkeypatch):
@@ -90,7 +102,7 @@ def test_a_compiled_model_that_came_with_the_case_is_not_read(case, tiny):
         ("entries/00005.safetensors", None, "00005.safetensors"),
         ("entries/00005.safetensors", "cut", "00005"),
         ("entries/00002.json", '{"pipeline": 0', "00002.json"),
-        ("case.json", '{"format": "ovdebug-case", "version": 2}', "Upgrade ovdebug"),
+        ("case.json", '{"format": "ovdebug-case", "version": 3}', "Upgrade ovdebug"),
     ],
 )
 def test_a_damaged_case_names_its_file(case, name, content, message):
@@ -103,7 +115,7 @@ def test_a_damaged_case_names_its_file(case, name, content, message):
 def test_a_call_with_arguments_of_the_wrong_type_is_named(case, tiny, change):
     edit(case, 2, lambda entry: entry["arguments"].update(change))
     [pipeline], _ = screen(read_case(case), tiny)
-    assert (pipeline.numbers, pipeline.omitted[0][:6]) == ([1, 2], "call 0")
+    assert (pipeline.numbers, [number for number, _ in pipeline.lost]) == ([1, 2], [0])
 
 
 def test_a_call_of_no_pipeline_is_refused(case):

@@ -12,7 +12,7 @@ import numpy as np
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import STEPPER, Native, Setup, Workload
-from ovdebug.experiments.describing import Describer
+from ovdebug.experiments.describing import Describer, defaults
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.graph.ir import Graph
@@ -138,6 +138,7 @@ def open_baseline(lab: Lab, setup: Setup, name: str, portable: bool) -> Baseline
     tokenizer = Reviver(lab.kept)(setup.properties.get("tokenizer")) or loaded.tokenizer
     backend = asked_backend(setup.kind, setup.device, setup.properties)
     pipeline = replace(setup, kind="LLMPipeline", model=str(export.xml)).changed(**dict.fromkeys(FEATURES))
+    pipeline = pipeline.changed(generation_config=None)
     pipeline = pipeline.changed(ATTENTION_BACKEND="PA") if backend == "PA" else pipeline
     tapped = has_taps(setup.device, setup.release) and not portable
     if tapped and is_hybrid(graph) and not scheduler_of(setup).fields.get("enable_prefix_caching"):
@@ -148,6 +149,10 @@ def open_baseline(lab: Lab, setup: Setup, name: str, portable: bool) -> Baseline
     stepper = stepper.changed(ATTENTION_BACKEND=None if backend == "SDPA" else "PA")
     follower = pipeline if tapped else stepper
     own = Describer().fields(loaded.generation_config())
+    if isinstance(given := setup.properties.get("generation_config"), Native):
+        own = defaults("GenerationConfig") | given.fields
+        if own["eos_token_id"] == -1 and (end := tokenizer.get_eos_token_id()) >= 0:
+            own |= {"eos_token_id": end, "stop_token_ids": {*own["stop_token_ids"], end}}
     return Baseline(
         lab, export, graph, Needs(graph), tokenizer, own, pipeline, follower, setup.properties.get("adapters")
     )

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,7 @@ from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT, defaults
 from ovdebug.experiments.pipelines import SCORES
 from ovdebug.experiments.reviving import Reviver
+from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.pipelines.conversation import Conversation
 from ovdebug.runners.prompts import NEUTRAL, non_greedy
 from ovdebug.tokens.chat import Prompt
@@ -55,6 +56,8 @@ class Request:
     # By its streamer or its handle.
     ended_early: bool = False
     answer: Answer | None = None
+    # The stop tokens of `set_generation_config` at which SDPA would end this reply, and paged attention does not.
+    lost_stops: frozenset[int] = frozenset()
 
     @property
     def adapters(self) -> Native | None:
@@ -112,15 +115,21 @@ def answers(trace: Trace) -> list[list[Answer]]:
     return found
 
 
-def requests(setup: Setup, workload: Workload, own: Mapping[str, Any], got: Sequence[list[Answer]]) -> list[Request]:
-    """`own` are the settings that the model comes with. `got` may end early; the requests after it have no answer."""
+def requests(
+    setup: Setup, workload: Workload, own: Mapping[str, Any], got: Sequence[list[Answer]], fell_back: bool = False
+) -> list[Request]:
+    """`own` are the settings that the model comes with. `got` may end early; the requests after it have no answer.
+
+    `fell_back` is for a pipeline that is known to run SDPA although it was not asked to.
+    """
     loaded, conversation = setup.properties.get("adapters"), Conversation.of(setup.kind, setup.device, setup.properties)
     ended = {call.arguments["call"] for call in workload.calls if call.method in ("stop", "cancel")}
+    backend = "SDPA" if fell_back else asked_backend(setup.kind, setup.device, setup.properties)
     found: list[Request] = []
-    number = 0
+    number, current = 0, own
     for place, call in enumerate(workload.calls):
         if call.method == "set_generation_config":
-            own = _settings(own, call.arguments["config"], {})
+            current = _completed(defaults("GenerationConfig") | call.arguments["config"].fields, current)
         if call.method not in ASKING:
             conversation.note(call.method, *(x for x in call.arguments.values() if isinstance(x, str)))
             continue
@@ -131,22 +140,26 @@ def requests(setup: Setup, workload: Workload, own: Mapping[str, Any], got: Sequ
             parts = [(inputs, config)]
         asked = []
         for part, config in parts:
-            settings = _settings(own, config, call.arguments)
+            settings = _given(setup.kind, current, config, call.arguments)
             settings["adapters"] = settings["adapters"] or loaded
             # `add_request` knows neither of a chat nor of the template.
-            settings["apply_chat_template"] &= call.method == "generate"
+            settings["apply_chat_template"] &= call.method == "generate" and conversation.template != ""
             speaker = conversation if call.method == "generate" else Conversation()
-            asked += [(prompt, settings) for prompt in speaker.prompts(part, settings["apply_chat_template"])]
-        streamer = call.arguments.get("streamer")
-        status = streamer.fields.get("status") if streamer else None
+            prompts = speaker.prompts(part, settings["apply_chat_template"], call.arguments.get("clock", ""))
+            asked += [(prompt, settings) for prompt in prompts]
+        streamer = call.arguments.get("streamer", Native("")).fields
         replies = got[number] if number < len(got) else []
         in_chat = conversation.messages is not None and call.method == "generate"
         for row, (prompt, settings) in enumerate(asked):
             answer = replies[min(row, len(replies) - 1)] if replies else None
-            early = bool(status) or number in ended
-            found.append(Request(number, place, row, len(asked), prompt, settings, in_chat, early, answer))
-        if in_chat and replies and not replies[0].error and status != "CANCEL":
-            conversation.answered(asked[0][0], replies[0].text, replies[0].tokens)
+            early = "status" in streamer or number in ended
+            request = Request(number, place, row, len(asked), prompt, settings, in_chat, early, answer)
+            found.append(_with_stops(request, own, current, backend))
+        if in_chat and replies and not replies[0].error:
+            # A streamer on its own thread may cancel too late, when GenAI has finished the turn and kept it.
+            too_late = "reply" in streamer and not found[-1].is_cut_short(replies[0].tokens or ())
+            if streamer.get("status") != "CANCEL" or too_late:
+                conversation.answered(asked[0][0], replies[0].text, replies[0].tokens)
         number += 1
     return found
 
@@ -166,10 +179,29 @@ def with_settings(call: Call, **changes: Any) -> Call:
     return call.changed(**dict.fromkeys(changes), **{name: configs})
 
 
-def _settings(own: Mapping[str, Any], config: Native | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _given(kind: str, own: Mapping[str, Any], config: Native | None, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that a call hands to its backend."""
     settings = dict(own) if config is None else defaults("GenerationConfig") | config.fields
     settings |= {key: value for key, value in keywords.items() if key in settings}
-    if settings["eos_token_id"] == -1:
-        settings["eos_token_id"] = own["eos_token_id"]
-    stops = {*(settings["stop_token_ids"] or own["stop_token_ids"]), settings["eos_token_id"]} - {-1}
-    return settings | {"stop_token_ids": stops, "stop_strings": set(settings["stop_strings"])}
+    if kind == "LLMPipeline":
+        settings["stop_token_ids"] = {*settings["stop_token_ids"], settings["eos_token_id"]} - {-1}
+    return settings
+
+
+def _completed(settings: Mapping[str, Any], fallback: Mapping[str, Any]) -> dict[str, Any]:
+    """Fill in the stop tokens and the end token where the settings have none, as GenAI does."""
+    end = fallback["eos_token_id"] if settings["eos_token_id"] == -1 else settings["eos_token_id"]
+    stops = {*(settings["stop_token_ids"] or fallback["stop_token_ids"]), end} - {-1}
+    return {**settings, "eos_token_id": end, "stop_token_ids": stops, "stop_strings": set(settings["stop_strings"])}
+
+
+def _with_stops(request: Request, own: Mapping[str, Any], current: Mapping[str, Any], backend: str | None) -> Request:
+    """SDPA falls back on the pipeline's `current` config. Paged attention knows only the one that it was built with."""
+    stateful, paged = (replace(request, settings=_completed(request.settings, one)) for one in (current, own))
+    tokens = (request.answer and request.answer.tokens) or ()
+    # GenAI turns to SDPA without a word where a model has no paged form. Where the reply ended can give that away.
+    ended_as_sdpa = stateful.has_stopped(tokens) and paged.is_cut_short(tokens) and not request.ended_early
+    if backend == "SDPA" or (backend is None and ended_as_sdpa):
+        return stateful
+    lost = stateful.settings["stop_token_ids"] - paged.settings["stop_token_ids"]
+    return replace(paged, lost_stops=frozenset(() if request.settings["ignore_eos"] else lost))

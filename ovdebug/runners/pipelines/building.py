@@ -9,8 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import openvino as ov
+
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.graph.inline import extension
+from ovdebug.models.exports import MAIN_IR
 from ovdebug.models.pipelines import EMBEDDING, RERANK, SPEECH, STAGED, VISION_LANGUAGE
 from ovdebug.releases import genai
 from ovdebug.runners.devices import NPU_LIMITS, is_npu
@@ -72,6 +75,10 @@ def construct(pipeline_class: Any, kind: str, device: str, folder: Path, propert
         return pipeline_class(folder, scheduler, device, options)
     if kind in (EMBEDDING, RERANK):
         return pipeline_class(folder, device, options.pop("config", None), **options)
+    if kind == "LLMPipeline" and "generation_config" in options:
+        # Only the constructor for a model in memory takes one, and it reads no generation_config.json.
+        xml, tokenizer = folder / MAIN_IR, options.pop("tokenizer", None) or genai.Tokenizer(folder)
+        return pipeline_class(xml.read_text("utf-8"), _bytes_of(xml.with_suffix(".bin")), tokenizer, device, **options)
     if kind == "LLMPipeline" and "tokenizer" in options:
         return pipeline_class(folder, options.pop("tokenizer"), device, **options)
     return pipeline_class(folder, device, **options)
@@ -119,6 +126,14 @@ def register_tap() -> None:
     """Teach GenAI's process-wide Core the tap op. Only some constructors take `extensions`, and they do so first."""
     with tempfile.TemporaryDirectory() as empty, suppress(RuntimeError):
         genai.LLMPipeline(empty, "CPU", extensions=[extension()])
+
+
+def _bytes_of(path: Path) -> Any:
+    """Return a tensor that owns its memory, since GenAI would not keep an array alive."""
+    tensor = ov.Tensor(ov.Type.u8, ov.Shape([path.stat().st_size]))
+    with path.open("rb") as file:
+        file.readinto(tensor.data)
+    return tensor
 
 
 def _copy(config: Any) -> Any:

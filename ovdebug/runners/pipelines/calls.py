@@ -69,11 +69,13 @@ class LiveCall:
         own: Any = pipeline.get_generation_config() if hasattr(pipeline, "get_generation_config") else None
         if not hasattr(config or own, "max_new_tokens"):
             return {}
-        settings = {key: self.kwargs.get(key, getattr(config or own, key)) for key in _RECORDED}
-        stops = self.kwargs.get("stop_token_ids") or (config or own).stop_token_ids or (own and own.stop_token_ids)
-        stops = {*(stops or ()), *([self.kwargs["eos_token_id"]] if "eos_token_id" in self.kwargs else [])}
-        strings = self.kwargs.get("stop_strings", (config or own).stop_strings)
-        grammar = self.kwargs.get("structured_output_config", getattr(config or own, "structured_output_config", None))
+        packed = self.kwargs.get("config")
+        keywords = (packed if isinstance(packed, dict) else {}) | self.kwargs
+        settings = {key: keywords.get(key, getattr(config or own, key)) for key in _RECORDED}
+        stops = keywords.get("stop_token_ids") or (config or own).stop_token_ids or (own and own.stop_token_ids)
+        stops = {*(stops or ()), *([keywords["eos_token_id"]] if "eos_token_id" in keywords else [])}
+        strings = keywords.get("stop_strings", (config or own).stop_strings)
+        grammar = keywords.get("structured_output_config", getattr(config or own, "structured_output_config", None))
         settings |= {} if grammar is None else {"structured_output": True}
         return settings | {"stop_token_ids": sorted(stops), "stop_strings": sorted(strings)}
 

@@ -15,8 +15,8 @@ class Conversation:
     """Keeps the history that GenAI keeps between `start_chat` and `finish_chat`, and does not show."""
 
     messages: list[dict[str, Any]] | None = None
-    # A template that was set on the pipeline's tokenizer.
-    template: str = ""
+    # A template that was set on the pipeline's tokenizer. An empty one turns templates off.
+    template: str | None = None
     # With SDPA, a chat that is given ids keeps those as its history. Paged attention takes each call alone.
     keeps_ids: bool = False
     ids: list[int] = field(default_factory=list)
@@ -36,20 +36,21 @@ class Conversation:
         elif method == "set_chat_template":
             self.template = text
 
-    def prompts(self, inputs: Any, chat_template: bool) -> list[Prompt]:
-        """Return a prompt for each sequence. Ids lose their padding."""
+    def prompts(self, inputs: Any, chat_template: bool, clock: str = "") -> list[Prompt]:
+        """Return a prompt for each sequence. Ids lose their padding. `clock` is the time that the template prints."""
         if isinstance(inputs, list):
-            return [prompt for one in inputs for prompt in self.prompts(one, chat_template)]
+            return [prompt for one in inputs for prompt in self.prompts(one, chat_template, clock)]
         if isinstance(inputs, genai.ChatHistory):
-            return [replace(Chat.of(inputs), template=self.template)]
+            return [replace(Chat.of(inputs), template=self.template or "", clock=clock)]
         if isinstance(inputs, genai.TokenizedInputs):
             rows = zip(to_numpy(inputs.input_ids), to_numpy(inputs.attention_mask), strict=True)
             return [self.ids + ids[mask != 0].tolist() for ids, mask in rows]
         if not isinstance(inputs, str):
             return [self.ids + row for row in to_numpy(inputs).tolist()]
-        if self.messages is None and not (self.template and chat_template):
+        if self.messages is None and not ((self.template or clock) and chat_template):
             return [inputs]
-        return [Chat([*(self.messages or ()), {"role": "user", "content": inputs}], template=self.template)]
+        messages = [*(self.messages or ()), {"role": "user", "content": inputs}]
+        return [Chat(messages, template=self.template or "", clock=clock)]
 
     def answered(self, prompt: Prompt, text: str, tokens: list[int] | None) -> None:
         """Add a turn that was not cancelled."""

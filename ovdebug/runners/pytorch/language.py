@@ -13,6 +13,7 @@ from ovdebug.models.references import is_source
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.text import nearest
 from ovdebug.tokens.chat import Chat
+from ovdebug.tokens.clock import moment_of
 from ovdebug.tokens.vocabulary import Vocabulary
 
 # Bytes of weights in f32.
@@ -97,6 +98,7 @@ class Transformers:
         context = {
             key: value for key, value in chat.extra_context.items() if key not in own.co_varnames[: own.co_argcount]
         }
+        context |= {"strftime_now": moment_of(chat.clock).strftime} if chat.clock else {}
         try:
             options = {"tools": chat.tools or None, "add_generation_prompt": True, "return_dict": False}
             return list(self.tokenizer.apply_chat_template(chat.messages, **options, **context))
