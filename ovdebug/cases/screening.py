@@ -298,7 +298,9 @@ class _Screen:
 
     def _staged_call(self, entry: Entry, label: str, in_chat: bool) -> Call:
         """Its arguments keep their order, for the pipeline's kind to name. A limit stands for a streamer's stop."""
-        if entry.method not in _STAGED_METHODS or entry.refused:
+        # With paged attention, a VLMPipeline refuses a template.
+        is_refused = entry.refused or (entry.method == "set_chat_template" and entry.error)
+        if entry.method not in _STAGED_METHODS or is_refused:
             raise _Lost(entry.error or "ovdebug does not replay its method")
         given = {key: value for key, value in entry.arguments.items() if key not in ("streamer", "callback")}
         listed = [None if isinstance(x, Native) and x.type == UNKNOWN else x for x in given.pop("args", [])]
