@@ -49,7 +49,7 @@ class PagedDecoder(Decoder):
         self._request = request = Request(graph, points, device, portable=portable, emulate=emulate)
         parameters, model = graph.model.get_parameters(), graph.model
         try:
-            _page(graph)
+            page(graph)
             if head:
                 _gather_before(model, head.op)
             request.cuts = {
@@ -144,7 +144,7 @@ class PagedDecoder(Decoder):
         return new
 
 
-def _page(graph: Graph) -> None:
+def page(graph: Graph) -> None:
     """Apply GenAI's transformation. Each new attention op gets the name of the one that it stands for."""
     from openvino._offline_transformations import paged_attention_transformation as transform
 

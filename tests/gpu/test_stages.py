@@ -1,11 +1,14 @@
 """Pipelines of several stages on the GPU plugin. The same pipeline on the CPU in f32 is the oracle."""
 
 import numpy as np
+import openvino as ov
 import openvino_genai as genai
 import pytest
 
 import ovdebug as od
-from tests import staged_faults, staged_models
+from ovdebug.graph.ir import Graph
+from ovdebug.runners.pipelines.settings import pipeline_settings
+from tests import models, staged_faults, staged_models
 from tests.models import F32
 
 pytestmark = pytest.mark.slow
@@ -46,3 +49,10 @@ def test_a_healthy_llava_gets_no_blame_and_can_be_tapped(tmp_path):
             pipe.generate("What is this?", images=images, max_new_tokens=2)
     on_gpu, on_cpu = (event.array for event in events if event.kind == "layer")
     assert 0 < np.linalg.norm(on_gpu - on_cpu) < 0.02 * np.linalg.norm(on_cpu)
+
+
+def test_a_pipelines_cache_has_the_type_that_paged_attention_gives_its_weights(tmp_path):
+    model = ov.Core().read_model(models.tiny(variant="int4") / "openvino_model.xml")
+    del model.get_rt_info()["runtime_options"]  # A compressed export names no type for its cache.
+    ov.save_model(model, xml := tmp_path / "openvino_model.xml", compress_to_fp16=False)
+    assert pipeline_settings(Graph.read(xml), "GPU", {}, None)["KV_CACHE_PRECISION"] == "u4"

@@ -23,10 +23,10 @@ from ovdebug.kinds.staged.kind import Kind, gives_result
 from ovdebug.kinds.staged.registry import KINDS
 from ovdebug.models.checkpoint import Checkpoint
 from ovdebug.models.exports import part_name
-from ovdebug.runners.devices import predicted_properties
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.ends import Ends, Pass, episodes, numbered, of_model
 from ovdebug.runners.pipelines.session import TappedSession
+from ovdebug.runners.pipelines.settings import pipeline_settings
 from ovdebug.runners.pytorch.language import first_line
 from ovdebug.traces.event import Run
 from ovdebug.traces.recorder import record
@@ -54,7 +54,10 @@ def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) 
     with ExitStack() as stack:
         properties = revive(with_copied_caches(setup.properties, bench, stack))
         run = Run(setup.kind, 0, setup.model, setup.device, weights=narrowest_weights(graph), emulate=setup.emulate)
+        plugins = {key: value for key, value in properties.items() if key.isupper()}
+        run.backend = building.asked_backend(setup.kind, setup.device, properties) if graph.is_stateful else None
         with _building(setup):
+            run.properties = pipeline_settings(graph, setup.device, plugins, run.backend)
             if setup.emulate:
                 session = TappedSession(export, setup.device, (), (), setup.emulate, False)
                 pipeline = session.build(lambda x, y: kind.construct(x, setup.device, dict(y)), setup.kind, properties)
@@ -62,9 +65,6 @@ def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) 
                 stack.enter_context(session.attached())
             else:
                 pipeline = kind.construct(export.loadable, setup.device, properties)
-        plugins = {key: value for key, value in properties.items() if key.isupper()}
-        run.properties = predicted_properties(graph.model, setup.device, plugins)
-        run.backend = building.asked_backend(setup.kind, setup.device, properties) if graph.is_stateful else None
         return list(_make(bench, kind, pipeline, calls, revive)), run
 
 
