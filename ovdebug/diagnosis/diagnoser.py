@@ -166,9 +166,10 @@ class Diagnoser:
     def _add(self, steps: Steps[Any], examined: Examined, problem: Problem | None) -> None:
         subject, result = steps.subject, examined.result
         calls = dict.fromkeys(steps.calls.judged[index].call for index in examined.question)
-        call = subject.call_in_case(next(iter(calls)))
+        first = steps.calls.judged[examined.question[0]]
         self.coverage += [one.at(subject.numbers[own]) for own in calls for one in result.coverage]
-        result = replace(result, findings=tuple(replace(one, call=call) for one in result.findings), call=call)
+        findings = [steps.calls.placed(one, first) for one in result.findings]
+        result = replace(result, findings=tuple(findings), call=subject.call_in_case(first.call))
         if problem and examined.explains:
             self.coverage.append(Coverage.of(CALL, Missed.EXPLAINED_BY_MODEL).at(subject.numbers[problem.request.call]))
         elif problem:

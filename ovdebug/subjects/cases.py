@@ -70,7 +70,8 @@ def _subject(lab: Lab, case: Case, found: Replayable, asked: Arguments, release:
     is_changed = asked.device or properties or asked.emulate or (release and release.number != case.release)
     types = () if PRECISION in setup.properties else tuple(str(facts.get(PRECISION)) for facts in case.devices)
     omitted = tuple(dict.fromkeys(found.omitted))
-    observed = Observed(case.folder, tuple(found.captured[:count]), found.built, not is_changed, types, omitted)
+    entries, ignored = tuple(found.captured[:count]), tuple(found.ignored)
+    observed = Observed(case.folder, entries, found.built, not is_changed, types, omitted, ignored)
     setup = KINDS[setup.kind].prepared(setup, ())
     return Subject(setup.model, setup, Workload(calls), tuple(found.numbers[:count]), observed, asked.call)
 

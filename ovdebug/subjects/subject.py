@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovdebug.cases.folder import Entry
+from ovdebug.cases.keywords import IgnoredKeyword
 from ovdebug.experiments.data import Setup, Workload
 
 
@@ -19,6 +20,7 @@ class Observed:
     types: tuple[str, ...]
     # What the script used and the replay lacks.
     omitted: tuple[str, ...]
+    ignored: tuple[IgnoredKeyword, ...]
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ class CallCheck:
             finding = self.explain(Problem(judge, attempt, request, crash_symptom(death, call)))
             return finding if death.call is not None else replace(finding, call=None)
         self.coverage += [one.at(subject.numbers[one.call or 0]) for one in lossy if subject.wants(one.call or 0)]
-        self._ask_of_the_end()
+        self._ask_of_the_script()
         return None
 
     def check(self, index: int) -> Problem | None:
@@ -88,9 +88,14 @@ class CallCheck:
         return problem
 
     def explain(self, problem: Problem) -> Finding:
-        finding = search(problem, self.subject.numbers.__getitem__)
-        finding = replace(finding, call=self.subject.call_in_case(problem.request.call))
+        finding = self.placed(search(problem, self.subject.numbers.__getitem__), problem.request)
         return finding.adding(InF32()) if problem.is_in_f32 else finding
+
+    def placed(self, finding: Finding, request: Answered) -> Finding:
+        """Give a finding its call's number, and its line in the script if the script is at fault."""
+        call, observed = self.subject.call_in_case(request.call), self.subject.observed
+        is_own = observed and call is not None and finding.origin == "application"
+        return replace(finding, call=call, line=observed.entries[request.call].line if observed and is_own else None)
 
     def _of_error(self, request: Answered, symptom: Symptom) -> Finding | None:
         """Return a finding for an error that needs no search."""
@@ -174,19 +179,22 @@ class CallCheck:
         else:
             self._found(request, Finding("unknown", ScriptDiffers(seen, False, observed.omitted), rank=Rank.SYMPTOM))
 
-    def _ask_of_the_end(self) -> None:
-        """The replay has run to its end. Did the script's process end in one of its calls?"""
+    def _ask_of_the_script(self) -> None:
+        """The replay has run to its end. Did the script's process end in a call, or did GenAI ignore an argument?"""
         if (observed := self.subject.observed) is None:
             return
         for call, entry in [(None, observed.built), *zip(self.subject.numbers, observed.entries, strict=True)]:
             if entry and not entry.finished and not entry.error and self.subject.only in (None, call):
                 self.findings.append(Finding("crash", ScriptDied(), call=call, rank=Rank.SYMPTOM))
+        for one in (one for one in observed.ignored if one.call in self.subject.numbers):
+            finding = Finding("generation-config", one, setting=one.given, origin="application", rank=Rank.SETTING)
+            self.findings.append(replace(finding, call=one.call, line=one.line))
 
     def _attempt(self, request: Answered) -> Attempt:
         return Attempt.of(self._setup, self._workload, request.place, request.row)
 
     def _found(self, request: Answered, finding: Finding) -> None:
-        self.findings.append(replace(finding, call=self.subject.call_in_case(request.call)))
+        self.findings.append(self.placed(finding, request))
 
     def _note(self, request: Answered, reason: Reason, **values: object) -> None:
         self.coverage.append(Coverage.of(CALL, reason, **values).at(self.subject.numbers[request.call]))

@@ -98,7 +98,7 @@ def examine_parts(
 
 def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) -> Part:
     """Run every episode untouched. The largest is looked into, unless another is far worse."""
-    graph, setup = Graph.read(xml), exam.setup
+    graph, setup = Graph.read(xml), replace(exam.setup, device=exam.kind.device_of(exam.setup, name))
     if graph.is_stateful and is_npu(setup.device):
         raise OvdebugError("On an NPU, only GenAI can run this model. Its results were compared with the CPU's.")
     own, theirs = (of_model(side.passes, name) for side in (flow, exam.expected.flow))

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 from ovdebug.checks.coverage import MODEL, Coverage, Missed, NoOracle
 from ovdebug.diagnosis.calls import omissions, padding
 from ovdebug.diagnosis.calls.search import Problem
-from ovdebug.diagnosis.code import capacity
+from ovdebug.diagnosis.code import capacity, stop_tokens
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model import details
 from ovdebug.diagnosis.model.cache import depends_on_split
@@ -202,6 +203,8 @@ class TextSteps(Steps[TextJudge]):
             return replace(self.blank, prompt=prompt_text(request.prompt), coverage=(failed,))
 
     def _examine(self, question: Question, check: TextCheck) -> Diagnosis:
+        lost = (stop_tokens.ask(self.judge, self.subject.workload, self._asked(index)) for index in question)
+        check.findings += islice(filter(None, lost), 1)
         if any(self._asked(index).adapters for index in question):
             check.coverage.append(Coverage.of("adapter", NoOracle.ADAPTER))
         # The questions may take ties out of what they measure. What is shown is the run as it was.

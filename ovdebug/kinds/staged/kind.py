@@ -61,7 +61,7 @@ class StagedKind(ABC):
     decoder: ClassVar[str | None] = None
     # Whether rounding grows from pass to pass without bound, so that results are held to no limit.
     accumulates: ClassVar[bool] = False
-    # The properties that only shape a batch.
+    # The properties that only shape a batch or place a model.
     batching: ClassVar[tuple[str, ...]] = ()
     # What a case cannot hold, and the stage that is then not the script's.
     set_by: ClassVar[Mapping[str, str]] = {}
@@ -112,6 +112,10 @@ class StagedKind(ABC):
         kept = {k: v for k, v in setup.properties.items() if k == "adapters" or (k.islower() and k not in dropped)}
         backend = {BACKEND: "SDPA"} if setup.kind in building.TWO_BACKENDS else {}
         return Setup(setup.kind, setup.model, "CPU", kept | FULL_PRECISION | backend)
+
+    def device_of(self, setup: Setup, model: str) -> str:
+        """Return the device on which one of the pipeline's models runs."""
+        return setup.device
 
     def is_empty(self, outcome: Outcome) -> bool:
         return not (outcome.text if outcome.values is None else outcome.values.size)

@@ -4,11 +4,13 @@ import sys
 from dataclasses import replace
 from typing import Any
 
+from ovdebug.cases.keywords import IgnoredKeyword
 from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.calls.check import ScriptDied, ScriptDiffers
 from ovdebug.diagnosis.calls.omissions import LostPart
 from ovdebug.diagnosis.calls.padding import Padded
 from ovdebug.diagnosis.calls.search import Searched
+from ovdebug.diagnosis.code.stop_tokens import LostStop
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.kinds.symptoms import Crashed, CutShort, OtherResult, OtherScore, OtherToken, Raised, Sign, Symptom
 from ovdebug.models.pipelines import SPEECH, VISION_LANGUAGE
@@ -166,6 +168,29 @@ def _script_died(facts: ScriptDied, finding: Finding) -> Words:
     evidence = (f"The script's process ended {where}, without a Python error.", "The replay ran to its end.")
     advice = "If it was not killed from outside, look at its streamer and at the free memory."
     return Words("the script died, but its replay does not", evidence, advice)
+
+
+@describe.register
+def _ignored_keyword(facts: IgnoredKeyword, finding: Finding) -> Words:
+    evidence = (f"GenAI accepts {facts.given}= without an error, and does not read it.",)
+    if facts.instead is None:
+        return Words(
+            f"GenAI ignores {facts.given}=", evidence, "Leave it out. GenerationConfig lists what GenAI reads."
+        )
+    is_method = facts.instead in ("start_chat", "set_generation_config")
+    instead = f"{facts.instead}(...)" if is_method else f"{facts.instead}="
+    return Words(f"GenAI ignores {facts.given}=, and needs {instead} for that", evidence, f"Use {instead} instead.")
+
+
+@describe.register
+def _lost_stop(facts: LostStop, finding: Finding) -> Words:
+    evidence = (
+        f"set_generation_config made {facts.token} a stop token. It is token {facts.step} of the reply, which goes on.",
+        "With paged attention, a call that brings its own GenerationConfig gets the stop tokens that the pipeline was "
+        "built with. With SDPA it gets those that were set.",
+    )
+    advice = f"{_workaround(finding.fix or {})} {REPORT_IT}".strip()
+    return Words("a stop token of set_generation_config does not end the reply", evidence, advice)
 
 
 @amend.register
