@@ -53,6 +53,8 @@ _STAGED_METHODS = (
 _STAGED_ARGUMENTS = (
     *("prompt", "history", "image", "images", "videos", "raw_speech_input", "text", "texts", "query"),
     *("generation_config", "config", "system_message", "template", "chat_template", "SD_GENERATION_CONFIG"),
+    # As a bundle holds the calls that ovdebug has made itself.
+    *("samples", "whole"),
 )
 _DEVICE_ARGUMENTS = ("device", "text_encode_device", "denoise_device", "vae_device")
 _STAGED_CONFIGS = ("GenerationConfig", "WhisperGenerationConfig", "ImageGenerationConfig")

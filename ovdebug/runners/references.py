@@ -63,14 +63,20 @@ def read_at_once(export: Export, ids: list[int], tokens: list[int], hook: Hook) 
     run.text, run.weights = export.tokenizer.decode(tokens), narrowest_weights(graph)
     if head := sliceable_head(graph, ()):
         slice_head(head, min(_ROWS, len(tokens)))
-    request, done = compile_model(graph.model, "CPU", FULL_PRECISION, export.name).create_infer_request(), 0
-    for first in range(0, len(tokens), _ROWS):
-        steps = range(first, min(first + _ROWS, len(tokens)))
-        inputs = language_inputs(fed[done : len(ids) + steps[-1]], done)
-        logits = request.infer({name: inputs[name] for name in graph.inputs})["logits"][:, -len(steps) :]
-        done = len(ids) + steps[-1]
-        for row, step in enumerate(steps):
-            hook(Event("output", "logits", step, logits[:, row : row + 1].copy(), run, ends_step=True))
+    request = compile_model(graph.model, "CPU", FULL_PRECISION, export.name).create_infer_request()
+    step, cached, rows = 0, 0, _ROWS
+    while step < len(tokens):
+        count = min(rows, len(tokens) - step)
+        inputs = language_inputs(fed[cached : len(ids) + step + count - 1], cached)
+        logits = request.infer({name: inputs[name] for name in graph.inputs})["logits"][:, -count:]
+        if count > 1 and np.isnan(logits).any():
+            # Attention spreads a later token's NaN to those before it.
+            request.reset_state()
+            cached, rows = 0, 1
+            continue
+        for row in range(count):
+            hook(Event("output", "logits", step + row, logits[:, row : row + 1].copy(), run, ends_step=True))
+        cached, step = len(ids) + step + count - 1, step + count
 
 
 def infer_reference(

@@ -5,12 +5,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from ovdebug import kept
 from ovdebug.checks.coverage import MODEL, Checked, Coverage
 from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.result import StageResult
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup
+from ovdebug.experiments.identity import day_in_prompt, has_dated_template, key_of
+from ovdebug.experiments.keeping import record_once
 from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.staged import jobs
 from ovdebug.kinds.staged.data import Expected, Flow, Outcome
@@ -34,6 +37,7 @@ class Examination:
     expected: Expected = field(init=False)
     # Of a source: the episode of each model whose layers were recorded.
     recorded: dict[str, jobs.Recorded] = field(default_factory=dict)
+    recordings: Path = field(init=False)
     # How far a stage may differ beyond rounding: at first what the reference allows, which an experiment can narrow.
     leeway: dict[str, float] = field(init=False)
     verdicts: dict[str, StageResult] = field(default_factory=dict)
@@ -83,9 +87,13 @@ class Examination:
         """Run the source, and record the layers of these episodes in the place of the largest."""
         request = self.kind.for_the_source(self.request, lambda: self.follow(_FOLLOWING, self.plain))
         arguments = str(self.reference.location), self.setup.kind, self.setup.model, self.plain.properties, request
-        folder = Path(self.lab.folder_for((*arguments, dict(chosen))))
-        doing = f"Running the reference: {self.reference.name}"
-        self.expected, self.recorded = self.lab.compute(doing, jobs.run_source, *arguments, dict(chosen), str(folder))
+        name, doing = arguments[0], f"Running the reference: {self.reference.name}"
+        today = day_in_prompt(bool(self.kind.decoder) and has_dated_template(name), request)
+        key = key_of([name, self.setup.model], arguments, dict(chosen), today)
+        label = kept.Label(key, name, f"a call of {self.setup.kind}: {self.kind.prompt(request)[:60]}")
+        (self.expected, self.recorded), self.recordings = record_once(
+            self.lab, label, doing, jobs.run_source, *arguments, dict(chosen)
+        )
         self.lab.stop()  # torch keeps its memory for as long as its process lives.
 
     def follow(

@@ -16,6 +16,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup
 from ovdebug.graph.ir import Graph
+from ovdebug.kinds import room
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.limits import allowance
 from ovdebug.kinds.staged.data import Flow, largest
@@ -25,6 +26,7 @@ from ovdebug.references.models import ExportReference
 from ovdebug.references.reference import Reference
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, is_npu
 from ovdebug.runners.pipelines.ends import Pass, episodes, of_model
+from ovdebug.runners.sizes import NoRoom
 from ovdebug.traces.event import Run
 from ovdebug.traces.trace import Trace
 
@@ -85,7 +87,7 @@ def examine_parts(
         stage = staged.get(name, next(iter(staged.values())))
         try:
             parts.append(_measure(exam, flow, name, stage, irs[name]))
-        except WorkerDied:
+        except (WorkerDied, NoRoom):
             raise
         except OvdebugError as error:
             exam.coverage.append(replace(Coverage.of(stage, Missed.FAILED, error=str(error)), model=name))
@@ -114,6 +116,7 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
         passes = [replace(one, inputs=ours.inputs | one.inputs) for one, ours in zip(passes, own, strict=False)]
     grouped = episodes(passes, graph.is_stateful)
     found = [Episode.of(graph, one) for one in grouped]
+    room.require_for_layers(exam.lab, xml, found[largest(grouped)].passes[0].inputs, 1)
     properties = {
         k: v for k, v in setup.properties.items() if k.isupper() and k not in (*PIPELINE_PROPERTIES, "CACHE_DIR")
     }
@@ -157,7 +160,7 @@ def _examine(exam: Examination, part: Part, blank: Diagnosis, reproduce: Reprodu
         example = PartExample.recorded(exam.lab, episode, str(reference.export.xml.absolute()))
     else:
         recorded = exam.recorded[part.name]
-        example = PartExample(episode.passes, episode.expected, episode.stepwise, Trace(recorded.folder))
+        example = PartExample(episode.passes, episode.expected, episode.stepwise, Trace(exam.recordings / part.name))
         weights = recorded.weights
     check = ModelCheck(
         lab=exam.lab,

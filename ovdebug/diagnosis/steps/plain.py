@@ -15,6 +15,7 @@ from ovdebug.diagnosis.model.examining import examine_model
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.errors import OvdebugError
+from ovdebug.kinds import room
 from ovdebug.kinds.plain.example import PlainExample, plain_example
 from ovdebug.kinds.plain.kind import Inference, PlainJudge
 from ovdebug.text import listing
@@ -35,6 +36,12 @@ class OtherShape:
 
 
 class PlainSteps(Steps[PlainJudge]):
+    def start(self) -> list[Diagnosis]:
+        [call], xml = self.subject.workload.calls, self.judge.export.xml
+        room.require_for_models(self.lab, [xml], not (self.reference.export or self.reference.trace))
+        room.require_for_layers(self.lab, xml, call.arguments["inputs"], 1 + len(call.arguments.get("later", ())))
+        return []
+
     def examine(self, questions: Sequence[Question], problems: Mapping[int, Problem]) -> Iterator[Examined]:
         [request] = self.calls.judged
         assert isinstance(request, Inference)

@@ -17,6 +17,7 @@ from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call
 from ovdebug.experiments.documents import digest
+from ovdebug.kinds import room
 from ovdebug.kinds.staged import jobs
 from ovdebug.kinds.staged.data import Flow, Outcome
 from ovdebug.kinds.staged.judge import StagedJudge, StagedRequest
@@ -45,6 +46,7 @@ class StagedSteps(Steps[StagedJudge]):
         if not given.export and not kind.has_source(export):
             self._skipped = [Coverage.of(MODEL, Missed.SOURCE_NOT_RUN, name=given.name)]
             self.reference = ExportReference(export)
+        room.require_for_models(self.lab, export.irs, not self.reference.export)
         described = self.reference.description
         described = described.replace(" in transformers,", " in diffusers,") if kind.pipeline == IMAGE else described
         self.blank = replace(self.blank, reference=described)

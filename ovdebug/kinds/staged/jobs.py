@@ -38,10 +38,9 @@ _BUILDING = ("reshape", "compile")
 
 @dataclass(frozen=True, eq=False)
 class Recorded:
-    """One episode of one model: its number, the trace of its layers, and the verdicts on the model's weights."""
+    """One episode of one model: its number, and the verdicts on the model's weights."""
 
     episode: int
-    folder: str
     weights: list[WeightVerdict]
 
 
@@ -147,7 +146,7 @@ def run_source(
             with record(Path(folder, label)) as hook:
                 part.record(graph, found[number], hook, Run("transformers", model=name))
             originals = Originals(Checkpoint(name, part.weights(graph)))
-            recorded[label] = Recorded(number, str(Path(folder, label)), compare_weights(graph, originals, bool))
+            recorded[label] = Recorded(number, compare_weights(graph, originals, bool))
     return replace(expected, flow=replace(expected.flow, passes=passes)), recorded
 
 

@@ -7,8 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ovdebug import kept
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, STEPPER, Setup
+from ovdebug.experiments.identity import key_of
+from ovdebug.experiments.keeping import record_once
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.probes import open_probe
 from ovdebug.graph.ir import Graph
@@ -66,10 +69,9 @@ class PartExample(Episode):
     def recorded(cls, lab: Lab, episode: Episode, model: str) -> "PartExample":
         """Return an episode with an IR on the CPU at full precision as its reference."""
         arguments = Setup(episode.probe_kind, model, "CPU", FULL_PRECISION), episode.passes
-        folder = lab.folder_for(arguments)
-        outputs = lab.compute(
-            "Recording its layers on the CPU at full precision", record_layers, *arguments, str(folder)
-        )
+        label = kept.Label(key_of([model], lab.trusted, arguments), model, "one model of a pipeline")
+        doing = "Recording its layers on the CPU at full precision"
+        outputs, folder = record_once(lab, label, doing, record_layers, *arguments)
         return cls(episode.passes, [*outputs], episode.stepwise, Trace(folder))
 
     @property

@@ -8,16 +8,16 @@ from pathlib import Path
 
 from ovdebug.checks.precision import bits
 from ovdebug.experiments.lab import Lab
-from ovdebug.files import gigabytes_in
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import Layer, choose, find_layers
 from ovdebug.graph.states import find_states
-from ovdebug.graph.weights import Weight, find_weights, narrowest_weights
+from ovdebug.graph.weights import narrowest_weights
+from ovdebug.kinds import room
 from ovdebug.references.reference import Reference
 from ovdebug.runners.pytorch.language import STREAMED_ABOVE
-from ovdebug.runners.sizes import NoRoom, bytes_per_token, free_space
+from ovdebug.runners.sizes import bytes_per_token, free_space
 from ovdebug.runners.window import Window, names_of, outline
-from ovdebug.text import byte_size, counted
+from ovdebug.text import counted
 from ovdebug.traces.patterns import EVERY_LAYER
 
 # The tokens at the two ends of a long prompt, whose every layer is recorded. The first ones hold a model's huge values.
@@ -25,18 +25,12 @@ FIRST, LAST = 16, 32
 # A prompt is long from so many tokens on, unless all its layers take few bytes anyway.
 _LONG = 128
 SMALL_TRACE = 64e6
-# A pass of the probe holds every layer of the tokens that it reads: its own values and the reference's, each in the
-# plugin and outside. A prompt that would take more bytes is read in pieces.
-_PASS_COPIES = 4
+# A prompt whose layers would take more bytes in one pass of the probe is read in pieces.
 _PASS_BYTES = 1 << 30
 # More of the middle at once would take memory, and be no faster.
 MIDDLE_PIECE = 128
-# What this process and a worker hold before any model: Python, OpenVINO, a tokenizer and torch.
-_PROCESSES = 0.8e9
 # Eager attention holds its scores, their masked copy and their softmax, and an MLP about as many of its widest value.
 _COPIES = 3
-# From so many bytes of memory or of disk on, a user is told before.
-_LARGE = 2e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,38 +75,26 @@ class Needs:
         if reference and not (reference.export or reference.trace):
             weights = self._bytes_in_f32 if self._bytes_in_f32 <= STREAMED_ABOVE else 0
             sides.append(weights + cache + widest + _COPIES * 4 * self._heads * tokens**2)
-        return _PROCESSES + max(sides)
+        return room.PROCESSES + max(sides)
 
     def require(self, tokens: int, steps: int, reference: Reference, lab: Lab) -> None:
         """Refuse what does not fit, and say what would. Else say what a large job takes."""
-        memory, free = self.memory(tokens, reference), free_memory()
+        memory, free = self.memory(tokens, reference), room.free_memory()
         if memory > free:
             ways = _shorter(tokens, lambda length: self.memory(length, reference) <= free)
             if self.memory(tokens, None) <= free:
                 ways.append("give the model's own folder as --reference, which still checks the device and GenAI")
             elif bits(narrowest_weights(self.graph)) > 4 and self._weight_bytes > memory / 2:
                 ways.append("export the model with int4 weights")
-            raise NoRoom(
-                f"Diagnosing {counted(tokens, 'token')} of this model needs about {byte_size(memory)} of "
-                f"memory, and {byte_size(free)} are available. {_sentence([*ways, 'close other programs'])} "
-                f"To try it anyway, set OVDEBUG_MEMORY={memory / 1e9 + 1:.0f}."
-            )
-        disk = 0 if reference.trace else self.require_scratch(tokens, steps, lab.scratch)
-        if max(memory, disk) > _LARGE:
-            space = f" and {byte_size(disk)} of scratch space" if disk else ""
-            lab.progress(f"This needs about {byte_size(memory)} of memory{space}")
+            room.require_memory(f"{counted(tokens, 'token')} of this model", memory, ways)
+        room.announce(lab, memory, 0 if reference.trace else self.require_scratch(tokens, steps, lab.scratch))
 
     def require_scratch(self, tokens: int, steps: int, scratch: Path, blocks: Sequence[str] = ()) -> int:
-        needed, free = self.scratch(tokens, steps, blocks), free_space(scratch)
-        if needed <= free:
-            return needed
-        ways = ["point TMPDIR or TEMP at a larger disk"]
-        ways += _shorter(tokens, lambda length: self.scratch(length, steps, blocks) <= free)
-        ways += ["compare fewer steps with -n"] * (self.scratch(tokens, 1, blocks) <= free)
-        raise NoRoom(
-            f"Diagnosing {counted(tokens, 'token')} needs up to {byte_size(needed)} of scratch space, and "
-            f"{scratch.parent} has {byte_size(free)} free. {_sentence(ways)}"
-        )
+        if (needed := self.scratch(tokens, steps, blocks)) > (free := free_space(scratch)):
+            ways = _shorter(tokens, lambda length: self.scratch(length, steps, blocks) <= free)
+            ways += ["compare fewer steps with -n"] * (self.scratch(tokens, 1, blocks) <= free)
+            room.require_scratch(counted(tokens, "token"), needed, scratch, ways)
+        return needed
 
     def _outline(self, is_opened: bool) -> list[Layer]:
         """Where nothing is rounded and nothing is off, the model makes the reference's cache by itself."""
@@ -140,7 +122,7 @@ class Needs:
 
     @cached_property
     def _pass_bytes(self) -> int:
-        return _PASS_COPIES * bytes_per_token({layer.port for layer in self._layers})
+        return room.PASS_COPIES * bytes_per_token({layer.port for layer in self._layers})
 
     @cached_property
     def _widest_bytes(self) -> int:
@@ -151,17 +133,12 @@ class Needs:
         return bytes_per_token(state.written for state in find_states(self.graph) if not state.whole)
 
     @cached_property
-    def _weights(self) -> list[Weight]:
-        return list(find_weights(self.graph).values())
-
-    @cached_property
     def _weight_bytes(self) -> int:
-        """The CPU plugin lays each matrix out anew, and reads a table where it is."""
-        return sum(weight.nbytes for weight in self._weights if weight.reader.type != "Gather")
+        return room.weight_bytes(self.graph)
 
     @cached_property
     def _bytes_in_f32(self) -> int:
-        return 4 * sum({weight.stored: weight.size for weight in self._weights}.values())
+        return room.bytes_in_f32(self.graph)
 
     @cached_property
     def _heads(self) -> int:
@@ -170,18 +147,6 @@ class Needs:
         return max((port.dims[1] or 1 for port in queries if port.dims and len(port.dims) == 4), default=1)
 
 
-def free_memory() -> float:
-    import psutil  # A worker under another interpreter imports this module too, and may lack it.
-
-    given = gigabytes_in("OVDEBUG_MEMORY")
-    return psutil.virtual_memory().available if given is None else given
-
-
 def _shorter(tokens: int, fits: Callable[[int], bool]) -> list[str]:
     most = bisect_left(range(1, tokens), True, key=lambda length: not fits(length))
     return [f"shorten the prompt to {counted(most, 'token')}"] if most else []
-
-
-def _sentence(ways: Sequence[str]) -> str:
-    text = ", or ".join(ways)
-    return f"{text[0].upper()}{text[1:]}."
