@@ -24,7 +24,7 @@ def write_diagnosis(path: Path, result: "Diagnosis", private: bool) -> None:
     from ovdebug.diagnosis.outputs.private import redacted
     from ovdebug.report.html.diagnoses import diagnosis_page
 
-    _write(path, diagnosis_page(redacted(result) if private else result))
+    _write(path, diagnosis_page(redacted(result) if private else result), private)
 
 
 def write_diff(path: Path, result: "Diff") -> None:
@@ -41,8 +41,8 @@ def write_files(path: Path, result: "Comparison", files: tuple[Path, Path], *des
     _write(path, files_page(result, files, (actual.view, expected.view)))
 
 
-def _write(path: Path, page: "Page") -> None:
+def _write(path: Path, page: "Page", private: bool = False) -> None:
     from ovdebug.report.html.page import write_page
 
-    write_page(path, page)
+    write_page(path, page, private)
     say(f"wrote {path}")

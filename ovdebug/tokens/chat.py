@@ -37,6 +37,14 @@ class Chat:
 Prompt = str | Chat | list[int]
 
 
+def lone_text(prompt: Prompt) -> str | None:
+    """Return a prompt that is one text. It has become a chat where its template is the script's, or prints the date."""
+    if not isinstance(prompt, Chat):
+        return prompt if isinstance(prompt, str) else None
+    text = prompt.messages[0].get("content") if len(prompt.messages) == 1 and not prompt.tools else None
+    return text if isinstance(text, str) and (prompt.clock or prompt.template) else None
+
+
 def prompt_text(prompt: Prompt) -> str:
     """Return what a person would call the prompt: of a conversation, its last message."""
     if isinstance(prompt, Chat):

@@ -17,7 +17,7 @@ from ovdebug.cases.folder import read_case
 from ovdebug.cases.screening import NotReplayed, screen
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.lab import open_lab
-from ovdebug.kinds.staged.registry import KINDS
+from ovdebug.kinds.registry import KINDS
 from ovdebug.kinds.text.baseline import open_baseline
 from ovdebug.kinds.text.requests import answers, requests
 from ovdebug.models.gguf import convert_gguf
@@ -354,3 +354,21 @@ def test_a_script_that_leaves_between_calls_has_lost_nothing(tiny, case, tmp_pat
     (tmp_path / "app.py").write_text(script)
     ovdebug("capture", case, tmp_path / "app.py")
     assert (read_case(case).failure, len(read_case(case).entries)) == (None, 1)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_vision_model_is_replayed_with_its_tokenizers_template_and_the_scripts_day(backend, case, tmp_path):
+    folder, source = staged_models.tiny("llava"), tmp_path / "hf"
+    template = "{{ strftime_now('%A %d') }}" + genai.Tokenizer(folder).chat_template
+    (shutil.copytree(staged_models.tiny("llava", "source"), source) / "chat_template.jinja").write_text(template)
+    with od.capture(case):
+        seer = genai.VLMPipeline(folder, "CPU", ATTENTION_BACKEND=backend, **EXACT)
+        seer.get_tokenizer().chat_template = template
+        today = seer.generate(PROMPT, image=picture(), max_new_tokens=6).texts
+    seer.get_tokenizer().chat_template = template.replace("{{ strftime_now('%A %d') }}", "Monday 26")
+    entry = json.loads((path := case / "entries" / "00002.json").read_text())
+    entry["result"]["fields"]["texts"] = then = seer.generate(PROMPT, image=picture(), max_new_tokens=6).texts
+    path.write_text(json.dumps(entry | {"clock": "2024-02-26T12:00:00+01:00 CET"}))
+    assert then != today
+    result = od.diagnose(case, reference=source)
+    assert result.healthy, result.findings

@@ -8,13 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ovdebug as od
+from ovdebug.checks.coverage import Checked, Coverage
 from ovdebug.diagnosis import bisection
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank
+from ovdebug.diagnosis.findings import Finding, Quoted, Rank
+from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.releases.release import Release
 from ovdebug.report.diagnosis import bisection_text
 
-FAULT, OTHER = (Finding("layer", f"{name} is wrong", (), "", layer=name, rank=Rank.LAYER) for name in "ab")
-TIE = Finding("near-tie", "a tie", (), "", rank=Rank.TIE)
+FAULT, OTHER = (Finding("layer", Quoted(f"{name} is wrong", (), ""), layer=name, rank=Rank.LAYER) for name in "ab")
+TIE = Finding("near-tie", Quoted("a tie", (), ""), rank=Rank.TIE)
 
 
 @given(st.integers(2, 30).flatmap(lambda n: st.tuples(st.just(n), st.integers(1, n - 1), st.sets(st.integers(1, n)))))
@@ -37,12 +39,12 @@ def bisect(monkeypatch):
         def diagnose(self, asking, number):
             if (found := findings[number[1] - 1]) is None:
                 raise od.OvdebugError("It lacks an op.")
-            return Diagnosis("m", "r", "CPU", None, "", tuple(found))
+            return Diagnosis("m", "r", "CPU", None, "", tuple(found), (Coverage.of("model", Checked.UNUSED),))
 
         installed = set()
         monkeypatch.setattr(bisection, "available", lambda _: [(2025, n + 1, 0) for n in range(len(findings))])
         monkeypatch.setattr(bisection, "install", lambda number, *_: installed.add(number[1]) or Release(number))
-        monkeypatch.setattr(bisection._Search, "_diagnose", diagnose)
+        monkeypatch.setattr(bisection._ReleaseSearch, "_diagnose", diagnose)
         return SimpleNamespace(found=od.bisect("m", good=f"2025.{good}", bad=f"2025.{bad}"), installed=installed)
 
     return run

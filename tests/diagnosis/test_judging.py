@@ -5,13 +5,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovdebug.diagnosis.findings import Diagnosis, Finding, Rank, Reply
+from ovdebug.checks.coverage import Checked, Coverage, Missed, NoOracle, completed
+from ovdebug.diagnosis.findings import Finding, Quoted
 from ovdebug.diagnosis.merging import merged
 from ovdebug.diagnosis.model.layers.readings import Reading, Traits, _add
 from ovdebug.diagnosis.model.layers.suspects import judge
 from ovdebug.diagnosis.model.layers.trades import find_trades, holding
 from ovdebug.diagnosis.proof import Proof
-from ovdebug.diagnosis.text import _joined
+from ovdebug.diagnosis.result import Diagnosis
+from ovdebug.report.coverage import _WHY
 from ovdebug.runners.probe import ForwardPass
 
 TOKENS, WIDTH = 24, 256
@@ -109,31 +111,51 @@ def test_a_trade_holds_only_if_its_second_half_is_right_on_both():
     ],
 )
 def test_confirmed_needs_a_symptom_a_cure_and_a_control(before, after, control, why):
-    finding = Finding("layer", "", ("Seen.",), "", proof=Proof("undoing", "repeating", before, after, control, 1))
+    finding = Finding(
+        "layer", Quoted("", ("Seen.",), ""), proof=Proof("undoing", "repeating", before, after, control, 1)
+    )
     assert finding.confirmed == (why is None)
-    assert (why or "Seen.") in finding.grounds[-1]
+    assert (why or "Seen.") in str(finding).splitlines()[-2]
 
 
 def test_confirmed_cannot_be_passed_in():
-    assert not Finding("layer", "", (), "").confirmed
+    assert not Finding("layer", None).confirmed
     with pytest.raises(TypeError):
-        Finding("layer", "", (), "", confirmed=True)
+        Finding("layer", None, confirmed=True)
 
 
 def test_no_layer_is_not_healthy_and_another_prompts_caveat_is_kept():
-    first, second = (Diagnosis("m", "r", "CPU", None, prompt, (), notes=(note,)) for prompt, note in ("aA", "bB"))
+    first, second = (Diagnosis("m", "r", "CPU", None, prompt, (), remarks=(note,)) for prompt, note in ("aA", "bB"))
     result = merged([first, second])
     assert "Healthy" not in str(result)
     assert result.notes == ("A", "With the prompt 'b': B")
 
 
-@pytest.mark.parametrize(("yours", "causes"), [(7, ["state"]), (9, ["pipeline", "state"])])
-def test_a_call_that_gives_the_references_token_is_not_blamed_for_the_plainest_pipelines_fault(yours, causes):
-    def diagnosis(cause, rank, actual, expected):
-        finding = Finding(cause, "", (), "", proof=Proof.of_signs("", "", True, False, True), rank=rank)
-        return Diagnosis(
-            "", "", "", None, "", (finding,), 1, *(Reply((), (5, x), (), "", "") for x in (actual, expected))
-        )
+WHOLE = Coverage.of("model", Checked.WHOLE, against="the reference")
 
-    lower, top = diagnosis("state", Rank.STATE, 8, 7), diagnosis("pipeline", Rank.CALLS, yours, 8)
-    assert [one.cause for one in _joined(lower, top, ()).findings] == causes
+
+@pytest.mark.parametrize(
+    ("causes", "coverage", "verdict"),
+    [
+        ([], [], "incomplete"),
+        ([], [Coverage.of("sampler", NoOracle.ADAPTER)], "incomplete"),
+        ([], [WHOLE], "healthy"),
+        (["near-tie"], [WHOLE, Coverage.of("adapter", NoOracle.ADAPTER)], "healthy"),
+        (["near-tie"], [WHOLE, Coverage.of("call", Missed.EMPTY)], "incomplete"),
+        (["near-tie", "unknown"], [WHOLE], "faulty"),
+        (["layer"], [], "faulty"),
+    ],
+)
+def test_a_pass_needs_something_compared_and_nothing_missed(causes, coverage, verdict):
+    findings = tuple(Finding(cause, Quoted("", (), "")) for cause in causes)
+    result = Diagnosis("m", "r", "CPU", findings=findings, coverage=tuple(coverage))
+    assert (result.verdict, result.healthy, "Healthy" in str(result)) == (verdict, *[verdict == "healthy"] * 2)
+
+
+def test_a_step_that_no_check_speaks_for_is_missed():
+    found = completed([WHOLE.at(0)], [(0, "model"), (1, "model"), (0, "prompt")], Missed.NOT_REACHED)
+    assert [(one.call, one.step) for one in found if one.is_gap] == [(1, "model"), (0, "prompt")]
+
+
+def test_every_reason_has_words():
+    assert {*_WHY} == {*Checked, *NoOracle, *Missed}

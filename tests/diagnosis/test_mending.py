@@ -121,7 +121,7 @@ def test_a_faulty_weight_is_reported_to_the_exporter_and_not_mended(tiny, tmp_pa
 )
 def test_a_change_of_load_is_not_taken_for_a_change_of_speed(seconds, slowdown, is_noise):
     in_order_of_time = iter(seconds)
-    ratio, said = time_in_turns(lambda model, attempt: [next(in_order_of_time)], "original", "mended", "an inference")
+    ratio, said = time_in_turns(lambda model, attempt: [next(in_order_of_time)], "original", "fixed")
     assert (ratio, "that is noise" in said) == (slowdown, is_noise)
 
 

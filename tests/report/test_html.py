@@ -14,7 +14,8 @@ import pytest
 from PIL import Image
 
 import ovdebug as od
-from ovdebug.diagnosis.findings import Finding, LayerDetail
+from ovdebug.diagnosis.findings import Finding, Quoted
+from ovdebug.diagnosis.result import LayerDetail
 from ovdebug.report.html.comparisons import files_page
 from ovdebug.report.html.diagnoses import diagnosis_page
 from ovdebug.report.html.page import quote, write_page
@@ -303,7 +304,7 @@ def test_a_large_run_stays_small_and_keeps_a_fault_of_one_cell(visit, diagnosis,
     values = random.normal(size=(2, 1024)).astype(np.float32)
     layers = [LayerDetail(n, n, *e, 0.01, 30.0, 1, 1, *values) for n, e in zip(names, errors, strict=True)]
     reply = replace(diagnosis.expected, pieces=(HOSTILE, *[" token"] * (steps - 1)))
-    hostile = Finding("layer", HOSTILE, (HOSTILE,), HOSTILE)
+    hostile = Finding("layer", Quoted(HOSTILE, (HOSTILE,), HOSTILE))
     large = replace(diagnosis, layers=layers, steps=diagnosis.steps[:1] * steps, actual=reply, expected=reply)
 
     write_page(tmp_path / "r.html", diagnosis_page(replace(large, findings=(hostile, hostile), notes=(HOSTILE,))))

@@ -15,6 +15,7 @@ from ovdebug.diagnosis.findings import Finding, Op, Quoted, Rank
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.errors import OvdebugError
 from ovdebug.files import replacing
+from ovdebug.models.gguf import gguf_parts
 from ovdebug.text import byte_size
 from ovdebug.tokens.chat import Chat
 
@@ -65,7 +66,9 @@ def is_model_file(name: str) -> bool:
 def hashes(model: Path) -> dict[str, str]:
     """Return the SHA-256 of a model's files: the IR's two, and of a language model's folder all that GenAI reads."""
     beside = model.parent.iterdir() if model.name == "openvino_model.xml" else ()
-    paths = sorted({model, model.with_suffix(".bin"), *(path for path in beside if is_model_file(path.name))})
+    paths = sorted(
+        {*gguf_parts(model), model.with_suffix(".bin"), *(path for path in beside if is_model_file(path.name))}
+    )
     found = {}
     for path in filter(Path.is_file, paths):
         with path.open("rb") as file:

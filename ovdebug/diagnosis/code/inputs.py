@@ -15,7 +15,7 @@ from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.baseline import FOLLOWING, follow_ids, logits_of
 from ovdebug.runners.prompts import is_templated, render_prompt
 from ovdebug.text import first_difference
-from ovdebug.tokens.chat import Chat, prompt_text
+from ovdebug.tokens.chat import Chat, lone_text, prompt_text
 
 _MARKER = "ovdebug-marker"
 
@@ -145,7 +145,7 @@ def _padded_ends(ids: list[int], tokenizer: Any) -> set[int]:
 def _pattern(check: TextCheck, ours: list[int], theirs: list[int]) -> tuple[IdsPattern, Origin | None]:
     prompt, tokenizer = check.request.prompt, check.baseline.tokenizer
     templated = check.request.settings["apply_chat_template"] and bool(tokenizer.chat_template)
-    if templated and isinstance(prompt, str) and is_templated(tokenizer, prompt):
+    if templated and (text := lone_text(prompt)) and is_templated(tokenizer, text):
         return IdsPattern.TEMPLATE_TWICE, "application"
     return _tokenizer_pattern(check, ours, theirs, templated), "export"
 

@@ -160,7 +160,9 @@ def _make(
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # GenAI's, of start_chat.
                 if not call.gives_result:
                     if call.method not in _BUILDING:
-                        getattr(pipeline, call.method)(*arguments.values())
+                        # With paged attention, only the tokenizer takes a template.
+                        owner = pipeline.get_tokenizer() if call.method == "set_chat_template" else pipeline
+                        getattr(owner, call.method)(*arguments.values())
                     continue
                 bench.reached(number, 0)
                 outcome = kind.invoke(pipeline, call.method, arguments, state)

@@ -21,7 +21,7 @@ from ovdebug.references.reference import Reference
 from ovdebug.runners.probe import ForwardPass
 from ovdebug.runners.prompts import is_templated
 from ovdebug.runners.window import Window
-from ovdebug.tokens.chat import Chat
+from ovdebug.tokens.chat import Chat, lone_text
 from ovdebug.tokens.logits import best_token
 from ovdebug.traces.event import Run
 from ovdebug.traces.patterns import EVERY_LAYER
@@ -158,10 +158,10 @@ def record_replies(
     workloads = []
     for request in asked:
         prompt, templated = request.prompt, request.settings["apply_chat_template"]
-        if isinstance(prompt, str) and prompt.strip():
+        if (text := lone_text(prompt)) and is_templated(baseline.tokenizer, text):
             # A prompt that already holds the template's markers is taken as the text that the user means to feed.
-            templated = templated and not is_templated(baseline.tokenizer, prompt)
-        elif not isinstance(prompt, Chat) or rendered_by_genai_alone(baseline, prompt):
+            prompt, templated = text, False
+        elif rendered_by_genai_alone(baseline, prompt) if isinstance(prompt, Chat) else not (text and text.strip()):
             prompt = baseline.ids(request)
         limit = request.settings["max_new_tokens"]
         window = baseline.window(request) if taps else None

@@ -32,6 +32,7 @@ from ovdebug.runners.pipelines.replies import TokenCollector
 from ovdebug.runners.pytorch.language import loading
 from ovdebug.tensors.convert import to_tensor
 from ovdebug.tokens.chat import Chat, prompt_text
+from ovdebug.tokens.clock import stopped_clock
 
 _PICTURE_KEYS = (
     *("image_mean", "image_std", "size", "crop_size", "min_pixels", "max_pixels", "patch_size", "merge_size"),
@@ -137,14 +138,17 @@ class VisionLanguage(StagedKind):
         prompt, images, collector = arguments.pop("prompt"), arguments.pop("images"), TokenCollector()
         images = [to_tensor(image.data[None]) for image in images]
         if template := arguments.pop("chat_template", None):
-            pipeline.set_chat_template(template)
+            pipeline.get_tokenizer().set_chat_template(template)
+        clock = arguments.pop("clock", "")
         if arguments.pop("whole", False) and not isinstance(prompt, str):
             state.history = None
-            with state.leading_up(VISION):
+            with state.leading_up(VISION), stopped_clock(pipeline.get_tokenizer(), clock):
                 images = _lead_up_to(pipeline, prompt, images, state)
         if not isinstance(prompt, str):
             prompt = _continued(state, prompt, prompt.get_messages())
-        result = pipeline.generate(prompt, **({"images": images} if images else {}), streamer=collector, **arguments)
+        arguments |= {"images": images} if images else {}
+        with stopped_clock(pipeline.get_tokenizer(), clock):
+            result = pipeline.generate(prompt, streamer=collector, **arguments)
         return Outcome(text=result.texts[0], tokens=collector.tokens)
 
     def captured(self, call: Call, result: Any) -> Outcome:

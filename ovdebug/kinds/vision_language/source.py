@@ -26,6 +26,7 @@ from ovdebug.kinds.vision_language.requests import (
 from ovdebug.runners.pipelines.ends import Pass
 from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
 from ovdebug.tokens.chat import Chat
+from ovdebug.tokens.clock import moment_of
 
 # Two resizers that are right differ by about as much as each does from taking the nearest pixel.
 _RESIZERS = 2
@@ -107,6 +108,8 @@ class SourceRun:
             text = TAG.sub(lambda _: before + marker + after, self._chat.messages[0]["content"])
         elif self._template:
             options = {"add_generation_prompt": True, "tokenize": False, "chat_template": self._template}
+            if clock := self._request.arguments.get("clock"):
+                options["strftime_now"] = moment_of(clock).strftime
             try:
                 text = processor.apply_chat_template(messages, **options)
             except Exception:  # A template that takes only strings raises what it likes, or prints the list.

@@ -26,8 +26,8 @@ _PAGE_BYTES, _LAYER_BYTES, _STEP_BYTES, _CELL_BYTES = 4_800_000, 800, 500, 8 / 3
 _LEAST_CELLS = 100_000
 
 
-def write_page(path: StrPath, page: Page) -> None:
-    """Write a page, with this process's command line as the way to repeat the run."""
+def write_page(path: StrPath, page: Page, private: bool = False) -> None:
+    """Write a page. Unless it is private, it has this process's command line as the way to repeat the run."""
     environment = templates()
     script, style = (_asset(name) for name in ("page.js", "page.css"))
     html = environment.get_template("page.html").render(
@@ -36,7 +36,7 @@ def write_page(path: StrPath, page: Page) -> None:
         script=script,
         style=style,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        command=quote(["ovdebug", *sys.argv[1:]], os.name == "nt"),
+        command=quote(["ovdebug", *sys.argv[1 : 2 if private else None]], os.name == "nt"),
         shell="PowerShell" if os.name == "nt" else "a shell",
         shades=KL_SHADES,
     )
