@@ -120,8 +120,8 @@ class Probe:
         for number, one in enumerate(passes):
             added = shifts(number)
             self._model.shift({point: added[key(point)] for point in self.points if key(point) in added})
-            expected = _expected(reference, one, points) if reference else {}
-            preset = {point: _stand_in(point, values) for point, values in expected.items() if key(point) in assigned}
+            expected = expected_at(reference, one, points) if reference else {}
+            preset = {point: stand_in(point, values) for point, values in expected.items() if key(point) in assigned}
             if not one.ends_step:
                 preset |= {point: outermost(expected.pop(point)) for point in self._by_length if point in expected}
             visit = (lambda *seen, one=one, expected=expected: observe(one, expected, *seen)) if observe else None
@@ -186,13 +186,13 @@ def outermost(values: Mapping[Layer, np.ndarray]) -> np.ndarray:
     return next(reversed(list(values.values())))
 
 
-def _stand_in(point: Point, values: Mapping[Layer, np.ndarray]) -> np.ndarray:
+def stand_in(point: Point, values: Mapping[Layer, np.ndarray]) -> np.ndarray:
     """A router must choose the reference's experts, even where the device rounds two of its scores to one."""
     last = outermost(values)
     return favouring(last, choice(last, point.routing.chosen)) if point.routing else last
 
 
-def _expected(reference: Trace, one: ForwardPass, points: Collection[Point]) -> Expected:
+def expected_at(reference: Trace, one: ForwardPass, points: Collection[Point]) -> Expected:
     """Return the reference's values at the points where it has some of the right shape."""
     entries, is_piece = reference.entries(one.step), one.total is not None and not one.whole
     found: Expected = {}

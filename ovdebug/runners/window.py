@@ -43,13 +43,14 @@ class Window:
 
 
 def outline(graph: Graph, named: Iterable[Layer], with_cache: bool) -> list[Layer]:
-    """Return each block's output and routing, and what comes before the blocks.
+    """Return each block's output and routing, and what comes before and after the blocks, but for the head.
 
     `with_cache` adds what the cache is made of. The last tokens' attention then reads the reference's keys and values,
     and is not charged with the errors of the projections in the middle.
     """
     layers = [layer for layer in named if layer.kind == "layer" and not layer.shared]
-    end = max(layer.port.node.index for layer in layers if block(layer.name))
+    matrices = [node.index for node in graph.nodes if node.type == "MatMul" and node.role == "data"]
+    end = max(max(matrices, default=0) - 1, *(layer.port.node.index for layer in layers if block(layer.name)))
     outer = [layer for layer in layers if not block(layer.name) and layer.port.node.index <= end]
     ports = {layer.port for layer in outer} | {x.port for x in layers if x.chosen or block(x.name) == x.name}
     cut = {layer.port for layer in layers}

@@ -34,14 +34,28 @@ def said(result):
     return [(one.cause, one.layer, one.confirmed) for one in result.findings if one.cause != "near-tie"]
 
 
+def by_position(model, first, last, factor):
+    positions = ops.unsqueeze(model.input("position_ids"), np.int64(-1))
+    chosen = ops.logical_and(ops.greater(positions, np.int64(first - 1)), ops.less(positions, np.int64(last + 1)))
+    return ops.select(chosen, np.float32(factor), np.float32(1))
+
+
 def at_positions(first, last, factor):
     """Add an op to the MLP that scales its activations for the tokens at these positions."""
 
     def edit(model):
-        positions = ops.unsqueeze(model.input("position_ids"), np.int64(-1))
-        inside = ops.logical_and(ops.greater(positions, np.int64(first - 1)), ops.less(positions, np.int64(last + 1)))
-        factors = ops.select(inside, np.float32(factor), np.float32(1))
+        factors = by_position(model, first, last, factor)
         plants.behind_output(f"{MLP}.act_fn", lambda output: ops.multiply(output, factors))(model)
+
+    return edit
+
+
+def inside(module, first, last, factor):
+    """The same for any module's output, with an op that belongs to the module."""
+
+    def edit(model):
+        factors, name = by_position(model, first, last, factor), f"__module.{module}/aten::mul/Multiply_9"
+        plants.behind_output(module, lambda output: ops.multiply(output, factors, name=name))(model)
 
     return edit
 
@@ -76,6 +90,43 @@ def test_rounded_weights_are_confirmed_as_the_cause():
 def test_a_fault_that_spares_the_last_tokens_is_named(weights, first, last, factor, tmp_path):
     broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", at_positions(first, last, factor))
     assert said(diagnose(broken))[0] == ("layer", MLP, True)
+
+
+@pytest.mark.parametrize(
+    ("family", "weights", "reference", "module", "first", "last", "factor"),
+    [
+        ("llama", "int4", "fp32", f"{MLP}.down_proj", 100, 103, 0.5),
+        ("llama", "int4", "fp32", KEYS, 100, 100, 0.99),
+        ("llama", "int4", "fp32", "model.layers.3.self_attn.o_proj", 150, 999, 1.01),
+        ("llama", "int8", "fp32", "model.norm", 100, 100, 1.01),
+        ("gemma3_text", "int8", "source", "model.layers.0.post_feedforward_layernorm", 100, 100, 1.01),
+    ],
+    ids=["four tokens", "one token", "up to the end", "the last norm", "a norm that adds one"],
+)
+def test_rounding_does_not_hide_a_fault_in_the_middle(
+    family, weights, reference, module, first, last, factor, tmp_path
+):
+    broken = plants.edit_graph(models.tiny(family, weights), tmp_path / "m", inside(module, first, last, factor))
+    assert [one[:2] for one in said(diagnose(broken, models.tiny(family, reference)))] == [("layer", module)]
+
+
+def test_a_module_s_rounding_does_not_confirm_a_fault_that_is_smaller(tmp_path):
+    broken = plants.edit_graph(models.tiny(variant="int4"), tmp_path / "m", inside(KEYS, 100, 103, 0.95))
+    result = diagnose(broken)
+    assert said(result) == [("layer", KEYS, False)]
+    assert f"{KEYS} is still off by 0.05, first at token 100" in str(result)
+
+
+def test_the_scales_of_awq_hide_no_fault_in_the_middle_and_get_no_blame(tmp_path):
+    import nncf
+
+    rows = np.random.default_rng(0).integers(4, 300, (8, 1, 24))
+    fixed = {"attention_mask": np.ones((1, 24), int), "position_ids": np.arange(24)[None], "beam_idx": np.int32([0])}
+    data = nncf.Dataset([{"input_ids": ids} | fixed for ids in rows])
+    options = {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": 32, "awq": True, "dataset": data}
+    models.compress(models.tiny(), tmp_path / "awq", **options)
+    broken = plants.edit_graph(tmp_path / "awq", tmp_path / "m", inside(f"{MLP}.up_proj", 100, 100, 0.95))
+    assert [one[:2] for one in said(diagnose(broken))] == [("layer", f"{MLP}.up_proj")]
 
 
 @pytest.mark.parametrize(("weights", "backend"), [("fp32", "PA"), ("int8", "SDPA")])

@@ -1,6 +1,7 @@
 """How much of a prompt's layers is recorded, and whether memory and disk suffice, known before anything runs."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -76,6 +77,9 @@ class Needs:
         rows = min(tokens, self.piece, MIDDLE_PIECE if self.window(tokens) else tokens)
         cache, widest = tokens * self._cache_bytes, tokens * _COPIES * self._widest_bytes
         sides = [self._weight_bytes + 2 * cache + max(rows * self._pass_bytes, widest)]
+        if reference is not None and self._is_rounded and self.window(tokens):
+            # One block at a time has the reference's weights: as they are read, in the graph, and laid out anew.
+            sides.append(3 * self._block_bytes_in_f32)
         if isinstance(reference, Source):
             weights = self._bytes_in_f32 if self._bytes_in_f32 <= STREAMED_ABOVE else 0
             sides.append(weights + cache + widest + _COPIES * 4 * self._heads * tokens**2)
@@ -160,6 +164,13 @@ class Needs:
     @cached_property
     def _bytes_in_f32(self) -> int:
         return 4 * sum({weight.stored: weight.size for weight in self._weights}.values())
+
+    @cached_property
+    def _block_bytes_in_f32(self) -> int:
+        sizes = Counter[str]()
+        for weight in self._weights:
+            sizes[block(weight.name)] += 4 * weight.size * bool(block(weight.name))
+        return max(sizes.values(), default=0)
 
     @cached_property
     def _heads(self) -> int:

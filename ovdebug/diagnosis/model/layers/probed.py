@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ovdebug.checks import precision
-from ovdebug.checks.precision import F32_AGREEMENT, GROUP, PRECISION, bits
+from ovdebug.checks.precision import F32_AGREEMENT, F32_TYPICAL, GROUP, PRECISION, bits
 from ovdebug.diagnosis.findings import Origin
 from ovdebug.diagnosis.model.layers import survey as jobs
 from ovdebug.diagnosis.model.layers.edges import find_edges, moved
@@ -16,6 +16,8 @@ from ovdebug.diagnosis.model.layers.outline import beyond_arithmetic, beyond_rou
 from ovdebug.diagnosis.model.layers.suspects import SAME_WEIGHTS, Verdict, compression_ratio, judge
 from ovdebug.diagnosis.model.layers.trades import find_trades, holding
 from ovdebug.diagnosis.model.layers.undoing import replay_undoing
+from ovdebug.diagnosis.model.layers.unrounded import Unrounded, measure_unrounded, off_blocks, sharpened
+from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.documents import qualified
 from ovdebug.experiments.identity import key_of
@@ -26,6 +28,7 @@ from ovdebug.graph.weight_check import WeightVerdict
 from ovdebug.kinds.example import Example
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.example import TextExample
+from ovdebug.models.references import location
 from ovdebug.runners.devices import is_npu
 from ovdebug.runners.probe import ForwardPass
 from ovdebug.runners.sizes import NoRoom
@@ -64,6 +67,8 @@ class ProbedLayers:
     errs_at_once: bool = False
     # Whether it is further off because the probe reads the prompt in pieces.
     errs_in_pieces: bool = False
+    # Of a long prompt in a compressed model: the own errors with the reference's weights, by key.
+    unrounded: dict[str, Unrounded] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         run = self.example.reference.run
@@ -98,6 +103,7 @@ class ProbedLayers:
     def _judge_layers(self) -> None:
         if isinstance(self.example, TextExample) and self.example.window:
             self.lab.stop()  # The worker may have read the whole prompt in one pass.
+            self._measure_unrounded(self.example)
         self._measure(set())
         self.gap, alone = self.example.gap(self.survey.outputs), self.verdicts
         trades = [] if self.survey.non_finite or self.origin != "export" else find_trades(alone, self.weights)
@@ -116,6 +122,31 @@ class ProbedLayers:
                 self.unpaired = shown
                 self._measure(passed)
         self.verdicts = [self._with_its_weight(verdict) for verdict in self.verdicts]
+        self._blame_unrounded(alone)
+
+    def _measure_unrounded(self, example: TextExample) -> None:
+        is_rounded = any((one.error or 0) > F32_TYPICAL for one in self.weights if one.status != "wrong")
+        if not (is_rounded and example.origin):
+            return
+        arguments = [one for one in example.passes if not one.step], location(example.origin), self._opened
+        try:
+            measured = self._compute("Running each block with the reference's weights", measure_unrounded, *arguments)
+        except OvdebugError as error:
+            self.unchecked.append(f"Rounding may hide a fault in the middle of the prompt. {error}")
+        else:
+            self.unrounded |= {one.key: one for one in measured}
+
+    def _blame_unrounded(self, alone: list[Verdict]) -> None:
+        """A module that trades a scale has a verdict only among those that were judged `alone`."""
+        measured = {name: one for name, one in self.unrounded.items() if block(name) in self._opened}
+        judged = {one.reading.name for one in self.verdicts} | self.unpaired
+        traded = [sharpened(replace(one, excess=0.0), measured) for one in alone if one.reading.name not in judged]
+        self.verdicts = [*(sharpened(one, measured) for one in self.verdicts), *(x for x in traded if x.suspect)]
+        for one in (one for one in self.verdicts if one.unrounded):
+            self.notes.append(
+                f"With the reference's weights in place of the rounded ones, {one.reading.name} is still off by "
+                f"{one.unrounded:.2g}, first at token {one.reading.positions[one.over.argmax()]:,}."
+            )
 
     def replay(self, passes: Sequence[ForwardPass], assigned: Collection[str] = ()) -> list[np.ndarray]:
         return self._compute(self._doing, jobs.replay, list(passes), set(assigned))
@@ -145,6 +176,9 @@ class ProbedLayers:
             return self.gap_assigning(keys)
         cut = {reading.key for reading in self.survey.readings}
         shares = dict.fromkeys(sorted(keys), 0.0) | {**(kept or {})}
+        # An error that is no larger than rounding stays as it is: with other signs, it would do less only by chance.
+        hidden = {one.reading.key for one in self.suspects if one.unrounded}
+        shares = {name: share for name, share in shares.items() if not (name in hidden and share)}
         erring = {verdict.reading.key for verdict in (*self.suspects, *self.rounded)}
         arguments = self.example.passes, cut, shares, outline_shares(self.survey.spans, erring, shares)
         doing = "Trying without some layers' own errors"
@@ -216,9 +250,14 @@ class ProbedLayers:
         """The blocks that are off in a long prompt's middle, where their modules were not recorded."""
         survey = self.survey
         if self.compressed:
-            return beyond_rounding(survey.outline, survey.readings, survey.spans)
+            off = off_blocks([*self.unrounded.values()], self._opened)
+            return [*dict.fromkeys([*off, *beyond_rounding(survey.outline, survey.readings, survey.spans)])]
         verdicts = judge(survey.outline, self._sides, same_weights=self.origin != "export")
         return beyond_arithmetic(verdicts, survey.readings, survey.spans)
+
+    @property
+    def _opened(self) -> list[str]:
+        return [*self.example.window.blocks] if isinstance(self.example, TextExample) and self.example.window else []
 
     @property
     def _sides(self) -> list[dict[str, str]]:

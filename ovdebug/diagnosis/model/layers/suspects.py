@@ -44,6 +44,8 @@ class Verdict:
     limits: np.ndarray
     over: np.ndarray
     weights: tuple[WeightVerdict, ...] = ()
+    # Of a fault that shows only with the reference's weights in place of the rounded ones: its worst token's error.
+    unrounded: float | None = None
 
     @property
     def weight(self) -> WeightVerdict | None:

@@ -1,0 +1,83 @@
+"""The own errors that a compressed model still has with the reference's weights. Rounding explains none of them."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ovdebug.checks.precision import F32_AGREEMENT, F32_TYPICAL, SIGMAS
+from ovdebug.diagnosis.model.layers.readings import OwnError, Reading
+from ovdebug.diagnosis.model.layers.segments import find_segments
+from ovdebug.diagnosis.model.layers.survey import Recording
+from ovdebug.diagnosis.model.layers.suspects import Verdict
+from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.data import Setup
+from ovdebug.graph.ir import Graph, block
+from ovdebug.graph.layers import Point
+from ovdebug.graph.originals import Originals
+from ovdebug.models.references import Source, is_source
+from ovdebug.runners.blocks import UnroundedBlocks
+from ovdebug.runners.probe import ForwardPass, key
+
+# What is left of rounding, such as that of an f16 epsilon, differs between tokens by far more than a normal error does.
+_SPREAD = SIGMAS**2
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Unrounded:
+    """A point's own error in each token of the prompt, and what is `usual` for it at the prompt's ends."""
+
+    key: str
+    own: np.ndarray
+    usual: float
+
+    def limit(self, floor: float) -> float:
+        return max(floor, _SPREAD * self.usual)
+
+    def excess(self, floor: float) -> float:
+        return float(self.own.max()) / self.limit(floor)
+
+
+def measure_unrounded(
+    bench: Bench, setup: Setup, passes: list[ForwardPass], recording: Recording, original: str, blocks: list[str]
+) -> list[Unrounded]:
+    """The job. `original` is the model that has the weights. Without any `blocks`, it measures all."""
+    bench.release()
+    graph = Graph.read(bench.export(setup.model).xml)
+    originals = Originals(Source(original) if is_source(original) else bench.export(original))
+    runner = UnroundedBlocks(graph, originals, recording.open(), passes)
+    segments = find_segments(graph, runner.points)
+    meter = OwnError({point: replace(one, quantised=()) for point, one in segments.items()}, ())
+    ends: dict[str, list[Point]] = defaultdict(list)
+    for point in runner.points:
+        if (name := block(key(point))) and (name in blocks or not blocks) and not segments[point].spans_blocks:
+            ends[name].append(point)
+    with np.errstate(all="ignore"):
+        for done, points in enumerate(ends.values(), 1):
+            runner.run(points, meter)
+            bench.advance(done / len(ends))
+    readings = [one for one in meter.readings.values() if one.own and one.name == one.key]
+    return [Unrounded(one.key, np.array(one.own), _usual(one, *passes[0].middle)) for one in readings]
+
+
+def off_blocks(measured: Sequence[Unrounded], opened: Sequence[str]) -> list[str]:
+    """Return the blocks in outline that have a token beyond f32's usual error, the worst first."""
+    worst = sorted(measured, key=lambda one: -one.excess(F32_TYPICAL))
+    off = dict.fromkeys(block(one.key) for one in worst if one.excess(F32_TYPICAL) > 1)
+    return [name for name in off if name not in opened]
+
+
+def sharpened(verdict: Verdict, measured: Mapping[str, Unrounded]) -> Verdict:
+    """Return a verdict that blames a module whose fault is hidden by its rounding."""
+    reading = verdict.reading
+    if verdict.excess > 1 or (one := measured.get(reading.name)) is None or one.excess(F32_AGREEMENT) <= 1:
+        return verdict
+    over = np.isin(reading.positions, np.flatnonzero(one.own > one.limit(F32_AGREEMENT)))
+    return replace(verdict, excess=one.excess(F32_AGREEMENT), test="token", over=over, unrounded=float(one.own.max()))
+
+
+def _usual(reading: Reading, begin: int, end: int) -> float:
+    """A fault may reach one of the ends, so the better one counts. But a rounded angle grows with the position."""
+    medians = np.median(reading.own[:begin]), np.median(reading.own[end:])
+    return float(max(medians) if reading.traits.is_rotary else min(medians))
