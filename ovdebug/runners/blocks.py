@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import openvino as ov
 
+from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.extraction import extract
 from ovdebug.graph.ir import Graph, upstream
 from ovdebug.graph.layers import Point
@@ -34,7 +35,10 @@ class UnroundedBlocks:
     def run(self, ends: Sequence[Point], observe: Observer) -> None:
         """Compute each of these points from the reference's values at the points before it."""
         with self._unrounded(ends):
-            model, names = extract(self._graph, [point.port for point in ends], self._cut)
+            try:
+                model, names = extract(self._graph, [point.port for point in ends], self._cut)
+            except RuntimeError as error:
+                raise OvdebugError(f"The block of {key(ends[0])} cannot run alone: {native_reason(error)}.") from error
             request = Request(Graph(model, self._graph.path), [], "CPU")
             request.compile(FULL_PRECISION)
         read = {key(point): point for point in self.points if key(point) in names}

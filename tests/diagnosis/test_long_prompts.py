@@ -3,6 +3,7 @@
 import re
 
 import numpy as np
+import openvino as ov
 import openvino.opset13 as ops
 import openvino_genai as genai
 import pytest
@@ -115,6 +116,15 @@ def test_a_module_s_rounding_does_not_confirm_a_fault_that_is_smaller(tmp_path):
     result = diagnose(broken)
     assert said(result) == [("layer", KEYS, False)]
     assert f"{KEYS} is still off by 0.05, first at token 100" in str(result)
+
+
+@pytest.mark.parametrize(("norm", "factor"), [("model.layers.0.input_layernorm", 1.001), ("model.norm", 2)])
+def test_f16_constants_neither_excuse_a_fault_nor_get_attention_blamed(norm, factor, tmp_path):
+    half = plants.twin(models.tiny(), tmp_path / "f16")
+    (half / "openvino_model.bin").unlink()
+    ov.save_model(ov.Core().read_model(models.tiny() / "openvino_model.xml"), half / "openvino_model.xml")
+    broken = plants.edit_graph(half, tmp_path / "m", inside(norm, 100, 100, factor))
+    assert [one[:2] for one in said(diagnose(broken))] == [("layer", norm)]
 
 
 def test_the_scales_of_awq_hide_no_fault_in_the_middle_and_get_no_blame(tmp_path):

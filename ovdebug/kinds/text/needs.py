@@ -77,7 +77,7 @@ class Needs:
         rows = min(tokens, self.piece, MIDDLE_PIECE if self.window(tokens) else tokens)
         cache, widest = tokens * self._cache_bytes, tokens * _COPIES * self._widest_bytes
         sides = [self._weight_bytes + 2 * cache + max(rows * self._pass_bytes, widest)]
-        if reference is not None and self._is_rounded and self.window(tokens):
+        if reference is not None and self.is_rounded and self.window(tokens):
             # One block at a time has the reference's weights: as they are read, in the graph, and laid out anew.
             sides.append(3 * self._block_bytes_in_f32)
         if isinstance(reference, Source):
@@ -118,14 +118,14 @@ class Needs:
 
     def _outline(self, is_opened: bool) -> list[Layer]:
         """Where nothing is rounded and nothing is off, the model makes the reference's cache by itself."""
-        return self._outlines[is_opened or self._is_rounded]
+        return self._outlines[is_opened or self.is_rounded]
 
     @cached_property
     def _outlines(self) -> dict[bool, list[Layer]]:
         return {with_cache: outline(self.graph, self._named, with_cache) for with_cache in (False, True)}
 
     @cached_property
-    def _is_rounded(self) -> bool:
+    def is_rounded(self) -> bool:
         return bits(narrowest_weights(self.graph)) < 32
 
     @cached_property

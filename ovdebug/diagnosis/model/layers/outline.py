@@ -55,8 +55,9 @@ def beyond_rounding(
 ) -> list[str]:
     """Return the blocks of a compressed model that are worth a closer look.
 
-    The rounding of several weights together has no tight limit. So tokens are held against each other, and against
-    the usual errors of the modules that they pass through, which add as squares.
+    This is for what running a block with the reference's weights cannot show: a weight that has no partner, or a kernel
+    for compressed weights. The rounding of several weights together has no tight limit. So tokens are held against each
+    other, and against the usual errors of the modules that they pass through, which add as squares.
     """
     together, off = _errors_of_modules(readings, spans), []
     for reading in (one for one in outline if one.own and one.name == one.key):

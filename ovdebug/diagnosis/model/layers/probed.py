@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ovdebug.checks import precision
-from ovdebug.checks.precision import F32_AGREEMENT, F32_TYPICAL, GROUP, PRECISION, bits
+from ovdebug.checks.precision import F32_AGREEMENT, GROUP, PRECISION, bits
 from ovdebug.diagnosis.findings import Origin
 from ovdebug.diagnosis.model.layers import survey as jobs
 from ovdebug.diagnosis.model.layers.edges import find_edges, moved
@@ -125,8 +125,7 @@ class ProbedLayers:
         self._blame_unrounded(alone)
 
     def _measure_unrounded(self, example: TextExample) -> None:
-        is_rounded = any((one.error or 0) > F32_TYPICAL for one in self.weights if one.status != "wrong")
-        if not (is_rounded and example.origin):
+        if not (self.origin == "export" and example.needs.is_rounded and example.origin):
             return
         arguments = [one for one in example.passes if not one.step], location(example.origin), self._opened
         try:
@@ -138,7 +137,7 @@ class ProbedLayers:
 
     def _blame_unrounded(self, alone: list[Verdict]) -> None:
         """A module that trades a scale has a verdict only among those that were judged `alone`."""
-        measured = {name: one for name, one in self.unrounded.items() if block(name) in self._opened}
+        measured = {name: one for name, one in self.unrounded.items() if block(name) in ("", *self._opened)}
         judged = {one.reading.name for one in self.verdicts} | self.unpaired
         traded = [sharpened(replace(one, excess=0.0), measured) for one in alone if one.reading.name not in judged]
         self.verdicts = [*(sharpened(one, measured) for one in self.verdicts), *(x for x in traded if x.suspect)]
@@ -250,10 +249,11 @@ class ProbedLayers:
         """The blocks that are off in a long prompt's middle, where their modules were not recorded."""
         survey = self.survey
         if self.compressed:
-            off = off_blocks([*self.unrounded.values()], self._opened)
-            return [*dict.fromkeys([*off, *beyond_rounding(survey.outline, survey.readings, survey.spans)])]
-        verdicts = judge(survey.outline, self._sides, same_weights=self.origin != "export")
-        return beyond_arithmetic(verdicts, survey.readings, survey.spans)
+            off = beyond_rounding(survey.outline, survey.readings, survey.spans)
+        else:
+            verdicts = judge(survey.outline, self._sides, same_weights=self.origin != "export")
+            off = beyond_arithmetic(verdicts, survey.readings, survey.spans)
+        return [*dict.fromkeys([*off_blocks([*self.unrounded.values()], self._opened), *off])]
 
     @property
     def _opened(self) -> list[str]:

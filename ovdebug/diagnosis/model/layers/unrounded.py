@@ -51,7 +51,10 @@ def measure_unrounded(
     meter = OwnError({point: replace(one, quantised=()) for point, one in segments.items()}, ())
     ends: dict[str, list[Point]] = defaultdict(list)
     for point in runner.points:
-        if (name := block(key(point))) and (name in blocks or not blocks) and not segments[point].spans_blocks:
+        name, segment = block(key(point)), segments[point]
+        # Outside the blocks, that leaves the last norm.
+        is_wanted = (name in blocks or not blocks) if name else segment.sources and not segment.has_weights
+        if is_wanted and not segment.spans_blocks:
             ends[name].append(point)
     with np.errstate(all="ignore"):
         for done, points in enumerate(ends.values(), 1):
@@ -65,13 +68,22 @@ def off_blocks(measured: Sequence[Unrounded], opened: Sequence[str]) -> list[str
     """Return the blocks in outline that have a token beyond f32's usual error, the worst first."""
     worst = sorted(measured, key=lambda one: -one.excess(F32_TYPICAL))
     off = dict.fromkeys(block(one.key) for one in worst if one.excess(F32_TYPICAL) > 1)
-    return [name for name in off if name not in opened]
+    return [name for name in off if name and name not in opened]
 
 
 def sharpened(verdict: Verdict, measured: Mapping[str, Unrounded]) -> Verdict:
-    """Return a verdict that blames a module whose fault is hidden by its rounding."""
+    """Blame a module whose fault is hidden by its rounding, and clear one that only passes on another's rounding."""
     reading = verdict.reading
-    if verdict.excess > 1 or (one := measured.get(reading.name)) is None or one.excess(F32_AGREEMENT) <= 1:
+    if (one := measured.get(reading.name)) is None:
+        return verdict
+    if not one.excess(F32_AGREEMENT) > 1:
+        is_inherited = not reading.traits.weights and not np.array(reading.steps)[verdict.over].any()
+        is_cleared = verdict.excess > 1 and is_inherited and one.own.max() <= F32_TYPICAL
+        return replace(verdict, excess=0.0) if is_cleared else verdict
+    if not reading.traits.has_weights:
+        # Its rounded constants are not the cause, and must not excuse it.
+        verdict = replace(verdict, reading=replace(reading, traits=replace(reading.traits, constants="f32")))
+    if verdict.excess > 1:
         return verdict
     over = np.isin(reading.positions, np.flatnonzero(one.own > one.limit(F32_AGREEMENT)))
     return replace(verdict, excess=one.excess(F32_AGREEMENT), test="token", over=over, unrounded=float(one.own.max()))
