@@ -146,7 +146,7 @@ def planted_runs(model, trace, kinds, random):
             "said": described(result),
             "confirmed": any(one.confirmed for one in result.findings[:1]),
             "false_confirmation": any(not (is_named and is_inherent(one, model, bits)) for one in others),
-            "false_healthy": all(one.cause == "near-tie" for one in result.findings),
+            "false_healthy": result.verdict != "faulty",
             "usual": [module == fault.layer for module in first_over(result)] if fault.layer else None,
         }
 
@@ -159,6 +159,7 @@ def healthy_runs(model, traces, random):
             "model": model.name,
             "bits": bits,
             "blamed": bool(blame),
+            "incomplete": result.verdict == "incomplete",
             "said": described(result),
             "false_confirmation": any(one.confirmed for one in blame),
             "usual": [module is not None for module in first_over(result)],
@@ -196,6 +197,7 @@ def summarise(rows):
         ("false confirmations", "false_confirmation", planted + healthy),
         ('false "Healthy"', "false_healthy", planted),
         ("healthy runs blamed", "blamed", healthy),
+        ("healthy runs called incomplete", "incomplete", healthy),
         ("one fault in a module: diagnose", "right", in_layers),
     ):
         print(f"{label}: {sum(row[key] for row in among)} of {len(among)}")

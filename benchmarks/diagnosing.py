@@ -9,7 +9,7 @@ from ovdebug.graph.ir import Graph
 from ovdebug.kinds.text.needs import Needs
 from ovdebug.models import hub
 from ovdebug.models.exports import find_export
-from ovdebug.models.references import Source
+from ovdebug.references.opening import reference_of
 from ovdebug.runners.prompts import encode_prompt
 from tests import models
 from tests.commands import ROOT
@@ -37,7 +37,9 @@ def prose(export, tokens):
 
 
 def diagnose(label, export, source, prompt, *flags, **variables):
-    cost = process("-m", "ovdebug", "diagnose", export, "--reference", source, "-p", prompt, *flags, **variables)
+    cost = process(
+        "-m", "ovdebug", "diagnose", export, "--reference", source, "-p", prompt, "-n", 32, *flags, **variables
+    )
     print(f"<!-- {label}, {cost.seconds:.0f} s: {cost.output.splitlines()[0]} -->")
     return cost
 
@@ -88,6 +90,6 @@ def largest(scratch):
     cost = diagnose("8 B", export, source, prose(export, tokens))
     needs = Needs(Graph.read(find_export(export).xml))
     report("`diagnose`, 8 B int4, 2,048 tokens, peak MiB", cost.peak, "the target", 12 * GIB, "1", 1)
-    report("the same, own MiB", cost.private, "its estimate", needs.memory(tokens, Source(str(source))) / MIB, "")
+    report("the same, own MiB", cost.private, "its estimate", needs.memory(tokens, reference_of(source)) / MIB, "")
     report("the same, MB of scratch", cost.scratch, "the target", 8000, "1", 1)
     report("the same", cost.scratch, "its estimate", needs.scratch(tokens, 32) / 1e6, "")

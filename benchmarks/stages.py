@@ -19,11 +19,13 @@ def row(name):
         work = Path(scratch)
         subject = staged_faults.subject(name, work)
         forms = {"fp32": subject.export, "int8": staged_models.as_int8(subject.export, work / "int8")}
-        healthy = [
-            staged_faults.blame(subject.diagnose(model, **models.precision(bits)), weights)
-            for weights, model in forms.items()
+        results = [
+            (subject.diagnose(x, **models.precision(bits)), weights)
+            for weights, x in forms.items()
             for bits in (32, 16)
         ]
+        # One that is called incomplete counts as blamed.
+        healthy = [[*(x.summary for x in staged_faults.blame(one, weights)), *one.gaps] for one, weights in results]
         named, confirmed, missed = 0, 0, []
         runs = [(fault, bits) for fault in staged_faults.FAULTS if fault.kind == name for bits in (32, 16)]
         for number, (fault, bits) in enumerate(runs):
@@ -33,7 +35,7 @@ def row(name):
             else:
                 missed.append(f"{fault.name} in {bits} bits: {[one.summary for one in first]}")
     blamed = f"{sum(map(bool, healthy))} of {len(healthy)}"
-    wrong = [f"healthy: {one.summary}" for found in healthy for one in found] + missed
+    wrong = [f"healthy: {one}" for found in healthy for one in found] + missed
     return "\n".join([f"| {name} | {blamed} | {named} of {len(runs)} | {confirmed} |", *wrong])
 
 

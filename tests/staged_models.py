@@ -14,8 +14,9 @@ from tests import models, plants
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SPOKEN = "The quick brown fox jumps over the lazy dog."
+WORDS = ["tell", "me", "a", "story", "about", "the", "sea", "ship", "and", "storm", "why", "is", "sky", "blue"]
 # Raise it when a recipe changes.
-RECIPE = 1
+RECIPE = 2
 _QWEN_IMAGE = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
 
 
@@ -24,7 +25,7 @@ def folder():
 
 
 def tiny(family, variant="fp32"):
-    """Return the `source` or the `fp32` export of `llava`, `qwen2_vl` or `diffusion`."""
+    """Return the `source` or the `fp32` export of `llava`, `qwen2_vl`, `diffusion`, `embed` or `rank`."""
     if not folder().is_dir():
         models.run_under(None, "from tests.staged_models import build; build()")
     return folder() / family / variant
@@ -163,6 +164,35 @@ def build_diffusion(target):
     models.export_source(target / "source", target / "fp32", "text-to-image")
 
 
+def word_tokenizer(lowercase=True):
+    from transformers import BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]
+    return BertTokenizer({word: number for number, word in enumerate(words)}, do_lower_case=lowercase)
+
+
+def build_bert(target):
+    """Build a BERT of 64 positions that embeds, or else one that ranks."""
+    import transformers as hf
+    from optimum.exporters.openvino import main_export
+    from optimum.intel import OVConfig
+
+    tokenizer, embeds = word_tokenizer(), target.name == "embed"
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = hf.BertConfig(
+        vocab_size=len(tokenizer), max_position_embeddings=64, initializer_range=0.08, num_labels=1, **sizes
+    )
+    (hf.BertModel if embeds else hf.BertForSequenceClassification)(config).save_pretrained(target / "source")
+    tokenizer.save_pretrained(target / "source")
+    options = {"library_name": "transformers", "convert_tokenizer": True, "ov_config": OVConfig(dtype="fp32")}
+    main_export(
+        str(target / "source"),
+        target / "fp32",
+        task="feature-extraction" if embeds else "text-classification",
+        **options,
+    )
+
+
 def build():
     import torch
 
@@ -170,7 +200,8 @@ def build():
     folder().parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=folder().parent))
     try:
-        for family, make in (("llava", build_llava), ("qwen2_vl", build_qwen2_vl), ("diffusion", build_diffusion)):
+        makers = {"llava": build_llava, "qwen2_vl": build_qwen2_vl, "diffusion": build_diffusion}
+        for family, make in (makers | {"embed": build_bert, "rank": build_bert}).items():
             torch.manual_seed(0)
             make(scratch / family)
         scratch.rename(folder())

@@ -66,6 +66,7 @@ class Missed(Enum):
     UNPAIRED_INPUT = auto()
     NO_LAYERS = auto()
     BLOCK_OFF = auto()
+    ROUNDING_HIDES = auto()
     NO_ROOM = auto()
     PASS_SHAPE = auto()
     UNFINISHED_TRACE = auto()

@@ -52,6 +52,7 @@ _WHY: dict[Reason, str] = {
     Missed.UNPAIRED_INPUT: "{difference}. That may come from {model}, which has no partner in the original model.",
     Missed.NO_LAYERS: "Layers were not judged: the reference has none under this model's names and shapes.",
     Missed.BLOCK_OFF: "Some tokens in the middle of the prompt are off in {blocks}, where no module was found for it.",
+    Missed.ROUNDING_HIDES: "Rounding may hide a fault in the middle of the prompt. {error}",
     Missed.NO_ROOM: "{blocks} could not be recorded for every token. {error}",
     Missed.PASS_SHAPE: "The settings and the kernels were not judged, since they would get the blame.",
     Missed.UNFINISHED_TRACE: "The recording did not finish.",

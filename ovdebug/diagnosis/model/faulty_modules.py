@@ -33,7 +33,7 @@ class ModuleError:
 
     name: str | None
     size: float
-    explains: tuple[Literal["weights", "siblings", "precision"], float] | None = None
+    explains: tuple[Literal["weights", "siblings", "precision", "unrounded"], float] | None = None
     weight_type: str = ""
     factor: float | None = None
     channel: int | None = None
@@ -249,6 +249,8 @@ def _error(verdict: Verdict, with_siblings: bool) -> ModuleError:
         return ModuleError(name, rms(reading.own))
     own, gain = np.array(reading.own)[over], median(np.array(reading.gain)[over].tolist())
     error = ModuleError(name, rms(own), ("precision", float(verdict.limits.max())), reading.traits.weight)
+    if verdict.unrounded:
+        return replace(error, size=verdict.unrounded, explains=("unrounded", reading.positions[int(over.argmax())]))
     if reading.explained:
         error = replace(error, explains=("weights", rms(reading.explained)))
     elif verdict.siblings is not None and with_siblings:

@@ -1,6 +1,7 @@
 """How much of a prompt's layers is recorded, and whether memory and disk suffice, known before anything runs."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from ovdebug.experiments.lab import Lab
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import Layer, choose, find_layers
 from ovdebug.graph.states import find_states
-from ovdebug.graph.weights import narrowest_weights
+from ovdebug.graph.weights import find_weights, narrowest_weights
 from ovdebug.kinds import room
 from ovdebug.references.reference import Reference
 from ovdebug.runners.pytorch.language import STREAMED_ABOVE
@@ -72,6 +73,9 @@ class Needs:
         rows = min(tokens, self.piece, MIDDLE_PIECE if self.window(tokens) else tokens)
         cache, widest = tokens * self._cache_bytes, tokens * _COPIES * self._widest_bytes
         sides = [self._weight_bytes + 2 * cache + max(rows * self._pass_bytes, widest)]
+        if reference is not None and self.is_rounded and self.window(tokens):
+            # One block at a time has the reference's weights: as they are read, in the graph, and laid out anew.
+            sides.append(3 * self._block_bytes_in_f32)
         if reference and not (reference.export or reference.trace):
             weights = self._bytes_in_f32 if self._bytes_in_f32 <= STREAMED_ABOVE else 0
             sides.append(weights + cache + widest + _COPIES * 4 * self._heads * tokens**2)
@@ -98,14 +102,14 @@ class Needs:
 
     def _outline(self, is_opened: bool) -> list[Layer]:
         """Where nothing is rounded and nothing is off, the model makes the reference's cache by itself."""
-        return self._outlines[is_opened or self._is_rounded]
+        return self._outlines[is_opened or self.is_rounded]
 
     @cached_property
     def _outlines(self) -> dict[bool, list[Layer]]:
         return {with_cache: outline(self.graph, self._named, with_cache) for with_cache in (False, True)}
 
     @cached_property
-    def _is_rounded(self) -> bool:
+    def is_rounded(self) -> bool:
         return bits(narrowest_weights(self.graph)) < 32
 
     @cached_property
@@ -139,6 +143,13 @@ class Needs:
     @cached_property
     def _bytes_in_f32(self) -> int:
         return room.bytes_in_f32(self.graph)
+
+    @cached_property
+    def _block_bytes_in_f32(self) -> int:
+        sizes = Counter[str]()
+        for weight in find_weights(self.graph).values():
+            sizes[block(weight.name)] += 4 * weight.size * bool(block(weight.name))
+        return max(sizes.values(), default=0)
 
     @cached_property
     def _heads(self) -> int:

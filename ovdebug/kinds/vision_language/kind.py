@@ -161,7 +161,9 @@ class VisionLanguage(StagedKind):
 
     def suspects(self, export: Export, setup: Setup, request: Call, files: Mapping[str, Any]) -> list[Suspect]:
         found = super().suspects(export, setup, request, files)
-        ours = request.arguments.get("chat_template") or export.tokenizer.chat_template
+        if "chat_template" in request.arguments:
+            return found  # The script's own template is its choice, and the reference gets it too.
+        ours = export.tokenizer.chat_template
         if (theirs := files.get("chat_template", {}).get("text")) and theirs != ours:
             found.append(Suspect("chat_template", ours, theirs, "chat template", "argument"))
         return found

@@ -94,7 +94,8 @@ class SourceRun:
 
     @property
     def _template(self) -> str | None:
-        return self._processor.chat_template or self._processor.tokenizer.chat_template
+        own = self._processor.chat_template or self._processor.tokenizer.chat_template
+        return self._request.arguments.get("chat_template") or own
 
     def _encoded(self) -> dict[str, Any]:
         """Where the template has no place for a picture, or GenAI only spaces it otherwise, its ids are taken."""

@@ -37,6 +37,11 @@ def _error(error: ModuleError, weight: WeightVerdict | None) -> list[str]:
     if error.explains is None:
         return [*direct, f"This input does not show that: the module adds an error of only {error.size:.2g}."]
     what, size = error.explains
+    if what == "unrounded":
+        still = (
+            f"{error.name or 'its output'} is still off by {error.size:.2g} (relative L2), first at position {size:,}"
+        )
+        return [f"With the reference's weights in place of the rounded ones, {still}.", *direct]
     reason = {
         "weights": f"its weights ({error.weight_type}) explain {size:.2g}",
         "siblings": f"other blocks have {size:.1g}",
