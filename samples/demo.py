@@ -1,4 +1,4 @@
-"""`make demo`: find a real fault of GenAI 2026.4.1 in change_adapter.py, and mend it. Nothing is planted.
+"""`make demo`: find a real fault of GenAI 2026.4.1 in change_adapter.py, and fix it. Nothing is planted.
 
 It exits with 1 unless the script is wrong, `diagnose` confirms why, and the script is right with the workaround.
 """

@@ -28,7 +28,8 @@ Steps = Annotated[
         "--max-new-tokens",
         "-n",
         min=1,
-        help="Compare at most so many tokens. Default: all of a case's, else up to 256.",
+        help="Compare at most so many tokens. Default: all of a case's, else up to 256. Of an IR with state: "
+        "so many inferences, by default 8.",
     ),
 ]
 Device = Annotated[
@@ -69,7 +70,7 @@ def diagnose(
     sweep: Sweep = None,
     reproducer: Reproducer = None,
     fix: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write a copy of the model that is right on the device.")
+        Path | None, typer.Option(metavar="DIR", help="Write a copy of the model with the tested edit or settings.")
     ] = None,
     portable: options.Portable = False,
     emulate: options.Emulate = None,

@@ -68,7 +68,7 @@ Html = Annotated[Path | None, typer.Option(metavar="FILE", callback=check_path, 
 Rtol = Annotated[float | None, typer.Option(help="Relative tolerance. The default follows the type.")]
 Atol = Annotated[float | None, typer.Option(help="Absolute tolerance. The default follows the type.")]
 Partial = Annotated[
-    bool, typer.Option("--partial", help="Pass although steps, runs, outputs or files were not compared.")
+    bool, typer.Option("--partial", help="Pass although calls, steps, runs, outputs or files were not compared.")
 ]
 Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Element type of a file that has none: f32, bf16, u4.")]
 Shape = Annotated[str | None, typer.Option(metavar="DIMS", help="Shape of a file that has none: 1,5,576.")]
