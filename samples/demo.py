@@ -47,6 +47,6 @@ with tempfile.TemporaryDirectory() as folder:
 
     print("3. Run the same script with that workaround.\n")
     replies = run(folder, "python", SCRIPT, "--no-prefix-cache")
-    require(replies.splitlines()[-1].endswith(right), "the workaround did not mend the reply")
+    require(replies.splitlines()[-1].endswith(right), "the workaround did not fix the reply")
 
-print("Mended: that is the reply of a pipeline that never had an adapter.")
+print("Fixed: that is the reply of a pipeline that never had an adapter.")

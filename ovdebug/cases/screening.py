@@ -202,6 +202,9 @@ class _Screen:
         ignored: dict[tuple[str, str | None], IgnoredKeyword] = {}
         for number, entry in calls:
             if entry.method.startswith("wait_") and kind in STAGED:
+                # It gives the result of the call that was started before.
+                if found.captured and found.captured[-1].method.startswith("start_"):
+                    found.captured[-1] = replace(found.captured[-1], result=entry.result, error=entry.error)
                 continue
             is_numbered = entry.method.startswith(NUMBERED)
             label = f"call {number}" if is_numbered else entry.method

@@ -12,7 +12,7 @@ CALL = "call"
 MODEL = "model"
 
 
-class Checked(Enum):
+class Compared(Enum):
     """The step was compared. All but the first say in which way that was narrower than usual."""
 
     WHOLE = auto()
@@ -28,12 +28,11 @@ class Checked(Enum):
     LONGER_TRACE = auto()
     TRACE_OF_OTHER_TOKENS = auto()
     NO_PARTNER = auto()
-    WITHOUT_ARGUMENTS = auto()
     PARTLY_REPLAYED = auto()
     OTHER_RELEASE = auto()
     SCRIPT_TIE = auto()
     NOTHING_EVICTED = auto()
-    # A sentence that a source or another machine gave.
+    # A sentence that another machine gave.
     QUOTED = auto()
 
 
@@ -45,7 +44,9 @@ class NoOracle(Enum):
     ADAPTER = auto()
     GIVEN_IDS = auto()
     NO_TEXT = auto()
+    WITHOUT_ARGUMENTS = auto()
     OTHER_MACHINE = auto()
+    QUOTED = auto()
 
 
 class Missed(Enum):
@@ -54,6 +55,7 @@ class Missed(Enum):
     NOT_REACHED = auto()
     AFTER_FAULT = auto()
     NOT_REPLAYED = auto()
+    PARTLY_REPLAYED = auto()
     LOST_CALLS = auto()
     FAILED = auto()
     EMPTY = auto()
@@ -79,7 +81,7 @@ class Missed(Enum):
     QUOTED = auto()
 
 
-Reason = Checked | NoOracle | Missed
+Reason = Compared | NoOracle | Missed
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,7 +100,7 @@ class Coverage:
 
     @property
     def checked(self) -> bool:
-        return isinstance(self.reason, Checked)
+        return isinstance(self.reason, Compared)
 
     @property
     def is_gap(self) -> bool:
@@ -124,5 +126,5 @@ def completed(
     entries: list[Coverage] = []
     for (call, step), own in places.items():
         is_whole = all(one.checked for one in own)
-        entries += [x for x in own if is_whole or x.reason != Checked.WHOLE] or [Coverage(step, lacking, call=call)]
+        entries += [x for x in own if is_whole or x.reason != Compared.WHOLE] or [Coverage(step, lacking, call=call)]
     return tuple(entries)

@@ -25,7 +25,7 @@ def debug(
 ) -> None:
     """Step through a generation at a prompt, or by commands from a pipe."""
     from ovdebug.debugger.commands import Commands
-    from ovdebug.debugger.references import Reference
+    from ovdebug.debugger.references import StepReference
     from ovdebug.debugger.terminal import converse
     from ovdebug.debugger.timeline import Timeline
     from ovdebug.models.exports import find_export
@@ -47,9 +47,9 @@ def debug(
         if len(export.irs) == 1:
             _refuse_media(model, given)
         if len(export.irs) > 1:
-            against = Reference(reference or export, rtol, atol, opening)
+            against = StepReference(reference or export, rtol, atol, opening)
         else:
-            against = Reference(reference or export.hub_id or export, rtol, atol)
+            against = StepReference(reference or export.hub_id or export, rtol, atol)
         doing(f"Compiling for {device}")
         timeline = Timeline(export, device, settings, opening)
     converse(Commands(timeline, against, max_new_tokens))

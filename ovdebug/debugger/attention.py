@@ -8,7 +8,7 @@ from ovdebug.checks.precision import PRECISION, cache_types, noise, quantises_ac
 from ovdebug.debugger.timeline import Timeline
 from ovdebug.errors import OvdebugError
 from ovdebug.report.tables import table
-from ovdebug.runners.attention import Attention, Observed, attention_weights
+from ovdebug.runners.attention import Attention, ObservedAttention, attention_weights
 from ovdebug.text import counted, joined
 
 _PER_HEAD, _LISTED, _BAR = 3, 40, 40
@@ -29,7 +29,7 @@ def attention_of(timeline: Timeline, block: int, queries: slice = slice(None)) -
     types = [run.properties.get(PRECISION), run.emulate]
     types += ["i8"] if quantises_activations(run.properties, run.weights) else []
     limit = token_limit(noise(types, cache_types(run.properties)))
-    step = Observed(positions.start, len(positions), tensors, timeline.computed, timeline.computed)
+    step = ObservedAttention(positions.start, len(positions), tensors, timeline.computed, timeline.computed)
     return attention_weights(xml, block, step, limit, queries)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ovdebug.debugger.arguments import parse_count, parse_text, parse_token, unquoted
-from ovdebug.debugger.references import Reference
+from ovdebug.debugger.references import StepReference
 from ovdebug.debugger.timeline import Timeline
 from ovdebug.errors import OvdebugError
 from ovdebug.runners.step import Step
@@ -23,7 +23,7 @@ class Breakpoint:
     reason: Callable[[Step], str | None]
 
 
-def parse_breakpoint(text: str, timeline: Timeline, reference: Reference) -> Breakpoint:
+def parse_breakpoint(text: str, timeline: Timeline, reference: StepReference) -> Breakpoint:
     """Read a condition, refusing one that could never be met."""
     match text.split(maxsplit=1):
         case ["step", number] | [number] if number.isdecimal():
@@ -79,7 +79,7 @@ def _non_finite(timeline: Timeline) -> str | None:
     return str(timeline.non_finite)
 
 
-def _mismatch(names: list[str] | None, timeline: Timeline, reference: Reference) -> str | None:
+def _mismatch(names: list[str] | None, timeline: Timeline, reference: StepReference) -> str | None:
     results = reference.compare(timeline.stepper.run, timeline.fed, timeline.tensors(names or timeline.names))
     if not (wrong := [name for name, result in results.items() if not result.comparison]):
         if lacking := [name for name in names or () if name not in results]:
@@ -90,7 +90,7 @@ def _mismatch(names: list[str] | None, timeline: Timeline, reference: Reference)
     return f"{count} differ, first {wrong[0]}: {results[wrong[0]].comparison.summary}"
 
 
-def _divergence(step: Step, timeline: Timeline, reference: Reference) -> str | None:
+def _divergence(step: Step, timeline: Timeline, reference: StepReference) -> str | None:
     expected = reference.compare(timeline.stepper.run, timeline.fed, timeline.tensors(["logits"]))["logits"].expected
     ours, theirs = best_token(step.logits), best_token(expected.array().reshape(-1))
     if ours == theirs:

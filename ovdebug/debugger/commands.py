@@ -20,7 +20,7 @@ from ovdebug.debugger.arguments import (
 from ovdebug.debugger.attention import attention_text
 from ovdebug.debugger.breakpoints import Breakpoint, parse_breakpoint
 from ovdebug.debugger.expressions import Scope, value_text
-from ovdebug.debugger.references import Compared, Reference
+from ovdebug.debugger.references import Compared, StepReference
 from ovdebug.debugger.timeline import Timeline
 from ovdebug.errors import OvdebugError
 from ovdebug.formats.registry import save
@@ -45,7 +45,7 @@ _CONTEXT = 12
 class Commands:
     """Runs lines of input. A command that fails raises, and leaves the generation as it was."""
 
-    def __init__(self, timeline: Timeline, reference: Reference, max_new_tokens: int) -> None:
+    def __init__(self, timeline: Timeline, reference: StepReference, max_new_tokens: int) -> None:
         self.timeline, self.reference, self.stepper = timeline, reference, timeline.stepper
         self.done = False
         self.table: dict[str, Callable[[str], None]] = {

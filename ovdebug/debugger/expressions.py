@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.debugger.attention import attention_of
-from ovdebug.debugger.references import Reference
+from ovdebug.debugger.references import StepReference
 from ovdebug.debugger.timeline import Timeline
 from ovdebug.errors import OvdebugError
 from ovdebug.tensors.preview import preview
@@ -52,7 +52,7 @@ class Tensors:
 class Scope(dict[str, Any]):
     """The user's variables. Any other name is looked up when it is read, so it is always of the last step."""
 
-    def __init__(self, timeline: Timeline, reference: Reference) -> None:
+    def __init__(self, timeline: Timeline, reference: StepReference) -> None:
         super().__init__()
         self._timeline = timeline
 

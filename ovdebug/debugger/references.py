@@ -37,7 +37,7 @@ class Compared:
     comparison: Comparison
 
 
-class Reference:
+class StepReference:
     """Gives the reference's tensors for the step that the model is at. A model is loaded when first needed."""
 
     def __init__(

@@ -72,7 +72,7 @@ def run_pipeline(
             for _ in follow(built.pipeline, workload.calls[0].arguments["inputs"], tokens, **arguments):
                 pass
         except RuntimeError as error:
-            raise OvdebugError(f"GenAI's plainest pipeline fails: {native_reason(error)}.") from error
+            raise OvdebugError(f"The baseline pipeline fails: {native_reason(error)}.") from error
 
 
 def _build(bench: Bench, setup: Setup, taps: Sequence[str] | None, shares_tokenizer: bool, stack: ExitStack) -> _Build:

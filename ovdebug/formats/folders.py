@@ -113,7 +113,7 @@ def _has_reader(path: Path, raw: bool) -> bool:
 def _scan_files(files: list[Path], step: int | None) -> list[Dump]:
     if trees := [path for path in files if path.name.endswith(debug_tree.SUFFIX)]:
         return [dump for tree in trees for dump in scan_archive(tree, step or 0)]
-    ports: dict[int, list[nodes.Port]] = defaultdict(list)
+    ports: dict[int, list[nodes.DumpedPort]] = defaultdict(list)
     dumps: list[Dump] = []
     for path in files:
         if port := ieb.port_of(path) or gpu.port_of(path):

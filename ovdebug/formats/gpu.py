@@ -6,7 +6,7 @@ from pathlib import Path
 from ovdebug.errors import OvdebugError
 from ovdebug.formats import text
 from ovdebug.formats.buffers import count_of, mapped, require_bytes, reshaped
-from ovdebug.formats.nodes import Port
+from ovdebug.formats.nodes import DumpedPort
 from ovdebug.formats.stored import Rounding, Stored, UndecodableError, Wanted
 from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.view import View, describe
@@ -53,7 +53,7 @@ def read_binary(path: Path, wanted: Wanted) -> Stored:
     return Stored(_in_order(values, shape, match[4], exact=data.size == needed or not count), has_rank=False)
 
 
-def port_of(path: Path) -> Port | None:
+def port_of(path: Path) -> DumpedPort | None:
     """Return what a file's name says of its tensor, or None if this plugin did not name it."""
     binary = BINARY_NAME.fullmatch(path.stem)
     match = _STEM.fullmatch(binary[1] if binary else path.stem)
@@ -64,7 +64,7 @@ def port_of(path: Path) -> Port | None:
         kind, node = match[4][:at].rstrip("_"), match[4][at:]
     port = "in0" if match[5] == "src0" else match[5].replace("dst", "out")
     graph = f"program{match[1]}_network{match[2]}"
-    return Port(path, "GPU", step=int(match[3] or 0), kind=kind, node=node or kind, port=port, graph=graph)
+    return DumpedPort(path, "GPU", step=int(match[3] or 0), kind=kind, node=node or kind, port=port, graph=graph)
 
 
 def _in_order(values: View, shape: list[int], layout: str, exact: bool) -> View:

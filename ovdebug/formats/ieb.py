@@ -9,7 +9,7 @@ from pathlib import Path
 from ovdebug.errors import OvdebugError
 from ovdebug.formats import text
 from ovdebug.formats.buffers import count_of, mapped, require_bytes, reshaped, view_of
-from ovdebug.formats.nodes import Port
+from ovdebug.formats.nodes import DumpedPort
 from ovdebug.formats.stored import Rounding, Stored, UndecodableError, Wanted
 from ovdebug.tensors.casting import cast
 from ovdebug.tensors.elements import ELEMENT_TYPES, ElementType, element_type
@@ -66,13 +66,15 @@ def read_text(path: Path, wanted: Wanted) -> Stored:
     return Stored(view, rounding=Rounding(digits=6) if element.kind == "float" and element.bits > 16 else None)
 
 
-def port_of(path: Path) -> Port | None:
+def port_of(path: Path) -> DumpedPort | None:
     """Return what a file's name says of its tensor, or None if this plugin did not name it."""
     match = _STEM.fullmatch(path.stem) if path.suffix.lower() == ".ieb" else None
     if match is None:
         return None
     order, kind, node, step, port = match.group(1, 2, 3, 4, 5)
-    return Port(path, "CPU", step=int(step or 0), kind=kind, node=node, port=port, graph=f"#{order}", order=int(order))
+    return DumpedPort(
+        path, "CPU", step=int(step or 0), kind=kind, node=node, port=port, graph=f"#{order}", order=int(order)
+    )
 
 
 def _header(path: Path) -> _Header:

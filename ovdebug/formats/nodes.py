@@ -24,7 +24,7 @@ _BEFORE_ELEMENTWISE |= dict.fromkeys(("down_proj", "fc2"), "add_Add_1")
 
 
 @dataclass(frozen=True, slots=True)
-class Port:
+class DumpedPort:
     """One dumped input or output of a node. `graph` tells apart nodes of the same name."""
 
     path: Path
@@ -46,7 +46,7 @@ def node_key(name: str) -> str:
     return re.sub(r"[\\/ :-]", "_", name)
 
 
-def name_ports(ports: Sequence[Port]) -> list[str]:
+def name_ports(ports: Sequence[DumpedPort]) -> list[str]:
     """Return a distinct name for each port of one iteration."""
     modules: dict[str, set[str]] = defaultdict(set)
     for port in ports:
@@ -62,7 +62,7 @@ def name_ports(ports: Sequence[Port]) -> list[str]:
     ]
 
 
-def _module_name(port: Port, modules: dict[str, set[str]], quantised: bool) -> str | None:
+def _module_name(port: DumpedPort, modules: dict[str, set[str]], quantised: bool) -> str | None:
     match = _EXPORTED.fullmatch(node_key(port.node))
     if match is None:
         return None
@@ -87,7 +87,7 @@ def _module_name(port: Port, modules: dict[str, set[str]], quantised: bool) -> s
     return module if ends else None
 
 
-def _stands_alone(port: Port, module: str, modules: dict[str, set[str]]) -> bool:
+def _stands_alone(port: DumpedPort, module: str, modules: dict[str, set[str]]) -> bool:
     parent, _, leaf = module.rpartition(".")
     if leaf in _BEFORE_ACTIVATION:
         siblings = (operations for other, operations in modules.items() if other.startswith(f"{parent}."))
@@ -97,7 +97,7 @@ def _stands_alone(port: Port, module: str, modules: dict[str, set[str]]) -> bool
     return leaf in _BEFORE_RESHAPE
 
 
-def _has_run(port: Port, module: str, modules: dict[str, set[str]], follower: str) -> bool:
+def _has_run(port: DumpedPort, module: str, modules: dict[str, set[str]], follower: str) -> bool:
     """Whether an operation on two tensors stayed a node of its own. Only the GPU plugin folds those in."""
     block = _BLOCK.match(module)
     if port.plugin != "GPU" or block is None:

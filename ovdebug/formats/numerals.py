@@ -63,7 +63,7 @@ def parse(text: str, first_line: int = 1) -> tuple[np.ndarray, list[str]]:
         raise OvdebugError(
             f"line {line} has '...': the print was elided, so values are missing. Save the tensor with numpy.save."
         )
-    raise OvdebugError(f"line {line} has {word[:40]!r}, which is not a number. Mend it, or put # before a remark.")
+    raise OvdebugError(f"line {line} has {word[:40]!r}, which is not a number. Correct it, or put # before a remark.")
 
 
 def joined(parts: Sequence[np.ndarray]) -> np.ndarray:

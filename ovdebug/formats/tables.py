@@ -38,12 +38,12 @@ class Table:
         for row in rows:
             is_first, width = width is None, width or len(row) or None
             if row and len(row) != width:
-                raise OvdebugError(f"line {rows.line_num} has {len(row)} cells, and the first has {width}. Mend it.")
+                raise OvdebugError(f"line {rows.line_num} has {len(row)} cells, and the first has {width}. Correct it.")
             cells = [] if is_first and self.header else [cell.strip() or "nan" for cell in row[self.index :]]
             if self.delimiter == ";":
                 cells = [cell.replace(",", ".") for cell in cells]
             if odd := next((cell for cell in cells if " " in cell), None):
-                raise OvdebugError(f"line {rows.line_num} has {odd[:40]!r}, which is not a number. Mend it.")
+                raise OvdebugError(f"line {rows.line_num} has {odd[:40]!r}, which is not a number. Correct it.")
             yield " ".join(cells) + "\n"
 
 

@@ -25,7 +25,7 @@ _EXPERT = re.compile(r"(?<=experts\.)\d+(?=\.)")
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class StraySource:
     """Tensors of a checkpoint as one weight. `part(i)` is the i-th of `count`, such as one expert."""
 
     keys: tuple[str, ...]
@@ -37,11 +37,11 @@ class Source:
     def values(self, shape: tuple[int, ...]) -> np.ndarray:
         return np.stack([self.part(index) for index in range(self.count)]).reshape(shape)
 
-    def changed(self, change: Callable[[np.ndarray], np.ndarray]) -> "Source":
-        return Source(self.keys, self.count, lambda index: change(self.part(index)))
+    def changed(self, change: Callable[[np.ndarray], np.ndarray]) -> "StraySource":
+        return StraySource(self.keys, self.count, lambda index: change(self.part(index)))
 
 
-def find_source(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> Source | None:
+def find_source(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> StraySource | None:
     """Return the likest among these tensors, if it is like enough."""
     shape, stored = weight.type.shape, weight.rounded()
     if weight.is_stack:
@@ -55,7 +55,7 @@ def find_source(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> 
     return best if best and likeness[best] > _SAME else None
 
 
-def _singles(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> Iterator[Source]:
+def _singles(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> Iterator[StraySource]:
     """A filter has its values in another shape. A matrix may have another parent or child, or be one of a stack."""
     shape = weight.type.shape
     for key in keys:
@@ -63,24 +63,24 @@ def _singles(weight: Weight, checkpoint: Checkpoint, keys: Sequence[str]) -> Ite
         is_filter = "Convolution" in weight.reader.type and (view.size, view.shape[:1]) == (weight.type.size, shape[:1])
         is_namesake = weight.name.rpartition(".")[2] in key.split(".")[-3:-1] and not _EXPERT.search(key)
         if is_filter or (is_namesake and view.shape == shape):
-            yield Source((key,), 1, _always(view.array()))
+            yield StraySource((key,), 1, _always(view.array()))
         elif len(view.shape) == 3 and view.shape[1:] == (shape[::-1] if weight.is_transposed else shape):
             for index, matrix in enumerate(view.array()):
-                yield Source((key,), 1, _always(matrix.T if weight.is_transposed else matrix), index)
+                yield StraySource((key,), 1, _always(matrix.T if weight.is_transposed else matrix), index)
 
 
-def _stacks(checkpoint: Checkpoint, keys: Sequence[str]) -> list[Source]:
+def _stacks(checkpoint: Checkpoint, keys: Sequence[str]) -> list[StraySource]:
     """A checkpoint holds experts as one tensor, or as one for each."""
     stacks, spread = [], dict[str, dict[int, str]]()
     for key in keys:
         view = checkpoint.view(key)
         if len(view.shape) == 3:
-            stacks.append(Source((key,), view.shape[0], view.array().__getitem__))
+            stacks.append(StraySource((key,), view.shape[0], view.array().__getitem__))
         elif len(view.shape) == 2 and (number := _EXPERT.search(key)):
             spread.setdefault(_EXPERT.sub("*", key), {})[int(number[0])] = key
     for group in spread.values():
         names = tuple(group[number] for number in sorted(group))
-        stacks.append(Source(names, len(names), partial(_one_of, checkpoint, names)))
+        stacks.append(StraySource(names, len(names), partial(_one_of, checkpoint, names)))
     return stacks
 
 
@@ -88,7 +88,7 @@ def _one_of(checkpoint: Checkpoint, keys: Sequence[str], index: int) -> np.ndarr
     return checkpoint.view(keys[index]).array()
 
 
-def _forms(stacks: list[Source]) -> Iterator[Source]:
+def _forms(stacks: list[StraySource]) -> Iterator[StraySource]:
     """Gate and up projections are joined or apart, on either side, and a matrix is stored either way round."""
     halves = [one.changed(partial(_half, axis, half)) for one in stacks for axis in (0, 1) for half in (0, 1)]
     joined = [_joined(a, b) for a, b in permutations(stacks, 2) if _fits(b, (a.count, *a.part(0).shape))]
@@ -100,11 +100,11 @@ def _half(axis: int, half: int, matrix: np.ndarray) -> np.ndarray:
     return np.array_split(matrix, 2, axis)[half]
 
 
-def _joined(first: Source, second: Source) -> Source:
-    return Source(first.keys + second.keys, first.count, lambda i: np.concatenate([first.part(i), second.part(i)]))
+def _joined(first: StraySource, second: StraySource) -> StraySource:
+    return StraySource(first.keys + second.keys, first.count, lambda i: np.concatenate([first.part(i), second.part(i)]))
 
 
-def _fits(source: Source, shape: tuple[int, ...]) -> bool:
+def _fits(source: StraySource, shape: tuple[int, ...]) -> bool:
     return (source.count, *source.part(0).shape) == shape
 
 

@@ -11,7 +11,7 @@ from ovdebug.checks.precision import AGREEMENT, unit
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer, defaults
-from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
 from ovdebug.kinds.staged.kind import Parts, StagedKind, by_position
 from ovdebug.models.exports import Export, read_json
@@ -105,9 +105,9 @@ class Embedding(_Texts):
     pipeline = EMBEDDING
     usage = "Give a query with -p, or texts with --document."
     steps: ClassVar = (
-        Step("tokens", "the ids of a text"),
-        Step("model", models=(_MODEL,)),
-        Step("pooling", "the embeddings"),
+        PipelineStep("tokens", "the ids of a text"),
+        PipelineStep("model", models=(_MODEL,)),
+        PipelineStep("pooling", "the embeddings"),
     )
 
     def _ask(self, given: Given) -> list[Call]:
@@ -147,7 +147,7 @@ class Embedding(_Texts):
 
             model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", **options).eval()
             tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-        settings, lacking, unchecked = _sentence_settings(name)
+        settings, lacking, unchecked, missed = _sentence_settings(name)
         settings.setdefault("max_length", (_longest(model, tokenizer), "tokenizer_config.json"))
         changes = {one.setting: one.theirs for one in self.suspects(export, setup, request, {_MODULES: settings})}
         used = self._defaults | {"pooling_type": "CLS"} | setup.properties | changes
@@ -160,7 +160,7 @@ class Embedding(_Texts):
         values = np.array([{"CLS": x[0], "MEAN": x.mean(0), "LAST_TOKEN": x[-1]}[used["pooling_type"]] for x in states])
         values /= np.linalg.norm(values, axis=1, keepdims=True) if used["normalize"] else 1
         flow = Flow(passes, Outcome(values))
-        return Expected(flow, {_MODULES: settings}, lacking=lacking, unchecked=unchecked), parts
+        return Expected(flow, {_MODULES: settings}, lacking=lacking, unchecked=unchecked, missed=missed), parts
 
     def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
         sizes = [np.linalg.norm(side, axis=1).clip(1e-30) for side in (ours, theirs)]
@@ -175,9 +175,9 @@ class Rerank(_Texts):
     pipeline = RERANK
     usage = "Give a query with -p, and what to rank with --document."
     steps: ClassVar = (
-        Step("tokens", "the ids of a pair"),
-        Step("model", models=(_MODEL,)),
-        Step("scores", "the scores"),
+        PipelineStep("tokens", "the ids of a pair"),
+        PipelineStep("model", models=(_MODEL,)),
+        PipelineStep("scores", "the scores"),
     )
 
     def _ask(self, given: Given) -> list[Call]:
@@ -248,22 +248,26 @@ class _Settings(NamedTuple):
     wanted: dict[str, Any]
     lacking: list[str]
     unchecked: list[str]
+    missed: list[str]
 
 
 def _sentence_settings(source: str) -> _Settings:
-    unchecked: list[str] = []
+    unchecked, missed = list[str](), list[str]()
 
     def find(name: str, about: str) -> Path | None:
         # Offline, and behind some mirrors, a file that is not in the cache cannot be told from one that is nowhere.
         if (path := source_file(source, name)) is None:
-            unchecked.append(f"No {name} of {source} was found, so your {about} not checked.")
+            # modules.json names those that are in a folder, so they are known to exist.
+            (missed if "/" in name else unchecked).append(
+                f"No {name} of {source} was found, so your {about} not checked."
+            )
         return path
 
     def read(name: str, about: str) -> dict[str, Any]:
         return read_json(path) if (path := find(name, about)) else {}
 
     if (path := find(_MODULES, "pooling and normalisation were")) is None:
-        return _Settings({}, [], unchecked)
+        return _Settings({}, [], unchecked, missed)
     modules = {str(one.get("type")).rpartition(".")[2]: one.get("path") for one in read_json(path, list)}
     lacking = [
         f"{_MODULES} has a {name} module" for name in modules if name not in ("Transformer", "Pooling", "Normalize")
@@ -282,7 +286,7 @@ def _sentence_settings(source: str) -> _Settings:
     prompts = read(file := "config_sentence_transformers.json", "instructions were").get("prompts") or {}
     starts = {"query": prompts.get("query"), "embed": prompts.get("document") or prompts.get("passage")}
     settings |= {f"{use}_instruction": (text, file) for use, text in starts.items() if text}
-    return _Settings(settings, lacking, unchecked)
+    return _Settings(settings, lacking, unchecked, missed)
 
 
 def _logits(scores: np.ndarray) -> np.ndarray:

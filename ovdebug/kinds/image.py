@@ -13,7 +13,7 @@ import numpy as np
 
 from ovdebug.errors import require_hf
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome
 from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position
 from ovdebug.models.exports import DIFFUSION_INDEX, Export, read_json
@@ -54,13 +54,13 @@ class Image(StagedKind):
         SettingsFile(f"{_VAE}/config.json", ("scaling_factor", "shift_factor"), source="vae/config.json"),
     )
     steps: ClassVar = (
-        Step("prompt", "the ids of the prompts"),
-        Step("text encoder", models=(_TEXT, f"{_TEXT}_2", f"{_TEXT}_3")),
-        Step("scheduler", "what the denoiser gets at each step"),
-        Step("denoiser", models=(_UNET, "transformer")),
-        Step("latents", "what the VAE gets"),
-        Step("VAE", models=(_VAE,)),
-        Step("picture", "the picture"),
+        PipelineStep("prompt", "the ids of the prompts"),
+        PipelineStep("text encoder", models=(_TEXT, f"{_TEXT}_2", f"{_TEXT}_3")),
+        PipelineStep("scheduler", "what the denoiser gets at each step"),
+        PipelineStep("denoiser", models=(_UNET, "transformer")),
+        PipelineStep("latents", "what the VAE gets"),
+        PipelineStep("VAE", models=(_VAE,)),
+        PipelineStep("picture", "the picture"),
     )
     set_by: ClassVar = {"set_scheduler": "scheduler", "generator": "scheduler"}
 

@@ -28,7 +28,7 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Step:
+class PipelineStep:
     """A step is some of the pipeline's `models`, or else GenAI's code. `what` it makes stands in a sentence."""
 
     name: str
@@ -38,7 +38,7 @@ class Step:
 
 class Kind(Protocol):
     # In order. The last one makes the result.
-    steps: ClassVar[tuple[Step, ...]]
+    steps: ClassVar[tuple[PipelineStep, ...]]
 
     def ask(self, given: Given, setup: Setup) -> list[Call]:
         """Return the calls that a user means."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer
-from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
 from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, in_force
 from ovdebug.models.exports import Export
@@ -45,11 +45,11 @@ class Speech(StagedKind):
     usage = "Give a sound with --audio."
     files = SettingsFile("preprocessor_config.json", _FEATURES), SettingsFile(_GENERATION, _TOKENS)
     steps: ClassVar = (
-        Step("features", "the mel spectrogram"),
-        Step("encoder", models=(_ENCODER,)),
-        Step("tokens", "the tokens that are forced or chosen"),
-        Step("decoder", models=(_DECODER,)),
-        Step("transcript", "the windows, the text and its times"),
+        PipelineStep("features", "the mel spectrogram"),
+        PipelineStep("encoder", models=(_ENCODER,)),
+        PipelineStep("tokens", "the tokens that are forced or chosen"),
+        PipelineStep("decoder", models=(_DECODER,)),
+        PipelineStep("transcript", "the windows, the text and its times"),
     )
 
     def _ask(self, given: Given) -> list[Call]:

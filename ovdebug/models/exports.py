@@ -92,7 +92,7 @@ class Export:
         try:
             config = genai.GenerationConfig(path) if path.is_file() else genai.GenerationConfig()
         except RuntimeError as error:
-            raise OvdebugError(f"Cannot read {path}: {native_reason(error)}. Mend or remove it.") from error
+            raise OvdebugError(f"Cannot read {path}: {native_reason(error)}. Correct or remove it.") from error
         if config.eos_token_id == -1 and self.has_tokenizer and self.tokenizer.get_eos_token_id() >= 0:
             config.set_eos_token_id(self.tokenizer.get_eos_token_id())
         return config
@@ -164,4 +164,4 @@ def read_json(path: Path, kind: type = dict) -> Any:
     try:
         return kind(json.loads(path.read_bytes())) if path.is_file() else kind()
     except (OSError, ValueError, TypeError) as error:
-        raise OvdebugError(f"Cannot read {path}: {error}. Mend it, or export the model again.") from error
+        raise OvdebugError(f"Cannot read {path}: {error}. Correct it, or export the model again.") from error

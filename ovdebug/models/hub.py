@@ -111,7 +111,7 @@ def export_folder(source: Path, weights: str, folder: Path, progress: Progress) 
     try:
         config = json.loads((source / "config.json").read_bytes())
     except ValueError as error:
-        raise OvdebugError(f"Cannot read {source / 'config.json'}: {error}. Mend it.") from error
+        raise OvdebugError(f"Cannot read {source / 'config.json'}: {error}. Correct it.") from error
     return _export(str(source.absolute()), config, weights, folder, tasks.TEXT_GENERATION)
 
 

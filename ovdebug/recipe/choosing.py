@@ -12,7 +12,7 @@ import numpy as np
 from ovdebug.errors import OvdebugError
 from ovdebug.graph.weights import Weight
 from ovdebug.recipe.results import WeightCost
-from ovdebug.runners.pytorch.costs import Reply, kl_shares, linear_shapes
+from ovdebug.runners.pytorch.costs import CostedReply, kl_shares, linear_shapes
 from ovdebug.runners.pytorch.language import Transformers
 
 _MODES = {"u4": "int4_asym", "i4": "int4_sym", "nf4": "nf4"}
@@ -56,7 +56,7 @@ def require_source(reference: Transformers, weights: Mapping[str, Weight], model
     raise OvdebugError(f"{model} was not made from {reference.name}: {cause}. Give its source as the reference.")
 
 
-def rank(reference: Transformers, weights: Mapping[str, Weight], replies: Sequence[Reply]) -> list[WeightCost]:
+def rank(reference: Transformers, weights: Mapping[str, Weight], replies: Sequence[CostedReply]) -> list[WeightCost]:
     """Return the 4-bit matrices of linear modules, the most KL per added byte first."""
     shapes, readers = linear_shapes(reference), Counter(weight.stored for weight in weights.values())
     # A head that is tied to the embedding cannot change alone.

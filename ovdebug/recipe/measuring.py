@@ -11,7 +11,7 @@ from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.models.exports import Export
 from ovdebug.recipe.results import Measurement
 from ovdebug.runners.following import follow
-from ovdebug.runners.pytorch.costs import Reply
+from ovdebug.runners.pytorch.costs import CostedReply
 from ovdebug.runners.stepper import Stepper
 from ovdebug.tokens.logits import kl_divergence
 
@@ -23,7 +23,7 @@ def file_bytes(export: Export) -> int:
     return export.xml.with_suffix(".bin").stat().st_size
 
 
-def measure(name: str, export: Export, replies: Sequence[Reply]) -> Measurement:
+def measure(name: str, export: Export, replies: Sequence[CostedReply]) -> Measurement:
     """Decode on CPU, with its default settings and the reference's tokens forced."""
     with warnings.catch_warnings():
         # With forced tokens it does not matter that the model's settings ask for sampling.

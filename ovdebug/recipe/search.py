@@ -20,7 +20,7 @@ from ovdebug.recipe.measuring import file_bytes, leads_clearly, measure
 from ovdebug.recipe.prompts import split_prompts
 from ovdebug.recipe.results import Recipe
 from ovdebug.recipe.scripts import Script
-from ovdebug.runners.pytorch.costs import Reply, record_replies
+from ovdebug.runners.pytorch.costs import CostedReply, record_replies
 from ovdebug.runners.pytorch.language import Transformers
 from ovdebug.scratch import discard
 from ovdebug.text import byte_size, counted, listing
@@ -75,14 +75,20 @@ def _plain_script(export: Export, reference: StrPath | None) -> Script:
     return Script(name, options, {key: str(getattr(value, "value", value)) for key, value in hints.items()})
 
 
-def _record(export: Export, source: str, prompts: Sequence[str], work: Path) -> list[Reply]:
+def _record(export: Export, source: str, prompts: Sequence[str], work: Path) -> list[CostedReply]:
     reference = Transformers(source)
     choosing.require_source(reference, find_weights(Graph.read(export.xml)), export.name)
     return record_replies(reference, prompts, _REPLY_TOKENS, work)
 
 
 def _contest(
-    export: Export, plain: Script, limit: int, seen: list[Reply], unseen: list[Reply], work: Path, doing: Progress
+    export: Export,
+    plain: Script,
+    limit: int,
+    seen: list[CostedReply],
+    unseen: list[CostedReply],
+    work: Path,
+    doing: Progress,
 ) -> Recipe:
     def begin(step: str) -> None:
         # Models of torch and of OpenVINO hold cycles, and the next one must not be loaded beside them.

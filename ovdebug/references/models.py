@@ -25,7 +25,7 @@ _SMALL_MODEL = 1e9
 
 
 @dataclass(frozen=True)
-class _Model:
+class _Runnable:
     model: Export | Source
 
     @property
@@ -70,7 +70,7 @@ class _Model:
 
 
 @dataclass(frozen=True)
-class SourceReference(_Model):
+class SourceReference(_Runnable):
     model: Source
 
     @property
@@ -89,7 +89,7 @@ class SourceReference(_Model):
 
 
 @dataclass(frozen=True)
-class ExportReference(_Model):
+class ExportReference(_Runnable):
     model: Export
 
     @classmethod

@@ -2,42 +2,47 @@
 
 from collections.abc import Iterable
 
-from ovdebug.checks.coverage import Checked, Coverage, Missed, NoOracle, Reason
+from ovdebug.checks.coverage import Compared, Coverage, Missed, NoOracle, Reason
 from ovdebug.text import listing
 
 # A value that is a list or a tuple is written as a listing.
 _WHY: dict[Reason, str] = {
-    Checked.WHOLE: "Compared with {against}.",
-    Checked.UNUSED: "This call does not use it.",
-    Checked.USER_LIMIT: "Only the first {limit} tokens were compared with the reference, as -n asks.",
-    Checked.SOME_LAYERS: "The reference has only some of the layers, {share:.0%}, so a fault may be named loosely.",
-    Checked.BLOCKS_ONLY: "{where} the prompt's tokens {first} to {last:,}, only whole blocks were compared, not "
+    Compared.WHOLE: "Compared with {against}.",
+    Compared.UNUSED: "This call does not use it.",
+    Compared.USER_LIMIT: "Only the first {limit} tokens were compared with the reference, as -n asks. "
+    "The baseline got all.",
+    Compared.SOME_LAYERS: "The reference has only some of the layers, {share:.0%}, so a fault may be named loosely.",
+    Compared.BLOCKS_ONLY: "{where} the prompt's tokens {first} to {last:,}, only whole blocks were compared, not "
     "modules, in {blocks}.",
-    Checked.VALUE_SET_ASIDE: "{name} holds something else than in the reference, and was set aside.",
-    Checked.UNNAMED_HEAD: "The last {storage} weight has no module, so it was only held to its type.",
-    Checked.NO_DECODING: "Cached decoding was not compared with a recompute: the reply is too short.",
-    Checked.ROUTER_TIE: "The reply differs from the baseline's, but not at full precision, as after a tie in a router.",
-    Checked.ROUTER_TIE_IN_CACHE: "Cached decoding differs from a recompute on the device, as after a tie in a router.",
-    Checked.LONGER_TRACE: "The reference's steps from {step} on were not compared.",
-    Checked.TRACE_OF_OTHER_TOKENS: "From token {step} on, the trace has other tokens than your reply. The rest of the "
+    Compared.VALUE_SET_ASIDE: "{name} holds something else than in the reference, and was set aside.",
+    Compared.UNNAMED_HEAD: "The last {storage} weight has no module, so it was only held to its type.",
+    Compared.NO_DECODING: "Cached decoding was not compared with a recompute: the reply is too short.",
+    Compared.ROUTER_TIE: "The reply differs from the baseline's, but not at full precision, as after a tie in a "
+    "router.",
+    Compared.ROUTER_TIE_IN_CACHE: "Cached decoding differs from a recompute on the device, as after a tie in a router.",
+    Compared.LONGER_TRACE: "The reference's steps from {step} on were not compared.",
+    Compared.TRACE_OF_OTHER_TOKENS: "From token {step} on, the trace has other tokens than your reply. The rest of the "
     "reply was compared with the same model on the CPU in f32.",
-    Checked.NO_PARTNER: "It has no partner in the reference, so it was compared with itself in f32.",
-    Checked.WITHOUT_ARGUMENTS: "The stages were checked without {names}, which the reference lacks.",
-    Checked.PARTLY_REPLAYED: "Not replayed: {names}.",
-    Checked.OTHER_RELEASE: "The script ran under {theirs}, and its replay under {ours}. Try --release {theirs}.",
-    Checked.SCRIPT_TIE: "The script got another reply than its replay. They part in a near tie, at token {step}.",
-    Checked.NOTHING_EVICTED: "{features} may drop tokens by design. That changed no reply.",
-    Checked.QUOTED: "{text}",
+    Compared.NO_PARTNER: "It has no partner in the reference, so it was compared with itself in f32.",
+    Compared.PARTLY_REPLAYED: "Not replayed: {names}.",
+    Compared.OTHER_RELEASE: "The script ran under {theirs}, and its replay under {ours}. Try --release {theirs}.",
+    Compared.SCRIPT_TIE: "The script got another reply than its replay. They differ by a near tie at token {step}, "
+    "and both are right.",
+    Compared.NOTHING_EVICTED: "{features} may drop tokens by design. That changed no reply.",
+    Compared.QUOTED: "{text}",
     NoOracle.SELF_REFERENCE: "The model was compared with itself, which checks the device and the settings, but not "
     "its weights, graph or tokenizer. Pass --reference with the original model to check those.",
     NoOracle.SAMPLER: "How tokens were chosen with {settings} was not checked. The call was run again without that.",
-    NoOracle.ADAPTER: "The reference has no adapters, so it was compared with the model without them.",
+    NoOracle.ADAPTER: "The adapter was not checked: the model was compared with the reference without it.",
     NoOracle.GIVEN_IDS: "The reference was given the model's ids, since {why}.",
     NoOracle.NO_TEXT: "The detokenizer was not checked: the reference has no text for its tokens.",
+    NoOracle.WITHOUT_ARGUMENTS: "The stages were checked without {names}, which the reference lacks.",
+    NoOracle.QUOTED: "{text}",
     NoOracle.OTHER_MACHINE: "That machine's {what} could not be checked here.",
     Missed.NOT_REACHED: "No check reached this step.",
     Missed.AFTER_FAULT: "The diagnosis stopped at the fault above, before all steps were checked.",
     Missed.NOT_REPLAYED: "{what} was not replayed: {why}.",
+    Missed.PARTLY_REPLAYED: "Not replayed: {names}. With other settings than the script's, its effect is not known.",
     Missed.LOST_CALLS: "The case is incomplete, and may lack calls: {why}",
     Missed.FAILED: "The model was not compared with the reference. {error}",
     Missed.EMPTY: "The call returned nothing, so there was no result to check.",

@@ -8,7 +8,7 @@ from ovdebug.tensors.view import describe
 from ovdebug.text import counted, listing, visible
 from ovdebug.traces.coverage import PARTIAL
 from ovdebug.traces.results import Diff, Pair
-from ovdebug.traces.trace import Entry, Trace
+from ovdebug.traces.trace import Trace, TraceEntry
 
 _MAX_ROWS = 24
 _MAX_STEPS = 6
@@ -37,7 +37,7 @@ def trace_text(trace: Trace) -> str:
     return "\n".join(filter(None, [f"{visible(str(trace.folder))}: {head}", table(rows)]))
 
 
-def entry_text(step: int, entry: Entry, values: bool) -> str:
+def entry_text(step: int, entry: TraceEntry, values: bool) -> str:
     """Return a stored tensor's preview or its summary line."""
     name = f"step {step} {entry.name}"
     if entry.statistics:

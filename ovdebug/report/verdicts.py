@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from ovdebug.checks.coverage import Checked, Missed, NoOracle
+from ovdebug.checks.coverage import Compared, Missed, NoOracle
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.report.coverage import sentences
 from ovdebug.text import counted
 
 # These need no sentence.
-_ROUTINE = (Checked.WHOLE, Checked.UNUSED, NoOracle.SELF_REFERENCE)
+_ROUTINE = (Compared.WHOLE, Compared.UNUSED, NoOracle.SELF_REFERENCE)
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def headline(result: Diagnosis) -> str:
         return (
             f"Healthy as far as checked: no fault of the device or the settings, against the model itself in f32.{tie}"
         )
-    is_narrow = any(not one.checked or one.reason not in (*_ROUTINE, Checked.USER_LIMIT) for one in result.coverage)
+    is_narrow = any(not one.checked or one.reason not in (*_ROUTINE, Compared.USER_LIMIT) for one in result.coverage)
     return f"Healthy{' as far as checked' if is_narrow else ''}: no fault found.{tie}"
 
 

@@ -24,7 +24,7 @@ from ovdebug.traces.patterns import EVERY_LAYER, kv_name
 
 
 @dataclass(frozen=True, slots=True)
-class Observed:
+class ObservedAttention:
     """One step of a model with every layer tapped. It appended `count` tokens to `start` cached ones."""
 
     start: int
@@ -46,9 +46,11 @@ class Attention:
     error: float
 
 
-def attention_weights(xml: Path, block: int, step: Observed, limit: float, queries: slice = slice(None)) -> Attention:
+def attention_weights(
+    xml: Path, block: int, step: ObservedAttention, limit: float, queries: slice = slice(None)
+) -> Attention:
     """Return the weights of some of a step's queries. Refuse those whose output is off by more than `limit`."""
-    replay = _Replay(Graph.read(xml), step)
+    replay = _AttentionReplay(Graph.read(xml), step)
     op = replay.attention_of(block)
     inputs = dict(zip(op.inputs, replay.values(list(op.inputs.values())), strict=True))
     tokens = step.start + step.count
@@ -103,10 +105,10 @@ def weights_by_head(op: AttentionOp, inputs: Mapping[str, np.ndarray]) -> Iterat
         yield (shares / (shares.sum(axis=-1, keepdims=True) + np.exp(sink - top))).astype(np.float32)
 
 
-class _Replay:
+class _AttentionReplay:
     """Computes any value of a step on the CPU in f32, from the nearest ones that were observed."""
 
-    def __init__(self, graph: Graph, step: Observed) -> None:
+    def __init__(self, graph: Graph, step: ObservedAttention) -> None:
         self._graph, self._step = graph, step
         self._points = {point.port: point for point in group(choose(find_layers(graph), EVERY_LAYER))}
         self._states = {state.name: state for state in find_states(graph) if not state.whole}

@@ -17,7 +17,7 @@ from ovdebug.graph.originals import Originals
 from ovdebug.graph.weights import Weight, compressed_with, find_vectors, find_weights
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.probe import ForwardPass, Observer, expected_at, float_points, key, stand_in
-from ovdebug.runners.request import Request
+from ovdebug.runners.request import TappedRequest
 from ovdebug.traces.trace import Trace
 
 
@@ -39,7 +39,7 @@ class UnroundedBlocks:
                 model, names = extract(self._graph, [point.port for point in ends], self._cut)
             except RuntimeError as error:
                 raise OvdebugError(f"The block of {key(ends[0])} cannot run alone: {native_reason(error)}.") from error
-            request = Request(Graph(model, self._graph.path), [], "CPU")
+            request = TappedRequest(Graph(model, self._graph.path), [], "CPU")
             request.compile(FULL_PRECISION)
         read = {key(point): point for point in self.points if key(point) in names}
         for one in self._passes:

@@ -19,7 +19,7 @@ from ovdebug.runners.devices import (
     plugin_properties,
     settings_in_force,
 )
-from ovdebug.runners.request import Request, Visit
+from ovdebug.runners.request import TappedRequest, Visit
 from ovdebug.tensors.convert import to_numpy, to_tensor
 
 
@@ -41,7 +41,7 @@ class Decoder:
         if head and not is_npu(device):
             slice_head(head)
         self._prepare(graph, device, properties)
-        self._request = Request(graph, points, device, portable=portable, emulate=emulate, shifting=shifting)
+        self._request = TappedRequest(graph, points, device, portable=portable, emulate=emulate, shifting=shifting)
         self._request.compile(plugin_properties(device, properties, npu_llm=True))
         self.properties = settings_in_force(graph.model, self._request.compiled, device, properties)
         variables = [node.op.get_variable_id() for node in graph.nodes if node.type == "ReadValue"]
@@ -63,7 +63,7 @@ class Decoder:
         self._states = {state.variable: state for state in find_states(graph)}
 
     @property
-    def request(self) -> Request:
+    def request(self) -> TappedRequest:
         return self._request
 
     def shift(self, shifts: Mapping[Point, np.ndarray]) -> None:

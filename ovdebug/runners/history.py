@@ -14,7 +14,7 @@ from ovdebug.runners.decoder import Decoder
 _REPLAY_LIMIT = 128
 
 
-class Pass(NamedTuple):
+class FedPass(NamedTuple):
     """A step's inputs and, where going back must replay it, what hooks assigned to layers and to states."""
 
     feed: dict[str, np.ndarray]
@@ -27,7 +27,7 @@ class History:
 
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self.passes: list[Pass] = []
+        self.passes: list[FedPass] = []
         self.assigned_at: int | None = None
         # What `assign_cache` replaced after each step, for when that step is undone.
         self._overwritten: dict[int, dict[str, np.ndarray]] = {}
@@ -74,5 +74,5 @@ class History:
                 self.set_state(name, cached, one.states[name])
 
 
-def _assigned(one: Pass, point: Point, _: np.ndarray) -> np.ndarray | None:
+def _assigned(one: FedPass, point: Point, _: np.ndarray) -> np.ndarray | None:
     return one.layers.get(point)

@@ -18,7 +18,7 @@ from ovdebug.graph.language import SAMPLED, sliceable_head
 from ovdebug.graph.layers import Point
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import Properties, executing_devices, plugin_properties, settings_in_force
-from ovdebug.runners.request import Request, Visit
+from ovdebug.runners.request import TappedRequest, Visit
 from ovdebug.tensors.convert import to_tensor
 from ovdebug.text import listing
 
@@ -46,7 +46,7 @@ class PagedDecoder(Decoder):
     ) -> None:
         self._prepare(graph, device, properties)
         head = sliceable_head(graph, (point.port for point in points))
-        self._request = request = Request(graph, points, device, portable=portable, emulate=emulate)
+        self._request = request = TappedRequest(graph, points, device, portable=portable, emulate=emulate)
         parameters, model = graph.model.get_parameters(), graph.model
         try:
             page(graph)

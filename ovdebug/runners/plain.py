@@ -20,7 +20,7 @@ from ovdebug.runners.devices import (
     under_emulation,
 )
 from ovdebug.runners.emitter import Emitter
-from ovdebug.runners.request import Request
+from ovdebug.runners.request import TappedRequest
 from ovdebug.tensors.casting import cast
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.tensors.elements import ElementType, element_type
@@ -64,7 +64,7 @@ def infer_in_turn(
     graph = Graph.read(export.xml)
     checked = [checked_inputs(graph, inputs) for inputs in feeds]
     points = group(choose(find_layers(graph), taps)) if taps else []
-    request = Request(graph, points, device, portable=portable, emulate=emulate)
+    request = TappedRequest(graph, points, device, portable=portable, emulate=emulate)
     request.compile(plugin_properties(device, properties))
     run = Run("infer", 0, export.name, device, weights=narrowest_weights(graph), emulate=emulate)
     run.properties = in_use(settings_in_force(graph.model, request.compiled, device, properties), graph)

@@ -23,9 +23,9 @@ from ovdebug.runners.devices import (
     under_emulation,
 )
 from ovdebug.runners.paged import PagedDecoder
-from ovdebug.runners.request import Request, Visit
+from ovdebug.runners.request import TappedRequest, Visit
 from ovdebug.runners.static import StaticDecoder
-from ovdebug.traces.trace import Entry, Trace
+from ovdebug.traces.trace import Trace, TraceEntry
 
 Expected = dict[Point, dict[Layer, np.ndarray]]
 
@@ -145,7 +145,7 @@ class _WholeModel:
         shifting: bool,
     ) -> None:
         self._outputs = len(graph.outputs)
-        self.request = Request(graph, points, device, portable=True, emulate=emulate, shifting=shifting)
+        self.request = TappedRequest(graph, points, device, portable=True, emulate=emulate, shifting=shifting)
         self.request.compile(plugin_properties(device, properties))
         self.properties = in_use(settings_in_force(graph.model, self.request.compiled, device, properties), graph)
 
@@ -213,7 +213,7 @@ def expected_at(reference: Trace, one: ForwardPass, points: Collection[Point]) -
     return found
 
 
-def _rows_of(entry: Entry, point: Point, one: ForwardPass) -> np.ndarray | None:
+def _rows_of(entry: TraceEntry, point: Point, one: ForwardPass) -> np.ndarray | None:
     """Return a pass's rows of a value that is stored for its whole step, or without the middle of that."""
     axis, (begin, end) = point.token_axis or 0, one.middle
     # How many rows may be left out, and how many of those come before this pass. A head may have only the last rows.

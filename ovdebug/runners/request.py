@@ -24,7 +24,7 @@ Replacement = tuple[np.ndarray, np.ndarray]
 _F32 = np.dtype(np.float32)
 
 
-class Request:
+class TappedRequest:
     """Edits a graph's model so that its points can be visited, then compiles and runs it."""
 
     def __init__(

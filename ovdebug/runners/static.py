@@ -18,7 +18,7 @@ from ovdebug.graph.layers import Point
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import Properties, effective_properties, plugin_properties
 from ovdebug.runners.npu import copy_caveats
-from ovdebug.runners.request import Replacement, Request, Visit
+from ovdebug.runners.request import Replacement, TappedRequest, Visit
 from ovdebug.tensors.convert import to_tensor
 
 NOTE = "Layers come from a static-shape copy of the IR without a KV cache, not from the NPU's LLM mode or its blob."
@@ -34,7 +34,7 @@ class StaticDecoder(Decoder):
             raise OvdebugError(
                 f"{unknown[0].layers[0].name} has no token axis, so {device} cannot show it. Use the CPU."
             )
-        self._request = Request(graph, points, device, portable=True, masked=True)
+        self._request = TappedRequest(graph, points, device, portable=True, masked=True)
         self._model = without_cache(graph, ops.parameter([1], ov.Type.i32, name="ovdebug.last"))
         self._options = plugin_properties(device, properties, copy_of=graph.model)
         for note in copy_caveats(properties):

@@ -21,7 +21,7 @@ from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import check_device, check_prompt_fits, describe_build, has_taps, is_npu, under_emulation
 from ovdebug.runners.emitter import Emitter
 from ovdebug.runners.fronts import front_of
-from ovdebug.runners.history import History, Pass
+from ovdebug.runners.history import FedPass, History
 from ovdebug.runners.media import listed
 from ovdebug.runners.paged import NoPagedForm, PagedDecoder
 from ovdebug.runners.pipelines.building import asked_backend
@@ -288,7 +288,7 @@ class Stepper:
     def _edit(self, graph: Graph) -> None:
         """Lets a subclass change the model before it is tapped and compiled."""
 
-    def _forward(self) -> tuple[Pass, np.ndarray]:
+    def _forward(self) -> tuple[FedPass, np.ndarray]:
         emitter, start = self._emitter, self._decoder.length
         emitter.step, emitter.assigned = len(self.steps), False
         ids = self._sequence.tokens[-1:] or self._sequence.prompt_ids
@@ -302,7 +302,7 @@ class Stepper:
                 feed[name] = changed
                 rows = replace(rows, token_ids=tuple(changed[0].tolist())) if name == "input_ids" else rows
 
-        fed, replays = Pass(feed, {}, {}), not self._decoder.can_truncate
+        fed, replays = FedPass(feed, {}, {}), not self._decoder.can_truncate
 
         def visit(point: Point, values: np.ndarray) -> np.ndarray | None:
             if (changed := emitter.send_point(point, values, rows)) is not None and replays:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ovdebug.cases.folder import Case, read_case
 from ovdebug.cases.screening import Replayable, screen
-from ovdebug.checks.coverage import CALL, Checked, Coverage, Missed
+from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed
 from ovdebug.checks.precision import PRECISION
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Workload
@@ -41,7 +41,7 @@ def subjects_of_case(lab: Lab, asked: Arguments, release: Release | None) -> tup
     if release and release.number == case.release and any(not (one.finished or one.error) for one in case.entries):
         release = replace(release, converts=False)  # The script died under this release, and its tokenizer may be why.
     if release is None and case.release and case.release != loaded():
-        coverage.append(Coverage.of(CALL, Checked.OTHER_RELEASE, theirs=name_of(case.release), ours=name_of(loaded())))
+        coverage.append(Coverage.of(CALL, Compared.OTHER_RELEASE, theirs=name_of(case.release), ours=name_of(loaded())))
     # A pipeline without calls is of interest only if the script died while it was built.
     wanted = [x for x in found if only in (None, *x.numbers) and (x.numbers or not (x.built and x.built.finished))]
     if not wanted:
@@ -51,9 +51,12 @@ def subjects_of_case(lab: Lab, asked: Arguments, release: Release | None) -> tup
         why = " ".join(dict.fromkeys(one.why for one in coverage if one.is_gap))
         why = why or "The script generated nothing while it was captured. Check that it does, in its own process."
         raise OvdebugError(f"{case.folder} has no call to diagnose. {why}")
-    if omitted := [*dict.fromkeys(what for one in wanted for what in one.omitted)]:
-        coverage.append(Coverage.of(CALL, Checked.PARTLY_REPLAYED, names=omitted))
-    return [_subject(lab, case, one, asked, release) for one in wanted], coverage
+    subjects = [_subject(lab, case, one, asked, release) for one in wanted]
+    for observed in (one.observed for one in subjects if one.observed and one.observed.omitted):
+        # Only the script's own results can show that what the replay lacks made no difference.
+        reason = Compared.PARTLY_REPLAYED if observed.is_exact else Missed.PARTLY_REPLAYED
+        coverage.append(Coverage.of(CALL, reason, names=observed.omitted))
+    return subjects, coverage
 
 
 def _subject(lab: Lab, case: Case, found: Replayable, asked: Arguments, release: Release | None) -> Subject:

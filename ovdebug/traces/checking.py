@@ -10,7 +10,7 @@ from ovdebug.files import StrPath
 from ovdebug.formats.stored import UndecodableError
 from ovdebug.tensors.view import describe
 from ovdebug.text import counted, listing, print_text, visible
-from ovdebug.traces.coverage import Coverage, has_infinite_row, only_fed, shared_nans, unmatched, was_requested
+from ovdebug.traces.coverage import Pairing, has_infinite_row, only_fed, shared_nans, unmatched, was_requested
 from ovdebug.traces.diff import rename
 from ovdebug.traces.event import Event, Run
 from ovdebug.traces.hooks import Selection
@@ -18,7 +18,7 @@ from ovdebug.traces.patterns import Patterns, as_patterns, matches
 from ovdebug.traces.recorder import versions
 from ovdebug.traces.results import Jump, Pair, find_jump
 from ovdebug.traces.runs import judge_of, result_differences, setup_differences
-from ovdebug.traces.trace import Entry, Trace, as_trace
+from ovdebug.traces.trace import Trace, TraceEntry, as_trace
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,7 +42,7 @@ class _Progress:
 
     run: Run
     judge: Judge
-    coverage: Coverage
+    coverage: Pairing
     parted: dict[str, int] = field(default_factory=dict)
     pairs: list[Pair] = field(default_factory=list)
 
@@ -211,7 +211,7 @@ class CheckHook:
         if not self._runs:
             self.differences = setup_differences(run, reference.run, known)
         judge = judge_of(run, reference.run, known, reference.whole_run, self._rtol, self._atol)
-        coverage = Coverage(run, reference, lambda name: self._only is None or matches(name, self._only))
+        coverage = Pairing(run, reference, lambda name: self._only is None or matches(name, self._only))
         return _Progress(run, judge, coverage)
 
     def _needs_partner(self, event: Event) -> bool:
@@ -234,7 +234,7 @@ class CheckHook:
         progress.parted[event.rows.suffix] = event.step
         self.parted_at = min(event.step, event.step if self.parted_at is None else self.parted_at)
 
-    def _check(self, event: Event, entry: Entry, progress: _Progress) -> None:
+    def _check(self, event: Event, entry: TraceEntry, progress: _Progress) -> None:
         try:
             actual, stored = event.view, entry.open(event.view)
         except UndecodableError as error:

@@ -35,7 +35,7 @@ def needs_partner(name: str, kind: str, trace: Trace) -> bool:
 
 
 @dataclass(eq=False)
-class Coverage:
+class Pairing:
     """Of one run. Names are kept in dictionaries for their order."""
 
     actual: Run

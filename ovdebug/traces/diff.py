@@ -19,11 +19,11 @@ from ovdebug.formats.stored import Stored, UndecodableError, UntypedError
 from ovdebug.tensors.statistics import Statistics, measure
 from ovdebug.tensors.view import View
 from ovdebug.text import listing
-from ovdebug.traces.coverage import Coverage, has_infinite_row, needs_partner, only_fed, unmatched, was_requested
+from ovdebug.traces.coverage import Pairing, has_infinite_row, needs_partner, only_fed, unmatched, was_requested
 from ovdebug.traces.patterns import Patterns, as_patterns, matches
 from ovdebug.traces.results import Diff, Pair
 from ovdebug.traces.runs import judge_of, result_differences, setup_differences
-from ovdebug.traces.trace import Entry, Trace, as_trace
+from ovdebug.traces.trace import Trace, TraceEntry, as_trace
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,11 @@ def _without_automatic_collection() -> Iterator[None]:
 def _diff_run(a: Trace, e: Trace, asked: _Asked) -> Diff:
     parted, versions = _parted_sequences(a, e), (a.versions, e.versions)
     judge = judge_of(a.run, e.run, versions, a.whole_run and e.whole_run, asked.rtol, asked.atol)
-    coverage = Coverage(a.run, e, lambda name: asked.wants(name) or asked.wants(rename(name, _reversed(asked.names))))
+    coverage = Pairing(a.run, e, lambda name: asked.wants(name) or asked.wants(rename(name, _reversed(asked.names))))
     pairs: list[Pair] = []
     lone: dict[str, None] = {}
 
-    def compared(step: int, ours: Entry, theirs: Entry, judge: Judge) -> Pair | None:
+    def compared(step: int, ours: TraceEntry, theirs: TraceEntry, judge: Judge) -> Pair | None:
         try:
             return _compare(a, e, step, ours, theirs, judge, coverage.note)
         except (UndecodableError, UntypedError) as error:
@@ -161,7 +161,7 @@ def rename(name: str, names: Mapping[str, str]) -> str:
     return name
 
 
-def open_partners(actual: Trace, ours: Entry, theirs: Entry) -> tuple[Stored, Stored]:
+def open_partners(actual: Trace, ours: TraceEntry, theirs: TraceEntry) -> tuple[Stored, Stored]:
     """Open the two tensors of a pair, in the shapes in which they are compared."""
     first, second = open_pair(ours.open, theirs.open)
     view = first.view if actual.recorded or not second.has_shape else shaped_like(first, second.view).view
@@ -173,7 +173,9 @@ def _with_view(stored: Stored, view: View) -> Stored:
     return stored if view is stored.view else replace(stored, view=view)
 
 
-def _partners(a: Trace, e: Trace, step: int, names: Mapping[str, str]) -> tuple[list[tuple[Entry, Entry]], list[Entry]]:
+def _partners(
+    a: Trace, e: Trace, step: int, names: Mapping[str, str]
+) -> tuple[list[tuple[TraceEntry, TraceEntry]], list[TraceEntry]]:
     """Return the pairs of a step, and the actual side's tensors that have none."""
     theirs = e.entries(step)
     stems = {} if a.recorded else {key(name): entry for name, entry in theirs.items() for key in (node_key, file_stem)}
@@ -191,7 +193,7 @@ def _partners(a: Trace, e: Trace, step: int, names: Mapping[str, str]) -> tuple[
 
 
 def _compare(
-    a: Trace, e: Trace, step: int, ours: Entry, theirs: Entry, judge: Judge, note: Callable[..., None]
+    a: Trace, e: Trace, step: int, ours: TraceEntry, theirs: TraceEntry, judge: Judge, note: Callable[..., None]
 ) -> Pair:
     if a.statistics_only or e.statistics_only:
         result = judge.statistics(ours.name, own := _statistics(ours), _statistics(theirs))
@@ -208,7 +210,7 @@ def _compare(
     return pair
 
 
-def _statistics(entry: Entry) -> Statistics:
+def _statistics(entry: TraceEntry) -> Statistics:
     if entry.statistics:
         return entry.statistics
     return Statistics(0, 0, 0, None, None, None, None) if entry.type == "string" else measure(entry.open(None).view)

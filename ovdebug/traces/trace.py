@@ -27,7 +27,7 @@ from ovdebug.traces.event import Run
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class TraceEntry:
     """One tensor of a trace, not yet read. In a statistics-only trace it has `statistics` and no values."""
 
     name: str
@@ -68,7 +68,7 @@ class Trace:
             raise OvdebugError(f"{folder} holds {counted(self.runs, 'run')}, so there is no run {run}.")
         # The files of a folder that may hold values, and that no reader takes.
         self.skipped: list[str] = []
-        self._cache: dict[int, dict[str, Entry]] = {}
+        self._cache: dict[int, dict[str, TraceEntry]] = {}
         self._files = self._manifest.files.get(run, {}) if self._manifest else {}
         self._dumps: dict[int, list[folders.Dump]] = {}
         if folder.is_file():
@@ -132,14 +132,14 @@ class Trace:
         steps = self.steps if step is None else [step]
         return list(dict.fromkeys(name for one in steps for name in self.entries(one)))
 
-    def entries(self, step: int) -> dict[str, Entry]:
+    def entries(self, step: int) -> dict[str, TraceEntry]:
         """Return a step's tensors by name; none for a step that the trace lacks."""
         if step not in self._cache:
             # One step at a time, so that memory does not grow with the trace.
             self._cache = {step: self._recorded_entries(step) if self._manifest else self._file_entries(step)}
         return self._cache[step]
 
-    def find(self, step: int, name: str) -> Entry | None:
+    def find(self, step: int, name: str) -> TraceEntry | None:
         """Return a tensor's entry, also where a file name had to stand in for its name."""
         entries = self.entries(step)
         if self._manifest or name in entries:
@@ -161,14 +161,14 @@ class Trace:
     def __repr__(self) -> str:
         return f"<Trace {visible(str(self.folder))}: {counted(len(self.steps), 'step')}>"
 
-    def _file_entries(self, step: int) -> dict[str, Entry]:
+    def _file_entries(self, step: int) -> dict[str, TraceEntry]:
         dumps: dict[str, folders.Dump] = {}
         for dump in self._dumps.get(step, []):
             if (first := dumps.setdefault(dump.name, dump)) is not dump:
                 raise OvdebugError(f"{first.path} and {dump.path} both hold {dump.name!r} at step {step}. Remove one.")
-        return {name: Entry(name, dump.kind, partial(self._open_dump, dump)) for name, dump in dumps.items()}
+        return {name: TraceEntry(name, dump.kind, partial(self._open_dump, dump)) for name, dump in dumps.items()}
 
-    def _recorded_entries(self, step: int) -> dict[str, Entry]:
+    def _recorded_entries(self, step: int) -> dict[str, TraceEntry]:
         entries = {}
         for path in self._files.get(step, []):
             try:
@@ -179,7 +179,7 @@ class Trace:
                     statistics = Statistics(**item["statistics"]) if "statistics" in item else None
                     opener = partial(self._open_recorded, path, archive, item)
                     described = item["type"], tuple(item["shape"]), item.get("position")
-                    entries[item["name"]] = Entry(str(item["name"]), item["kind"], opener, statistics, *described)
+                    entries[item["name"]] = TraceEntry(str(item["name"]), item["kind"], opener, statistics, *described)
             except (OSError, OvdebugError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
                 raise _damaged(path, error) from error
         return entries

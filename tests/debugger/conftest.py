@@ -2,7 +2,7 @@ import pytest
 
 from ovdebug.debugger import timeline
 from ovdebug.debugger.commands import Commands
-from ovdebug.debugger.references import Reference
+from ovdebug.debugger.references import StepReference
 from ovdebug.models.exports import find_export
 from ovdebug.runners.devices import FULL_PRECISION
 from tests.debugger.oracle import PROMPT
@@ -14,7 +14,7 @@ def debugger(capsys):
     def start(variant="fp32", reference=None, limit=8, **settings):
         export = find_export(tiny("llama", variant))
         line = timeline.Timeline(export, "CPU", FULL_PRECISION | settings, {"prompt": PROMPT, "chat_template": False})
-        commands = Commands(line, Reference(str(reference or tiny()), None, None), limit)
+        commands = Commands(line, StepReference(str(reference or tiny()), None, None), limit)
 
         def run(*lines):
             for one in lines:

@@ -12,7 +12,7 @@ import pytest
 import ovdebug as od
 from ovdebug.debugger import references, timeline
 from ovdebug.debugger.commands import Commands
-from ovdebug.debugger.references import Reference
+from ovdebug.debugger.references import StepReference
 from ovdebug.models.exports import find_export
 from ovdebug.runners.devices import FULL_PRECISION
 from tests.commands import assert_refused, ovdebug
@@ -56,7 +56,7 @@ def test_a_text_model_refuses_other_inputs_before_compiling(flags):
 
 def test_the_reference_says_what_it_does_and_runs_once_for_a_step(capsys):
     line = timeline.Timeline(find_export(tiny()), "CPU", FULL_PRECISION, {"prompt": PROMPT})
-    commands = Commands(line, Reference(str(tiny()), None, None), 8)
+    commands = Commands(line, StepReference(str(tiny()), None, None), 8)
 
     def said(*lines):
         for line in lines:

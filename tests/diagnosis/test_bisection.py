@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ovdebug as od
-from ovdebug.checks.coverage import Checked, Coverage
+from ovdebug.checks.coverage import Compared, Coverage
 from ovdebug.diagnosis import bisection
 from ovdebug.diagnosis.findings import Finding, Quoted, Rank
 from ovdebug.diagnosis.result import Diagnosis
@@ -39,7 +39,7 @@ def bisect(monkeypatch):
         def diagnose(self, asking, number):
             if (found := findings[number[1] - 1]) is None:
                 raise od.OvdebugError("It lacks an op.")
-            return Diagnosis("m", "r", "CPU", None, "", tuple(found), (Coverage.of("model", Checked.UNUSED),))
+            return Diagnosis("m", "r", "CPU", None, "", tuple(found), (Coverage.of("model", Compared.UNUSED),))
 
         installed = set()
         monkeypatch.setattr(bisection, "available", lambda _: [(2025, n + 1, 0) for n in range(len(findings))])

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovdebug.checks.coverage import Checked, Coverage, Missed, NoOracle, completed
+from ovdebug.checks.coverage import Compared, Coverage, Missed, NoOracle, completed
 from ovdebug.diagnosis.findings import Finding, Quoted
 from ovdebug.diagnosis.merging import merged
 from ovdebug.diagnosis.model.layers.readings import Reading, Traits, _add
@@ -131,7 +131,7 @@ def test_no_layer_is_not_healthy_and_another_prompts_caveat_is_kept():
     assert result.notes == ("A", "With the prompt 'b': B")
 
 
-WHOLE = Coverage.of("model", Checked.WHOLE, against="the reference")
+WHOLE = Coverage.of("model", Compared.WHOLE, against="the reference")
 
 
 @pytest.mark.parametrize(
@@ -158,4 +158,4 @@ def test_a_step_that_no_check_speaks_for_is_missed():
 
 
 def test_every_reason_has_words():
-    assert {*_WHY} == {*Checked, *NoOracle, *Missed}
+    assert {*_WHY} == {*Compared, *NoOracle, *Missed}

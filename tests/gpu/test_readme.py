@@ -21,7 +21,7 @@ def test_the_readmes_fault_is_found_and_mended_as_it_shows(tmp_path):
     def steady_lines(text):
         """The number in an op's name depends on what the process has built before."""
         lines = re.sub(r"_\d+\b", "", text).splitlines()
-        return [line for line in lines if line.startswith(("Cause:", "  - Kernels:", "  Origin:", "Mended:"))]
+        return [line for line in lines if line.startswith(("Cause:", "  - Kernels:", "  Origin:", "Fixed:"))]
 
     assert result.returncode == 1, result.stderr
     assert len(steady_lines(shown)) == 4

@@ -14,7 +14,7 @@ import ovdebug as od
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import language_inputs
 from ovdebug.graph.layers import choose, find_layers, group
-from ovdebug.runners.request import Request
+from ovdebug.runners.request import TappedRequest
 from tests import staged_models
 from tests.commands import python
 from tests.models import F32, PROMPT
@@ -69,7 +69,7 @@ def test_a_closed_stepper_starts_again_with_its_taps(tiny, tiny_reference):
 
 def test_a_model_that_outlives_its_taps_fails_and_does_not_crash(tiny):
     graph = Graph.read(tiny / "openvino_model.xml")
-    request = Request(graph, group(choose(find_layers(graph), "model.norm")), "CPU")
+    request = TappedRequest(graph, group(choose(find_layers(graph), "model.norm")), "CPU")
     request.compile({})
     given = language_inputs([1, 2], 0) | {"beam_idx": np.zeros(1, np.int32)}
     native, feed = request.native, {name: given[name] for name in graph.inputs}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ovdebug.cases.screening import is_remote
-from ovdebug.checks.coverage import CALL, MODEL, Checked, Coverage, Missed, NoOracle, Reason, completed
+from ovdebug.checks.coverage import CALL, MODEL, Compared, Coverage, Missed, NoOracle, Reason, completed
 from ovdebug.checks.precision import bits
 from ovdebug.diagnosis.bundles import mirroring
 from ovdebug.diagnosis.bundles.archive import CASE, TRACE, Bundle, hashes, is_model_file, read_bundle
@@ -76,7 +76,7 @@ def examine_received(lab: Lab, asked: Arguments) -> Diagnosis:
     else:
         received.without_values()
     for line in bundle.unchecked:
-        received.note(CALL, Missed.QUOTED if line in bundle.gaps else Checked.QUOTED, text=f"On that machine: {line}")
+        received.note(CALL, Missed.QUOTED if line in bundle.gaps else Compared.QUOTED, text=f"On that machine: {line}")
     return replace(
         result,
         findings=_joined(result.findings, bundle.findings),
@@ -134,12 +134,12 @@ class _Received:
             findings += own.findings
         elif own and own.findings:
             self.notes.append(f"Of {export.name} here, which is not that machine's model: {own.findings[0].summary}.")
-        self.note(MODEL, Checked.WHOLE if probed.verdicts else Missed.NO_LAYERS, against=f"{export.name} here")
+        self.note(MODEL, Compared.WHOLE if probed.verdicts else Missed.NO_LAYERS, against=f"{export.name} here")
         self.coverage += [*TraceReference(trace).lacks(), *(one.at(None) for one in (own.coverage if own else ()))]
         if not probed.gap.finite and not findings:
             self.note(MODEL, Missed.NOT_FINITE, name="their outputs")
         if probed.verdicts and not probed.survey.complete:
-            self.note(MODEL, Checked.SOME_LAYERS, share=probed.survey.paired)
+            self.note(MODEL, Compared.SOME_LAYERS, share=probed.survey.paired)
         if is_self := (reference is None and same is not False) or bool(
             reference and reference.export is export and same
         ):
@@ -244,7 +244,7 @@ class _Received:
             reference.record(self.lab, Workload.of("generate", **asked), ()).prompt_ids,
             self.bundle.prompt_ids,
         )
-        self.note(PROMPT, Checked.WHOLE, against=reference.description)
+        self.note(PROMPT, Compared.WHOLE, against=reference.description)
         if (place := first_difference(theirs, ours)) is None:
             return []
         return [Finding("input", OtherIdsThere(place, theirs[place:][:8], ours[place:][:8]), rank=Rank.INPUT)]

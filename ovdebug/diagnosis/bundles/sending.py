@@ -113,7 +113,7 @@ def _any_tokenizer_takes(request: Request) -> bool:
 
 
 def _write_case(folder: Path, subject: Subject, result: Diagnosis, environment: dict[str, Any]) -> str:
-    """Write the calls that were asked about, and say which those are. The script's name and arguments stay out."""
+    """Write the calls that were asked about, and say which those are. The script's arguments stay out."""
     setup, writer, said = subject.setup, cases.CaseWriter(folder), "every call with its prompts"
     if subject.observed is None:
         built = {"kind": setup.kind, "model": setup.model, "device": setup.device, "properties": setup.properties}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ovdebug.checks.coverage import CALL, Checked, Coverage, Missed, Reason
+from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed, Reason
 from ovdebug.diagnosis.calls.search import Problem, crash_symptom, search
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
@@ -44,16 +44,16 @@ class CallCheck:
     findings: list[Finding] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    _same_history: bool = True
 
     def run(self) -> Finding | None:
         """Make the calls. Return a finding only if the process dies in them."""
         subject, judge = self.subject, self.judge
         self._setup, self._workload = subject.setup, subject.workload
-        self._replays_alike = subject.observed is not None and subject.observed.is_exact
         try:
             self.asked = self.judged = judge.make("Running your calls", self._setup, self._workload)
             self._setup, self._workload, lossy = judge.comparable(self._setup, self._workload, self.asked)
-            if any(not one.checked or one.reason != Checked.WHOLE for one in lossy):
+            if any(not one.checked or one.reason != Compared.WHOLE for one in lossy):
                 self.judged = judge.make("Running your calls without sampling", self._setup, self._workload)
         except WorkerDied as death:
             call = None if death.call is None else subject.numbers[death.call]
@@ -68,7 +68,7 @@ class CallCheck:
         """Judge one request. Return a fault that is still to be explained."""
         request, judge = self.judged[index], self.judge
         symptom = self.symptoms[index] = judge.symptom(request)
-        self._note(request, Checked.WHOLE, against="the baseline: the same model with every optional feature off")
+        self._note(request, Compared.WHOLE, against="the baseline: the same model with every optional feature off")
         problem = None
         if symptom is None:
             problem = self._outside_the_chat(index)
@@ -133,7 +133,7 @@ class CallCheck:
         if closer and closer.sign != Sign.TIE:
             self._note(request, Missed.NOT_IN_F32, error=getattr(closer.seen, "error", closer.seen))
         elif symptom.may_be_routing:
-            self._note(request, Checked.ROUTER_TIE)
+            self._note(request, Compared.ROUTER_TIE)
         elif isinstance(seen, OtherResult) and seen.adds_up:
             self.remarks.append(f"Rounding adds up from step to step. Against the CPU in f32: {seen.difference}.")
         elif isinstance(seen, OtherToken) and seen.took is None:
@@ -166,14 +166,18 @@ class CallCheck:
     def _against_script(self, index: int) -> None:
         """Compare with what the script got. After one difference in a chat, later calls have another history."""
         request, observed = self.asked[index], self.subject.observed
-        if not (observed and self._replays_alike):
+        if not (observed and observed.is_exact):
+            return
+        self._same_history |= not request.in_chat
+        if not self._same_history:
+            self._note(request, Missed.SCRIPT_DIFFERS, difference="an earlier turn of its chat differs")
             return
         seen = self.judge.against_script(observed.entries[request.call], request, self.judged[index], observed.types)
         if seen is None:
             return
-        self._replays_alike = not request.in_chat
+        self._same_history = not request.in_chat
         if seen.sign == Sign.TIE:
-            self._note(request, Checked.SCRIPT_TIE, step=seen.step)
+            self._note(request, Compared.SCRIPT_TIE, step=seen.step)
         elif seen.sign == Sign.UNJUDGED:
             self._note(request, Missed.SCRIPT_DIFFERS, difference=seen.seen)
         else:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ovdebug import kept
-from ovdebug.checks.coverage import MODEL, Checked, Coverage
+from ovdebug.checks.coverage import Coverage, Missed, NoOracle
 from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.result import StageResult
@@ -57,7 +57,8 @@ class Examination:
             raise OvdebugError(f"GenAI refuses this input on the CPU too: {error}. Check the input and its settings.")
         self.leeway = dict(self.expected.limits)
         self.notes += self.expected.notes
-        self.coverage += [Coverage.of(MODEL, Checked.QUOTED, text=line) for line in self.expected.unchecked]
+        for reason, lines in ((NoOracle.QUOTED, self.expected.unchecked), (Missed.QUOTED, self.expected.missed)):
+            self.coverage += [Coverage.of("settings", reason, text=line) for line in lines]
 
     @property
     def lab(self) -> Lab:

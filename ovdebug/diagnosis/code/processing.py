@@ -18,7 +18,7 @@ from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.diagnosis.result import StageResult
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.files import write_text
-from ovdebug.kinds.kind import Step
+from ovdebug.kinds.kind import PipelineStep
 from ovdebug.kinds.staged.data import PICTURE, Flow, Suspect
 from ovdebug.models.exports import read_json
 from ovdebug.runners.pipelines.ends import numbered
@@ -218,7 +218,7 @@ def _improved(before: Readings, after: Readings) -> str | None:
     return None
 
 
-def _stage(exam: Examination, name: str) -> tuple[Step, Cause]:
+def _stage(exam: Examination, name: str) -> tuple[PipelineStep, Cause]:
     stages = exam.kind.steps
     place = [one.name for one in stages].index(name)
     return stages[place], "preprocessing" if any(one.models for one in stages[place:]) else "postprocessing"

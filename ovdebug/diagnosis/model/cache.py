@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from ovdebug.checks.coverage import MODEL, Checked, Coverage
+from ovdebug.checks.coverage import MODEL, Compared, Coverage
 from ovdebug.checks.precision import LEAST_NOISE
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
@@ -70,7 +70,7 @@ def _ask(probed: ProbedLayers) -> Iterator[Finding]:
     ids = [*example.prompt_ids, *example.tokens[:step]]
     in_pieces = example.in_pieces
     if not (step or example.stopped):
-        probed.coverage.append(Coverage.of(MODEL, Checked.NO_DECODING))
+        probed.coverage.append(Coverage.of(MODEL, Compared.NO_DECODING))
     if not (step or in_pieces):
         return
     replay = probed.replay_uncut if in_pieces or len(ids) > example.needs.piece else probed.replay
@@ -90,7 +90,7 @@ def _ask(probed: ProbedLayers) -> Iterator[Finding]:
     if probed.suspects and not readers:
         return  # A module that never touches the cache is wrong for one token or for many, and is named as a layer.
     if probed.survey.routers and not readers and probed.noise > LEAST_NOISE:
-        probed.coverage.append(Coverage.of(MODEL, Checked.ROUTER_TIE_IN_CACHE))
+        probed.coverage.append(Coverage.of(MODEL, Compared.ROUTER_TIE_IN_CACHE))
         return
     # The control reads all but the last token again, so only that one comes from the cache.
     halves = [ForwardPass(0, language_inputs(part, at)) for part, at in ((ids[:-1], 0), (ids[-1:], len(ids) - 1))]

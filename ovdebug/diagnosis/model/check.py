@@ -265,7 +265,7 @@ class ModelCheck:
             release = self.subject.release
             where = f"{self.subject.device} in {self.precision}" + (f" under {release.name}" if release else "")
             self.agreed = (
-                f"Layers were judged on the CPU in f32. On {where}, the outputs agree with those."
+                f"Layers were judged on the CPU in f32. On {where}, the model gives the same outputs as there."
                 if self.probes
                 else f"On {where}, the untouched model's outputs agree with the CPU's in f32, so no layer was cut."
             )

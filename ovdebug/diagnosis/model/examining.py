@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed
+from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
 from ovdebug.diagnosis.model import (
     cache,
@@ -53,7 +53,7 @@ def examine_model(check: ModelCheck, blank: Diagnosis, reproduce: Reproduce | No
     if reproduce and blamed:
         reproduce(blamed, located[1] if located and located[0].identity == blamed.identity else shown)
     against = "the same model on the CPU in f32" if check.is_self else check.reference.description
-    coverage = [Coverage.of(MODEL, Checked.WHOLE, against=against), *check.reference.lacks(), *check.coverage]
+    coverage = [Coverage.of(MODEL, Compared.WHOLE, against=against), *check.reference.lacks(), *check.coverage]
     # Where a device is compared with the CPU, its outputs alone can show that it is right.
     if shown is not None and not shown.verdicts:
         coverage.append(Coverage.of(MODEL, Missed.NO_LAYERS))

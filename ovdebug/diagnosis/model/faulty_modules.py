@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed
+from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed
 from ovdebug.checks.precision import CLEARLY_MORE, PRECISION, SIGMAS, unit
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.layers.blame import MOST_FINDINGS, Place, grouped, keys, missing_modules
@@ -96,7 +96,7 @@ def ask(probed: ProbedLayers) -> Iterator[Finding]:
         yield from () if probed.survey.non_finite else _ask_of_weights(probed)
         return
     if not probed.survey.complete:
-        probed.coverage.append(Coverage.of(MODEL, Checked.SOME_LAYERS, share=probed.survey.paired))
+        probed.coverage.append(Coverage.of(MODEL, Compared.SOME_LAYERS, share=probed.survey.paired))
     if refusal := _ask_of_the_reference(probed):
         yield refusal
         return
@@ -122,7 +122,7 @@ def ask(probed: ProbedLayers) -> Iterator[Finding]:
         control = probed.gap_undoing(innocent if probed.origin == "export" else _innocent_before(probed))
         name = group[0].reading.name
         if min(alone.distance, every.distance) > 2 * max(probed.gap.distance, control.distance) + probed.agreement:
-            probed.coverage.append(Coverage.of(MODEL, Checked.VALUE_SET_ASIDE, name=name))
+            probed.coverage.append(Coverage.of(MODEL, Compared.VALUE_SET_ASIDE, name=name))
         elif _is_rounded_table(group) and len(groups) == 1 and control.worst <= probed.agreement * 2:
             probed.notes.append(f"The export rounds the constants of {name}, which costs little here: {control}.")
         else:
@@ -137,7 +137,7 @@ def _note_the_window(probed: ProbedLayers) -> None:
         return
     (begin, end), off = probed.example.passes[0].middle, probed.outline_suspects
     blocks = listing([*dict.fromkeys(map(block, probed.survey.spans))], 2)
-    entry = Coverage.of(MODEL, Checked.BLOCKS_ONLY, where="For", first=begin, last=end - 1, blocks=blocks)
+    entry = Coverage.of(MODEL, Compared.BLOCKS_ONLY, where="For", first=begin, last=end - 1, blocks=blocks)
     if entry not in probed.coverage:
         where = f"On {probed.probe.device} in {probed.settings.get(PRECISION, 'f32')}, for"
         probed.coverage.append(
@@ -290,6 +290,6 @@ def _ask_of_tail(probed: ProbedLayers) -> Iterator[Finding]:
     gap = probed.example.gap(survey.own_outputs)
     rounding = unit(survey.tail_storage) * (probed.origin == "export")
     if rounding:
-        probed.coverage.append(Coverage.of(MODEL, Checked.UNNAMED_HEAD, storage=survey.tail_storage))
+        probed.coverage.append(Coverage.of(MODEL, Compared.UNNAMED_HEAD, storage=survey.tail_storage))
     if gap.worst > SIGMAS * max(probed.noise, rounding):
         yield Finding("layer", WrongTail(last, gap), layer=survey.modules[last], origin=probed.origin, rank=Rank.LAYER)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ovdebug.checks.coverage import Checked, Coverage, Missed
+from ovdebug.checks.coverage import Compared, Coverage, Missed
 from ovdebug.diagnosis.findings import Finding, Quoted
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.runners.devices import FULL_PRECISION
@@ -38,7 +38,7 @@ def _without_words(finding: Finding) -> Finding:
 def _without_values(entry: Coverage) -> Coverage:
     if not entry.values:
         return entry
-    if entry.reason == Checked.WHOLE:
+    if entry.reason == Compared.WHOLE:
         return replace(entry, values={"against": "the reference"})
     text = f"The step {entry.step!r} was {'checked in part' if entry.checked else 'not checked'}."
-    return replace(entry, reason=Missed.QUOTED if entry.is_gap else Checked.QUOTED, values={"text": text})
+    return replace(entry, reason=Missed.QUOTED if entry.is_gap else Compared.QUOTED, values={"text": text})

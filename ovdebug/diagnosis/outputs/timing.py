@@ -28,5 +28,5 @@ def time_in_turns(timer: Timer, original: str, fixed: str) -> tuple[float | None
     verdict = ", so that is noise" if difference < spread else ""
     return slowdown, (
         f"It takes {slowdown:.2f} times as long here: {min(after):.3g} s against {min(before):.3g} s. "
-        f"Each is the best of {len(before)} runs, which differ by up to {spread:.0%}{verdict}."
+        f"Each is the best of {len(before)} runs, and one model's runs differ by up to {spread:.0%}{verdict}."
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ovdebug.checks.coverage import Checked, Coverage, Missed
+from ovdebug.checks.coverage import Compared, Coverage, Missed
 from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.code.examination import Examination
 from ovdebug.diagnosis.findings import Finding, Rank
@@ -52,7 +52,7 @@ class AlsoRounded:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class MeasuredPart:
     """One IR on the user's device. `shown` is the number of the episode whose layers are looked at."""
 
     name: str
@@ -73,7 +73,7 @@ class Part:
 
 def examine_parts(
     exam: Examination, flow: Flow, blank: Diagnosis, reproduce: Reproduce | None
-) -> dict[Part, Diagnosis]:
+) -> dict[MeasuredPart, Diagnosis]:
     """Add findings and verdicts, and return each model's own diagnosis. `flow` has the inputs that a source lacks."""
     irs = {part_name(xml): xml for xml in exam.export.irs}
     staged = {model: stage.name for stage in exam.kind.steps for model in stage.models}
@@ -98,7 +98,7 @@ def examine_parts(
     return results
 
 
-def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) -> Part:
+def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) -> MeasuredPart:
     """Run every episode untouched. The largest is looked into, unless another is far worse."""
     graph, setup = Graph.read(xml), replace(exam.setup, device=exam.kind.device_of(exam.setup, name))
     if graph.is_stateful and is_npu(setup.device):
@@ -133,7 +133,7 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
         exact = exam.lab.compute(f"Running {name} in f32", run_untouched, in_f32, [one.passes for one in found], 0)[0]
         errors = [one.gap(given).worst for one, given in zip(found, exact, strict=True)]
         shown = errors.index(max(errors)) if max(errors) > max(_FAR_WORSE * errors[shown], AGREEMENT) else shown
-    return Part(
+    return MeasuredPart(
         name=name,
         stage=stage,
         subject=subject,
@@ -152,7 +152,7 @@ def _fit_together(ours: Pass, theirs: Pass) -> bool:
     return all(a[name].size == e[name].size for a, e in pairs for name in a.keys() & e.keys())
 
 
-def _examine(exam: Examination, part: Part, blank: Diagnosis, reproduce: Reproduce | None) -> Diagnosis:
+def _examine(exam: Examination, part: MeasuredPart, blank: Diagnosis, reproduce: Reproduce | None) -> Diagnosis:
     episode = part.episodes[part.shown]
     reference = _reference(exam, part)
     weights = None
@@ -176,18 +176,18 @@ def _examine(exam: Examination, part: Part, blank: Diagnosis, reproduce: Reprodu
     return replace(result, remarks=tuple(check.notes))
 
 
-def _reference(exam: Examination, part: Part) -> Reference:
+def _reference(exam: Examination, part: MeasuredPart) -> Reference:
     if (export := exam.reference.export) is None and part.is_paired:
         return exam.reference
     theirs = {part_name(xml): xml for xml in export.irs} if export else {}
     if part.name not in theirs:
-        exam.coverage.append(replace(Coverage.of(part.stage, Checked.NO_PARTNER), model=part.name))
+        exam.coverage.append(replace(Coverage.of(part.stage, Compared.NO_PARTNER), model=part.name))
     return ExportReference.at(theirs.get(part.name, part.subject.model))
 
 
-def _gather(exam: Examination, results: dict[Part, Diagnosis]) -> None:
+def _gather(exam: Examination, results: dict[MeasuredPart, Diagnosis]) -> None:
     """Name the model in all that was found. Where several have rounded weights, that is one finding."""
-    is_alone, rounded = len(exam.export.irs) == 1, dict[Part, Finding]()
+    is_alone, rounded = len(exam.export.irs) == 1, dict[MeasuredPart, Finding]()
     for part, result in results.items():
         for finding in (_placed(one, part, is_alone) for one in result.findings):
             if finding.cause == "weight-compression":
@@ -210,7 +210,7 @@ def _gather(exam: Examination, results: dict[Part, Diagnosis]) -> None:
             exam.verdicts[stage] = StageResult(stage, "right", detail)
 
 
-def _placed(finding: Finding, part: Part, is_alone: bool) -> Finding:
+def _placed(finding: Finding, part: MeasuredPart, is_alone: bool) -> Finding:
     is_of_export = part.is_paired and finding.origin == "export" and finding.cause != "weight-compression"
     place = InPart(is_alone, part.shown, len(part.episodes), tuple(part.borrowed) if is_of_export else ())
     return replace(finding.adding(place), stage=part.stage, model=part.name)

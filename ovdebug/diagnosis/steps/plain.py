@@ -82,5 +82,7 @@ def _ask_of_outputs(check: ModelCheck, example: PlainExample) -> None:
             check.coverage.append(Coverage.of(MODEL, Missed.NOT_FINITE, name=f"all of the output {name}"))
         elif has_inf:
             check.notes.append(f"The output {name} holds Inf, as the reference's does.")
-    if lone := [name for name, partner in zip(example.names, example.expected, strict=False) if partner is None]:
+    lone = [name for name, partner in zip(example.names, example.expected, strict=False) if partner is None]
+    # The outputs that --fix adds are none of the model's own.
+    if lone := [name for name in lone if not name.startswith("ovdebug.")]:
         check.coverage.append(Coverage.of(MODEL, Missed.UNPAIRED_OUTPUTS, names=lone))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
-from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed, NoOracle
+from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed, NoOracle
 from ovdebug.diagnosis.code import capacity, detokenizer, generation, inputs
 from ovdebug.diagnosis.model import repetition
 from ovdebug.diagnosis.model.check import TextCheck
@@ -109,7 +109,7 @@ def open_check(
         # A script's reply is as long as the script wants it. A lone prompt's limit is ovdebug's.
         given=frozenset(given | {"max_length"} if subject.observed else given - {"max_new_tokens"}),
     )
-    whole = Coverage.of(PROMPT, Checked.WHOLE, against=reference.description)
+    whole = Coverage.of(PROMPT, Compared.WHOLE, against=reference.description)
     entry = Coverage.of(PROMPT, NoOracle.SELF_REFERENCE) if check.is_self else whole
     check.coverage += [replace(entry, step=step) for step in (PROMPT, STOPPING, DETOKENIZER)]
     if trace := reference.trace:
@@ -144,7 +144,7 @@ def _meant(request: Request, example: TextExample, given: set[str]) -> dict[str,
 def _what_it_lacks(check: TextCheck, trace: Trace) -> list[Coverage]:
     if (count := len(check.example.tokens)) < check.steps and not check.example.stopped:
         return [Coverage.of(MODEL, Missed.SHORTER_TRACE, has=count, wanted=check.steps)]
-    return [Coverage.of(MODEL, Checked.LONGER_TRACE, step=count)] if count <= trace.steps[-1] else []
+    return [Coverage.of(MODEL, Compared.LONGER_TRACE, step=count)] if count <= trace.steps[-1] else []
 
 
 def _own_answer(baseline: Baseline, own: Request, request: Request) -> Answer | None:

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from ovdebug.checks.causes import Origin
-from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed
+from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed
 from ovdebug.checks.logits import tie_limit
 from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.code import detokenizer
@@ -85,12 +85,12 @@ class WholeReply:
         if any(one.is_decisive or one.cause == "unknown" for one in result.findings):
             return result
         if self.limit and self.limit < len(self._answer_tokens):
-            coverage.append(Coverage.of(MODEL, Checked.USER_LIMIT, limit=self.limit))
+            coverage.append(Coverage.of(MODEL, Compared.USER_LIMIT, limit=self.limit))
         if self.reference.trace and count > known and not self.example.stopped:
             coverage.append(Coverage.of(MODEL, Missed.SHORTER_TRACE, has=known, wanted=count))
         elif self.reference.trace and not self._is_covered:
             step = first_difference(self.tokens, self.example.tokens) or 0
-            coverage.append(Coverage.of(MODEL, Checked.TRACE_OF_OTHER_TOKENS, step=step))
+            coverage.append(Coverage.of(MODEL, Compared.TRACE_OF_OTHER_TOKENS, step=step))
         result = replace(result, coverage=tuple(coverage))
         if self._is_covered:
             return result

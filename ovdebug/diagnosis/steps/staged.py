@@ -5,14 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ovdebug.checks.coverage import MODEL, Checked, Coverage, Missed, NoOracle
+from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed, NoOracle
 from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.calls.search import Problem
 from ovdebug.diagnosis.code import ending, processing
 from ovdebug.diagnosis.code.examination import Examination, reference_setup
 from ovdebug.diagnosis.findings import Rank
 from ovdebug.diagnosis.result import Diagnosis, Exhibit, Reply, StageResult
-from ovdebug.diagnosis.steps.parts import Part, examine_parts
+from ovdebug.diagnosis.steps.parts import MeasuredPart, examine_parts
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call
@@ -114,7 +114,7 @@ class StagedSteps(Steps[StagedJudge]):
         against = "the same model on the CPU in f32" if is_self else f"the ids and the result of {self.blank.reference}"
         return *self._skipped, *(
             Coverage.of(
-                step.name, NoOracle.SELF_REFERENCE if is_self and not step.models else Checked.WHOLE, against=against
+                step.name, NoOracle.SELF_REFERENCE if is_self and not step.models else Compared.WHOLE, against=against
             )
             for step in self.judge.kind.steps
         )
@@ -126,13 +126,13 @@ class StagedSteps(Steps[StagedJudge]):
         exam = Examination(self.judge, setup.changed(adapters=None), request, self.reference)
         exam.coverage += self._skipped
         if self.limit and kind.decoder and length > self.limit == request.arguments.get("max_new_tokens"):
-            exam.coverage.append(Coverage.of(kind.steps[-1].name, Checked.USER_LIMIT, limit=self.limit))
+            exam.coverage.append(Coverage.of(kind.steps[-1].name, Compared.USER_LIMIT, limit=self.limit))
         if "adapters" in setup.properties:
             exam.coverage.append(Coverage.of("adapter", NoOracle.ADAPTER))
         if dropped := [
             x for x in in_force(asked.alone) if x != "adapters" and _has(asked.alone, x) and not _has(request, x)
         ]:
-            exam.coverage.append(Coverage.of(kind.steps[-1].name, Checked.WITHOUT_ARGUMENTS, names=dropped))
+            exam.coverage.append(Coverage.of(kind.steps[-1].name, NoOracle.WITHOUT_ARGUMENTS, names=dropped))
         flow, corrected = processing.check(exam)
         for word, stage in kind.set_by.items():
             if self.subject.observed and any(word in one for one in self.subject.observed.omitted):
@@ -153,13 +153,13 @@ class StagedSteps(Steps[StagedJudge]):
             question, result, sample, any(one.origin == "plugin" or one.cause == "overflow" for one in faults)
         )
 
-    def _of_verdicts(self, exam: Examination, results: Mapping[Part, Diagnosis]) -> Iterator[Coverage]:
+    def _of_verdicts(self, exam: Examination, results: Mapping[MeasuredPart, Diagnosis]) -> Iterator[Coverage]:
         """The models have spoken for themselves. A stage that this request does not use has nothing to check."""
         is_run = {one.model for one in exam.expected.flow.passes} | {part.name for part in results}
         for step in exam.kind.steps:
             verdict = exam.verdicts.get(step.name)
             if step.models and not is_run & {*step.models}:
-                yield Coverage.of(step.name, Checked.UNUSED)
+                yield Coverage.of(step.name, Compared.UNUSED)
             elif step.models:
                 continue
             elif exam.is_self:
@@ -167,13 +167,18 @@ class StagedSteps(Steps[StagedJudge]):
             elif step.name in exam.expected.borrowed:
                 yield Coverage.of(step.name, NoOracle.GIVEN_IDS, why="it has no template for this prompt")
             elif verdict is not None:
-                yield Coverage.of(step.name, Checked.WHOLE, against=self.blank.reference)
+                yield Coverage.of(step.name, Compared.WHOLE, against=self.blank.reference)
             elif exam.kind.steps[-1].name in exam.verdicts:
-                yield Coverage.of(step.name, Checked.UNUSED)
+                yield Coverage.of(step.name, Compared.UNUSED)
 
     def _diagnosis(
-        self, exam: Examination, asked: StagedRequest, own: Outcome, flow: Flow, results: Mapping[Part, Diagnosis]
-    ) -> tuple[Diagnosis, Part | None]:
+        self,
+        exam: Examination,
+        asked: StagedRequest,
+        own: Outcome,
+        flow: Flow,
+        results: Mapping[MeasuredPart, Diagnosis],
+    ) -> tuple[Diagnosis, MeasuredPart | None]:
         kind, wanted, setup = exam.kind, exam.expected.flow, self.subject.setup
         order = [step.name for step in kind.steps]
         findings = sorted(exam.findings, key=lambda one: (one.rank, order.index(one.stage) if one.stage else 0))

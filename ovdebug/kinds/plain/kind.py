@@ -18,7 +18,7 @@ from ovdebug.graph.language import fed_length, one_more
 from ovdebug.kinds import timing
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.judge import Attempt, Feature, of_cache_dir
-from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.limits import allowance
 from ovdebug.kinds.plain.example import run_plain
 from ovdebug.kinds.symptoms import OtherResult, Sign, Symptom
@@ -33,8 +33,8 @@ from ovdebug.traces.event import Run
 _INFERENCES = 8
 
 
-class Plain:
-    steps: ClassVar[tuple[Step, ...]] = (Step(MODEL),)
+class PlainKind:
+    steps: ClassVar[tuple[PipelineStep, ...]] = (PipelineStep(MODEL),)
 
     def ask(self, given: Given, setup: Setup) -> list[Call]:
         if is_gguf(Path(setup.model)):

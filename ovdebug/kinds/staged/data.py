@@ -84,7 +84,9 @@ class Expected:
     # What the reference does and GenAI cannot.
     lacking: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # What the reference does not say, and what it should say but could not be read.
     unchecked: list[str] = field(default_factory=list)
+    missed: list[str] = field(default_factory=list)
     # The stages whose values came from GenAI.
     borrowed: list[str] = field(default_factory=list)
     # Only the source of a vision-language model has these.

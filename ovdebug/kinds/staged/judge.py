@@ -150,7 +150,7 @@ class StagedJudge:
         if entry.error:
             return Symptom(Sign.ERROR, Raised(entry.error))
         if entry.result is None:
-            return None  # An asynchronous call's result comes from a later one.
+            return None  # The script did not wait for it.
         got = self.kind.captured(asked.given, entry.result)
         if self.kind.distance(got, asked.outcome) <= max(self._limit_of(asked.run), output_limit(noise(types))):
             return None

@@ -14,7 +14,7 @@ from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer
 from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.judge import BACKEND, CallJudge
-from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
 from ovdebug.models.exports import Export, find_export, read_json
 from ovdebug.models.pipelines import VISION_LANGUAGE
@@ -50,7 +50,7 @@ class StagedKind(ABC):
 
     pipeline: ClassVar[str]
     # In order. The last one makes the result.
-    steps: ClassVar[tuple[Step, ...]]
+    steps: ClassVar[tuple[PipelineStep, ...]]
     files: ClassVar[tuple[SettingsFile, ...]] = ()
     # What it takes of `Given`, and how to say so.
     takes: ClassVar[tuple[str, ...]]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.cases.folder import Entry
-from ovdebug.checks.coverage import CALL, Checked, Coverage, Missed, NoOracle
+from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed, NoOracle
 from ovdebug.checks.logits import tie_limit
 from ovdebug.checks.precision import CACHE, bits, noise, output_limit
 from ovdebug.experiments.data import Setup, Workload
@@ -25,7 +25,7 @@ from ovdebug.kinds.text.requests import GREEDY, SHAPING, Request, answers, reque
 from ovdebug.models.exports import Export
 from ovdebug.runners.devices import has_taps, is_cpu, is_npu
 from ovdebug.runners.pipelines.building import asked_backend
-from ovdebug.runners.prompts import settings_text
+from ovdebug.runners.prompts import encode_prompt, settings_text
 from ovdebug.text import first_difference
 from ovdebug.tokens.logits import best_token, log_softmax
 from ovdebug.traces.event import Run
@@ -92,7 +92,7 @@ class TextJudge:
                 calls[one.place] = with_settings(calls[one.place], **GREEDY, max_new_tokens=length)
                 coverage.append(Coverage.of(SAMPLER, NoOracle.SAMPLER, settings=settings_text(other)).at(one.call))
             elif answer and not answer.error:
-                coverage.append(Coverage.of(SAMPLER, Checked.WHOLE, against="the baseline's logits").at(one.call))
+                coverage.append(Coverage.of(SAMPLER, Compared.WHOLE, against="the baseline's logits").at(one.call))
         return setup, Workload(tuple(calls)), coverage
 
     def symptom(self, request: Request) -> Symptom | None:
@@ -144,9 +144,18 @@ class TextJudge:
         if asked.answer != judged.answer or asked.choosing or asked.grammar:
             return Symptom(Sign.UNJUDGED, difference)
         tokens = asked.answer.tokens or []
-        limits = TextJudge(self.baseline, self.setup, types).follow(asked, tokens).limits if tokens else np.empty(0)
-        step, is_tie = captured.parting(self.baseline, asked, theirs, limits)
-        return Symptom(Sign.TIE if is_tie else Sign.WRONG, OtherResult(difference), step)
+        judge = TextJudge(self.baseline, self.setup, types)
+        step, is_tie = captured.parting(
+            self.baseline, asked, theirs, judge.follow(asked, tokens).limits if tokens else np.empty(0)
+        )
+        if not is_tie:
+            return Symptom(Sign.WRONG, OtherResult(difference), step)
+        # The rest of the script's own reply must be right too. Its text may split into other tokens than it had.
+        own = encode_prompt(self.baseline.tokenizer, text, False) if isinstance(theirs, str) else theirs
+        own = own[1:] if isinstance(theirs, str) and own[:1] == [self.baseline.tokenizer.get_bos_token_id()] else own
+        rest = judge._of_tokens(asked, own) if own else None
+        is_right = rest is None or rest.sign == Sign.TIE
+        return Symptom(Sign.TIE, OtherResult(difference), step) if is_right else Symptom(Sign.UNJUDGED, difference)
 
     def time(self, setup: Setup, workload: Workload, attempt: int) -> list[float]:
         """Time the baseline on a fixed number of tokens, so that any two models do the same work."""
@@ -216,7 +225,7 @@ class TextJudge:
         setup, coverage = setup.changed(scheduler_config=scheduler.changed(**dict.fromkeys(lossy, False))), []
         for one, whole in zip(asked, self.make("Running your calls without losses", setup, workload), strict=True):
             step = one.answer and whole.answer and first_difference(one.answer.tokens or (), whole.answer.tokens or ())
-            reason = Checked.NOTHING_EVICTED if step is None else Missed.TOKENS_DROPPED
+            reason = Compared.NOTHING_EVICTED if step is None else Missed.TOKENS_DROPPED
             coverage.append(Coverage.of(CALL, reason, features=[_LOSSY[key] for key in lossy], step=step).at(one.call))
         return setup, coverage
 

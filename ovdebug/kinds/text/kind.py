@@ -7,7 +7,7 @@ from ovdebug.checks.coverage import MODEL
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.lab import Lab
-from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.text.baseline import open_baseline
 from ovdebug.kinds.text.judge import SAMPLER, TextJudge
 from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY, Release
@@ -18,8 +18,10 @@ PROMPT, STOPPING, DETOKENIZER = "prompt", "stopping", "detokenizer"
 _LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}
 
 
-class Text:
-    steps: ClassVar[tuple[Step, ...]] = tuple(map(Step, (PROMPT, MODEL, SAMPLER, STOPPING, DETOKENIZER)))
+class TextKind:
+    steps: ClassVar[tuple[PipelineStep, ...]] = tuple(
+        map(PipelineStep, (PROMPT, MODEL, SAMPLER, STOPPING, DETOKENIZER))
+    )
 
     def ask(self, given: Given, setup: Setup) -> list[Call]:
         """Ask each prompt, or batch, twice. The second call meets whatever the first has left behind."""

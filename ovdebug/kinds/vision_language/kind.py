@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdebug.experiments.data import Call, Native, Setup
-from ovdebug.kinds.kind import Given, Step
+from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.staged.data import PICTURE, CallState, Expected, Flow, Outcome, Suspect
 from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, in_force
 from ovdebug.kinds.vision_language.requests import (
@@ -54,13 +54,13 @@ class VisionLanguage(StagedKind):
         SettingsFile("generation_config.json", ("eos_token_id",)),
     )
     steps: ClassVar = (
-        Step(PICTURE, "the pixels that the vision encoder gets"),
-        Step("vision encoder", models=(VISION, MERGER)),
-        Step("prompt", "the ids of the template, the text and the image tokens"),
-        Step("merging", "the prompt's embeddings, with the pictures' in them"),
-        Step("positions", "the positions"),
-        Step("language model", models=(TEXT, LANGUAGE)),
-        Step("reply", "the reply"),
+        PipelineStep(PICTURE, "the pixels that the vision encoder gets"),
+        PipelineStep("vision encoder", models=(VISION, MERGER)),
+        PipelineStep("prompt", "the ids of the template, the text and the image tokens"),
+        PipelineStep("merging", "the prompt's embeddings, with the pictures' in them"),
+        PipelineStep("positions", "the positions"),
+        PipelineStep("language model", models=(TEXT, LANGUAGE)),
+        PipelineStep("reply", "the reply"),
     )
 
     def _ask(self, given: Given) -> list[Call]:

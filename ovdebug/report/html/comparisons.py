@@ -13,7 +13,7 @@ from ovdebug.diagnosis.result import StepDetail
 from ovdebug.errors import OvdebugError
 from ovdebug.files import file_stem
 from ovdebug.models import hub
-from ovdebug.report.html.content import SIDES, Layer, Page, Statement, Text
+from ovdebug.report.html.content import SIDES, LayerRow, Page, Statement, Text
 from ovdebug.report.html.picture import picture
 from ovdebug.report.html.profile import Profile, differences, figures, profile
 from ovdebug.tensors.statistics import Statistics, measure
@@ -24,7 +24,7 @@ from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.diff import open_partners
 from ovdebug.traces.recorder import versions
 from ovdebug.traces.results import Diff, Pair
-from ovdebug.traces.trace import Entry, Trace
+from ovdebug.traces.trace import Trace, TraceEntry
 
 _ALTERNATIVES = 5
 
@@ -32,7 +32,7 @@ _ALTERNATIVES = 5
 def files_page(result: Comparison, paths: tuple[Path, Path], views: tuple[View, View]) -> Page:
     head, *evidence = (line.strip() for line in str(result).splitlines())
     described, shape = profile(*views), views[0].shape
-    layer = Layer(paths[0].name, np.array([]), None, None, None, False, "The whole tensor.", described)
+    layer = LayerRow(paths[0].name, np.array([]), None, None, None, False, "The whole tensor.", described)
     grid = thumbnail(shape, partial(differences, *views)) if described and not result.problem else None
     return Page(
         subject=str(paths[0]),
@@ -82,7 +82,7 @@ def _mentions(lines: list[str], words: tuple[str, str]) -> bool:
     return any(word in words for line in lines for word in re.findall(r"[\w.]*\w", line))
 
 
-def _read(result: Diff, vocabulary: Vocabulary | None) -> tuple[list[Layer], dict[int, StepDetail]]:
+def _read(result: Diff, vocabulary: Vocabulary | None) -> tuple[list[LayerRow], dict[int, StepDetail]]:
     """Go through the tensors once more, in the order of the steps, for what a diff does not keep."""
     columns = {step: index for index, step in enumerate(result.steps)}
     by_name: dict[str, list[Pair]] = {}
@@ -112,11 +112,11 @@ def _read(result: Diff, vocabulary: Vocabulary | None) -> tuple[list[Layer], dic
         errors[[columns[pair.step] for pair in pairs]] = [pair.error for pair in pairs]
         pair = worst[name]
         where = f"At its worst step, {pair.step}: {pair.comparison.summary}"
-        layers.append(Layer(name, errors, None, None, peaks.get(name), name == first, where, profiles[name]))
+        layers.append(LayerRow(name, errors, None, None, peaks.get(name), name == first, where, profiles[name]))
     return layers, choices
 
 
-def _figures_only(entry: Entry) -> Statistics | None:
+def _figures_only(entry: TraceEntry) -> Statistics | None:
     return entry.statistics or (None if entry.type == "string" else measure(entry.open(None).view))
 
 
@@ -131,7 +131,7 @@ def _peak(side: View | Statistics | None) -> float | None:
     return None if np.isnan(peak) else float(peak)
 
 
-def _profile(entries: tuple[Entry, Entry], *sides: View | Statistics | None) -> Profile | None:
+def _profile(entries: tuple[TraceEntry, TraceEntry], *sides: View | Statistics | None) -> Profile | None:
     match sides:
         case View() as actual, View() as expected:
             return profile(actual, expected)

@@ -34,7 +34,7 @@ class Text:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Layer:
+class LayerRow:
     """One value along the depth. Errors are by step: NaN where not measured, infinite where not finite."""
 
     name: str
@@ -63,7 +63,7 @@ class Page:
     divergence: int | None = None
     choices: dict[int, StepDetail] = field(default_factory=dict)
     trials: Sequence[Trial] = ()
-    layers: Sequence[Layer] = ()
+    layers: Sequence[LayerRow] = ()
     steps: Sequence[int] = ()
     # The layer to show first.
     focus: str | None = None

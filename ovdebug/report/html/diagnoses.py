@@ -6,7 +6,7 @@ from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.result import Diagnosis, LayerDetail
 from ovdebug.report import verdicts
 from ovdebug.report.findings.words import grounds
-from ovdebug.report.html.content import SIDES, Layer, Page, Statement, Text
+from ovdebug.report.html.content import SIDES, LayerRow, Page, Statement, Text
 from ovdebug.report.html.profile import profile
 from ovdebug.tensors.view import View
 
@@ -16,7 +16,7 @@ def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
     layers = [_layer(one, one.name in blamed or one.module in blamed) for one in result.layers] if with_layers else []
     focus = (one.name for name in blamed for one in result.layers if name in (one.name, one.module))
     run = {"model": result.model, "reference": result.reference, "device": result.device}
-    mended = [Statement(result.mended.summary, ["mended"], result.mended.evidence)] if result.mended else []
+    mended = [Statement(result.mended.summary, ["fixed"], result.mended.evidence)] if result.mended else []
     return Page(
         subject=result.model,
         fine=result.healthy,
@@ -65,8 +65,8 @@ def _texts(result: Diagnosis) -> list[Text]:
     return [Text(label, reply.pieces, measured, reply.text, reply.ended) for label, reply, measured in sides if reply]
 
 
-def _layer(detail: LayerDetail, blamed: bool) -> Layer:
-    return Layer(
+def _layer(detail: LayerDetail, blamed: bool) -> LayerRow:
+    return LayerRow(
         detail.name,
         detail.accumulated,
         detail.own,

@@ -17,7 +17,7 @@ from markupsafe import Markup
 
 from ovdebug.diagnosis.result import StepDetail
 from ovdebug.files import StrPath, write_text
-from ovdebug.report.html.content import Layer, Page
+from ovdebug.report.html.content import LayerRow, Page
 from ovdebug.report.html.rendering import KL_SHADES, figure, templates
 from ovdebug.text import visible
 
@@ -99,7 +99,7 @@ def _choice(detail: StepDetail) -> list[Any]:
     return [figure(detail.kl), *([[one.token_id, one.text, f"{one.probability:.1%}"] for one in top] for top in tops)]
 
 
-def _layer(layer: Layer) -> dict[str, Any]:
+def _layer(layer: LayerRow) -> dict[str, Any]:
     return {
         "name": visible(layer.name),
         "limit": _number(layer.limit),

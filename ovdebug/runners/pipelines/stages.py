@@ -25,7 +25,7 @@ from ovdebug.runners.pipelines.conversation import brought_to
 from ovdebug.runners.pipelines.ends import Ends, Pass, episodes, of_model
 from ovdebug.runners.pipelines.session import TappedSession
 from ovdebug.runners.pipelines.tapped import TappedModel
-from ovdebug.runners.request import Request
+from ovdebug.runners.request import TappedRequest
 
 _REFUSAL = "The pipeline has finished and this is a replay, so an edit cannot reach it. Assign on the CPU."
 
@@ -58,7 +58,7 @@ class StagesSession(TappedSession):
         self._ends, self._kept = Ends(self._export), ExitStack()
         settings = {key: value for key, value in own.items() if key.islower()} | FULL_PRECISION
         self._twin = self._kept.enter_context(self._ends.pipeline(kind, settings))
-        self._runners: dict[str, Decoder | Request] = {}
+        self._runners: dict[str, Decoder | TappedRequest] = {}
         self._histories: dict[int, tuple[Any, Any]] = {}
         for model in self._models:
             model.plan(paged=False)
@@ -104,7 +104,7 @@ class StagesSession(TappedSession):
             def visit(point: Point, values: np.ndarray, model: TappedModel = model) -> None:
                 model.listen(model.points.index(point) + 1, [values])
 
-            if isinstance(runner, Request):
+            if isinstance(runner, TappedRequest):
                 runner.run(feed, visit)
             else:
                 # In a chat, the mask tells how much of the earlier turns is still cached.
@@ -113,15 +113,15 @@ class StagesSession(TappedSession):
                 if one in firsts and (not cached or cached != runner.length):
                     runner.truncate(cached)
                 runner.forward(feed, visit)
-            request = runner if isinstance(runner, Request) else runner.request
+            request = runner if isinstance(runner, TappedRequest) else runner.request
             for index in range(len(model.graph.outputs)):
                 model.listen(len(model.points) + 1 + index, [request.output(index).copy()])
 
-    def _runner(self, model: TappedModel) -> Decoder | Request:
+    def _runner(self, model: TappedModel) -> Decoder | TappedRequest:
         name, device = part_name(model.path), self._device
         if name not in self._runners and model.graph.is_stateful:
             self._runners[name] = Decoder(model.graph, model.points, device, self._properties, portable=True)
         elif name not in self._runners:
-            self._runners[name] = request = Request(model.graph, model.points, device, portable=True)
+            self._runners[name] = request = TappedRequest(model.graph, model.points, device, portable=True)
             request.compile(plugin_properties(device, self._properties))
         return self._runners[name]

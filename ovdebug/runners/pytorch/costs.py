@@ -17,7 +17,7 @@ _TOKENS_PER_BACKWARD_PASS = 512
 
 
 @dataclass(frozen=True, slots=True)
-class Reply:
+class CostedReply:
     """The reference's greedy answer to a prompt. Its logits, [tokens, vocabulary], wait in a file."""
 
     prompt_ids: list[int]
@@ -33,7 +33,7 @@ class Reply:
         return np.load(self.file)
 
 
-def record_replies(reference: Transformers, prompts: Sequence[str], length: int, folder: Path) -> list[Reply]:
+def record_replies(reference: Transformers, prompts: Sequence[str], length: int, folder: Path) -> list[CostedReply]:
     """Answer each prompt with at most `length` tokens."""
     import torch
     from transformers import GenerationConfig
@@ -49,7 +49,7 @@ def record_replies(reference: Transformers, prompts: Sequence[str], length: int,
     stops = reference.generation["stop_token_ids"]
     # The model's own settings would fill in whatever is not given, such as sampling or a penalty.
     reference.model.generation_config = GenerationConfig(eos_token_id=stops or None, pad_token_id=0)
-    replies: list[Reply] = []
+    replies: list[CostedReply] = []
     for start in range(0, len(encoded), _GENERATED_TOGETHER):
         batch = encoded[start : start + _GENERATED_TOGETHER]
         width = max(map(len, batch))
@@ -63,7 +63,7 @@ def record_replies(reference: Transformers, prompts: Sequence[str], length: int,
         for row, ids in enumerate(batch):
             tokens = result.sequences[row, width:].tolist()
             count = next((i + 1 for i, token in enumerate(tokens) if token in stops), len(tokens))
-            replies.append(Reply(ids, tokens[:count], folder / f"reply-{len(replies)}.npy"))
+            replies.append(CostedReply(ids, tokens[:count], folder / f"reply-{len(replies)}.npy"))
             np.save(replies[-1].file, np.stack([step[row].numpy() for step in result.logits[:count]]))
     return replies
 
@@ -78,7 +78,7 @@ def linear_shapes(reference: Transformers) -> dict[str, tuple[int, ...]]:
 
 
 def kl_shares(
-    reference: Transformers, rounded: Mapping[str, Callable[[], np.ndarray]], replies: Sequence[Reply]
+    reference: Transformers, rounded: Mapping[str, Callable[[], np.ndarray]], replies: Sequence[CostedReply]
 ) -> dict[str, float]:
     """Split the mean KL of rounding all these weights among them. The reference's weights are used up.
 
@@ -121,8 +121,8 @@ def _matrix(module: Any) -> Any:
     return module.weight.T if type(module).__name__ == "Conv1D" else module.weight
 
 
-def _batches(replies: Sequence[Reply]) -> Iterator[list[Reply]]:
-    batch: list[Reply] = []
+def _batches(replies: Sequence[CostedReply]) -> Iterator[list[CostedReply]]:
+    batch: list[CostedReply] = []
     for reply in sorted(replies, key=lambda reply: len(reply.fed)):
         if batch and (len(batch) + 1) * len(reply.fed) > _TOKENS_PER_BACKWARD_PASS:
             yield batch

@@ -11,7 +11,7 @@ from ovdebug.tensors.elements import element_type
 _SPACING = {"nf4": 0.13, "f4e2m1": 0.9}
 
 
-class Rounding:
+class WeightRounding:
     """A stored value is off by up to half a step, evenly, which is a variance of step² / 12."""
 
     def __init__(self, weight: Weight) -> None:
