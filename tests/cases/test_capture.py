@@ -119,11 +119,10 @@ def test_what_is_not_replayed_is_named(tiny, tmp_path):
         scripts.llm(tiny, **F32).generate(PROMPT, max_new_tokens=2, parsers=[genai.ReasoningParser()])
     np.testing.assert_array_equal(read_case(tmp_path / "case").entries[1].result, painted)
     result = od.diagnose(tmp_path / "case")
-    assert (result.healthy, result.call, result.calls_checked) == (True, 2, 1)
-    for note, words in zip(
-        result.unchecked, ("Image2ImagePipeline with 1 call", "before the capture", "parsers of call 2"), strict=True
-    ):
-        assert words in note
+    assert (result.verdict, result.call, result.calls_checked) == ("incomplete", 2, 1)
+    for words in ("Image2ImagePipeline", "before the capture"):
+        assert any(words in gap for gap in result.gaps), result.gaps
+    assert any("parsers" in line for line in result.unchecked), result.unchecked
     assert_refused(ovdebug("diagnose", tmp_path / "case", "--call", 0), "no call 0")
 
 

@@ -65,7 +65,7 @@ def test_it_loads_no_library_and_writes_nothing_outside_the_scratch_folder(case,
     monkeypatch.chdir(tmp_path)
     before = sorted(tmp_path.rglob("*"))
 
-    note = od.diagnose(case, call=0, max_new_tokens=2).unchecked[0]
+    note = " ".join(od.diagnose(case, call=0, max_new_tokens=2).unchecked)
 
     assert sorted(tmp_path.rglob("*")) == before
     for name in ("extensions", "enable_save_ov_model", "BLOB_PATH", "CONFIG_FILE", "__reduce__", "os.system"):

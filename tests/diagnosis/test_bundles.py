@@ -144,7 +144,7 @@ def test_bad_bundles_get_one_message(sent, tiny, smollm, tmp_path):
     with pytest.raises(od.OvdebugError, match=r"cut\.zip as a bundle.*sent again"):
         od.diagnose(tmp_path / "cut.zip")
     with zipfile.ZipFile(tmp_path / "new.zip", "w") as archive:
-        archive.writestr("bundle.json", json.dumps({"format": "ovdebug-bundle", "version": 2}))
+        archive.writestr("bundle.json", json.dumps({"format": "ovdebug-bundle", "version": 3}))
     with pytest.raises(od.OvdebugError, match="Upgrade ovdebug"):
         od.diagnose(tmp_path / "new.zip")
     with pytest.raises(od.OvdebugError, match="exists"):

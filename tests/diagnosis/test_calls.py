@@ -42,9 +42,10 @@ def test_what_is_lossy_or_random_by_design_is_said_and_not_blamed(tiny, tmp_path
         scripts.eviction(tiny, tmp_path)
         llm(tiny, **F32).generate(PROMPT, max_new_tokens=4, do_sample=True, rng_seed=1)
     result = od.diagnose(tmp_path / "case", reference=models.tiny(variant="source"), max_new_tokens=2, **F32)
-    assert str(result).startswith("Healthy as far as checked: no fault found.")
-    assert "eviction drops tokens by design, and changes call 0" in result.unchecked[0]
-    assert "do_sample=True" in result.unchecked[1]
+    assert (result.verdict, result.findings) == ("incomplete", ())
+    [gap] = result.gaps
+    assert gap.startswith("Call 0: Cache eviction drops tokens by design")
+    assert any(line.startswith("Call 1") and "do_sample=True" in line for line in result.unchecked)
 
 
 def change_adapter(model, work, size, before=(), **properties):
@@ -174,7 +175,7 @@ def test_a_layers_fault_is_found_from_a_case_whose_model_has_moved(tiny, tmp_pat
     assert_refused(ovdebug("diagnose", tmp_path / "case"), "old", "--model")
     result = od.diagnose(tmp_path / "case", reference=tiny, moved_model=tmp_path / "new", max_new_tokens=3)
     assert said(result) == [("layer", name, "export", 0, True)]
-    assert "calls from 1 on were not checked" in result.unchecked[-1]
+    assert result.gaps[-1].startswith("Calls 1, 2: The diagnosis stopped")
 
 
 def test_a_reply_that_the_replay_does_not_give_is_not_called_healthy(tiny, tmp_path):
@@ -220,7 +221,7 @@ def test_system_and_messages_say_a_conversation_without_a_script(tiny, tmp_path)
     assert (document["findings"], document["actual"]["prompt_ids"]) == ([], ids)
     with_tools = od.diagnose(tiny, messages={"messages": earlier[:1], "tools": scripts.TOOLS}, reference=source, **F32)
     assert with_tools.healthy
-    assert "no place for tools" in with_tools.unchecked[0]
+    assert any("no place for tools" in line for line in with_tools.unchecked)
     (tmp_path / "m.json").write_text('[{"content": "Hi"}]')
     assert_refused(ovdebug(*asked), "m.json", "role")
     assert_refused(ovdebug("diagnose", tiny, "-p", "Hi", "--batch"), "two prompts")

@@ -151,7 +151,7 @@ def test_the_prefix_cache_is_not_blamed_for_making_a_pass_shorter(tmp_path, monk
     monkeypatch.setattr(needs, "SMALL_TRACE", 1e12)
     result = diagnose(plants.edit_graph(models.tiny(), tmp_path / "m", in_long_passes()))
     assert said(result) == [("layer", f"{MLP}.act_fn", True)]
-    assert any("prefix cache" in line for line in result.unchecked)
+    assert any("the fault above may explain" in line for line in result.unchecked)
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_the_prefix_cache_is_not_blamed_where_no_step_is_right(fault, piece, ste
     broken = plants.edit_graph(models.tiny(), tmp_path / "m", in_long_passes(*fault))
     result = od.diagnose(broken, architectures.PROMPT, models.tiny(), max_new_tokens=steps, **F32)
     assert said(result) == [("layer", f"{MLP}.act_fn", True)]
-    assert any("prefix cache" in line for line in result.unchecked)
+    assert any("the fault above may explain" in line for line in result.unchecked)
 
 
 def test_a_fault_of_some_positions_does_not_hide_broken_beams(tmp_path):
@@ -264,10 +264,9 @@ def test_the_estimate_bounds_what_is_recorded(tmp_path, monkeypatch):
     export, reference = models.tiny(variant="int8"), models.tiny()
     monkeypatch.setenv("OVDEBUG_CACHE", str(tmp_path))
     tokens = len(diagnose(export, reference).actual.prompt_ids)
-    [trace] = tmp_path.glob("references/*/content/manifest.json")
-    values = sum(
-        one.open(None).view.array().nbytes for step in range(4) for one in od.Trace(trace.parent).entries(step).values()
-    )
+    traces = [od.Trace(one.parent) for one in tmp_path.glob("references/*/content/manifest.json")]
+    trace = max(traces, key=lambda one: len(one.entries(0)))
+    values = sum(one.open(None).view.array().nbytes for step in range(4) for one in trace.entries(step).values())
     estimate = needs.Needs(Graph.read(export / "openvino_model.xml"))
     assert 0.9 * estimate.trace(tokens, 4) < values < 1.02 * estimate.trace(tokens, 4)
     assert values < 0.5 * estimate.trace(100, 0) * tokens / 100
@@ -283,6 +282,10 @@ def test_too_little_memory_is_refused_before_anything_runs_with_a_length_that_fi
     assert lines == ["Loading the tokenizer"]
 
 
-def test_too_little_disk_is_refused_with_fewer_steps_as_a_way_out():
-    done = ovdebug("diagnose", models.tiny(), "-p", "Hi", "-n", 10**12)
-    assert_refused(done, "of scratch space", "TMPDIR", "fewer steps with -n")
+def test_too_little_disk_is_refused_with_fewer_steps_as_a_way_out(monkeypatch):
+    room = needs.Needs(Graph.read(models.tiny() / "openvino_model.xml")).scratch(2, 8)
+    monkeypatch.setattr(needs, "free_space", lambda folder: room)
+    monkeypatch.setattr("ovdebug.kinds.room.free_space", lambda folder: room)
+    with pytest.raises(od.OvdebugError, match=r"of scratch space.*TMPDIR") as refusal:
+        od.diagnose(models.tiny(), "Hi", chat_template=False)
+    assert "fewer steps with -n" in str(refusal.value)

@@ -108,7 +108,7 @@ def test_a_faulty_weight_is_reported_to_the_exporter_and_not_mended(tiny, tmp_pa
     asked = {"max_new_tokens": 2, "reproducer": tmp_path / "r", "private": True, "fix": tmp_path / "fix"}
     result = od.diagnose(broken, PROMPT, tiny, **asked, **F32)
     assert (result.mended, (tmp_path / "fix").exists()) == (None, False)
-    assert "No mended model was written" in str(result)
+    assert "No fixed model was written" in str(result)
     [report] = (tmp_path / "r").iterdir()
     assert "optimum-intel" in report.read_text()
     assert not any(word in report.read_text() for word in ("up_proj", "sky", str(tmp_path)))

@@ -50,7 +50,7 @@ def test_a_native_crash_is_a_finding_with_its_step_and_the_report_is_written(tin
     assert (result.returncode, finding["cause"], finding["confirmed"]) == (1, "crash", False)
     # GenAI starts a step's inference before it streams the token of the step before.
     assert re.search(r"died of .* in call 0, at step [12]\.", finding["evidence"][0])
-    assert "the process crashes, also without any feature" in (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert "the process crashes, even with every feature off" in (tmp_path / "r.html").read_text(encoding="utf-8")
 
 
 def test_a_crash_that_needs_a_feature_names_it(tiny, tmp_path):
@@ -67,11 +67,11 @@ def test_a_crash_that_needs_a_feature_names_it(tiny, tmp_path):
     )
 
 
-def test_a_crash_while_ovdebug_measures_says_what_it_was_doing(tiny, tmp_path):
+def test_a_crash_of_a_plain_model_is_a_finding(tiny, tmp_path):
     x = ops.parameter([1, 1], ov.Type.i32, name="x")
     ov.save_model(ov.Model([ops.gather_nd(np.zeros(4, np.float32), x)], [x]), tmp_path / "m.xml")
     [finding] = od.diagnose(tmp_path / "m.xml", inputs={"x": [[2**30]]}).findings
-    assert (finding.cause, finding.summary) == ("crash", "the process crashes: running the model as it is")
+    assert (finding.cause, finding.summary) == ("crash", "the process crashes, even with every feature off")
 
 
 def start_long_diagnosis(tiny, scratch):

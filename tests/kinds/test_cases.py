@@ -50,7 +50,8 @@ def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_p
     case = capture("chat_about_pictures", staged_models.tiny(family), *sorted(tmp_path.glob("*.png")))
     result = od.diagnose(case, reference=staged_models.tiny(family, "source"), max_new_tokens=4)
     assert all_are_right(result), str(result.findings)
-    assert (result.calls_checked, result.call, len(result.exhibits)) == (2, 1, 2)
+    assert (result.verdict, result.calls_checked) == ("healthy", 2)
+    assert {one.call for one in result.coverage if one.step == "vision encoder" and one.checked} == {0, 1}
 
 
 @pytest.mark.slow

@@ -307,7 +307,7 @@ def test_a_large_run_stays_small_and_keeps_a_fault_of_one_cell(visit, diagnosis,
     hostile = Finding("layer", Quoted(HOSTILE, (HOSTILE,), HOSTILE))
     large = replace(diagnosis, layers=layers, steps=diagnosis.steps[:1] * steps, actual=reply, expected=reply)
 
-    write_page(tmp_path / "r.html", diagnosis_page(replace(large, findings=(hostile, hostile), notes=(HOSTILE,))))
+    write_page(tmp_path / "r.html", diagnosis_page(replace(large, findings=(hostile, hostile), remarks=(HOSTILE,))))
 
     assert (tmp_path / "r.html").stat().st_size < 5e6
     page = visit(tmp_path / "r.html")
@@ -434,7 +434,7 @@ def test_results_render_in_a_notebook_as_text(visit, diagnosis, tmp_path):
         (od.compare(["<img src=x>"], ["b"]), "act = '<img src=x>'"),
         (step, "step 0: 3[<image>]"),
         (od.diff(tmp_path / "a.npz", tmp_path / "b.npz"), f"{HOSTILE}00.51"),
-        (replace(diagnosis, notes=(HOSTILE,)), diagnosis.findings[0].summary),
+        (replace(diagnosis, remarks=(HOSTILE,)), diagnosis.findings[0].summary),
     ]
     (tmp_path / "n.html").write_bytes("".join(["<meta charset=utf-8>", *(x._repr_html_() for x, _ in shown)]).encode())
 

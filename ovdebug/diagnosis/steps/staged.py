@@ -15,6 +15,7 @@ from ovdebug.diagnosis.result import Diagnosis, Exhibit, Reply, StageResult
 from ovdebug.diagnosis.steps.parts import MeasuredPart, examine_parts
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.errors import OvdebugError
+from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Call
 from ovdebug.experiments.documents import digest
 from ovdebug.kinds import room
@@ -58,9 +59,7 @@ class StagedSteps(Steps[StagedJudge]):
     def examine(self, questions: Sequence[Question], problems: Mapping[int, Problem]) -> Iterator[Examined]:
         """Follow what is wrong, or else the largest request of each method, and then each other that may differ."""
         failed = {one[0]: error for one in questions if (error := self.judge.plain(self._request(one[0])).error)}
-        for question in (one for one in questions if one[0] in failed):
-            coverage = Coverage.of(MODEL, Missed.FAILED, error=f"GenAI raises on the CPU too: {failed[question[0]]}.")
-            yield Examined(question, replace(self.blank, coverage=(coverage,)))
+        yield from (self._follow_failed(one, failed[one[0]]) for one in questions if one[0] in failed)
         left = [one for one in questions if one[0] not in failed]
         first = [one for one in left if one[0] in problems] or self._largest(left) if self.subject.observed else left
         yield from (self._follow(one) for one in first)
@@ -118,6 +117,16 @@ class StagedSteps(Steps[StagedJudge]):
             )
             for step in self.judge.kind.steps
         )
+
+    def _follow_failed(self, question: Question, error: str) -> Examined:
+        """Where the reference does not raise too, it shows which stage has led to the error."""
+        try:
+            return self._follow(question)
+        except WorkerDied:
+            raise
+        except OvdebugError:
+            coverage = Coverage.of(MODEL, Missed.FAILED, error=f"GenAI raises on the CPU too: {error}.")
+            return Examined(question, replace(self.blank, coverage=(coverage,)))
 
     def _follow(self, question: Question) -> Examined:
         kind, setup, asked = self.judge.kind, self.subject.setup, self._request(question[0])

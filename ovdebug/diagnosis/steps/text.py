@@ -132,7 +132,13 @@ class TextSteps(Steps[TextJudge]):
         numbers = [
             n for n, place in zip(subject.numbers, subject.workload.asking, strict=True) if place not in refusals
         ]
-        calls = tuple(call for place, call in enumerate(subject.workload.calls) if place not in refusals)
+        fitted = list(subject.workload.calls)
+        if (context := self._baseline.export.context_length) and not self.limit:
+            # The length is ovdebug's own choice here, so it must not lead past the model's positions.
+            for one in asked:
+                room, call = context - len(self._baseline.ids(one)) + 1, fitted[one.place]
+                fitted[one.place] = call.changed(max_new_tokens=min(call.arguments["max_new_tokens"], room))
+        calls = tuple(call for place, call in enumerate(fitted) if place not in refusals)
         self.subject = replace(subject, workload=Workload(calls), numbers=tuple(numbers))
         return results
 

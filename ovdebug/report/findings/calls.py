@@ -70,7 +70,7 @@ def _summary(facts: Searched, finding: Finding) -> str:
         return f"{what} with {joined(facts.named)}"
     if finding.cause == "pipeline":
         return f"{what} in a {facts.pipeline}"
-    return f"{what}, also without any feature" if facts.repeats else f"{what}, but not every time"
+    return f"{what}, even with every feature off" if facts.repeats else f"{what}, but not every time"
 
 
 def _advice(facts: Searched, finding: Finding) -> str:
