@@ -56,7 +56,7 @@ def test_the_int4_diagnosis_in_the_docs_is_what_the_command_prints():
     result = ovdebug(*shlex.split(command))
     # Figures and int4 tokens vary with the processor.
     assert (result.returncode, result.stdout.splitlines()[0]) == (1, shown.splitlines()[0])
-    assert "The 210 u4 and 2 u8 weights have own errors" in result.stdout
+    assert "The 210 u4 and 2 u8 weights each add an error of" in result.stdout
 
 
 @pytest.mark.slow

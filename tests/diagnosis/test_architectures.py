@@ -2,7 +2,6 @@
 
 import numpy as np
 import openvino_genai as genai
-import pytest
 
 import ovdebug as od
 from tests import plants
@@ -28,7 +27,6 @@ def test_a_fault_is_given_to_the_right_one_of_two_norms_that_share_an_op():
     assert result.paired == 1
 
 
-@pytest.mark.slow
 def test_compressed_experts_in_16_bits_get_no_blame():
     result = diagnose("qwen3_moe", "int8", **precision(16))
     assert {cause for cause, _, _ in verdicts(result)} <= {"weight-compression"}
@@ -74,13 +72,11 @@ def test_a_tie_in_a_router_is_shown_with_its_margin_and_blames_nobody(tmp_path):
     assert 0 < float(note.split("leads it by ")[1].split()[0]) < 1e-5
 
 
-@pytest.mark.slow
 def test_granites_default_pipeline_is_healthy():
     result = diagnose("granitemoehybrid", **precision(16))
     assert (verdicts(result), result.backend) == ([], "PA")
 
 
-@pytest.mark.slow
 def test_without_prefix_caching_granite_loses_its_mamba_state():
     """A fault of OpenVINO 2026.4.1, with nothing planted. The pipelines themselves say whether it is still there."""
     path, exact = model("granitemoehybrid"), F32 | {"KV_CACHE_PRECISION": "f32"}
@@ -95,7 +91,6 @@ def test_without_prefix_caching_granite_loses_its_mamba_state():
         assert finding.fix == {"properties": {"scheduler_config": {"enable_prefix_caching": True}}}
 
 
-@pytest.mark.slow
 def test_the_export_of_qwen3_5_ignores_position_ids():
     """A fault of optimum-intel 2.4, with nothing planted. Its IR also has a `model.` too many in every name."""
     result = diagnose("qwen3_5_text", **precision(16))
@@ -114,7 +109,6 @@ def test_a_model_that_genai_cannot_run_is_refused_with_the_reason(tiny, tmp_path
     assert_refused(result, "GenAI cannot run", "cache_position")
 
 
-@pytest.mark.slow
 def test_a_fault_in_a_routers_choice_is_not_given_to_the_experts(tmp_path):
     def least_likely(graph):
         [choice] = plants.own_ops(graph, "model.layers.1.mlp.gate", "TopK")
@@ -125,7 +119,6 @@ def test_a_fault_in_a_routers_choice_is_not_given_to_the_experts(tmp_path):
     assert verdicts(result) == [("layer", "model.layers.1.mlp", True)]
 
 
-@pytest.mark.slow
 def test_paged_attention_is_not_blamed_for_a_fault_that_only_sdpa_meets(tmp_path):
     def forget(graph):
         write = next(op for op in graph.get_sinks() if "ssm.1" in op.get_variable_id())

@@ -17,7 +17,7 @@ from tests.interpreters import FLOOR, floor, for_the_floor, on_the_floor
 from tests.models import F32, PROMPT
 
 LAYER = "model.layers.2.mlp.up_proj"
-SAMPLE = Path(__file__).parent.parent / "data" / "bundle-v1"
+DATA = Path(__file__).parent.parent / "data"
 
 
 def said(result):
@@ -117,9 +117,10 @@ def test_a_long_run_is_cut_to_the_limit(smollm):
     assert 90e6 < long[1] * (49152 + 30 * 576) * 4 < 100e6 and long[2] == 2
 
 
-def test_the_sample_of_format_1_opens_whole(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_sample_of_each_format_opens_whole(version, tmp_path):
     plants.two_steps(tmp_path / "model.xml", 2.0)
-    result = od.diagnose(zipped(SAMPLE, tmp_path / "run.zip"), moved_model=tmp_path / "model.xml")
+    result = od.diagnose(zipped(DATA / f"bundle-v{version}", tmp_path / "run.zip"), moved_model=tmp_path / "model.xml")
     assert said(result) == [("layer", "scale", "export", True)]
     assert [layer.name for layer in result.layers] == ["scale", "drop"]
 

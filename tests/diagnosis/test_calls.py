@@ -36,7 +36,6 @@ def test_a_healthy_script_gets_no_blame_at_the_default_precision(script, tiny, t
     assert not [note for note in result.unchecked if note.startswith("Not replayed") or "another reply" in note]
 
 
-@pytest.mark.slow
 def test_what_is_lossy_or_random_by_design_is_said_and_not_blamed(tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         scripts.eviction(tiny, tmp_path)
@@ -56,7 +55,6 @@ def change_adapter(model, work, size, before=(), **properties):
     return pipe.generate(prompt, max_new_tokens=8, adapters=genai.AdapterConfig())
 
 
-@pytest.mark.slow
 def test_the_prefix_cache_ignores_a_change_of_adapter(tmp_path):
     """A fault of GenAI 2026.4.1 itself, with nothing planted."""
     assert ovdebug("capture", "case", ROOT / "samples" / "change_adapter.py", cwd=tmp_path).returncode == 0
@@ -94,7 +92,6 @@ def test_a_fault_that_a_coarse_cache_would_excuse_is_found_at_full_precision(tin
 
 
 @pytest.mark.parametrize("has_source", [False, True])
-@pytest.mark.slow
 def test_a_template_that_loses_earlier_answers_is_found_in_the_second_turn(has_source, tiny, tmp_path):
     forgetful = "{% if message['role'] != 'assistant' %}{{ message['content'] }}{% endif %}"
     broken = plants.with_template(
@@ -108,7 +105,6 @@ def test_a_template_that_loses_earlier_answers_is_found_in_the_second_turn(has_s
     assert has_source or od.diagnose(tmp_path / "case", call=0).healthy
 
 
-@pytest.mark.slow
 def test_positions_that_count_a_batchs_padding_are_found(tmp_path):
     broken = plants.edit_graph(od.export(models.DISTILGPT2), tmp_path / "m", plants.positions_from_the_masks_length)
     arguments = ["-p", "The sky is", "-p", LONG, "-n", 6, "--backend", "SDPA", F32_FLAG, "--json"]
@@ -150,7 +146,6 @@ def test_a_beam_that_ends_at_a_stop_token_has_its_score(tiny, tmp_path):
     assert od.diagnose(tmp_path / "case").healthy
 
 
-@pytest.mark.slow
 def test_a_damaged_model_cache_is_found_and_left_as_it_is(tiny, tmp_path):
     properties = {"CACHE_DIR": str(tmp_path / "cache"), "ATTENTION_BACKEND": "SDPA", **F32}
     llm(tiny, **properties)
@@ -204,7 +199,6 @@ def test_a_call_that_fails_only_after_another_names_that(tiny, tmp_path):
     assert (finding.call, finding.origin, finding.fix) == (1, "genai", {"fresh_pipeline": True})
 
 
-@pytest.mark.slow
 def test_system_and_messages_say_a_conversation_without_a_script(tiny, tmp_path):
     from transformers import AutoTokenizer
 
@@ -288,7 +282,6 @@ def odd_limits(model, work):
 
 
 @pytest.mark.parametrize("script", [only_a_temperature, a_dropped_handle, ids_in_a_chat, odd_limits])
-@pytest.mark.slow
 def test_less_usual_scripts_are_healthy_too(script, tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         script(tiny, tmp_path)
@@ -307,7 +300,6 @@ def test_settings_that_genai_refuses_are_the_scripts_and_later_calls_are_checked
     assert (said(result), result.calls_checked) == ([("generation-config", None, "application", 0, False)], 2)
 
 
-@pytest.mark.slow
 def test_emulation_keeps_the_scripts_prefix_cache(tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         change_adapter(tiny, tmp_path, 0.3, **F32)

@@ -12,7 +12,7 @@ import ovdebug as od
 from ovdebug.graph.ir import Graph
 from ovdebug.kinds.text import needs
 from tests import architectures, models, plants
-from tests.commands import assert_refused, ovdebug, python
+from tests.commands import python
 from tests.models import F32
 
 LONG = " ".join(models.CORPUS * 3)
@@ -217,7 +217,7 @@ def test_a_first_block_is_not_opened_for_rounding_more_than_those_that_pass_its_
     assert re.match(r"On CPU in bf16, for the prompt's .* in model\.layers\.0, ", outlined)
 
 
-@pytest.mark.parametrize("family", ["llama", pytest.param("gemma3_text", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_an_export_as_the_reference_runs_its_head_for_the_last_tokens_only(family, tmp_path, monkeypatch):
     export, source = models.tiny(family), models.tiny(family, "source")
     broken = plants.edit_graph(
@@ -246,14 +246,13 @@ def test_a_nan_in_the_middle_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3_moe", *(pytest.param(name, marks=pytest.mark.slow) for name in ("qwen3_5_text", "granitemoehybrid"))],
+    ["qwen3_moe", "qwen3_5_text", "granitemoehybrid"],
 )
 def test_experts_and_hybrids_get_no_blame(name):
     result = diagnose(architectures.model(name, "int8"), architectures.model(name), ATTENTION_BACKEND="SDPA")
     assert said(result) == [("weight-compression", None, True)]
 
 
-@pytest.mark.slow
 def test_a_rotary_table_that_depends_on_the_length_survives_the_pieces():
     name = "phi3"
     assert said(diagnose(architectures.model(name), architectures.model(name, "source"))) == []

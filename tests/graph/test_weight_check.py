@@ -81,7 +81,6 @@ def test_scales_must_cancel_exactly(tiny, tmp_path):
     assert wrong(plants.scaled(fair, tmp_path / "b", DOWN, 1.01)) == [UP, DOWN]
 
 
-@pytest.mark.slow
 def test_a_fine_tuned_reference_is_called_another_checkpoint(tiny, tmp_path):
     def tune(weights):
         for name, values in weights.items():

@@ -43,7 +43,7 @@ def test_the_default_pooling_is_wrong_for_minilm_and_the_reranker_is_right(captu
     assert all_are_right(od.diagnose(case, call=2, reference=staged_models.RERANKER))
 
 
-@pytest.mark.parametrize("family", [pytest.param("llava", marks=pytest.mark.slow), "qwen2_vl"])
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
 def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_path):
     for number in range(2):
         Image.fromarray(staged_models.picture(number, 60 + 30 * number)).save(tmp_path / f"{number}.png")
@@ -54,7 +54,6 @@ def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_p
     assert {one.call for one in result.coverage if one.step == "vision encoder" and one.checked} == {0, 1}
 
 
-@pytest.mark.slow
 def test_a_transcript_of_two_windows_gets_no_blame(capture, tmp_path):
     spoken = as_sound(
         staged_models.speech(tmp_path / "a.wav", "The sky is blue. The sea is deep, and the night is long.")
@@ -86,7 +85,6 @@ def test_without_a_source_the_model_is_its_own_reference_and_says_so(tmp_path):
     assert [stage.verdict for stage in result.stages] == ["not checked", "right", "not checked"]
 
 
-@pytest.mark.slow
 def test_fine_detail_hides_no_fault_of_the_pixels_and_a_stop_token_is_the_users_choice(tmp_path):
     subject = staged_faults.subject("llava", tmp_path)
     page = np.random.default_rng(0).choice(np.uint8([0, 255]), (600, 800, 1), p=[0.2, 0.8]).repeat(3, axis=2)
@@ -97,7 +95,6 @@ def test_fine_detail_hides_no_fault_of_the_pixels_and_a_stop_token_is_the_users_
     assert "do_normalize=False" in " ".join(result.findings[0].evidence)
 
 
-@pytest.mark.slow
 def test_a_setting_that_is_wrong_in_two_files_is_not_called_harmless_in_either(tmp_path):
     subject = staged_faults.subject("llava", tmp_path)
     model = staged_models.with_picture_settings(subject.export, tmp_path / "model", size={"shortest_edge": 40})
@@ -108,7 +105,6 @@ def test_a_setting_that_is_wrong_in_two_files_is_not_called_harmless_in_either(t
     assert f"GenAI follows {finding.file}" in note
 
 
-@pytest.mark.slow
 def test_compressed_weights_are_not_taken_for_a_fault(tmp_path):
     subject = staged_faults.subject("llava", tmp_path)
     result = subject.diagnose(staged_models.as_int8(subject.export, tmp_path / "int8"), **models.precision(16))
@@ -116,7 +112,6 @@ def test_compressed_weights_are_not_taken_for_a_fault(tmp_path):
     assert result.weights_checked > 50
 
 
-@pytest.mark.slow
 def test_padding_on_the_wrong_side_is_named(tmp_path):
     """BERT counts positions from the start of the padding."""
     with od.capture(tmp_path / "case"):
@@ -128,7 +123,6 @@ def test_padding_on_the_wrong_side_is_named(tmp_path):
     assert (finding.cause, finding.setting, finding.confirmed) == ("preprocessing", "padding_side", True)
 
 
-@pytest.mark.slow
 def test_a_mended_copy_has_the_references_setting(tmp_path):
     subject, fault = staged_faults.subject("llava", tmp_path), staged_faults.changed_mean("llava")
     result = fault.diagnose(subject, tmp_path / "model", reference=subject.export, fix=tmp_path / "fix", **F32)

@@ -10,11 +10,8 @@ from ovdebug.models.hub import source_file
 from tests import models, staged_faults
 from tests.models import F32
 
-QUICK = [("llava", "picture"), ("qwen2_vl", "vision encoder"), ("whisper", "decoder")]
-FAULTS = [pytest.param(x, marks=[pytest.mark.slow] * ((x.kind, x.stage) not in QUICK)) for x in staged_faults.FAULTS]
 
-
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.kind}: {fault.name}")
+@pytest.mark.parametrize("fault", staged_faults.FAULTS, ids=lambda fault: f"{fault.kind}: {fault.name}")
 def test_a_fault_is_named_and_no_other_stage_is_blamed(fault, tmp_path):
     result = fault.diagnose(staged_faults.subject(fault.kind, tmp_path), tmp_path / "model", **F32)
     [finding] = result.findings
@@ -30,4 +27,4 @@ def test_a_pooling_file_that_was_never_downloaded_is_said_to_be_unchecked(tmp_pa
         kind.from_pretrained(models.MINILM).save_pretrained(source)
     shutil.copyfile(source_file(models.MINILM, "modules.json"), source / "modules.json")
     result = od.diagnose(od.export(models.MINILM), documents=["The sky is blue."], reference=source, **F32)
-    assert f"No 1_Pooling/config.json of {source} was found, so your pooling was not checked." in result.unchecked
+    assert f"No 1_Pooling/config.json of {source} was found, so your pooling was not checked." in result.gaps

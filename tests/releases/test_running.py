@@ -40,7 +40,6 @@ def test_a_script_runs_under_the_release_with_a_tokenizer_of_its_own(chat):
     assert json.loads((case / "case.json").read_text())["machine"]["versions"]["openvino"] == "2025.2.0"
 
 
-@pytest.mark.slow
 def test_bisect_finds_where_paged_attention_stops_dropping_the_system_message(chat):
     """A fault of GenAI 2025.1 and 2025.2 themselves, with nothing planted."""
     result = ovdebug("bisect", chat[0], "--good", "2025.3", "--bad", "2025.1", "-n", 2, "--json")
