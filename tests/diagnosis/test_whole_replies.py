@@ -39,7 +39,9 @@ def late(ids, factor, module=DOWN, last=10_000):
         step = ops.subtract(ops.unsqueeze(model.input("position_ids"), np.array([-1])), np.int64(len(ids) - 1))
         inside = ops.logical_and(ops.greater_equal(step, np.int64(ONSET)), ops.less_equal(step, np.int64(last)))
         gain = ops.select(inside, np.float32(factor), np.float32(1))
-        plants.behind_output(module, lambda x: ops.multiply(x, gain))(model)
+        plants.behind_output(module, lambda x: ops.multiply(x, gain, name=f"__module.{module}/aten::mul/Multiply"))(
+            model
+        )
 
     return edit
 
@@ -92,7 +94,7 @@ def test_a_late_fault_within_the_limit_of_16_bits_is_found_in_f32(tiny, ids, tmp
 def test_logits_that_turn_nan_late_need_no_reference(tiny, ids, tmp_path):
     case, _ = captured(plants.edit_graph(tiny, tmp_path / "m", late(ids, np.inf)), ids, tmp_path, **EXACT)
     [finding] = od.diagnose(case).findings
-    assert (finding.cause, "layers.2" in finding.layer) == ("overflow", True)
+    assert (finding.cause, finding.layer) == ("overflow", DOWN)
     assert f"token {ONSET} " in finding.evidence[0]
 
 
@@ -110,10 +112,14 @@ def test_a_cache_that_goes_wrong_late_needs_no_reference(tiny, ids, tmp_path):
     assert od.diagnose(case).findings[0].cause == "state"
 
 
-def test_without_a_limit_a_prompt_is_answered_to_its_end(tiny):
-    done = ovdebug("diagnose", tiny, "-p", PROMPT, "--generation", "min_new_tokens=300", models.F32_FLAG, "--json")
+@pytest.mark.parametrize(
+    ("setting", "length"), [("ignore_eos=true", 256), ("min_new_tokens=300", 300)], ids=["by default", "at least"]
+)
+def test_without_a_limit_a_reply_that_never_ends_is_stopped(setting, length, tiny, tmp_path):
+    endless = plants.edit_graph(tiny, tmp_path / "m", plants.biased_logit(2, -100))
+    done = ovdebug("diagnose", endless, "-p", PROMPT, "--generation", setting, models.F32_FLAG, "--json")
     document = strict_json(done)
-    assert (done.returncode, document["verdict"], len(document["actual"]["tokens"])) == (0, "healthy", 256)
+    assert (done.returncode, document["verdict"], len(document["actual"]["tokens"])) == (0, "healthy", length)
     assert {one["step"] for one in document["coverage"] if one["checked"]} >= {"call", "model"}
 
 

@@ -39,6 +39,7 @@ def question_of(baseline: Baseline, subject: Subject, request: Request, steps: i
         settings |= (GREEDY if chose else {}) | {key: own[key] for key in _STOPPING}
     settings |= {"adapters": None, "structured_output_config": None}
     settings["max_new_tokens"] = max(min(settings["max_new_tokens"], steps), 1)
+    settings["min_new_tokens"] = min(settings["min_new_tokens"], settings["max_new_tokens"])
     return replace(request, settings=settings)
 
 

@@ -42,6 +42,7 @@ from ovdebug.traces.trace import Trace
 _BEFORE, _AFTER = 4, 8
 # Rounding tips a rare token over its limit, but not far. docs/verdicts.md has the measurement.
 _RARE, _FAR = 1 / 64, 4
+_PARTED = "the first token that differs"
 
 
 @dataclass(frozen=True)
@@ -142,25 +143,29 @@ class WholeReply:
         return [*detokenizer.ask(whole)]
 
     def _shown(self, check: TextCheck, result: Diagnosis, theirs: Trace, gap: Gap) -> Diagnosis:
-        """Show the whole reply where it goes on from the one that is shown, and the reference's as far as known."""
+        """Show the whole reply in the place of the baseline's start, and the reference's as far as it is known."""
         vocabulary, start = self.baseline.vocabulary, check.tokens
-        if self.tokens[: len(start)] != start or len(self.tokens) <= len(start):
+        if result.actual is None or len(self.tokens) <= len(result.actual.tokens):
             return result
+        result = replace(result, tokens_checked=len(self.tokens))
+        if self.tokens[: len(start)] != start:
+            if self.reference.trace or self._is_chosen or not all(one.expected for one in result.findings):
+                return result
+            # A tie in the baseline's own reply is not one that the user has met.
+            result = replace(result, findings=(), first_divergent_step=None)
         answer = Answer(self.tokens, self.baseline.tokenizer.decode(self.tokens))
         request = replace(
             self.request, settings=self.request.settings | ({"max_new_tokens": self.limit} if self.limit else {})
         )
         actual = details.reply(vocabulary, request, self.ids, answer)
-        result = replace(result, actual=actual, tokens_checked=len(self.tokens))
+        result = replace(result, actual=actual)
         if result.first_divergent_step is not None or self.reference.trace or self._is_chosen:
             return result
         best = [*map(best_token, logits_of(theirs, self.tokens))]
         expected, step = actual, first_difference(self.tokens, best)
         if step is not None:
             answer = Answer(best[: step + 1], self.baseline.tokenizer.decode(best[: step + 1]))
-            expected = replace(
-                details.reply(vocabulary, request, self.ids, answer), ended="the first token that differs"
-            )
+            expected = replace(details.reply(vocabulary, request, self.ids, answer), ended=_PARTED)
         return replace(result, expected=expected, first_divergent_step=step, mean_kl=gap.kl, top1_agreement=gap.top1)
 
     @property
@@ -170,8 +175,8 @@ class WholeReply:
 
     def _with_tie(self, check: TextCheck, result: Diagnosis, theirs: Trace) -> Diagnosis:
         """The logits are right, and yet the reply leaves the reference's late."""
-        step = result.first_divergent_step
-        if step is None or check.divergence is not None or not result.expected or step >= len(result.expected.tokens):
+        step, is_shown = result.first_divergent_step, result.actual and [*result.actual.tokens] == self.tokens
+        if step is None or not (is_shown and result.expected and result.expected.ended == _PARTED):
             return result
         row, label = theirs[step, "logits"][0, -1], self.baseline.vocabulary.label
         took, best = self.tokens[step], result.expected.tokens[step]

@@ -35,7 +35,8 @@ class TextKind:
         settings = (_LOOKUP if setup.properties.get("prompt_lookup") else {}) | {
             "apply_chat_template": given.chat_template
         }
-        settings |= given.settings | {"max_new_tokens": given.steps or given.default_steps}
+        steps = given.steps or max(given.default_steps, given.settings.get("min_new_tokens", 0))
+        settings |= given.settings | {"max_new_tokens": steps}
         calls = []
         for one in [prompts] if given.batch else prompts:
             if setup.release and setup.release.number < FIRST_WITH_CHAT_HISTORY and isinstance(one, Chat):

@@ -151,7 +151,10 @@ def _note_plain(
     expected = outermost(known[point]) if point in known else None
     if np.isfinite(peak := float(np.abs(values).max(initial=0))):
         survey.peaks[name] = max(peak, survey.peaks.get(name, 0.0))
-    elif survey.non_finite is None and (expected is None or not np.array_equal(values, expected)):
+    # A mask's -Inf is meant, where the reference has it too.
+    elif survey.non_finite is None and (
+        expected is None or not np.array_equal(values, expected) or values.max() == np.inf
+    ):
         counts = int(np.isnan(values).sum()), int(np.isinf(values).sum())
         survey.non_finite = NonFinite(name, point.layers[0].module, one.step, *counts, values.size)
     if expected is not None and expected.shape == values.shape and values.size:
