@@ -112,14 +112,13 @@ def test_a_cache_that_goes_wrong_late_needs_no_reference(tiny, ids, tmp_path):
     assert od.diagnose(case).findings[0].cause == "state"
 
 
-@pytest.mark.parametrize(
-    ("setting", "length"), [("ignore_eos=true", 256), ("min_new_tokens=300", 300)], ids=["by default", "at least"]
-)
-def test_without_a_limit_a_reply_that_never_ends_is_stopped(setting, length, tiny, tmp_path):
+def test_without_a_limit_a_reply_that_never_ends_is_stopped(tiny, tmp_path):
     endless = plants.edit_graph(tiny, tmp_path / "m", plants.biased_logit(2, -100))
-    done = ovdebug("diagnose", endless, "-p", PROMPT, "--generation", setting, models.F32_FLAG, "--json")
+    at_least = od.diagnose(endless, PROMPT, generation={"min_new_tokens": 300}, **F32)
+    assert (len(at_least.actual.tokens), at_least.first_divergent_step) == (300, None)
+    done = ovdebug("diagnose", endless, "-p", PROMPT, models.F32_FLAG, "--json")
     document = strict_json(done)
-    assert (done.returncode, document["verdict"], len(document["actual"]["tokens"])) == (0, "healthy", length)
+    assert (done.returncode, document["verdict"], len(document["actual"]["tokens"])) == (0, "healthy", 256)
     assert {one["step"] for one in document["coverage"] if one["checked"]} >= {"call", "model"}
 
 
