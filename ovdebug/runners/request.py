@@ -68,6 +68,9 @@ class TappedRequest:
         self._inputs = self.compiled.inputs
         self._types = {name: node.op.get_element_type() for name, node in self.graph.inputs.items()}
         self._bound = {}
+        # The tensors of the inputs that must stay where they are, by index.
+        self._resident: dict[int, Any] = {}
+        self._is_stateful = self.graph.is_stateful
 
     def run(
         self,
@@ -97,7 +100,7 @@ class TappedRequest:
         try:
             for index, (name, element) in enumerate(self._types.items()):
                 if name in feed:
-                    self.native.set_input_tensor(index, to_tensor(feed[name], element))
+                    self._set_input(index, to_tensor(feed[name], element))
             self._bind(replaced)
             self.native.infer(share_outputs=True, decode_strings=False)
         except RuntimeError as error:
@@ -119,6 +122,15 @@ class TappedRequest:
     def own(self, point: Point) -> np.ndarray:
         """Return a copy of what the model computed at a cut, before any replacement."""
         return self.output(self.cuts[point].own).copy()
+
+    def _set_input(self, index: int, tensor: Any) -> None:
+        """In bf16, the CPU plugin starts a state from where its input was before the reset, as in Whisper's decoder."""
+        if (old := self._resident.get(index)) is not None and old.shape == tensor.shape:
+            tensor.copy_to(old)
+            tensor = old
+        elif self._is_stateful and tensor.element_type.is_real():
+            self._resident[index] = tensor
+        self.native.set_input_tensor(index, tensor)
 
     def _bind(self, replaced: Mapping[Point, Replacement]) -> None:
         for point, cut in self.cuts.items():
