@@ -83,6 +83,8 @@ class Replayable:
     lost: list[tuple[int, str]] = field(default_factory=list)
     # Each keyword of each line once, with the first call that it was meant for.
     ignored: list[IgnoredKeyword] = field(default_factory=list)
+    # The calls that give no result and raised. What they have left behind is not known.
+    raised: list[Entry] = field(default_factory=list)
 
     @property
     def workload(self) -> Workload:
@@ -218,6 +220,9 @@ class _Screen:
                     found.lost.append((number, str(why)))
                 else:
                     self.omitted.append(f"{label} ({why})")
+                continue
+            if entry.error and entry.finished and not is_numbered and entry.method != "step":
+                found.raised.append(entry)
                 continue
             found.calls.append(call.changed(clock=entry.clock) if entry.clock else call)
             if is_numbered:

@@ -78,6 +78,7 @@ class Missed(Enum):
     NOT_FINITE = auto()
     ONE_INFERENCE = auto()
     NO_VALUES = auto()
+    BEYOND_THE_TRACE = auto()
     QUOTED = auto()
 
 

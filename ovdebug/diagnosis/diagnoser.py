@@ -125,6 +125,7 @@ class Diagnoser:
         steps = _STEPS[type(judge)](lab, subject, judge, reference, self.limit, self._blank, self.reproduce)
         self.results += steps.start()
         self._blank = steps.blank
+        steps.calls = CallCheck(steps.subject, judge)
         self.opened.append(steps)
         return steps
 
@@ -133,7 +134,7 @@ class Diagnoser:
         subject = steps.subject
         if not (subject.numbers or subject.observed):
             return
-        calls = steps.calls = CallCheck(subject, steps.judge)
+        calls = steps.calls
         try:
             if crash := calls.run():
                 self.results.append(self._with(crash))

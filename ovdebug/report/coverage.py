@@ -51,7 +51,7 @@ _WHY: dict[Reason, str] = {
     Missed.TOKENS_DROPPED: "{features} drops tokens by design, and changes the reply from token {step}. The call was "
     "checked without it.",
     Missed.NOT_IN_F32: "The result is only within what 16 bits allow, and could not be tried in f32. {error}",
-    Missed.EXPLAINED_BY_MODEL: "Your call differs from the baseline too, which the fault above may explain.",
+    Missed.EXPLAINED_BY_MODEL: "The result of your call is off too, which the fault above may explain.",
     Missed.SOURCE_NOT_RUN: "{name} was not run: ovdebug cannot pair its steps with GenAI's. Give an fp32 export as "
     "--reference.",
     Missed.UNPAIRED_INPUT: "{difference}. That may come from {model}, which has no partner in the original model.",
@@ -68,6 +68,8 @@ _WHY: dict[Reason, str] = {
     Missed.ONE_INFERENCE: "The model keeps state, and this reference has only its first inference. Give an IR as "
     "--reference, or for a language model a prompt with -p.",
     Missed.NO_VALUES: "The bundle holds no values, so nothing was compared here. Ask for one without --private.",
+    Missed.BEYOND_THE_TRACE: "That machine made more calls or tokens than its trace holds, and those met no reference. "
+    "Give a copy of its model with --model, and the original with --reference.",
     Missed.QUOTED: "{text}",
 }
 

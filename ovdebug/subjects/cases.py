@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ovdebug.cases.folder import Case, read_case
+from ovdebug.cases.folder import NUMBERED, Case, read_case
 from ovdebug.cases.screening import Replayable, screen
 from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed
 from ovdebug.checks.precision import PRECISION
@@ -37,6 +37,9 @@ def subjects_of_case(lab: Lab, asked: Arguments, release: Release | None) -> tup
         coverage += [entry.at(call) for call in one.calls or [None]]
     for call, why in (lost for one in found for lost in one.lost):
         coverage.append(Coverage.of(CALL, Missed.NOT_REPLAYED, what="It", why=why).at(call))
+    for raised in (entry for one in found for entry in one.raised):
+        why = f"it raised {raised.error}"
+        coverage.append(Coverage.of(CALL, Missed.NOT_REPLAYED, what=f"The script's {raised.method}", why=why))
     coverage = [one for one in coverage if only in (None, one.call)]
     if release and release.number == case.release and any(not (one.finished or one.error) for one in case.entries):
         release = replace(release, converts=False)  # The script died under this release, and its tokenizer may be why.
@@ -74,7 +77,7 @@ def _subject(lab: Lab, case: Case, found: Replayable, asked: Arguments, release:
     types = () if PRECISION in setup.properties else tuple(str(facts.get(PRECISION)) for facts in case.devices)
     omitted = tuple(dict.fromkeys(found.omitted))
     entries, ignored = tuple(found.captured[:count]), tuple(found.ignored)
-    observed = Observed(case.folder, entries, found.built, not is_changed, types, omitted, ignored)
+    observed = Observed(case.folder, entries, found.built, not is_changed, types, omitted, ignored, (*found.raised,))
     setup = KINDS[setup.kind].prepared(setup, ())
     return Subject(setup.model, setup, Workload(calls), tuple(found.numbers[:count]), observed, asked.call)
 
@@ -84,7 +87,7 @@ def _named(found: Replayable) -> Replayable:
     kind, own = KINDS[found.setup.kind], replace(found, calls=[], numbers=[], captured=[])
     numbered = zip(found.numbers, found.captured, strict=True)
     for call in found.calls:
-        number, entry = next(numbered) if call.gives_result else (None, None)
+        number, entry = next(numbered) if call.method.startswith(NUMBERED) else (None, None)
         try:
             own.calls.append(kind.named(call))
         except (ValueError, TypeError, AttributeError) as error:

@@ -21,6 +21,8 @@ class Observed:
     # What the script used and the replay lacks.
     omitted: tuple[str, ...]
     ignored: tuple[IgnoredKeyword, ...]
+    # The calls without a result that raised.
+    raised: tuple[Entry, ...]
 
 
 @dataclass(frozen=True)

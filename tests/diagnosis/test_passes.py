@@ -10,7 +10,7 @@ import openvino_genai as genai
 import pytest
 
 import ovdebug as od
-from tests import plants
+from tests import plants, staged_models
 from tests.commands import ovdebug, strict_json
 from tests.models import F32, PROMPT
 from tests.scripts import llm
@@ -107,6 +107,29 @@ def running_sum(path, kept, from_inference=1):
 def test_later_inferences_of_an_ir_with_state_are_compared(kept, start, verdict, tmp_path):
     model, reference = running_sum(tmp_path / "a.xml", kept, start), running_sum(tmp_path / "b.xml", 1)
     assert od.diagnose(model, reference=reference, inputs={"x": np.ones((1, 8), np.float32)}, **F32).verdict == verdict
+
+
+def test_a_bundles_later_inferences_meet_the_reference_where_it_arrives(tmp_path):
+    model, reference = running_sum(tmp_path / "a.xml", 0.5, 3), running_sum(tmp_path / "b.xml", 1)
+    assert od.diagnose(model, inputs={"x": np.ones((1, 8), np.float32)}, bundle=tmp_path / "run.zip", **F32).healthy
+    assert od.diagnose(tmp_path / "run.zip", reference=reference).verdict == "faulty"
+
+
+def test_settings_that_raised_in_the_script_are_a_finding(tiny, tmp_path):
+    refused = {"do_sample": True, "num_beams": 2}
+    with od.capture(tmp_path / "text"):
+        pipe = llm(tiny, **F32)
+        pipe.generate(PROMPT, max_new_tokens=2)
+        config = pipe.get_generation_config()
+        config.update_generation_config(**refused)
+        with pytest.raises(RuntimeError):
+            pipe.set_generation_config(config)
+    with od.capture(tmp_path / "vlm"), pytest.raises(RuntimeError):
+        genai.VLMPipeline(staged_models.tiny("llava"), "CPU", **F32).generate("Hi", max_new_tokens=2, **refused)
+    for case in ("text", "vlm"):
+        [finding] = od.diagnose(tmp_path / case).findings
+        assert (finding.cause, "test_passes.py" in finding.line) == ("generation-config", True)
+        assert "Beam search with sampling" in finding.evidence[0]
 
 
 def test_a_trace_of_one_inference_cannot_pass_an_ir_with_state(tmp_path):

@@ -7,7 +7,8 @@ import openvino_genai as genai
 import pytest
 
 import ovdebug as od
-from tests import models, plants
+from ovdebug.text import first_difference
+from tests import models, plants, staged_models
 from tests.commands import ovdebug, strict_json
 from tests.models import F32, PROMPT
 
@@ -32,12 +33,12 @@ def captured(model, ids, folder, **properties):
     return folder / "case", tokens
 
 
-def late(ids, factor, module=DOWN, last=10_000):
-    """Multiply a module's output for the positions that give the reply's tokens from ONSET to `last`."""
+def late(ids, factor, module=DOWN, onset=ONSET, last=10_000):
+    """Multiply a module's output for the positions that give the reply's tokens from `onset` to `last`."""
 
     def edit(model):
         step = ops.subtract(ops.unsqueeze(model.input("position_ids"), np.array([-1])), np.int64(len(ids) - 1))
-        inside = ops.logical_and(ops.greater_equal(step, np.int64(ONSET)), ops.less_equal(step, np.int64(last)))
+        inside = ops.logical_and(ops.greater_equal(step, np.int64(onset)), ops.less_equal(step, np.int64(last)))
         gain = ops.select(inside, np.float32(factor), np.float32(1))
         plants.behind_output(module, lambda x: ops.multiply(x, gain, name=f"__module.{module}/aten::mul/Multiply"))(
             model
@@ -130,3 +131,53 @@ def test_a_trace_that_is_shorter_than_a_scripts_reply_is_no_pass(tiny, tiny_refe
     assert (refused.returncode, accepted.returncode) == (1, 0)
     assert accepted.stdout.startswith("Incomplete")
     assert "has 6 of the 20 steps" in accepted.stdout
+
+
+def test_a_penalty_of_the_export_that_acts_only_late_is_confirmed(tiny, ids, tmp_path):
+    greedy = reply(tiny, ids, **EXACT)
+    for penalty in (1.005, 1.01, 1.02, 1.04):
+        model = plants.edit_json(tiny, tmp_path / str(penalty), "generation_config.json", repetition_penalty=penalty)
+        if (step := first_difference(reply(model, ids, **EXACT), greedy)) is not None:
+            break
+    assert step > 32
+    [finding] = od.diagnose(model, PROMPT, tiny, max_new_tokens=LENGTH, **EXACT).findings
+    assert (finding.setting, finding.confirmed) == ("repetition_penalty", True)
+    assert f"Token {step} is" in finding.evidence[1]
+
+
+def test_a_limit_of_the_export_that_cuts_a_reply_late_is_found_unless_someone_chose_it(tiny, tmp_path):
+    model = plants.edit_json(tiny, tmp_path / "m", "generation_config.json", max_new_tokens=40)
+    with od.capture(tmp_path / "case"):
+        pipe = genai.LLMPipeline(model, "CPU", **F32)
+        pipe.generate(PROMPT)
+        pipe.generate(PROMPT, genai.GenerationConfig(max_new_tokens=50, stop_token_ids={2}))
+    for result in (od.diagnose(tmp_path / "case", reference=tiny, call=0), od.diagnose(model, PROMPT, tiny, **F32)):
+        assert [(one.setting, one.confirmed) for one in result.findings] == [("max_new_tokens", True)]
+    assert od.diagnose(tmp_path / "case", reference=tiny, call=1).healthy
+    assert od.diagnose(tmp_path / "case", call=0).healthy
+
+
+def test_a_bundles_other_calls_meet_the_reference_where_it_arrives(tiny, ids, tmp_path):
+    broken = plants.edit_graph(tiny, tmp_path / "m", late(ids, 3))
+    with od.capture(tmp_path / "case"):
+        reply(broken, ids, **F32)
+        genai.LLMPipeline(broken, "CPU", **F32).generate(f"{PROMPT} And the sea?", max_new_tokens=2)
+    assert od.diagnose(tmp_path / "case", bundle=tmp_path / "run.zip").healthy
+    assert said(od.diagnose(tmp_path / "run.zip", reference=tiny)) == [("layer", DOWN, "export")]
+    assert od.diagnose(tmp_path / "run.zip", reference=tiny, moved_model=tiny).verdict == "incomplete"
+
+
+@pytest.mark.parametrize("settings", [{"ignore_eos": True}, {"do_sample": True, "temperature": 3.0, "rng_seed": 1}])
+def test_a_vlms_reply_is_followed_past_where_a_greedy_one_ends(settings, tmp_path):
+    llava, asked = staged_models.tiny("llava"), {"image": ov.Tensor(staged_models.picture()[None])}
+    first = od.Stepper(llava).start("What?", images=staged_models.picture()).step().token
+    good = plants.edit_json(llava, tmp_path / "good", "generation_config.json", eos_token_id=first)
+    start = genai.VLMPipeline(good, "CPU").generate("What?", max_new_tokens=1, **asked).perf_metrics
+    module = "model.language_model.layers.1.mlp.down_proj"
+    edit = late(range(start.get_num_input_tokens()), 5, module, onset=8)
+    with od.capture(tmp_path / "case"):
+        pipe = genai.VLMPipeline(plants.edit_graph(good, tmp_path / "m", edit, "openvino_language_model"), "CPU", **F32)
+        assert (
+            pipe.generate("What?", max_new_tokens=16, **asked, **settings).perf_metrics.get_num_generated_tokens() > 12
+        )
+    assert said(od.diagnose(tmp_path / "case", reference=good)) == [("layer", module, "export")]

@@ -68,6 +68,25 @@ def test_a_call_that_raises_is_a_finding_with_a_tested_length(tmp_path):
     )
 
 
+def test_calls_that_are_started_and_waited_for_are_judged_as_any_other(tmp_path):
+    with od.capture(tmp_path / "case"):
+        pipe = genai.TextEmbeddingPipeline(staged_models.tiny("embed"), "CPU", **F32)
+        pipe.embed_query("sky")
+        pipe.start_embed_documents_async(["the sea", "sky"])
+        pipe.wait_embed_documents()
+        ranker = genai.TextRerankPipeline(staged_models.tiny("rank"), "CPU", **F32)
+        ranker.start_rerank_async("sky", ["the sea", "sky"])
+        ranker.wait_rerank()
+    result = od.diagnose(tmp_path / "case")
+    assert (result.verdict, result.calls_checked) == ("healthy", 3)
+
+
+def test_a_nan_of_the_model_is_not_held_against_genai(tmp_path):
+    edit = plants.behind_output("encoder.layer.1.intermediate.dense", plants.times(np.nan))
+    result = od.diagnose(plants.edit_graph(staged_models.tiny("embed"), tmp_path / "m", edit), "sky", **F32)
+    assert [one.cause for one in result.findings] == ["overflow"]
+
+
 def test_a_reranker_that_returns_nothing_is_no_pass(tmp_path):
     with od.capture(tmp_path / "case"):
         assert genai.TextRerankPipeline(staged_models.tiny("rank"), "CPU", top_n=0).rerank("sky", ["sea", "sky"]) == []

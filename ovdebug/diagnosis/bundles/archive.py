@@ -57,6 +57,8 @@ class Bundle:
     gaps: tuple[str, ...] = ()
     # Of a pipeline of several stages: the path of the trace's IR within the model's folder.
     part: str | None = None
+    # Whether there were calls or tokens beyond the trace, which that machine compared with no reference either.
+    has_more: bool = False
 
 
 def is_model_file(name: str) -> bool:
@@ -141,6 +143,7 @@ def _bundle(data: dict[str, Any]) -> Bundle:
         bool(data["private"]),
         tuple(map(str, data.get("gaps", ()))),
         data.get("part") and str(data["part"]),
+        bool(data.get("has_more")),
     )
 
 

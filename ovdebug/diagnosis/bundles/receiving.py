@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ovdebug.cases.screening import is_remote
 from ovdebug.checks.coverage import CALL, MODEL, Compared, Coverage, Missed, NoOracle, Reason, completed
@@ -117,9 +118,14 @@ class _Received:
         _check_fit(self._ir(export), trace)
         same, is_whole, said = self._compare_files(export)
         self.notes.append(said)
-        # With all of that machine's files, its prompt can go through every check of a diagnosis.
-        is_whole &= self.bundle.prompt is not None
-        own = self._against_the_reference(export, trace, steps, is_whole, blank)
+        # With all of that machine's files, its calls can go through every check of a diagnosis.
+        whole = (
+            self._of_all_calls(export, trace, steps)
+            if self.bundle.part or (is_whole and self.bundle.has_more)
+            else None
+        )
+        is_whole &= self.bundle.prompt is not None or whole is not None
+        own = whole or self._against_the_reference(export, trace, steps, is_whole, blank)
         if own and not same and any(one.cause in _UNSOUND for one in own.findings):
             self.notes.append(
                 f"{export.name} differs from the reference itself: {own.findings[0].summary}. It was not used."
@@ -144,6 +150,8 @@ class _Received:
             reference and reference.export is export and same
         ):
             self.note("export", NoOracle.SELF_REFERENCE)
+        elif self.bundle.has_more and not (whole and same):
+            self.note(MODEL, Missed.BEYOND_THE_TRACE)
         result = replace(
             blank,
             reference=f"{(reference or ExportReference(export)).description}, run here",
@@ -205,8 +213,7 @@ class _Received:
     def _example(self, export: Export, trace: Trace, steps: int | None, reference: Reference) -> Example:
         """Return that machine's inputs, with what the reference makes of them."""
         if not trace.prompt_ids:
-            graph, held = Graph.read(export.xml), trace.entries(0)
-            inputs = checked_inputs(graph, {name: trace[0, name] for name in held if held[name].kind == "input"})
+            inputs = checked_inputs(graph := Graph.read(export.xml), _inputs(trace))
             outputs = ExportReference(export).record(self.lab, Workload.of("infer", inputs=inputs, outputs=[]), ())
             call = Call("infer", {"inputs": inputs})
             return plain_example(self.lab, reference, call, {name: outputs[0, name] for name in graph.outputs})
@@ -215,16 +222,32 @@ class _Received:
         self.lab.stop_source()
         return TextExample.read(ours, len(theirs.tokens), theirs.needs)
 
+    def _here(self, export: Export, steps: int | None) -> Arguments | None:
+        """Return the arguments that diagnose a model on the CPU in f32, unless it is the reference itself."""
+        if (reference := self.reference) is None or reference.export is export:
+            return None
+        return Arguments(export, None, reference.export or reference.name, "CPU", steps, properties={**FULL_PRECISION})
+
+    def _of_all_calls(self, export: Export, trace: Trace, steps: int | None) -> Diagnosis | None:
+        if (here := self._here(export, steps)) is None:
+            return None
+        if (case := self.lab.scratch / "received" / CASE).is_dir():
+            here = replace(here, model=case, moved_model=export.folder)
+        else:
+            here = replace(here, inputs=_inputs(trace))
+        try:
+            return run_diagnosis(self.lab, here, None)[1]
+        except OvdebugError as error:
+            if self.bundle.part:  # Only its pipeline can feed the original model.
+                raise
+            self.notes.append(f"That machine's calls could not be made here. {error}")
+            return None
+
     def _against_the_reference(
         self, export: Export, trace: Trace, steps: int | None, with_prompt: bool, blank: Diagnosis
     ) -> Diagnosis | None:
-        if (reference := self.reference) is None or reference.export is export:
+        if (reference := self.reference) is None or (here := self._here(export, steps)) is None:
             return None
-        here = Arguments(export, None, reference.export or reference.name, "CPU", steps, properties={**FULL_PRECISION})
-        if self.bundle.part:
-            # Only its pipeline can feed the original model.
-            here = replace(here, model=self.lab.scratch / "received" / CASE, moved_model=export.folder)
-            return run_diagnosis(self.lab, here, None)[1]
         if with_prompt:
             here = replace(here, prompt=self.bundle.prompt, chat_template=self.bundle.templated)
             return run_diagnosis(self.lab, replace(here, max_new_tokens=steps or len(trace.steps)), None)[1]
@@ -248,6 +271,10 @@ class _Received:
         if (place := first_difference(theirs, ours)) is None:
             return []
         return [Finding("input", OtherIdsThere(place, theirs[place:][:8], ours[place:][:8]), rank=Rank.INPUT)]
+
+
+def _inputs(trace: Trace) -> dict[str, Any]:
+    return {name: trace[0, name] for name, entry in trace.entries(0).items() if entry.kind == "input"}
 
 
 def _check_fit(export: Export, trace: Trace) -> None:

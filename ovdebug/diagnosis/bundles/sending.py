@@ -30,7 +30,7 @@ from ovdebug.runners.devices import PIPELINE_PROPERTIES, unquantised
 from ovdebug.runners.sizes import estimate_trace
 from ovdebug.subjects.subject import Subject
 from ovdebug.text import byte_size, counted
-from ovdebug.tokens.chat import Chat, prompt_text
+from ovdebug.tokens.chat import Chat
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
 
@@ -70,17 +70,14 @@ def send(diagnoser: Diagnoser, result: Diagnosis, path: Path, private: bool) -> 
             f"the case: paths, settings, and {_write_case(folders[CASE], sample.subject, result, environment)}"
         )
     try:
-        trace, extent = _record(lab, sample, reply)
+        trace, extent, is_whole = _record(lab, sample, reply)
     except OvdebugError as error:
         unchecked.append(f"The bundle has no trace. {error}")
         contents.append(f"no trace. {error}")
     else:
         folders[TRACE] = trace.folder
-        if request and len(result.trials) > 1:
-            unchecked.append(
-                f"The trace is of one of {len(result.trials)} prompts, {prompt_text(request.prompt)[-40:]!r}. "
-                "The others were judged only there. To judge them here, unzip the bundle and diagnose its case."
-            )
+        has_more = not is_whole or len(diagnoser.samples) > 1 or bool(part) or _has_other_replies(diagnoser, reply)
+        bundle = replace(bundle, has_more=has_more and result.self_reference)
         contents.append(f"a trace with the inputs and the values of {extent} ({byte_size(_size(trace))})")
     if request and reply and _any_tokenizer_takes(request):
         templated = request.settings["apply_chat_template"]
@@ -103,6 +100,13 @@ def _shown(diagnoser: Diagnoser, result: Diagnosis) -> tuple[Sample, Reply | Non
         (is_wrong and same) or diagnoser.samples, key=lambda x: len(x[0].actual.prompt_ids) if x[0].actual else 0
     )
     return sample, own.actual
+
+
+def _has_other_replies(diagnoser: Diagnoser, shown: Reply | None) -> bool:
+    """Calls with one prompt are one sample, but may have got other or longer replies than the one that is shown."""
+    answers = [one.answer for steps in diagnoser.opened for one in steps.calls.asked if isinstance(one, Request)]
+    tokens = list(shown.tokens) if shown else []
+    return any(one.tokens != tokens[: len(one.tokens)] for one in answers if one and one.tokens)
 
 
 def _any_tokenizer_takes(request: Request) -> bool:
@@ -149,13 +153,18 @@ def _for_one_call(entries: list[cases.Entry], call: int, result: Diagnosis) -> l
     return [*settings, *before[start:], wanted]
 
 
-def _record(lab: Lab, sample: Sample, reply: Reply | None) -> tuple[Trace, str]:
-    """Record the layers as the probe sees them: on the user's device, with nothing quantised at run time."""
+def _record(lab: Lab, sample: Sample, reply: Reply | None) -> tuple[Trace, str, bool]:
+    """Record the layers as the probe sees them: on the user's device, with nothing quantised at run time.
+
+    Also say what the trace holds, and whether that is all of the sample.
+    """
     user = sample.subject.setup
     own = [key for key in user.properties if key.islower() or key in (*PIPELINE_PROPERTIES, "CACHE_DIR")]
     setup = replace(user, model=sample.model).changed(**dict.fromkeys(own), **unquantised(user.device, user.properties))
     if sample.inputs is not None:
-        return _record_inputs(lab, replace(setup, kind=IR), sample.inputs)
+        return *_record_inputs(lab, replace(setup, kind=IR), sample.inputs), not Graph.read(
+            Path(sample.model)
+        ).is_stateful
     if reply is None or not reply.tokens:
         raise OvdebugError("There was no result to follow.")
     graph, ids, tokens = Graph.read(Path(sample.model)), list(reply.prompt_ids), list(reply.tokens)
@@ -164,7 +173,8 @@ def _record(lab: Lab, sample: Sample, reply: Reply | None) -> tuple[Trace, str]:
     workload, follow = Workload.of("generate", inputs=ids[:length]), [*ids[length:], *tokens][:steps]
     trace = lab.run(_RECORDING, replace(setup, kind=STEPPER), workload, taps=taps, follow=follow)
     where = "every layer" if taps == list(EVERY_LAYER) else "each block"
-    return trace, f"{where}, for {length} of the prompt's {counted(len(ids), 'token')} and {counted(steps, 'step')}"
+    extent = f"{where}, for {length} of the prompt's {counted(len(ids), 'token')} and {counted(steps, 'step')}"
+    return trace, extent, (length, steps) == (len(ids), len(tokens))
 
 
 def fit_trace(graph: Graph, length: int, steps: int, limit: float) -> tuple[list[str], int, int]:

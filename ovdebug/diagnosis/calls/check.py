@@ -180,6 +180,8 @@ class CallCheck:
             self._note(request, Compared.SCRIPT_TIE, step=seen.step)
         elif seen.sign == Sign.UNJUDGED:
             self._note(request, Missed.SCRIPT_DIFFERS, difference=seen.seen)
+        elif isinstance(seen.seen, Raised) and seen.seen.is_invalid:
+            self._found(request, Finding("generation-config", seen.seen, origin="application", rank=Rank.SETTING))
         else:
             self._found(request, Finding("unknown", ScriptDiffers(seen, False, observed.omitted), rank=Rank.SYMPTOM))
 
@@ -190,6 +192,10 @@ class CallCheck:
         for call, entry in [(None, observed.built), *zip(self.subject.numbers, observed.entries, strict=True)]:
             if entry and not entry.finished and not entry.error and self.subject.only in (None, call):
                 self.findings.append(Finding("crash", ScriptDied(), call=call, rank=Rank.SYMPTOM))
+        for entry in observed.raised if self.subject.only is None else ():
+            if entry.method == "set_generation_config":
+                finding = Finding("generation-config", Raised(str(entry.error), True), origin="application")
+                self.findings.append(replace(finding, line=entry.line, rank=Rank.SETTING))
         for one in (one for one in observed.ignored if one.call in self.subject.numbers):
             finding = Finding("generation-config", one, setting=one.given, origin="application", rank=Rank.SETTING)
             self.findings.append(replace(finding, call=one.call, line=one.line))

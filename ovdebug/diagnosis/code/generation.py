@@ -58,6 +58,11 @@ def ask(check: TextCheck) -> Iterator[Finding]:
     yield from _ask_of_length(check)
 
 
+def _whole(check: TextCheck) -> list[int]:
+    """The user's reply may be longer than the part whose layers are compared."""
+    return max(check.tokens, (check.request.answer and check.request.answer.tokens) or [], key=len)
+
+
 def _ask_of_choosing(check: TextCheck) -> Iterator[Finding]:
     tokens, ours = check.tokens, check.request.choosing
     theirs = non_greedy(SimpleNamespace(**check.example.generation))
@@ -65,12 +70,16 @@ def _ask_of_choosing(check: TextCheck) -> Iterator[Finding]:
         return
     neutral = {key: NEUTRAL[key] for key in ours if key in NEUTRAL}
     greedy = check.tokens_with(**neutral)
+    is_cured, whole = greedy == check.example.tokens, _whole(check)
+    if tokens == greedy and len(whole) > len(tokens):
+        tokens, greedy = (check.tokens_with(**one, max_new_tokens=len(whole)) for one in ({}, neutral))
+        is_cured = False  # The reference's own reply is shorter.
     step = first_difference(tokens, greedy)
     label, took = check.baseline.vocabulary.label, None
     if step is not None and step < min(len(tokens), len(greedy)):
         took = label(tokens[step]), label(greedy[step])
     setting = next((key for key in ours if ours[key] != theirs.get(key)), next(iter(ours)))
-    facts = NotGreedy(ours, theirs, neutral, step, took, greedy == check.example.tokens)
+    facts = NotGreedy(ours, theirs, neutral, step, took, is_cured)
     finding = Finding("generation-config", facts, setting=setting, origin=_origin(check, setting), rank=Rank.RISK)
     if step is not None:
         proof = _proof(check, tokens, neutral, lambda reply: _passes_over(check, reply, greedy))
@@ -79,8 +88,7 @@ def _ask_of_choosing(check: TextCheck) -> Iterator[Finding]:
 
 
 def _ask_of_stopping(check: TextCheck) -> Iterator[Finding]:
-    whole, settings = check.request.answer, check.request.settings
-    tokens = max(check.tokens, (whole and whole.tokens) or [], key=len)
+    tokens, settings = _whole(check), check.request.settings
     ours = set() if settings["ignore_eos"] else set(settings["stop_token_ids"])
     theirs = set(check.example.generation.get("stop_token_ids", ours))
     # The reference may share the model's settings, so the tokenizer's own end token counts too once it is generated.
@@ -132,13 +140,16 @@ def _is_cut_short(check: TextCheck, tokens: list[int]) -> bool:
 
 
 def _ask_of_length(check: TextCheck) -> Iterator[Finding]:
-    own, needed = check.baseline.own, len(check.example.tokens)
+    own, whole = check.baseline.own, _whole(check)
+    needed = max(len(check.example.tokens), len(whole) + (not check.request.has_stopped(whole)))
     limits = {"max_new_tokens": own["max_new_tokens"], "max_length": own["max_length"] - len(check.fed_ids)}
     short = (key for key in limits if limits[key] < needed and own[key] != check.example.generation.get(key))
     if check.given & {*limits} or (setting := next(short, None)) is None:
         return
     room, as_shipped = max(limits[setting], 0), {key: own[key] for key in limits}
-    raised = {setting: own[setting] - limits[setting] + max(check.steps, needed)}
+    raised = {
+        setting: own[setting] - limits[setting] + max(check.steps, needed if needed <= check.steps else 2 * needed)
+    }
     before, after, control = (check.tokens_with(**as_shipped | one) for one in ({}, raised, {"ignore_eos": True}))
     change = f"setting {settings_text(raised)}", after
     proof = test(lambda reply: len(reply) <= room, before, change, ("ignoring the stop tokens", control))

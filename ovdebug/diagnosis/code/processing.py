@@ -171,6 +171,8 @@ def _readings(exam: Examination, flow: Flow) -> Readings:
         for name, values in ours.inputs.items():
             if name not in wanted or (stage := kind.stage_of(model, name, number)) is None:
                 continue
+            if _has_nan(wanted[name]):
+                return found
             where = f"{name} of {model}, in its pass {number}" if number else f"{name} of {model}"
             distance, how = apart(values, wanted[name])
             if stage not in found or distance > found[stage].distance:
@@ -180,11 +182,18 @@ def _readings(exam: Examination, flow: Flow) -> Readings:
                 return found
         if not (partner and partner.outputs):
             unpaired = model
+    if _has_nan(exam.expected.flow.outcome.values):
+        return found
     last = kind.steps[-1].name
     distance = kind.distance(flow.outcome, exam.expected.flow.outcome)
     if last not in found or distance >= found[last].distance:
         found[last] = _Reading(distance, kind.against(flow.outcome, exam.expected.flow.outcome))
     return found
+
+
+def _has_nan(values: np.ndarray | None) -> bool:
+    """A reference that has NaN itself is no measure of GenAI's code."""
+    return values is not None and values.dtype.kind == "f" and bool(np.isnan(values).any())
 
 
 def apart(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:

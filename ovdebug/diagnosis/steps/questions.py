@@ -1,6 +1,6 @@
 """From one of the user's requests to the question that the reference can answer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -87,11 +87,16 @@ def open_check(
     example: TextExample,
     reference: Reference,
     own: Request | None,
+    settings: Mapping[str, Any],
 ) -> TextCheck:
-    """Measure the baseline, and ask the questions that need no layers. `own` is the user's request, if it is sound."""
+    """Measure the baseline, and ask the questions that need no layers.
+
+    `own` is the user's request, if it is sound, and `settings` are those that it was made with.
+    """
     given = {*subject.workload.calls[request.place].arguments}
     meant = _meant(request, example, given)
     request = replace(request, settings=request.settings | meant)
+    limits = {key for key in ("max_new_tokens", "max_length") if settings[key] != baseline.own[key]}
     outputs, run = example.measure(baseline.lab, baseline.follower, FOLLOWING)
     fed = baseline.ids(request)
     if baseline.tapped and isinstance(request.prompt, str):
@@ -107,8 +112,8 @@ def open_check(
         request=request,
         answer=(own and _own_answer(baseline, own, request)) or baseline.answer(request),
         fed_ids=fed,
-        # A script's reply is as long as the script wants it. A lone prompt's limit is ovdebug's.
-        given=frozenset(given | {"max_length"} if subject.observed else given - {"max_new_tokens"}),
+        # A lone prompt's limit is ovdebug's, not the user's.
+        given=frozenset(given | limits if subject.observed else given - {"max_new_tokens"}),
     )
     whole = Coverage.of(PROMPT, Compared.WHOLE, against=reference.description)
     entry = Coverage.of(PROMPT, NoOracle.SELF_REFERENCE) if check.is_self else whole

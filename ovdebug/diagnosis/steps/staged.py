@@ -23,8 +23,9 @@ from ovdebug.kinds.staged import jobs
 from ovdebug.kinds.staged.data import Flow, Outcome
 from ovdebug.kinds.staged.judge import StagedJudge, StagedRequest
 from ovdebug.kinds.staged.kind import in_force
-from ovdebug.models.pipelines import IMAGE, pipeline_of
+from ovdebug.models.pipelines import IMAGE, VISION_LANGUAGE, pipeline_of
 from ovdebug.references.models import ExportReference
+from ovdebug.runners.prompts import encode_prompt
 from ovdebug.text import first_difference
 from ovdebug.tokens.vocabulary import Vocabulary
 
@@ -118,6 +119,16 @@ class StagedSteps(Steps[StagedJudge]):
             for step in self.judge.kind.steps
         )
 
+    def _sampled_length(self, index: int) -> int:
+        """A greedy reply stands in for one that was sampled, and must reach as many positions."""
+        request, observed, kind = self._request(index), self.subject.observed, self.judge.kind
+        entry = observed.entries[request.call] if observed else None
+        if not (entry and entry.result and request.choosing and kind.pipeline == VISION_LANGUAGE):
+            return 0
+        text = kind.captured(request.given, entry.result).text
+        count = len(encode_prompt(self.judge.export.tokenizer, text, False)) if text else 0
+        return min(count, in_force(request.alone).get("max_new_tokens", count))
+
     def _follow_failed(self, question: Question, error: str) -> Examined:
         """Where the reference does not raise too, it shows which stage has led to the error."""
         try:
@@ -130,8 +141,10 @@ class StagedSteps(Steps[StagedJudge]):
 
     def _follow(self, question: Question) -> Examined:
         kind, setup, asked = self.judge.kind, self.subject.setup, self._request(question[0])
-        length = len(asked.outcome.tokens or ())
-        request = kind.plainly(asked.alone, self.limit or length + 1)
+        alone, length = asked.alone, len(asked.outcome.tokens or ())
+        if (sampled := max(map(self._sampled_length, question))) > length:
+            alone, length = alone.changed(ignore_eos=True, max_new_tokens=sampled), sampled
+        request = kind.plainly(alone, self.limit or length + 1)
         exam = Examination(self.judge, setup.changed(adapters=None), request, self.reference)
         exam.coverage += self._skipped
         if self.limit and kind.decoder and length > self.limit == request.arguments.get("max_new_tokens"):
@@ -233,13 +246,9 @@ def _has(request: Call, key: str) -> bool:
 def _has_no_more(asked: Call, request: Call, length: int) -> bool:
     """Whether the reference was asked all that the user's call asks, whose reply has this length."""
     before, after = in_force(asked), in_force(request)
-    apart = ("generation_config", "ignore_eos", "stop_strings", "max_new_tokens")
+    apart = ("generation_config", "stop_strings", "max_new_tokens")
     same = all(before.get(x) is after.get(x) or before.get(x) == after.get(x) for x in before | after if x not in apart)
-    return (
-        same
-        and after.get("max_new_tokens", length) >= length
-        and not (before.get("ignore_eos") or before.get("stop_strings"))
-    )
+    return same and after.get("max_new_tokens", length) >= length and not before.get("stop_strings")
 
 
 def _reply(vocabulary: Vocabulary, outcome: Outcome, limit: int | None) -> Reply:

@@ -201,7 +201,8 @@ class TextSteps(Steps[TextJudge]):
         is_sound = symptom is None or (symptom.sign == Sign.TIE and not self._baseline.tapped)
         own = self._request(index) if is_sound and index in self.calls.symptoms and not is_wrong else None
         try:
-            return open_check(self._baseline, self.subject, request, self._examples[index], self.reference, own)
+            example, settings = self._examples[index], self._asked(index).settings
+            return open_check(self._baseline, self.subject, request, example, self.reference, own, settings)
         except OvdebugError as error:
             if not (is_wrong or (symptom and symptom.sign == Sign.ERROR)) or isinstance(error, WorkerDied):
                 raise

@@ -24,7 +24,7 @@ from ovdebug.kinds.staged.data import Flow, Outcome
 from ovdebug.kinds.staged.features import APART
 from ovdebug.kinds.staged.kind import StagedKind, in_force
 from ovdebug.kinds.symptoms import CutShort, OtherResult, OtherToken, Raised, Sign, Symptom
-from ovdebug.kinds.text.requests import GREEDY
+from ovdebug.kinds.text.requests import GREEDY, are_valid
 from ovdebug.models.exports import Export, read_json
 from ovdebug.runners.prompts import non_greedy, settings_text
 from ovdebug.traces.event import Run
@@ -145,12 +145,14 @@ class StagedJudge:
     def against_script(
         self, entry: Entry, asked: StagedRequest, judged: StagedRequest, types: Sequence[str]
     ) -> Symptom | None:
-        if asked.choosing or not entry.finished or asked.outcome.error:
+        if not entry.finished or asked.outcome.error:
             return None
         if entry.error:
-            return Symptom(Sign.ERROR, Raised(entry.error))
-        if entry.result is None:
-            return None  # The script did not wait for it.
+            # The replay is greedy, so it cannot meet what is wrong with the other settings.
+            is_invalid = bool(asked.choosing) and not are_valid(asked.choosing | {"max_new_tokens": 1})
+            return Symptom(Sign.ERROR, Raised(entry.error, is_invalid))
+        if asked.choosing or entry.result is None:
+            return None  # The script has sampled, or did not wait for the result.
         got = self.kind.captured(asked.given, entry.result)
         if self.kind.distance(got, asked.outcome) <= max(self._limit_of(asked.run), output_limit(noise(types))):
             return None

@@ -220,7 +220,7 @@ class StagedKind(ABC):
             start = max((first_difference(ours.text or "", theirs.text or "") or 0) - 20, 0)
             return "{!r} against {!r}".format(*((side.text or "")[start : start + 60] for side in (ours, theirs)))
         if ours.values.shape != theirs.values.shape:
-            return f"{list(ours.values.shape)} values against {list(theirs.values.shape)}"
+            return f"{list(ours.values.shape) or 'no'} values against {list(theirs.values.shape) or 'none'}"
         return self._against(ours.values, theirs.values, distance) if distance < math.inf else "NaN or Inf"
 
     def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:

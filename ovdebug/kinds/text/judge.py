@@ -21,7 +21,7 @@ from ovdebug.kinds.limits import exact_properties
 from ovdebug.kinds.symptoms import CutShort, OtherResult, OtherScore, OtherToken, Raised, Sign, Symptom
 from ovdebug.kinds.text import captured, features
 from ovdebug.kinds.text.baseline import FEATURES, Baseline, logits_of, scheduler_of
-from ovdebug.kinds.text.requests import GREEDY, SHAPING, Request, answers, requests, with_settings
+from ovdebug.kinds.text.requests import GREEDY, SHAPING, Request, answers, are_valid, requests, with_settings
 from ovdebug.models.exports import Export
 from ovdebug.runners.devices import has_taps, is_cpu, is_npu
 from ovdebug.runners.pipelines.building import asked_backend
@@ -99,7 +99,7 @@ class TextJudge:
         answer = request.answer
         assert answer is not None
         if answer.error:
-            return Symptom(Sign.ERROR, Raised(answer.error, not request.is_valid()))
+            return Symptom(Sign.ERROR, Raised(answer.error, not are_valid(request.settings)))
         if answer.tokens is None:
             return Symptom(Sign.UNJUDGED, "GenAI gave only text")
         if request.adapters and not (self.baseline.tapped or has_taps("CPU")):

@@ -87,15 +87,6 @@ class Request:
         by_length = limit == empty["max_new_tokens"] and self.settings["max_length"] != empty["max_length"]
         return len(tokens) < limit and not by_length and not self.has_stopped(tokens)
 
-    def is_valid(self) -> bool:
-        """Whether GenAI takes these settings at all."""
-        fields = {key: value for key, value in self.settings.items() if key != "adapters" and value is not None}
-        try:
-            Reviver()(Native("GenerationConfig", fields)).validate()
-        except (RuntimeError, OvdebugError):
-            return False
-        return True
-
     def alone(self, inputs: Any, **changes: Any) -> Workload:
         """Return the one plain call that asks the same."""
         settings = self.settings | {"adapters": self.adapters} | changes
@@ -119,16 +110,21 @@ def answers(trace: Trace) -> list[list[Answer]]:
     return found
 
 
-def requests(
-    setup: Setup, workload: Workload, own: Mapping[str, Any], got: Sequence[list[Answer]], fell_back: bool = False
-) -> list[Request]:
-    """`own` are the settings that the model comes with. `got` may end early; the requests after it have no answer.
+def are_valid(settings: Mapping[str, Any]) -> bool:
+    """Whether GenAI takes these generation settings at all."""
+    fields = {key: value for key, value in settings.items() if key != "adapters" and value is not None}
+    try:
+        Reviver()(Native("GenerationConfig", fields)).validate()
+    except (RuntimeError, OvdebugError):
+        return False
+    return True
 
-    `fell_back` is for a pipeline that is known to run SDPA although it was not asked to.
-    """
+
+def requests(setup: Setup, workload: Workload, own: Mapping[str, Any], got: Sequence[list[Answer]]) -> list[Request]:
+    """`own` are the settings that the model comes with. `got` may end early; the requests after it have no answer."""
     loaded, conversation = setup.properties.get("adapters"), Conversation.of(setup.kind, setup.device, setup.properties)
     ended = {call.arguments["call"] for call in workload.calls if call.method in ("stop", "cancel")}
-    backend = "SDPA" if fell_back else asked_backend(setup.kind, setup.device, setup.properties)
+    backend = asked_backend(setup.kind, setup.device, setup.properties)
     found: list[Request] = []
     number, current = 0, own
     for place, call in enumerate(workload.calls):

@@ -128,7 +128,7 @@ class VisionLanguage(StagedKind):
 
     def plainly(self, request: Call, steps: int) -> Call:
         limit = min(in_force(request).get("max_new_tokens", steps), steps)
-        return super().plainly(request, steps).changed(max_new_tokens=limit, stop_strings=set(), ignore_eos=False)
+        return super().plainly(request, steps).changed(max_new_tokens=limit, stop_strings=set())
 
     def for_the_source(self, request: Call, own: Callable[[], Flow]) -> Call:
         fed = of_model(own().passes, TEXT)

@@ -220,7 +220,7 @@ class SourceRun:
             embedded = Pass(TEXT, {"": array(ids)}, {"": array(model.get_input_embeddings().forward(ids))})
             token = int(result.logits[0, -1].argmax())
             yield embedded, Pass(LANGUAGE, fed, {"logits": array(result.logits[:, -1:])}), token
-            if token in stops:
+            if token in stops and not self._settings.get("ignore_eos"):
                 return
             inputs = {"input_ids": ids.new_tensor([[token]]), "past_key_values": result.past_key_values}
 

@@ -141,7 +141,7 @@ def _tie(facts: Symptom, finding: Finding) -> Words:
 @describe.register
 def _invalid_settings(facts: Raised, finding: Finding) -> Words:
     evidence = (f"GenAI raised: {facts.error}.",)
-    return Words("GenAI refuses the generation settings", evidence, "Correct the arguments of generate.")
+    return Words("GenAI refuses the generation settings", evidence, "Correct them where they are set.")
 
 
 @describe.register

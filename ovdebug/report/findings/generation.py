@@ -46,8 +46,8 @@ def _stop_string(facts: StopString, finding: Finding) -> Words:
 def _short_limit(facts: ShortLimit, finding: Finding) -> Words:
     return Words(
         f"{finding.setting}={facts.value} cuts the reply short",
-        (f"It leaves room for {facts.room} tokens, and the reference's reply has {facts.needed} or more.",),
-        f"Pass max_new_tokens to generate, as this run did, or raise {finding.setting} in generation_config.json.",
+        (f"It leaves room for {facts.room} tokens, and the reply needs {facts.needed} or more.",),
+        f"Pass max_new_tokens to generate, or raise {finding.setting} in generation_config.json.",
     )
 
 
