@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import openvino as ov
@@ -17,7 +18,7 @@ LENIENT_CONFIGS = (
     *(f"{EMBEDDING}.Config", f"{RERANK}.Config"),
 )
 _COMMON = ("generation_config", "streamer")
-_MEDIA = ("image", "images", "video", "videos", "videos_metadata", "audios", "audio_streamer")
+_MEDIA = ("image", "images", "video", "videos", "videos_metadata", "audios", "audio_streamer", "audio_chunk_frames")
 # For each pipeline's `generate`: the config that gets its keywords, and the keywords that it reads itself.
 _GENERATE = {
     "LLMPipeline": ("GenerationConfig", ("inputs", *_COMMON)),
@@ -99,11 +100,12 @@ def split_keywords(kind: str, method: str, arguments: dict[str, Any]) -> tuple[d
 def _reads(config: str, key: str) -> bool:
     if key in defaults(config):
         return True
-    if not config.endswith("GenerationConfig"):
-        return False
     # A few settings have no field in Python. GenAI refuses a value of the wrong type only for one that it reads.
     try:
-        getattr(genai, config)().update_generation_config(**{key: ov.PartialShape([1])})
+        made = attrgetter(config)(genai)
+        (made().update_generation_config if config.endswith("GenerationConfig") else made)(
+            **{key: ov.PartialShape([1])}
+        )
     except RuntimeError:
         return True
     except TypeError:

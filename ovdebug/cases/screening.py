@@ -81,7 +81,7 @@ class Replayable:
     built: Entry | None = None
     # The calls that give a result and cannot be replayed: the number of each, and why.
     lost: list[tuple[int, str]] = field(default_factory=list)
-    # Each keyword of each line once, with the first call that it was meant for.
+    # Each keyword with the first call that it was meant for.
     ignored: list[IgnoredKeyword] = field(default_factory=list)
     # The calls that give no result and raised. What they have left behind is not known.
     raised: list[Entry] = field(default_factory=list)
@@ -99,6 +99,8 @@ class NotReplayed:
     kind: str
     calls: tuple[int, ...]
     why: str
+    # Whether it could not be built, and the script went on to build another.
+    is_replaced: bool = False
 
 
 class _Lost(Exception):
@@ -117,7 +119,8 @@ def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[NotRe
         is_missing = not (build.setup.model or _model_of(build) in moved)
         if why := _refusal(build) or ("its model was given in memory. Give the folder with --model" * is_missing):
             numbers = tuple(number for number, entry in calls[pipeline] if entry.method.startswith(NUMBERED))
-            refused.append(NotReplayed(pipeline, build.setup.kind, numbers, why))
+            is_replaced = bool(build.error) and pipeline != [*builds][-1]
+            refused.append(NotReplayed(pipeline, build.setup.kind, numbers, why, is_replaced))
         else:
             found.append(_Screen(case, moved, model).pipeline(build, calls[pipeline]))
     return found, refused
@@ -201,7 +204,6 @@ class _Screen:
     def pipeline(self, build: Entry, calls: list[tuple[int, Entry]]) -> Replayable:
         found = Replayable(self._setup(build), omitted=self.omitted, built=build)
         kind, waiting, in_chat = found.setup.kind, list(build.ignored), False
-        ignored: dict[tuple[str, str | None], IgnoredKeyword] = {}
         for number, entry in calls:
             if entry.method.startswith("wait_") and kind in STAGED:
                 # It gives the result of the call that was started before.
@@ -228,11 +230,8 @@ class _Screen:
             if is_numbered:
                 found.numbers.append(number)
                 found.captured.append(entry)
-                for one in waiting:
-                    keyword = IgnoredKeyword(number, one["given"], one["instead"], one["line"])
-                    ignored.setdefault((keyword.given, keyword.line), keyword)
+                found.ignored += [IgnoredKeyword(number, one["given"], one["instead"], one["line"]) for one in waiting]
                 waiting = []
-        found.ignored = list(ignored.values())
         return found
 
     def _setup(self, build: Entry) -> Setup:

@@ -62,5 +62,7 @@ def _gathered(results: Sequence[Diagnosis]) -> tuple[str, ...]:
 
 
 def _importance(result: Diagnosis) -> tuple[int, bool, int, bool]:
-    rank = result.findings[0].rank if result.findings else len(Rank) + 1
-    return rank, not (result.prompt or result.stages), result.call or 0, result.first_divergent_step is None
+    is_bare = not (result.prompt or result.stages)
+    # A call's near tie says less than the comparison of a model.
+    shown = [one for one in result.findings if not (is_bare and one.expected)]
+    return shown[0].rank if shown else len(Rank) + 1, is_bare, result.call or 0, result.first_divergent_step is None

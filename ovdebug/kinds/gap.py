@@ -73,6 +73,8 @@ class Gap:
 def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     if actual.shape != expected.shape:
         return 1.0  # A shape that depends on the values: as wrong as an output of zeros.
+    if not actual.size:
+        return 0.0
     if actual.dtype.kind in "iub":
         # Ids and classes are right or wrong. This is the relative L2 error of their one-hot form, nearly.
         return float(np.sqrt(np.mean(actual != expected)))

@@ -34,6 +34,7 @@ def subjects_of_case(lab: Lab, asked: Arguments, release: Release | None) -> tup
     coverage = [Coverage.of(CALL, Missed.LOST_CALLS, why=case.failure)] if case.failure else []
     for one in refused:
         entry = Coverage.of(CALL, Missed.NOT_REPLAYED, what=f"Pipeline {one.pipeline}, a {one.kind},", why=one.why)
+        entry = Coverage.of(CALL, Compared.QUOTED, text=entry.why) if one.is_replaced else entry
         coverage += [entry.at(call) for call in one.calls or [None]]
     for call, why in (lost for one in found for lost in one.lost):
         coverage.append(Coverage.of(CALL, Missed.NOT_REPLAYED, what="It", why=why).at(call))

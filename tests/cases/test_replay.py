@@ -303,7 +303,7 @@ def test_keywords_that_genai_ignores_are_listed_with_the_right_name_and_their_li
         replies.append(pipe.generate(PROMPT, config, config=genai.GenerationConfig(max_new_tokens=1)))
     assert {*replies} == {pipe.generate(PROMPT, max_new_tokens=4)}
     assert_replays(case, replies)
-    assert [(one.call, one.given, one.instead, one.line) for one in screened(case).ignored] == [
+    assert [(one.call, one.given, one.instead, one.line) for one in screened(case).ignored if one.call != 1] == [
         (call, given, instead, f"test_replay.py:{line + offset}")
         for call, given, instead, offset in [
             (0, "max_tokens", "max_new_tokens", 4),
@@ -328,7 +328,7 @@ def test_a_case_holds_no_secret(tiny, case):
         with pytest.raises(RuntimeError):
             scripts.llm(tiny, HF_TOKEN=secret, DEVICE_PROPERTIES={"CPU": {"password": secret}})
     assert secret.encode() not in written(case)
-    assert [one.given for one in screened(case).ignored] == ["api_key", "user"]
+    assert [one.given for one in screened(case).ignored if one.call != 1] == ["api_key", "user"]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on the size of a process's files")

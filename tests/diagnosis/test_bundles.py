@@ -150,5 +150,5 @@ def test_bad_bundles_get_one_message(sent, tiny, smollm, tmp_path):
         od.diagnose(tmp_path / "new.zip")
     with pytest.raises(od.OvdebugError, match="exists"):
         od.diagnose(tiny, PROMPT, bundle=sent[0])
-    with pytest.raises(od.OvdebugError, match="run that is over"):
+    with pytest.raises(od.OvdebugError, match="another machine's run"):
         od.diagnose(sent[0], PROMPT)

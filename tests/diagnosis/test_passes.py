@@ -72,6 +72,18 @@ def test_keywords_that_genai_ignores_are_findings_with_the_right_name_and_line(t
         assert right in found[given].advice
 
 
+def test_a_keyword_is_held_only_against_the_calls_that_have_it(tiny, tmp_path):
+    grammar = {"regex": "a+", "backend": "xgrammar"}
+    with od.capture(tmp_path / "case"):
+        pipe = llm(tiny, **F32)
+        for extra in ({"max_tokens": 1}, {}, {"max_tokens": 1}):
+            pipe.generate(
+                "Hi", max_new_tokens=2, structured_output_config=genai.StructuredOutputConfig(**grammar), **extra
+            )
+    found = [[one.call for one in od.diagnose(tmp_path / "case", call=call).findings] for call in (None, 1, 2)]
+    assert found == [[0], [], [2]]
+
+
 @pytest.mark.parametrize("backend", ["PA", "SDPA"])
 def test_a_stop_token_that_paged_attention_loses_is_a_finding_whose_fix_works(backend, tiny, tmp_path):
     ids = llm(tiny).get_tokenizer().encode(PROMPT).input_ids
@@ -115,6 +127,15 @@ def test_a_bundles_later_inferences_meet_the_reference_where_it_arrives(tmp_path
     assert od.diagnose(tmp_path / "run.zip", reference=reference).verdict == "faulty"
 
 
+def test_a_bundle_is_judged_with_the_scripts_settings_and_only_for_its_own_model(tiny, tmp_path):
+    model = plants.edit_json(tiny, tmp_path / "m", "generation_config.json", repetition_penalty=1.3)
+    with od.capture(tmp_path / "case"):
+        llm(model, **F32).generate(PROMPT, max_new_tokens=12, repetition_penalty=1.0)
+        genai.TextEmbeddingPipeline(staged_models.tiny("embed"), "CPU", **F32).embed_query("sky")
+    assert od.diagnose(tmp_path / "case", bundle=tmp_path / "run.zip").healthy
+    assert od.diagnose(tmp_path / "run.zip", reference=tiny).healthy
+
+
 def test_settings_that_raised_in_the_script_are_a_finding(tiny, tmp_path):
     refused = {"do_sample": True, "num_beams": 2}
     with od.capture(tmp_path / "text"):
@@ -130,6 +151,29 @@ def test_settings_that_raised_in_the_script_are_a_finding(tiny, tmp_path):
         [finding] = od.diagnose(tmp_path / case).findings
         assert (finding.cause, "test_passes.py" in finding.line) == ("generation-config", True)
         assert "Beam search with sampling" in finding.evidence[0]
+
+
+def test_a_script_that_falls_back_to_another_device_is_healthy_and_an_empty_prompt_a_finding(tiny, tmp_path):
+    with od.capture(tmp_path / "case"):
+        with pytest.raises(RuntimeError):
+            genai.LLMPipeline(tiny, "NOWHERE")
+        pipe = llm(tiny, **F32)
+        pipe.generate(PROMPT, max_new_tokens=2)
+    assert od.diagnose(tmp_path / "case").healthy
+    with od.capture(tmp_path / "empty"), pytest.raises(RuntimeError):
+        llm(tiny, **F32).generate("", max_new_tokens=2, apply_chat_template=False)
+    assert [one.call for one in od.diagnose(tmp_path / "empty").findings] == [0]
+
+
+@pytest.mark.parametrize(("threshold", "verdict"), [(5, "healthy"), (0, "faulty")])
+def test_an_output_that_is_empty_in_the_reference_must_be_empty(threshold, verdict, tmp_path):
+    for name, least in (("reference", 5), ("model", threshold)):
+        x = ops.parameter([1, 8], np.float32, name="x")
+        found = ops.non_zero(ops.greater(x, np.float32(least), name="over"), name="found")
+        found.output(0).set_names({"found"})
+        ov.save_model(ov.Model([ops.relu(x, name="kept"), found], [x]), tmp_path / f"{name}.xml")
+    asked = {"reference": tmp_path / "reference.xml", "inputs": {"x": np.ones((1, 8), np.float32)}}
+    assert od.diagnose(tmp_path / "model.xml", **asked, **F32).verdict == verdict
 
 
 def test_a_trace_of_one_inference_cannot_pass_an_ir_with_state(tmp_path):

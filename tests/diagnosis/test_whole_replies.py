@@ -167,10 +167,24 @@ def test_a_bundles_other_calls_meet_the_reference_where_it_arrives(tiny, ids, tm
     assert od.diagnose(tmp_path / "run.zip", reference=tiny, moved_model=tiny).verdict == "incomplete"
 
 
+def test_each_of_several_returned_sequences_is_followed(tiny, ids, tmp_path):
+    broken = plants.edit_graph(tiny, tmp_path / "m", late(ids, 5, onset=40))
+    asked = {"do_sample": True, "num_return_sequences": 2, "max_new_tokens": 50, "stop_token_ids": {*range(2, 12)}}
+
+    def lengths(seed):
+        pipe = genai.LLMPipeline(broken, "CPU", **F32)
+        return [*map(len, pipe.generate(ov.Tensor(np.array([ids])), rng_seed=seed, **asked).tokens)]
+
+    seed = next(seed for seed in range(40) if (got := lengths(seed))[0] < 30 and got[1] > 45)
+    with od.capture(tmp_path / "case"):
+        lengths(seed)
+    assert said(od.diagnose(tmp_path / "case", reference=tiny)) == [("layer", DOWN, "export")]
+
+
 @pytest.mark.parametrize("settings", [{"ignore_eos": True}, {"do_sample": True, "temperature": 3.0, "rng_seed": 1}])
 def test_a_vlms_reply_is_followed_past_where_a_greedy_one_ends(settings, tmp_path):
     llava, asked = staged_models.tiny("llava"), {"image": ov.Tensor(staged_models.picture()[None])}
-    first = od.Stepper(llava).start("What?", images=staged_models.picture()).step().token
+    first = od.Stepper(llava).start("What?", images=staged_models.picture()).step().token_id
     good = plants.edit_json(llava, tmp_path / "good", "generation_config.json", eos_token_id=first)
     start = genai.VLMPipeline(good, "CPU").generate("What?", max_new_tokens=1, **asked).perf_metrics
     module = "model.language_model.layers.1.mlp.down_proj"

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
+from ovdebug.cases.folder import BUILD, CaseWriter, read_case
 from ovdebug.cases.screening import is_remote
 from ovdebug.checks.coverage import CALL, MODEL, Compared, Coverage, Missed, NoOracle, Reason, completed
 from ovdebug.checks.precision import bits
@@ -119,13 +120,8 @@ class _Received:
         same, is_whole, said = self._compare_files(export)
         self.notes.append(said)
         # With all of that machine's files, its calls can go through every check of a diagnosis.
-        whole = (
-            self._of_all_calls(export, trace, steps)
-            if self.bundle.part or (is_whole and self.bundle.has_more)
-            else None
-        )
-        is_whole &= self.bundle.prompt is not None or whole is not None
-        own = whole or self._against_the_reference(export, trace, steps, is_whole, blank)
+        whole = self._of_all_calls(export, trace, steps) if self.bundle.part or is_whole else None
+        own = whole or self._of_the_trace(export, trace, steps, blank)
         if own and not same and any(one.cause in _UNSOUND for one in own.findings):
             self.notes.append(
                 f"{export.name} differs from the reference itself: {own.findings[0].summary}. It was not used."
@@ -167,7 +163,7 @@ class _Received:
             vocabulary = open_baseline(self.lab, probe, export.name, True).vocabulary
             shown = details.step_details(probed.gap, example.logits, probed.survey.outputs, vocabulary)
             result = replace(result, steps=shown, prompt=vocabulary.text(example.prompt_ids))
-            findings += [] if own and is_whole else self._ask_of_ids(reference or ExportReference(export))
+            findings += [] if own and whole else self._ask_of_ids(reference or ExportReference(export))
         return replace(result, findings=tuple(findings))
 
     def _ir(self, export: Export) -> Export:
@@ -222,20 +218,16 @@ class _Received:
         self.lab.stop_source()
         return TextExample.read(ours, len(theirs.tokens), theirs.needs)
 
-    def _here(self, export: Export, steps: int | None) -> Arguments | None:
-        """Return the arguments that diagnose a model on the CPU in f32, unless it is the reference itself."""
+    def _of_all_calls(self, export: Export, trace: Trace, steps: int | None) -> Diagnosis | None:
+        """Make that machine's calls on the CPU in f32, and hold them against the reference."""
         if (reference := self.reference) is None or reference.export is export:
             return None
-        return Arguments(export, None, reference.export or reference.name, "CPU", steps, properties={**FULL_PRECISION})
-
-    def _of_all_calls(self, export: Export, trace: Trace, steps: int | None) -> Diagnosis | None:
-        if (here := self._here(export, steps)) is None:
-            return None
-        if (case := self.lab.scratch / "received" / CASE).is_dir():
-            here = replace(here, model=case, moved_model=export.folder)
-        else:
-            here = replace(here, inputs=_inputs(trace))
+        here = Arguments(export, None, reference.export or reference.name, "CPU", steps, properties={**FULL_PRECISION})
         try:
+            if (case := self.lab.scratch / "received" / CASE).is_dir():
+                here = replace(here, model=_of_one_model(case, self.bundle.model), moved_model=export.folder)
+            else:
+                here = replace(here, inputs=_inputs(trace))
             return run_diagnosis(self.lab, here, None)[1]
         except OvdebugError as error:
             if self.bundle.part:  # Only its pipeline can feed the original model.
@@ -243,14 +235,9 @@ class _Received:
             self.notes.append(f"That machine's calls could not be made here. {error}")
             return None
 
-    def _against_the_reference(
-        self, export: Export, trace: Trace, steps: int | None, with_prompt: bool, blank: Diagnosis
-    ) -> Diagnosis | None:
-        if (reference := self.reference) is None or (here := self._here(export, steps)) is None:
+    def _of_the_trace(self, export: Export, trace: Trace, steps: int | None, blank: Diagnosis) -> Diagnosis | None:
+        if (reference := self.reference) is None or reference.export is export:
             return None
-        if with_prompt:
-            here = replace(here, prompt=self.bundle.prompt, chat_template=self.bundle.templated)
-            return run_diagnosis(self.lab, replace(here, max_new_tokens=steps or len(trace.steps)), None)[1]
         example = self._example(export, trace, steps, reference)
         setup = Setup(example.probe_kind, location(export), "CPU", FULL_PRECISION)
         outputs, run = example.measure(self.lab, setup, "Running the model here")
@@ -271,6 +258,20 @@ class _Received:
         if (place := first_difference(theirs, ours)) is None:
             return []
         return [Finding("input", OtherIdsThere(place, theirs[place:][:8], ours[place:][:8]), rank=Rank.INPUT)]
+
+
+def _of_one_model(folder: Path, model: str) -> Path:
+    """Return a case without the pipelines of other models."""
+    case, own = read_case(folder), PureWindowsPath(model)
+    builds = [one for one in case.entries if one.method == BUILD]
+    others = {one.pipeline for one in builds if PureWindowsPath(one.setup.model) not in (own, own.parent)}
+    if len(others) in (0, len(builds)):
+        return folder
+    writer = CaseWriter(folder.with_name("one-model"))
+    for entry in (one for one in case.entries if one.pipeline not in others):
+        writer.write(entry)
+    writer.note(entries=writer.count)
+    return writer.folder
 
 
 def _inputs(trace: Trace) -> dict[str, Any]:

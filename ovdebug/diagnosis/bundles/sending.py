@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.cases import folder as cases
+from ovdebug.cases.arguments import without_secrets
 from ovdebug.diagnosis.bundles.archive import CASE, TRACE, TRACE_BYTES, Bundle, hashes, write_bundle
 from ovdebug.diagnosis.calls.search import Searched
 from ovdebug.diagnosis.diagnoser import Diagnoser
@@ -76,7 +77,12 @@ def send(diagnoser: Diagnoser, result: Diagnosis, path: Path, private: bool) -> 
         contents.append(f"no trace. {error}")
     else:
         folders[TRACE] = trace.folder
-        has_more = not is_whole or len(diagnoser.samples) > 1 or bool(part) or _has_other_replies(diagnoser, reply)
+        has_more = (
+            not is_whole
+            or sum(one[1].subject.setup.model == setup.model for one in diagnoser.samples) > 1
+            or bool(part)
+            or _has_other_replies(diagnoser, reply)
+        )
         bundle = replace(bundle, has_more=has_more and result.self_reference)
         contents.append(f"a trace with the inputs and the values of {extent} ({byte_size(_size(trace))})")
     if request and reply and _any_tokenizer_takes(request):
@@ -121,6 +127,7 @@ def _write_case(folder: Path, subject: Subject, result: Diagnosis, environment: 
     setup, writer, said = subject.setup, cases.CaseWriter(folder), "every call with its prompts"
     if subject.observed is None:
         built = {"kind": setup.kind, "model": setup.model, "device": setup.device, "properties": setup.properties}
+        built = without_secrets(built)
         calls = [(cases.BUILD, built), *((one.method, one.arguments) for one in subject.workload.calls)]
         entries = [cases.Entry(0, method, arguments, finished=True) for method, arguments in calls]
     elif subject.only is None:

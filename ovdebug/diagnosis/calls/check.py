@@ -196,7 +196,8 @@ class CallCheck:
             if entry.method == "set_generation_config":
                 finding = Finding("generation-config", Raised(str(entry.error), True), origin="application")
                 self.findings.append(replace(finding, line=entry.line, rank=Rank.SETTING))
-        for one in (one for one in observed.ignored if one.call in self.subject.numbers):
+        wanted = [one for one in observed.ignored if self.subject.only in (None, one.call)]
+        for one in reversed({(one.given, one.line): one for one in reversed(wanted)}.values()):
             finding = Finding("generation-config", one, setting=one.given, origin="application", rank=Rank.SETTING)
             self.findings.append(replace(finding, call=one.call, line=one.line))
 

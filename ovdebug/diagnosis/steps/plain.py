@@ -68,6 +68,8 @@ class PlainSteps(Steps[PlainJudge]):
         _ask_of_outputs(check, example)
         if len(outputs) < len(request.outputs):
             check.coverage.append(Coverage.of(MODEL, Missed.ONE_INFERENCE))
+        elif count := len(request.asked.arguments.get("later", ())):
+            check.notes.append(f"The model keeps state, so {count + 1} inferences were compared. -n sets how many.")
         if check.is_self:
             check.coverage.append(Coverage.of("export", NoOracle.SELF_REFERENCE))
         return examine_model(check, self.blank, self.reproduce)

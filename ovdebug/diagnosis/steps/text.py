@@ -25,9 +25,10 @@ from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Workload
 from ovdebug.kinds.symptoms import Sign
 from ovdebug.kinds.text.baseline import Baseline
+from ovdebug.kinds.text.captured import other_replies
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.judge import TextJudge
-from ovdebug.kinds.text.requests import Request, requests
+from ovdebug.kinds.text.requests import Answer, Request, requests
 from ovdebug.text import first_difference
 from ovdebug.tokens.chat import prompt_text
 
@@ -60,19 +61,19 @@ class TextSteps(Steps[TextJudge]):
         return question_key(self._question(index))
 
     def prepare(self, questions: Sequence[Question]) -> Sequence[Question]:
-        fitting = [one for one in questions if not self._refusal(self._request(one[0]))]
-        self._record(fitting)
-        return fitting
+        self._record([one for one in questions if not self._unaskable(one)])
+        return [one for one in questions if not self._refusal(self._request(one[0]))]
 
     def examine(self, questions: Sequence[Question], problems: Mapping[int, Problem]) -> Iterator[Examined]:
         """Each kind of build serves all questions of a group in turn, so that it is made once."""
         checks: dict[int, TextCheck | Diagnosis] = {}
         for place, question in enumerate(questions):
-            if refusal := self._refusal(self._request(first := question[0])):
+            first = question[0]
+            if refusal := self._unaskable(question):
                 yield Examined(question, refusal)
                 continue
             if first not in self._examples:
-                self._record([one for one in questions[place:] if not self._refusal(self._request(one[0]))])
+                self._record([one for one in questions[place:] if not self._unaskable(one)])
             if first not in checks:
                 checks = {x[0]: self._open(x[0], x[0] in problems) for x in questions if x[0] in self._examples}
             if isinstance(check := checks[first], Diagnosis):
@@ -161,6 +162,12 @@ class TextSteps(Steps[TextJudge]):
             return replace(self.blank, prompt=prompt_text(request.prompt), findings=(finding,))
         return None
 
+    def _unaskable(self, question: Question) -> Diagnosis | None:
+        """Return the result of a question that the reference cannot answer."""
+        if self._baseline.ids(request := self._request(question[0])):
+            return self._refusal(request)
+        return replace(self.blank, coverage=(Coverage.of(MODEL, Missed.FAILED, error="The prompt has no tokens."),))
+
     def _require_room(self, tokens: int) -> None:
         if tokens > self._fitting:
             self._fitting = tokens
@@ -171,9 +178,12 @@ class TextSteps(Steps[TextJudge]):
         found: dict[tuple[int, ...], WholeReply] = {}
         for asked, judged in ((self._asked(index), self._request(index)) for index in question):
             request = asked if asked.answer and asked.answer.tokens else judged
-            if request.answer and request.answer.tokens:
-                reply = WholeReply(self._baseline, self.reference, request, example, self.limit)
-                found.setdefault((*reply.ids, -1, *request.answer.tokens), reply)
+            entry = self.subject.observed.entries[asked.call] if self.subject.observed else None
+            others = other_replies(entry, asked, self._baseline.tokenizer) if entry else []
+            for one in (request, *(replace(asked, answer=Answer(tokens)) for tokens in others)):
+                if one.answer and one.answer.tokens:
+                    reply = WholeReply(self._baseline, self.reference, one, example, self.limit)
+                    found.setdefault((*reply.ids, -1, *one.answer.tokens), reply)
         return [*found.values()]
 
     def _record(self, questions: Sequence[Question]) -> None:

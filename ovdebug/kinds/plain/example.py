@@ -82,8 +82,9 @@ def plain_example(lab: Lab, reference: Reference, call: Call, outputs: dict[str,
             partners[name] = free.pop(free.index(alike))
     steps = range(len(_feeds(call)))
     found = [trace[step, partners[name]] if name in partners else None for step in steps for name in outputs]
-    expected = [one if one is not None and one.size and one.dtype.kind not in "US" else None for one in found]
-    if not any(x is not None and x.shape == ours.shape for x, ours in zip(expected, outputs.values(), strict=False)):
+    expected = [one if one is not None and one.dtype.kind not in "US" else None for one in found]
+    pairs = zip(expected, outputs.values(), strict=False)
+    if not any(one is not None and one.size and one.shape == ours.shape for one, ours in pairs):
         shapes = listing([f"{name} {list(values.shape)}" for name, values in outputs.items()])
         raise OvdebugError(
             f"Nothing can be compared: {reference.description} has no output like {shapes}. "

@@ -8,6 +8,7 @@ from ovdebug.cases.folder import Entry
 from ovdebug.experiments.data import Native
 from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.kinds.text.requests import Request
+from ovdebug.runners.prompts import encode_prompt
 from ovdebug.text import first_difference
 from ovdebug.tokens.logits import top_ids
 
@@ -31,6 +32,19 @@ def reply_of(entry: Entry, request: Request) -> str | list[int] | None:
         if len(every) >= request.rows
         else result.fields.get("generated_ids")
     )
+
+
+def other_replies(entry: Entry, request: Request, tokenizer: Any) -> list[list[int]]:
+    """Return the ids of the request's further sequences, of which a replay keeps none."""
+    if request.settings["num_return_sequences"] == 1:
+        return []
+    if isinstance(result := entry.result, list):
+        every = result[request.row].fields.get("m_generation_ids", []) if request.row < len(result) else []
+    else:
+        every = (result.fields.get("texts") or result.fields.get("tokens") or []) if isinstance(result, Native) else []
+        count = len(every) // request.rows
+        every = every[request.row * count :][:count]
+    return [encode_prompt(tokenizer, one, False) if isinstance(one, str) else one for one in every[1:] if one]
 
 
 def differs(entry: Entry, request: Request) -> bool:
