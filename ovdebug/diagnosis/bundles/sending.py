@@ -31,7 +31,7 @@ from ovdebug.runners.devices import PIPELINE_PROPERTIES, unquantised
 from ovdebug.runners.sizes import estimate_trace
 from ovdebug.subjects.subject import Subject
 from ovdebug.text import byte_size, counted
-from ovdebug.tokens.chat import Chat
+from ovdebug.tokens.chat import Chat, prompt_text
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
 
@@ -77,12 +77,11 @@ def send(diagnoser: Diagnoser, result: Diagnosis, path: Path, private: bool) -> 
         contents.append(f"no trace. {error}")
     else:
         folders[TRACE] = trace.folder
-        has_more = (
-            not is_whole
-            or sum(one[1].subject.setup.model == setup.model for one in diagnoser.samples) > 1
-            or bool(part)
-            or _has_other_replies(diagnoser, reply)
-        )
+        if request and len(result.trials) > 1:
+            prompt = prompt_text(request.prompt)[-40:]
+            unchecked.append(f"The trace is of one of {len(result.trials)} prompts, {prompt!r}.")
+        samples = sum(one.subject.setup.model == setup.model for _, one in diagnoser.samples)
+        has_more = not is_whole or samples > 1 or bool(part) or _has_other_replies(diagnoser, reply)
         bundle = replace(bundle, has_more=has_more and result.self_reference)
         contents.append(f"a trace with the inputs and the values of {extent} ({byte_size(_size(trace))})")
     if request and reply and _any_tokenizer_takes(request):
