@@ -136,7 +136,7 @@ def test_a_test_run_that_does_not_use_it_loads_nothing_more(project):
 
         def test_modules():
             ours = {name for name in sys.modules if name.startswith(("ovdebug", "numpy", "openvino", "torch"))}
-            assert ours == {"ovdebug", "ovdebug.pytest_plugin"}
+            assert ours == {"ovdebug", "ovdebug.display", "ovdebug.pytest_plugin"}
     """)
 
     result.assert_outcomes(passed=1)

@@ -123,7 +123,7 @@ def test_what_is_not_replayed_is_named(tiny, tmp_path):
     for words in ("Image2ImagePipeline", "before the capture"):
         assert any(words in gap for gap in result.gaps), result.gaps
     assert any("parsers" in line for line in result.unchecked), result.unchecked
-    assert_refused(ovdebug("diagnose", tmp_path / "case", "--call", 0), "no call 0")
+    assert_refused(ovdebug("diagnose", tmp_path / "case", "--call", 0), "no call to diagnose", "Image2ImagePipeline")
 
 
 def test_what_cannot_be_captured_is_refused_before_the_script_runs(write_app, tmp_path):

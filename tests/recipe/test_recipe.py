@@ -182,7 +182,8 @@ def test_names_stay_text_in_the_script():
 
     body = ast.parse(Script(odd, {}, {odd: odd}, [odd]).text).body
 
-    values = {node.targets[0].id: ast.literal_eval(node.value) for node in body if isinstance(node, ast.Assign)}
+    named = [node for node in body if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)]
+    values = {node.targets[0].id: ast.literal_eval(node.value) for node in named}
     assert (values["SOURCE"], values["KEEP_INT8"], values["RUNTIME_OPTIONS"]) == (odd, [odd], {odd: odd})
 
 

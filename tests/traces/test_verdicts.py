@@ -117,11 +117,9 @@ def test_what_was_not_reached_is_no_pass_unless_accepted(precision, tiny, tmp_pa
     assert checked(tiny, short, steps=8, **precision).verdict == "INCOMPLETE"
     assert checked(tiny, whole, steps=1, **precision).verdict == "INCOMPLETE"
     assert checked(tiny, short, steps=8, partial=True, **precision)
-    [finding] = od.diagnose(tiny, None, short, max_new_tokens=32, **precision).findings
-    assert (finding.cause, finding.evidence) == (
-        "unknown",
-        ("The reference has 1 of the 32 steps that were asked for.",),
-    )
+    result = od.diagnose(tiny, None, short, max_new_tokens=32, **precision)
+    assert (result.verdict, result.findings) == ("incomplete", ())
+    assert "The reference has 1 of the 32 steps that were asked for." in result.gaps
 
 
 def test_the_commands_exit_with_1_until_partial_is_given(tiny, tmp_path):
