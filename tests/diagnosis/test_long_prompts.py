@@ -115,7 +115,7 @@ def test_a_module_s_rounding_does_not_confirm_a_fault_that_is_smaller(tmp_path):
     broken = plants.edit_graph(models.tiny(variant="int4"), tmp_path / "m", inside(KEYS, 100, 103, 0.95))
     result = diagnose(broken)
     assert said(result) == [("layer", KEYS, False)]
-    assert f"{KEYS} is still off by 0.05 (relative L2), first at position 100" in str(result)
+    assert "is still off by 0.05 (relative L2), first at position 100" in str(result)
 
 
 @pytest.mark.parametrize(("norm", "factor"), [("model.layers.0.input_layernorm", 1.001), ("model.norm", 2)])

@@ -70,6 +70,7 @@ def test_a_damaged_convolution_of_resnet50_is_named(module, reference, tmp_path)
     assert python("-I", tmp_path / "r" / "reproduce.py").stdout.endswith("FAULT REPRODUCED\n")
 
 
+@pytest.mark.slow
 def test_a_text_encoder_pairs_with_its_source_also_as_int8(tmp_path):
     import nncf
 

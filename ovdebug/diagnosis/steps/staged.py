@@ -123,7 +123,7 @@ class StagedSteps(Steps[StagedJudge]):
         """A greedy reply stands in for one that was sampled, and must reach as many positions."""
         request, observed, kind = self._request(index), self.subject.observed, self.judge.kind
         entry = observed.entries[request.call] if observed else None
-        if not (entry and entry.result and request.choosing and kind.pipeline == VISION_LANGUAGE):
+        if not (kind.pipeline == VISION_LANGUAGE and request.choosing and entry and entry.result):
             return 0
         text = kind.captured(request.given, entry.result).text
         count = len(encode_prompt(self.judge.export.tokenizer, text, False)) if text else 0
