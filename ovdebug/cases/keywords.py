@@ -103,9 +103,8 @@ def _reads(config: str, key: str) -> bool:
     # A few settings have no field in Python. GenAI refuses a value of the wrong type only for one that it reads.
     try:
         made = attrgetter(config)(genai)
-        (made().update_generation_config if config.endswith("GenerationConfig") else made)(
-            **{key: ov.PartialShape([1])}
-        )
+        update = made().update_generation_config if config.endswith("GenerationConfig") else made
+        update(**{key: ov.PartialShape([1])})
     except RuntimeError:
         return True
     except TypeError:

@@ -119,9 +119,11 @@ class _Received:
         _check_fit(self._ir(export), trace)
         same, is_whole, said = self._compare_files(export)
         self.notes.append(said)
-        # With all of that machine's files, its calls can go through every check of a diagnosis.
-        whole = self._of_all_calls(export, trace, steps) if self.bundle.part or is_whole else None
-        own = whole or self._of_the_trace(export, trace, steps, blank)
+        whole = own = None
+        if reference and reference.export is not export:
+            # With all of that machine's files, its calls can go through every check of a diagnosis.
+            whole = self._of_all_calls(export, reference, trace, steps) if self.bundle.part or is_whole else None
+            own = whole or self._of_the_trace(export, reference, trace, steps, blank)
         if own and not same and any(one.cause in _UNSOUND for one in own.findings):
             self.notes.append(
                 f"{export.name} differs from the reference itself: {own.findings[0].summary}. It was not used."
@@ -218,10 +220,8 @@ class _Received:
         self.lab.stop_source()
         return TextExample.read(ours, len(theirs.tokens), theirs.needs)
 
-    def _of_all_calls(self, export: Export, trace: Trace, steps: int | None) -> Diagnosis | None:
+    def _of_all_calls(self, export: Export, reference: Reference, trace: Trace, steps: int | None) -> Diagnosis | None:
         """Make that machine's calls on the CPU in f32, and hold them against the reference."""
-        if (reference := self.reference) is None or reference.export is export:
-            return None
         here = Arguments(export, None, reference.export or reference.name, "CPU", steps, properties={**FULL_PRECISION})
         try:
             if (case := self.lab.scratch / "received" / CASE).is_dir():
@@ -235,9 +235,9 @@ class _Received:
             self.notes.append(f"That machine's calls could not be made here. {error}")
             return None
 
-    def _of_the_trace(self, export: Export, trace: Trace, steps: int | None, blank: Diagnosis) -> Diagnosis | None:
-        if (reference := self.reference) is None or reference.export is export:
-            return None
+    def _of_the_trace(
+        self, export: Export, reference: Reference, trace: Trace, steps: int | None, blank: Diagnosis
+    ) -> Diagnosis:
         example = self._example(export, trace, steps, reference)
         setup = Setup(example.probe_kind, location(export), "CPU", FULL_PRECISION)
         outputs, run = example.measure(self.lab, setup, "Running the model here")

@@ -168,9 +168,8 @@ def _record(lab: Lab, sample: Sample, reply: Reply | None) -> tuple[Trace, str, 
     own = [key for key in user.properties if key.islower() or key in (*PIPELINE_PROPERTIES, "CACHE_DIR")]
     setup = replace(user, model=sample.model).changed(**dict.fromkeys(own), **unquantised(user.device, user.properties))
     if sample.inputs is not None:
-        return *_record_inputs(lab, replace(setup, kind=IR), sample.inputs), not Graph.read(
-            Path(sample.model)
-        ).is_stateful
+        trace, extent = _record_inputs(lab, replace(setup, kind=IR), sample.inputs)
+        return trace, extent, not Graph.read(Path(sample.model)).is_stateful
     if reply is None or not reply.tokens:
         raise OvdebugError("There was no result to follow.")
     graph, ids, tokens = Graph.read(Path(sample.model)), list(reply.prompt_ids), list(reply.tokens)

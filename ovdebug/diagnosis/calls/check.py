@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ovdebug.cases.keywords import IgnoredKeyword
 from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed, Reason
 from ovdebug.diagnosis.calls.search import Problem, crash_symptom, search
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
@@ -106,7 +107,7 @@ class CallCheck:
             if entry.finished and not entry.error and entry.method != "add_request":
                 return Finding("unknown", ScriptDiffers(symptom, True, observed.omitted), rank=Rank.SYMPTOM)
         if symptom.seen.is_invalid:
-            return Finding("generation-config", symptom.seen, origin="application", rank=Rank.SETTING)
+            return _of_settings(symptom.seen)
         return None
 
     def _outside_the_chat(self, index: int) -> Problem | None:
@@ -181,7 +182,7 @@ class CallCheck:
         elif seen.sign == Sign.UNJUDGED:
             self._note(request, Missed.SCRIPT_DIFFERS, difference=seen.seen)
         elif isinstance(seen.seen, Raised) and seen.seen.is_invalid:
-            self._found(request, Finding("generation-config", seen.seen, origin="application", rank=Rank.SETTING))
+            self._found(request, _of_settings(seen.seen))
         else:
             self._found(request, Finding("unknown", ScriptDiffers(seen, False, observed.omitted), rank=Rank.SYMPTOM))
 
@@ -194,12 +195,13 @@ class CallCheck:
                 self.findings.append(Finding("crash", ScriptDied(), call=call, rank=Rank.SYMPTOM))
         for entry in observed.raised if self.subject.only is None else ():
             if entry.method == "set_generation_config":
-                finding = Finding("generation-config", Raised(str(entry.error), True), origin="application")
-                self.findings.append(replace(finding, line=entry.line, rank=Rank.SETTING))
-        wanted = [one for one in observed.ignored if self.subject.only in (None, one.call)]
-        for one in reversed({(one.given, one.line): one for one in reversed(wanted)}.values()):
-            finding = Finding("generation-config", one, setting=one.given, origin="application", rank=Rank.SETTING)
-            self.findings.append(replace(finding, call=one.call, line=one.line))
+                self.findings.append(replace(_of_settings(Raised(str(entry.error), True)), line=entry.line))
+        firsts: dict[tuple[str, str | None], IgnoredKeyword] = {}
+        for one in observed.ignored:
+            if self.subject.only in (None, one.call):
+                firsts.setdefault((one.given, one.line), one)
+        for one in firsts.values():
+            self.findings.append(replace(_of_settings(one), setting=one.given, call=one.call, line=one.line))
 
     def _attempt(self, request: Answered) -> Attempt:
         return Attempt.of(self._setup, self._workload, request.place, request.row)
@@ -209,3 +211,7 @@ class CallCheck:
 
     def _note(self, request: Answered, reason: Reason, **values: object) -> None:
         self.coverage.append(Coverage.of(CALL, reason, **values).at(self.subject.numbers[request.call]))
+
+
+def _of_settings(facts: Raised | IgnoredKeyword) -> Finding:
+    return Finding("generation-config", facts, origin="application", rank=Rank.SETTING)

@@ -147,9 +147,8 @@ def _ask_of_length(check: TextCheck) -> Iterator[Finding]:
     if check.given & {*limits} or (setting := next(short, None)) is None:
         return
     room, as_shipped = max(limits[setting], 0), {key: own[key] for key in limits}
-    raised = {
-        setting: own[setting] - limits[setting] + max(check.steps, needed if needed <= check.steps else 2 * needed)
-    }
+    wanted = check.steps if needed <= check.steps else 2 * needed
+    raised = {setting: own[setting] - limits[setting] + wanted}
     before, after, control = (check.tokens_with(**as_shipped | one) for one in ({}, raised, {"ignore_eos": True}))
     change = f"setting {settings_text(raised)}", after
     proof = test(lambda reply: len(reply) <= room, before, change, ("ignoring the stop tokens", control))
