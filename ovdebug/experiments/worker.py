@@ -1,5 +1,6 @@
 """The worker process. It reads the path of a job from its input, and answers in a line of JSON when that is done."""
 
+import gc
 import json
 import os
 import queue
@@ -14,6 +15,22 @@ from typing import Any, TextIO
 
 from ovdebug.errors import OvdebugError, caveats, native_reason
 
+TRANSFORMERS = ("transformers.models.auto.modeling_auto", "transformers.modeling_utils")
+
+
+def load(*modules: str) -> None:
+    """Import modules, and keep the garbage collector from walking their objects, now and at every later build."""
+    if all(module in sys.modules for module in modules):
+        return
+    gc.collect()
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+        gc.freeze()
+    finally:
+        gc.enable()
+
 
 def ours(name: str) -> Any:
     """Return the class or the function of ovdebug that has this qualified name."""
@@ -25,7 +42,7 @@ def ours(name: str) -> Any:
 
 def serve_source() -> None:
     """Serve, and first load what a source needs. That takes seconds, which pass while another worker runs."""
-    serve("transformers.models.auto.modeling_auto", "transformers.modeling_utils")
+    serve(*TRANSFORMERS)
 
 
 def serve(*modules: str) -> None:
@@ -42,10 +59,11 @@ def serve(*modules: str) -> None:
             print(json.dumps(message), file=replies, flush=True)
 
     # Every job needs these, and the parent is still busy with its own.
-    import_module("ovdebug.experiments.running")
-    for module in modules:
-        with suppress(Exception):  # The job that needs it says what is wrong.
-            import_module(module)
+    load("ovdebug.experiments.running")
+    # Where this is installed, transformers takes a second to import it for a feature that no job uses.
+    sys.modules["sklearn"] = None  # type: ignore[assignment]
+    with suppress(Exception):  # The job that needs them says what is wrong.
+        load(*modules)
     from ovdebug.experiments.bench import Bench
     from ovdebug.experiments.documents import read_document, write_document
 

@@ -13,6 +13,7 @@ from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.pipelines import with_copied_caches
 from ovdebug.experiments.reviving import Reviver
+from ovdebug.experiments.worker import TRANSFORMERS, load
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.originals import Originals
 from ovdebug.graph.weight_check import WeightVerdict, compare_weights
@@ -190,6 +191,7 @@ def _building(setup: Setup) -> Iterator[None]:
 @contextmanager
 def _in_torch(name: str) -> Iterator[None]:
     require_hf(f"Running {name}", "torch", "transformers")
+    load(*TRANSFORMERS)
     import torch
 
     try:
