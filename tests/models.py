@@ -209,8 +209,8 @@ def lora(path, source, size=0.3, seed=0):
     return path
 
 
-def gguf(path, tensors_a_part=0):
-    """Write the tiny Llama as a GGUF file in f16, or as several beside that path."""
+def gguf(path, tensors_a_part=0, kind="F16", adds_start=False, family="smollm", more=()):
+    """Write the tiny Llama as a GGUF file, or as several beside that path. `more` are further tensors by name."""
     import gguf
     import numpy as np
     from safetensors.numpy import load_file
@@ -224,21 +224,25 @@ def gguf(path, tensors_a_part=0):
     writer.add_head_count(SIZES["num_attention_heads"])
     writer.add_head_count_kv(SIZES["num_key_value_heads"])
     writer.add_layer_norm_rms_eps(1e-6)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(family)
     writer.add_token_list(sorted(words["vocab"], key=words["vocab"].get))
     writer.add_token_types([3 if number < 4 else 1 for number in range(len(words["vocab"]))])
     writer.add_token_merges([" ".join(pair) for pair in words["merges"]])
     writer.add_pad_token_id(0)
     writer.add_bos_token_id(1)
     writer.add_eos_token_id(2)
+    writer.add_add_bos_token(adds_start)
     writer.add_chat_template(CHAT_TEMPLATE)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, SIZES["num_hidden_layers"])
     for name, values in load_file(source / "model.safetensors").items():
-        writer.add_tensor(
-            names.get_name(name, [".weight"]), values.astype(np.float16 if values.ndim > 1 else np.float32)
-        )
+        if heads := {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}.get(name.split(".")[-2]):
+            values = values.reshape(SIZES[heads], 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
+        stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
+        writer.add_tensor(names.get_name(name, [".weight"]), gguf.quantize(values, stored), raw_dtype=stored)
+    for name, values in dict(more).items():
+        writer.add_tensor(name, np.float32(values))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

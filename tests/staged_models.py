@@ -42,9 +42,9 @@ def as_int8(export, target):
     return target
 
 
-def speech(path, text=SPOKEN):
+def speech(path, text=SPOKEN, voice="en"):
     """Write a WAV file of 22,050 Hz."""
-    subprocess.run(["espeak-ng", "-s", "140", "-w", path, text], check=True)
+    subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", path, text], check=True)
     return path
 
 

@@ -55,7 +55,7 @@ def test_the_int4_diagnosis_in_the_docs_is_what_the_command_prints():
     command, shown = re.search(r"```console\n\$ ovdebug (diagnose .*?)\n(.*?)```", page, re.DOTALL).groups()
     result = ovdebug(*shlex.split(command))
     # Figures and int4 tokens vary with the processor.
-    assert (result.returncode, result.stdout.splitlines()[0]) == (1, shown.splitlines()[0])
+    assert (result.returncode, result.stdout.splitlines()[0]) == (0, shown.splitlines()[0])
     assert "The 210 u4 and 2 u8 weights each add an error of" in result.stdout
 
 
@@ -65,7 +65,7 @@ def test_the_demo_finds_and_mends_the_fault_as_the_readme_shows(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     shown = re.search(r"```console\n(\$ ovdebug capture .*?)```", README, re.DOTALL)[1]
     # The wrong replies and the figures vary with the processor.
-    starts = ("$", "Cause:", "  reference", "  - It needs", "  - With", "  Origin:", "  Do:", "without it:       'The")
+    starts = ("$", "Cause:", "  baseline", "  - It needs", "  - With", "  Origin:", "  Do:", "without it:       'The")
     steady = [line for line in shown.splitlines() if line.startswith(starts)]
     assert len(steady) == 10
     assert [line for line in result.stdout.splitlines() if line in steady] == steady

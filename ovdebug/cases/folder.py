@@ -47,6 +47,11 @@ class Entry:
     ignored: list[dict[str, Any]] = field(default_factory=list)
     # When it was made, if the chat template prints the time.
     clock: str | None = None
+    # The text or the tokens that its streamer was given, and the parsers of its config or its streamer.
+    streamed: str | list[int] | None = None
+    parsers: list[Native] = field(default_factory=list)
+    # For each of its pictures or sounds that was found in a file: how the two compare.
+    files: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def call(self) -> Call:
@@ -165,6 +170,14 @@ def _checked(entry: Entry) -> Entry:
     texts = [entry.line, entry.clock, *(one[key] for one in entry.ignored for key in ("given", "instead", "line"))]
     if not all(isinstance(text, str | None) for text in texts):
         raise ValueError("it is not an entry")
+    if not (isinstance(entry.streamed, str | list | None) and all(isinstance(x, Native) for x in entry.parsers)):
+        raise ValueError("it is not an entry")
+    for one in entry.files:
+        figures = one["errors"] if "errors" in one else [one["rate"]] * 3
+        if not (
+            isinstance(one["file"], str) and len(figures) == 3 and all(isinstance(x, int | float) for x in figures)
+        ):
+            raise ValueError("it is not an entry")
     if entry.clock:
         moment_of(entry.clock)
     if entry.method == BUILD:

@@ -20,7 +20,9 @@ from ovdebug.cases.arguments import Construction, construction, named_arguments,
 from ovdebug.cases.folder import BUILD, NUMBERED, CaseWriter, Entry, Seal
 from ovdebug.cases.keywords import LENIENT_CONFIGS, ignored_by_config, split_keywords
 from ovdebug.cases.looking import Looking, call_through
-from ovdebug.cases.streamers import Counting, counting
+from ovdebug.cases.media import MediaFiles
+from ovdebug.cases.parsers import Parsers
+from ovdebug.cases.streamers import Counting, counting, make_text_streamer
 from ovdebug.errors import OvdebugError, caveats, native_reason
 from ovdebug.experiments.data import ASKING, Native
 from ovdebug.experiments.describing import Describer
@@ -73,7 +75,7 @@ class Listener:
 
     def __init__(self, writer: CaseWriter, seal: Seal, looking: Looking | None = None) -> None:
         self._writer, self._seal, self._looking = writer, seal, looking
-        self._describe = Describer()
+        self._describe, self._parsers, self._files = Describer(), Parsers(), MediaFiles()
         self._pipelines: weakref.WeakKeyDictionary[Any, _Pipeline] = weakref.WeakKeyDictionary()
         self._handles: weakref.WeakKeyDictionary[Any, _Handle] = weakref.WeakKeyDictionary()
         self._unsaved: dict[int, _Handle] = {}
@@ -100,6 +102,10 @@ class Listener:
                             patch(kind, method, self._call)
             for kind in (genai.Adapter, genai.AdapterConfig, genai.Tokenizer):
                 patch(kind, "__init__", self._make)
+            for kind in Parsers.classes():
+                patch(kind, "__init__", self._make_parser)
+            patch(genai.TextStreamer, "__init__", make_text_streamer)
+            stack.enter_context(self._files.watching())
             for method in ("read", "read_all", "stop", "cancel"):
                 patch(binding.GenerationHandle, method, self._use_handle)
             patch(genai.Tokenizer, "set_chat_template", self._set_template)
@@ -188,6 +194,11 @@ class Listener:
                 kind = "Tokenizer" if name == "__init__" else name
                 self._describe.note(made, Native(kind, self._described(found)))
         return result
+
+    def _make_parser(self, name: str, original: Callable[..., Any], made: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(made, *args, **kwargs)
+        with self._own_work():
+            self._parsers.note(made, args, kwargs)
 
     def _described(self, found: Construction) -> dict[str, Any]:
         described = {"model": found.model, "device": found.device, "properties": self._describe(found.properties)}
@@ -281,9 +292,12 @@ class Listener:
                     call = call.with_streamer(streamer.stand_in)
                 described = without_secrets(self._describe(named))
                 described |= {"streamer": streamer.described()} if streamer else {}
+                parsers = self._parsers.of_call(pipeline, call) if name == "generate" else []
+                files = self._files.compared(state.kind, [*args, *kwargs.values()]) if name == "generate" else []
                 ignored = _with_line(unread) + self._ignored_within(named.values())
                 clock = now() if name == "generate" and reads_clock(state.template or "") else None
                 entry = Entry(state.number, name, described, line=_script_line(), ignored=ignored, clock=clock)
+                entry = replace(entry, parsers=parsers, files=files)
                 state.asked += name in ASKING
         session = self._pipelines[pipeline].session if pipeline in self._pipelines else None
         work = partial(call_through, session, pipeline, call, method)
@@ -317,6 +331,7 @@ class Listener:
                 described = None if entry.method == "add_request" else self._describe(result)
                 arguments = entry.arguments | ({"streamer": streamer.described(result)} if streamer else {})
                 done = replace(entry, arguments=arguments, finished=finished, result=described)
+                done = replace(done, streamed=streamer.seen) if streamer else done
                 if self._write(done, number) is not None:
                     self.pipelines += entry.method == BUILD
                     self.calls += entry.method.startswith(NUMBERED)

@@ -15,6 +15,7 @@ import numpy as np
 from ovdebug.cases.folder import BUILD, NUMBERED, Case, Entry
 from ovdebug.cases.keywords import IgnoredKeyword, split_keywords
 from ovdebug.cases.memory import fingerprint_of
+from ovdebug.cases.results import sequences
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import UNKNOWN, defaults
@@ -169,15 +170,6 @@ def _moved(models: set[str], model: Path | None) -> dict[str, str]:
     return dict.fromkeys(gone, str(model.absolute()))
 
 
-def _first_reply(result: Any) -> str | list[int] | None:
-    """Return the text or the ids of a result's first sequence."""
-    result = result[0] if isinstance(result, list) and result else result
-    if isinstance(result, Native):
-        every = next(filter(None, map(result.fields.get, ("tokens", "texts", "m_generation_ids"))), [None])
-        result = every[0]
-    return result if isinstance(result, str | list) else None
-
-
 def _well_typed(arguments: dict[str, Any]) -> bool:
     empty = defaults("GenerationConfig")
     for key, value in arguments.items():
@@ -295,7 +287,7 @@ class _Screen:
             raise _Lost(entry.error or "its method or arguments are not those of a text model")
         self.omitted += [f"the argument {key} of {label}" for key in arguments if key not in (*needed, *known)]
         call = Call(entry.method, {key: value for key, value in arguments.items() if key in (*needed, *known)})
-        streamer, reply = arguments.get("streamer"), _first_reply(entry.result)
+        streamer, reply = arguments.get("streamer"), next(iter(sequences(entry.result)), None)
         if streamer and streamer.fields.get("threaded") and reply is not None:
             call = call.changed(streamer=streamer.changed(reply=reply))
         config = arguments.get("generation_config", Native(""))
@@ -354,7 +346,8 @@ class _Screen:
     def _values(self, given: dict[str, Any], whose: str) -> dict[str, Any]:
         """Return the items that can be made again, with their paths and properties screened."""
         kept = {}
-        for key, value in given.items():
+        # Parsers do not change a reply. What they made of it is judged from the script's own result.
+        for key, value in ((key, value) for key, value in given.items() if key != "parsers"):
             try:
                 kept[key] = self._value(value, whose)
             except LookupError as error:

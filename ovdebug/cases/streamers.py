@@ -1,6 +1,8 @@
-"""Noting where a script's streamer ends a reply. The streamer itself is code, which a case does not hold."""
+"""Noting what a script's streamer is given, and where it ends a reply. Its code is not held in a case."""
 
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from ovdebug.experiments.data import Native
@@ -8,6 +10,22 @@ from ovdebug.experiments.reviving import STREAMER
 from ovdebug.releases import genai
 
 _STATUSES = {int(status): name for name, status in genai.StreamingStatus.__members__.items()}
+# The text that each of GenAI's TextStreamers has handed to its callback.
+_TEXTS: "weakref.WeakKeyDictionary[Any, list[str]]" = weakref.WeakKeyDictionary()
+
+
+def make_text_streamer(name: str, original: Callable[..., None], streamer: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Listen in on its callback, unless it is told to decode otherwise than `generate` does."""
+    given = dict(zip(("tokenizer", "callback", "detokenization_params"), args, strict=False)) | kwargs
+    if type(streamer) is not genai.TextStreamer or given.keys() != {"tokenizer", "callback"}:
+        return original(streamer, *args, **kwargs)
+    texts = _TEXTS[streamer] = []
+
+    def callback(text: str) -> Any:
+        texts.append(text)
+        return given["callback"](text)
+
+    return original(streamer, given["tokenizer"], callback)
 
 
 class Counting(genai.StreamerBase):
@@ -17,15 +35,25 @@ class Counting(genai.StreamerBase):
         super().__init__()
         self._streamer, self._takes_tokens = streamer, isinstance(streamer, genai.StreamerBase)
         self._writes, self._status = 0, "RUNNING"
+        self._seen: Any = [] if self._takes_tokens else ""
+        self._texts = _TEXTS.get(streamer) if type(streamer) is genai.TextStreamer else None
+        if self._texts:
+            self._texts.clear()
         self._caller = self._writer = threading.get_ident()
 
     @property
     def stand_in(self) -> Any:
         return self if self._takes_tokens else self.write
 
+    @property
+    def seen(self) -> str | list[int]:
+        """What the script's own code was given."""
+        return self._seen if self._texts is None else "".join(self._texts)
+
     def write(self, chunk: Any) -> Any:
         status = self._streamer.write(chunk) if self._takes_tokens else self._streamer(chunk)
         if self._status == "RUNNING":
+            self._seen += [chunk] if isinstance(chunk, int) else chunk
             self._writes, self._writer = self._writes + 1, threading.get_ident()
             self._status = _STATUSES.get(int(status), "STOP") if hasattr(status, "__int__") else "RUNNING"
         return status

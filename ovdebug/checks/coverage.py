@@ -9,7 +9,7 @@ from ovdebug.display import rendered
 
 # The step that every kind has: the user's call against the baseline, and against what the script got.
 CALL = "call"
-MODEL = "model"
+MODEL, SAMPLER, ADAPTER = "model", "sampler", "adapter"
 
 
 class Compared(Enum):
@@ -31,7 +31,11 @@ class Compared(Enum):
     PARTLY_REPLAYED = auto()
     OTHER_RELEASE = auto()
     SCRIPT_TIE = auto()
+    SCRIPT_DRAW = auto()
     NOTHING_EVICTED = auto()
+    DRAWN_WITHOUT_GRAMMAR = auto()
+    BEAMS_BY_GENAI = auto()
+    BY_ITS_RESULT = auto()
     # A sentence that another machine gave.
     QUOTED = auto()
 
@@ -40,8 +44,10 @@ class NoOracle(Enum):
     """There is nothing to compare the step with. That leaves a pass possible, which then says so."""
 
     SELF_REFERENCE = auto()
-    SAMPLER = auto()
-    ADAPTER = auto()
+    OWN_PARSER = auto()
+    SPLIT_BY_GENAI = auto()
+    ASSUMED_RGB = auto()
+    ASSUMED_RATE = auto()
     GIVEN_IDS = auto()
     NO_TEXT = auto()
     WITHOUT_ARGUMENTS = auto()
@@ -60,6 +66,12 @@ class Missed(Enum):
     FAILED = auto()
     EMPTY = auto()
     UNJUDGED = auto()
+    SAMPLER = auto()
+    ADAPTER = auto()
+    GRAMMAR = auto()
+    MERGED = auto()
+    GGUF = auto()
+    ROUNDING_UNPROVEN = auto()
     SCRIPT_DIFFERS = auto()
     TOKENS_DROPPED = auto()
     NOT_IN_F32 = auto()

@@ -36,6 +36,9 @@ Device = Annotated[
     str | None,
     typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on. Default: the case's, or CPU."),
 ]
+MaxKl = Annotated[
+    float | None, typer.Option(metavar="KL", help="The mean KL that the weights' rounding may cost. Default: 0.3.")
+]
 Sweep = Annotated[str | None, typer.Option(metavar="LENGTHS", help="Stretch the prompt to these lengths: 64,256,1024.")]
 Reproducer = Annotated[
     Path | None, typer.Option(metavar="DIR", help="Write the faulty ops, their inputs, a script and a bug report.")
@@ -75,6 +78,7 @@ def diagnose(
     portable: options.Portable = False,
     emulate: options.Emulate = None,
     partial: options.Partial = False,
+    max_kl: MaxKl = None,
     release: options.Release = None,
     python: options.Python = None,
     bundle: Annotated[
@@ -128,6 +132,7 @@ def bisect(
     private: Private = False,
     portable: options.Portable = False,
     partial: options.Partial = False,
+    max_kl: MaxKl = None,
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:

@@ -42,6 +42,7 @@ def diagnose(
     emulate: str | None = None,
     weights: str | None = None,
     partial: bool = False,
+    max_kl: float | None = None,
     release: str | None = None,
     python: StrPath | None = None,
     bundle: StrPath | None = None,
@@ -62,7 +63,8 @@ def diagnose(
     model is an id, else the same IR on the CPU at full precision. `device` is the CPU, or the case's. `reproducer` is
     a folder for a bug report, and `fix` one for a fixed copy of the model. `max_new_tokens` limits the tokens that are
     compared. Without it that is every token of a case, the steps of a trace, or else up to 256. `partial` lets `bisect`
-    and the command line accept an incomplete verdict. Other keywords are the pipeline's properties.
+    and the command line accept an incomplete verdict. The weights' rounding is a fault where its mean KL is over
+    `max_kl`, by default 0.3. Other keywords are the pipeline's properties.
 
     The subject runs under the installed OpenVINO, under a `release` such as "2025.2", or under another `python`.
     `bundle` is a file to write for another machine. If `private`, neither it nor a reproducer has prompts or values.
@@ -91,6 +93,7 @@ def diagnose(
         emulate=emulate,
         weights=weights,
         partial=partial,
+        max_kl=max_kl,
         properties=properties,
     )
     if private and bundle is None and reproducer is None:

@@ -16,6 +16,7 @@ from ovdebug.diagnosis.steps.plain import PlainSteps
 from ovdebug.diagnosis.steps.staged import StagedSteps
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.diagnosis.steps.text import TextSteps
+from ovdebug.diagnosis.tolerating import tolerating
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.channel import WorkerDied
@@ -57,6 +58,7 @@ class Diagnoser:
     limit: int | None
     portable: bool = False
     reproduce: Reproduce | None = None
+    max_kl: float | None = None
     results: list[Diagnosis] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     # What each subject was compared with and judged by, and what each result is of.
@@ -165,7 +167,7 @@ class Diagnoser:
         return [[index for index in one if index <= last] for one in by_key.values() if one[0] <= last], problems
 
     def _add(self, steps: Steps[Any], examined: Examined, problem: Problem | None) -> None:
-        subject, result = steps.subject, examined.result
+        subject, result = steps.subject, tolerating(examined.result, self.max_kl)
         calls = dict.fromkeys(steps.calls.judged[index].call for index in examined.question)
         first = steps.calls.judged[examined.question[0]]
         self.coverage += [one.at(subject.numbers[own]) for own in calls for one in result.coverage]

@@ -82,6 +82,8 @@ class Finding:
     line: str | None = None
     fix: dict[str, Any] | None = field(default=None, hash=False)
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
+    # Whether it is rounding that costs no more than the user allows.
+    is_tolerated: bool = field(default=False, repr=False)
 
     @property
     def confirmed(self) -> bool:
@@ -90,7 +92,7 @@ class Finding:
     @property
     def expected(self) -> bool:
         """Whether a healthy model does this too."""
-        return self.cause == "near-tie"
+        return self.cause == "near-tie" or self.is_tolerated
 
     @property
     def is_decisive(self) -> bool:

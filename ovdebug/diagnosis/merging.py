@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.result import Diagnosis, Trial
@@ -19,8 +20,8 @@ def merged(results: Sequence[Diagnosis]) -> Diagnosis:
         return results[0]
     ordered = sorted(results, key=_importance)
     findings: dict[tuple[str | None, ...], Finding] = {}
-    for result in ordered:
-        for finding in result.findings:
+    for is_expected, result in product((False, True), ordered):
+        for finding in (one for one in result.findings if one.expected == is_expected):
             is_known = result is ordered[0] or result.call is not None or not result.prompt
             findings.setdefault(finding.identity, finding if is_known else finding.adding(OfOtherPrompt(result.prompt)))
     trials = [
@@ -40,9 +41,11 @@ def merged(results: Sequence[Diagnosis]) -> Diagnosis:
         for one in results
         if one.prompt
     ]
-    ranked = sorted(findings.values(), key=lambda finding: finding.rank)
+    ranked = sorted(findings.values(), key=lambda finding: (finding.expected, finding.rank))
+    # A finding on a call brings no reply. The comparison of that call has it.
+    whole = (one for one in ordered if one.call == ordered[0].call and (one.prompt or one.stages))
     return replace(
-        ordered[0],
+        ordered[0] if ordered[0].call is None else next(whole, ordered[0]),
         findings=tuple(ranked),
         trials=ordered[0].trials or tuple(trials) * (len(trials) > 1),
         remarks=_gathered(ordered),
@@ -61,8 +64,14 @@ def _gathered(results: Sequence[Diagnosis]) -> tuple[str, ...]:
     return tuple(found.values())
 
 
-def _importance(result: Diagnosis) -> tuple[int, bool, int, bool]:
+def _importance(result: Diagnosis) -> tuple[bool, int, bool, int, bool]:
     is_bare = not (result.prompt or result.stages)
     # A call's near tie says less than the comparison of a model.
     shown = [one for one in result.findings if not (is_bare and one.expected)]
-    return shown[0].rank if shown else len(Rank) + 1, is_bare, result.call or 0, result.first_divergent_step is None
+    return (
+        all(one.expected for one in shown),
+        shown[0].rank if shown else len(Rank) + 1,
+        is_bare,
+        result.call or 0,
+        result.first_divergent_step is None,
+    )

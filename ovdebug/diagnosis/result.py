@@ -21,6 +21,10 @@ class Reply:
     text: str
     # Why generation ended, such as "stop token 2[<|im_end|>]".
     ended: str
+    # The settings by which its tokens need not be the bare model's likeliest. No one reply is right then.
+    chosen_by: str = ""
+    # Which run it is of, where that is neither the user's nor the reference's.
+    run: str = ""
 
 
 @dataclass(frozen=True, slots=True)

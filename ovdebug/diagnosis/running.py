@@ -21,7 +21,7 @@ def run_diagnosis(lab: Lab, asked: Arguments, release: Release | None) -> tuple[
     with caveats() as warned:
         reference = None if asked.reference is None else reference_of(asked.reference)
         diagnoser = Diagnoser(
-            lab, reference, asked.max_new_tokens, asked.portable, reporter.reproduce if reporter else None
+            lab, reference, asked.max_new_tokens, asked.portable, reporter.reproduce if reporter else None, asked.max_kl
         )
         if asked.is_case:
             subjects, diagnoser.coverage = subjects_of_case(lab, asked, release)

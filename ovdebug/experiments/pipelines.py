@@ -28,7 +28,7 @@ from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.conversation import Conversation
 from ovdebug.runners.pipelines.opening import open_pipeline
-from ovdebug.runners.pipelines.replies import can_stream, generate, with_ids
+from ovdebug.runners.pipelines.replies import can_stream, generate, spelt, with_ids
 from ovdebug.scratch import discard
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.clock import stopped_clock
@@ -36,6 +36,8 @@ from ovdebug.traces.event import Event, Hook, Run, Tokens
 
 # The output that each call's run has, whatever else is tapped: the score of each prompt's best sequence.
 SCORES = "scores"
+# Where a run's `generation` has each prompt's further sequences.
+OTHERS = "other_sequences"
 _CACHED_FILES = (".blob", ".cl_cache")
 # A pipeline compiles the same program with or without these.
 _NOT_COMPILED_IN = ("CACHE_DIR", "ATTENTION_BACKEND", "tokenizer", "enable_save_ov_model")
@@ -263,19 +265,22 @@ class _Replay:
         fed = [one.prompt_ids for one in run.sequences] + [[]] * len(prompts)
         run.sequences = [Tokens(ids, tokens) for ids, tokens in zip(fed, replies.tokens or (), strict=False)]
         run.text = replies.texts
+        run.generation = run.generation | ({OTHERS: replies.others} if any(replies.others) else {})
         return run, replies.scores
 
     def _read(self, handle: Any, run: Run) -> None:
         """Note what a request has generated so far. `read_all` would wait for one that is running."""
-        tokens: list[int] = []
+        found: dict[int, tuple[list[int], float]] = {}
         while handle.can_read():
             running = handle.get_status() == genai.GenerationStatus.RUNNING
-            outputs = list(handle.read().values()) if running else handle.read_all()
-            tokens += outputs[0].generated_ids if outputs else []
-        run.sequences, run.text = (
-            [Tokens([], tokens)],
-            [self._pipeline.get_tokenizer().decode(tokens) if tokens else ""],
+            for number, one in enumerate(handle.read().values() if running else handle.read_all()):
+                found[number] = [*found.get(number, ([], 0.0))[0], *one.generated_ids], one.score
+        (tokens, text, score), *others = (
+            spelt(self._pipeline.get_tokenizer(), *one) for one in found.values() or [([], 0.0)]
         )
+        run.sequences, run.text = [Tokens([], tokens or [])], [text]
+        run.generation = run.generation | ({OTHERS: [others]} if others else {})
+        self._results[run.number][1][:] = [] if score is None else [score]
 
     def _steps(self, count: int | None) -> None:
         """Step this often, or until every request has ended."""

@@ -17,7 +17,14 @@ from ovdebug.models.references import Source, is_source
 from ovdebug.runners.following import follow
 from ovdebug.runners.plain import infer_in_turn
 from ovdebug.runners.pytorch.stepper import SourceStepper
-from ovdebug.runners.references import can_read_at_once, infer_reference, open_reference, read_at_once
+from ovdebug.runners.references import (
+    OnePass,
+    can_read_at_once,
+    infer_reference,
+    open_reference,
+    read_at_once,
+    rows_for,
+)
 from ovdebug.runners.stepper import Stepper, open_follower
 from ovdebug.runners.window import Window
 from ovdebug.traces.event import Event, Hook
@@ -55,8 +62,8 @@ def run(
             if workload.calls and workload.calls[0].method == "infer":
                 _infer(bench, setup, workload, taps or ())
             elif tokens and asked.get("at_once") and (export := _one_pass_export(bench, setup)):
-                bench.release()
-                read_at_once(export, asked["inputs"], tokens, bench.relay)
+                model = bench.hold((setup, rows := rows_for(tokens)), partial(OnePass.of, export, rows))
+                read_at_once(model, asked["inputs"], tokens, bench.relay)
             elif setup.kind in (STEPPER, REFERENCE):
                 _step(bench, setup, workload, taps or (), tokens, window.last if window else 0)
             else:

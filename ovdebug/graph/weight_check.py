@@ -11,6 +11,7 @@ from ovdebug.graph.ir import Graph, Node, block, role
 from ovdebug.graph.originals import Original, Originals
 from ovdebug.graph.scaling import scaling_ports
 from ovdebug.graph.weights import Weight, compressed_with, find_vectors, find_weights
+from ovdebug.models.gguf_names import FROM_GGUF
 from ovdebug.text import counted
 
 Status = Literal["same", "rounded", "rescaled", "wrong", "unknown"]
@@ -66,6 +67,7 @@ def other_checkpoint(verdicts: list[WeightVerdict]) -> str | None:
 class _Check:
     def __init__(self, graph: Graph, originals: Originals) -> None:
         self._originals, self._tuned = originals, compressed_with(graph, "gptq")
+        self._is_gguf = graph.model.has_rt_info([FROM_GGUF])
         self._has_awq = compressed_with(graph, "awq")
         self._calibrated = any(node.type == "FakeQuantize" for node in graph.nodes)
         weights = [*find_weights(graph).values(), *find_vectors(graph).values()]
@@ -120,6 +122,8 @@ class _Check:
                     return replace(blank, status="same", detail="1 + the reference's", error=other.error)
                 return replace(blank, detail="it is 1 + the reference's, which only some families mean")
         blank = replace(blank, error=fit.error, wrong_share=fit.count / fit.size)
+        if self._is_gguf and fit.error and _is_rounded_twice(weight, original, fit):
+            return replace(blank, status="rounded", detail="within the rounding of its GGUF blocks")
         if not fit.count:
             self._note_readers(weight, feeders, False)
             if fit.is_wasteful:
@@ -227,6 +231,15 @@ def _of_experts(weight: Weight, original: Original, verdict: WeightVerdict) -> W
     first, detail = next(iter(wrong.items()))
     more = f"; {counted(len(wrong) - 1, 'more expert')} of {len(original.values)} too" * (len(wrong) > 1)
     return replace(verdict, experts=(*wrong,), detail=f"in expert {first}, {detail}{more}")
+
+
+def _is_rounded_twice(weight: Weight, original: Original, fit: Misfit) -> bool:
+    """GenAI rounds each block's offset to a whole step, after a quantiser that need not take the nearest level."""
+    if (steps := weight.steps()) is None:
+        return False
+    once = np.sqrt(np.mean(np.square(steps), dtype=np.float64) / 12 * fit.size)
+    size = np.sqrt(sum(float(np.vdot(row, row)) for row in (one.astype(np.float32) for one in original.values)))
+    return bool(fit.error * size <= 2 * once)
 
 
 def _misfit(weight: Weight, original: Original) -> Misfit:

@@ -11,6 +11,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.graph.ir import Graph, Node, Port, upstream
 from ovdebug.models.exports import Export, find_export
+from ovdebug.models.gguf_names import FROM_GGUF
 from ovdebug.tensors.convert import as_view
 from ovdebug.tensors.description import Quantisation, TensorType
 from ovdebug.tensors.elements import element_type
@@ -30,6 +31,8 @@ class Weight:
     stored: Node
     scale: Node | None
     zero_point: Node | None
+    # Whether each group's offset was rounded to its zero point after the values were, as GenAI does for GGUF.
+    has_rounded_offsets: bool = False
 
     @cached_property
     def type(self) -> TensorType:
@@ -115,7 +118,10 @@ def find_weights(graph: Graph) -> dict[str, Weight]:
         if port.node.role == "constant" and port.is_float and (parts := _decompression(port.node)):
             base = (node.module if graph.has_modules else None) or node.name
             name = next(name for i in range(len(found) + 1) if (name := f"{base}:{i}" if i else base) not in found)
-            found[name] = Weight(name, node, port, *parts)
+            is_offset = (
+                graph.model.has_rt_info([FROM_GGUF]) and parts[2] is not None and bool(np.ptp(_floats(parts[2])))
+            )
+            found[name] = Weight(name, node, port, *parts, is_offset)
     return found
 
 

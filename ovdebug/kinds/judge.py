@@ -9,7 +9,7 @@ from ovdebug.checks.causes import Cause, Origin
 from ovdebug.checks.coverage import Coverage
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.experiments.documents import digest
-from ovdebug.kinds.symptoms import Symptom
+from ovdebug.kinds.symptoms import Broken, Symptom
 from ovdebug.models.exports import Export
 
 BACKEND = "ATTENTION_BACKEND"
@@ -35,6 +35,9 @@ class Answered(Protocol):
     @property
     def in_chat(self) -> bool:
         """Whether earlier results are part of its input."""
+
+    @property
+    def is_sampled(self) -> bool: ...
 
     @property
     def is_empty(self) -> bool:
@@ -125,7 +128,7 @@ class CallJudge(Protocol):
         """Return the request in which the process dies."""
 
     def comparable(self, setup: Setup, workload: Workload, asked: Any) -> tuple[Setup, Workload, list[Coverage]]:
-        """Take out what is random or lossy by design, and say so for each call that it concerns."""
+        """Return the setup without what is lossy by design, the calls without sampling, and what that covers."""
 
     def symptom(self, request: Any) -> Symptom | None: ...
 
@@ -138,8 +141,11 @@ class CallJudge(Protocol):
     def in_f32(self, attempt: Attempt) -> "tuple[CallJudge, Attempt] | None":
         """Return the same with nothing rounded or quantised, if the device can do that."""
 
-    def against_script(self, entry: Entry, asked: Any, judged: Any, types: Sequence[str]) -> Symptom | None:
+    def against_script(self, entry: Entry, asked: Any, types: Sequence[str]) -> Symptom | None:
         """Compare a replay with what the script got, on a machine that computes in these types."""
+
+    def delivered(self, entry: Entry, asked: Any) -> Iterator[Broken | Coverage]:
+        """Hold what else the script got, such as its streamer's text, against its own result."""
 
     def time(self, setup: Setup, workload: Workload, attempt: int) -> list[float]:
         """Return the seconds that a few runs of the calls take."""

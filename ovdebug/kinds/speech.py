@@ -1,17 +1,20 @@
 """`WhisperPipeline`, against transformers' own transcription."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ovdebug.checks.coverage import NoOracle
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer
+from ovdebug.kinds import transcripts
 from ovdebug.kinds.kind import Given, PipelineStep
-from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
-from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, in_force
-from ovdebug.models.exports import Export
+from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Span, Suspect
+from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, has_one_sequence, in_force
+from ovdebug.kinds.symptoms import Broken
+from ovdebug.models.exports import Export, read_json
 from ovdebug.models.pipelines import SPEECH
 from ovdebug.runners.fronts import in_genai_form
 from ovdebug.runners.media import SAMPLE_RATE, as_sound
@@ -33,6 +36,7 @@ _UNFOLLOWED = ("initial_prompt", "hotwords", "word_timestamps")
 _START_TOKENS = 4
 # Resampling can take a sound a little beyond 1, but not this far.
 _LOUDEST = 2
+_WINDOW = 30
 
 
 class Speech(StagedKind):
@@ -41,6 +45,7 @@ class Speech(StagedKind):
     pipeline = SPEECH
     config = "WhisperGenerationConfig"
     decoder = _DECODER
+    summed_tokens = 1501  # The times, from 0 to 30 s.
     takes = ("audio",)
     usage = "Give a sound with --audio."
     files = SettingsFile("preprocessor_config.json", _FEATURES), SettingsFile(_GENERATION, _TOKENS)
@@ -72,16 +77,38 @@ class Speech(StagedKind):
         return request.changed(**dict.fromkeys(_UNFOLLOWED))
 
     def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
-        samples, collector = arguments.pop("samples").data.tolist(), TokenCollector()
+        samples, end = arguments.pop("samples").data.tolist(), pipeline.get_tokenizer().get_eos_token_id()
+        collector = TokenCollector() if has_one_sequence(arguments, pipeline.get_generation_config()) else None
         result = pipeline.generate(samples, arguments.pop("generation_config", None), collector, **arguments)
-        end = pipeline.get_tokenizer().get_eos_token_id()
-        tokens = [token for token in collector.tokens if token < end]
+        tokens = None if collector is None else [token for token in collector.tokens if token < end]
         return replace(self.captured(Call(method), Describer()(result)), tokens=tokens)
 
     def captured(self, call: Call, result: Any) -> Outcome:
-        chunks = result.fields.get("chunks")
-        times = None if chunks is None else _times((one.fields["start_ts"], one.fields["end_ts"]) for one in chunks)
-        return Outcome(text=result.fields["texts"][0], times=times)
+        segments, words = (_spans(result.fields.get(key)) for key in ("chunks", "words"))
+        times = None if segments is None else _times((one.start, one.end) for one in segments)
+        language = result.fields.get("language")
+        return Outcome(None, result.fields["texts"][0], None, times, None, segments, words, language)
+
+    def broken(
+        self, request: Call, outcome: Outcome, export: Export, unstopped: Callable[[int], str]
+    ) -> Iterator[Broken]:
+        language = (in_force(request).get("language") or outcome.language or "").strip("<|>")
+        seconds = len(request.arguments["samples"]) / SAMPLE_RATE
+        return transcripts.broken(replace(outcome, language=language), seconds, export.tokenizer.decode)
+
+    def can_follow(self, request: Call) -> bool:
+        """Times are tokens too, which a transcript leaves out."""
+        is_short = len(request.arguments["samples"]) <= _WINDOW * SAMPLE_RATE
+        return is_short and not any(map(in_force(request).get, ("return_timestamps", "word_timestamps")))
+
+    def suppressed(self, export: Export, request: Call, step: int) -> list[int]:
+        settings = (
+            {} if "generation_config" in request.arguments else read_json(export.folder / _GENERATION)
+        ) | in_force(request)
+        return [*(settings.get("suppress_tokens") or ()), *((not step and settings.get("begin_suppress_tokens")) or ())]
+
+    def assumed(self, request: Call) -> tuple[NoOracle, int] | None:
+        return NoOracle.ASSUMED_RATE, 1
 
     def stage_of(self, model: str, name: str, number: int) -> str | None:
         if model == _ENCODER:
@@ -142,6 +169,11 @@ class Speech(StagedKind):
         tokens = [token for segment in segments for token in segment["tokens"].tolist() if token < end]
         times = _times((float(one["start"]), float(one["end"])) for one in segments)
         outcome = Outcome(None, processor.decode(tokens), tokens, times if settings.get("return_timestamps") else None)
+        if outcome.times is not None:
+            # A segment that the model leaves open does not end with a time.
+            first_time = model.generation_config.no_timestamps_token_id + 1
+            ends = (float(one["end"]) if one["tokens"][-1] >= first_time else -1 for one in segments)
+            outcome = replace(outcome, segments=[Span("", *one, []) for one in zip(outcome.times, ends, strict=True)])
         files = {self.files[0].name: extractor.to_dict(), _GENERATION: model.generation_config.to_dict()}
         encoder = SourcePart(model.get_encoder(), lambda again: (encoder.root(**tensors(x.inputs)) for x in again))
         expected = Expected(Flow(passes, outcome), files, notes=_remarks(model, passes, samples, settings))
@@ -156,6 +188,15 @@ class Speech(StagedKind):
             return {}
         levels = np.nan_to_num(windows[0].inputs["input_features"][0, ::-1] + 1).clip(0, 2.5) / 2.5
         return {"The spectrogram of the first window": (levels[..., None] ** [0.8, 1.6, 3] * 255).astype(np.uint8)}
+
+
+def _spans(listed: Sequence[Native] | None) -> list[Span] | None:
+    every = None if listed is None else [one.fields for one in listed]
+    return (
+        None
+        if every is None
+        else [Span(x.get("text", x.get("word", "")), x["start_ts"], x["end_ts"], x.get("token_ids", [])) for x in every]
+    )
 
 
 def _times(spans: Iterator[tuple[float, float]]) -> list[float]:

@@ -1,7 +1,9 @@
 """How a call's result differs from what it should be."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any
 
 
 class Sign(Enum):
@@ -49,7 +51,7 @@ class OtherToken:
 
 @dataclass(frozen=True)
 class OtherScore:
-    """The log-probability of a best beam."""
+    """The log-probability of a beam."""
 
     claimed: float
     actual: float
@@ -63,12 +65,52 @@ class OtherResult:
     adds_up: bool = False
 
 
+class Promise(Enum):
+    """What a call may expect of its result, whatever the model."""
+
+    TOO_LONG = auto()
+    TOO_SHORT = auto()
+    PAST_STOP_TOKEN = auto()
+    PAST_STOP_STRING = auto()
+    STOP_STRING_KEPT = auto()
+    STOP_STRING_END = auto()
+    NGRAM = auto()
+    GRAMMAR = auto()
+    SEQUENCES = auto()
+    BEAM = auto()
+    BEAM_ORDER = auto()
+    SAME_BEAMS = auto()
+    DRAWABLE = auto()
+    DISTRIBUTION = auto()
+    SEED_USED = auto()
+    SEED_REPEATS = auto()
+    STREAMED = auto()
+    PARSED = auto()
+    SEGMENTS = auto()
+    WORDS = auto()
+    TIMES = auto()
+    WORD_SPLIT = auto()
+
+
+@dataclass(frozen=True)
+class Broken:
+    """The result is not what the `setting` promises. `values` are what the report says of that."""
+
+    promise: Promise
+    setting: str
+    values: Mapping[str, Any] = field(hash=False)
+
+    @classmethod
+    def of(cls, promise: Promise, setting: str, /, **values: Any) -> "Broken":
+        return cls(promise, setting, values)
+
+
 @dataclass(frozen=True)
 class Symptom:
     """What is `seen` of a result that could not be judged is the reason. `step` counts a reply's tokens."""
 
     sign: Sign
-    seen: Crashed | Raised | CutShort | OtherToken | OtherScore | OtherResult | str
+    seen: Crashed | Raised | CutShort | OtherToken | OtherScore | OtherResult | Broken | str
     step: int | None = None
     # Whether rounding may explain even a wrong result, by sending a token to another expert.
     may_be_routing: bool = False

@@ -5,10 +5,11 @@ from pathlib import Path
 
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.files import link_or_copy
+from ovdebug.models.gguf_names import name_modules
 from ovdebug.models.integrity import require_data
 from ovdebug.releases.release import loaded, name_of
 
-_FIRST_THAT_SAVES = (2025, 3, 0)
+FIRST_THAT_SAVES = (2025, 3, 0)
 _PART = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)")
 
 
@@ -34,10 +35,10 @@ def convert_gguf(path: Path, folder: Path) -> None:
 
     for part in (parts := gguf_parts(path)):
         require_data(part)
-    if loaded() < _FIRST_THAT_SAVES:
+    if loaded() < FIRST_THAT_SAVES:
         raise OvdebugError(
             f"GenAI {name_of(loaded())} cannot save the IR that it makes of {path}, which ovdebug needs. "
-            f"Choose {name_of(_FIRST_THAT_SAVES)} or later."
+            f"Choose {name_of(FIRST_THAT_SAVES)} or later."
         )
     twin = folder / path.name
     try:
@@ -49,3 +50,4 @@ def convert_gguf(path: Path, folder: Path) -> None:
             f"GenAI cannot read {path}: {native_reason(error)}. Check that the file is whole, and that GenAI takes "
             "its architecture and quantisation."
         ) from error
+    name_modules(folder / "openvino_model.xml")

@@ -10,6 +10,8 @@ Number = tuple[int, int, int]
 OLDEST: Number = (2025, 1, 0)
 # From here on GenAI takes `extensions`, without which it cannot read an IR with in-line taps.
 FIRST_WITH_TAPS: Number = (2026, 2, 0)
+# Before this, top_p counts the probabilities of all tokens.
+FIRST_WITH_TOP_K_FIRST: Number = (2026, 2, 0)
 FIRST_WITH_CHAT_HISTORY: Number = (2025, 4, 0)
 
 

@@ -28,12 +28,25 @@ _WHY: dict[Reason, str] = {
     Compared.OTHER_RELEASE: "The script ran under {theirs}, and its replay under {ours}. Try --release {theirs}.",
     Compared.SCRIPT_TIE: "The script got another reply than its replay. They differ by a near tie at token {step}, "
     "and both are right.",
+    Compared.SCRIPT_DRAW: "The script drew other tokens than its replay, from token {step} on. Its settings allow each "
+    "of them.",
+    Compared.DRAWN_WITHOUT_GRAMMAR: "A grammar changes each token's chance. So the sampler was tested on more replies "
+    "with the same settings, drawn without the grammar.",
+    Compared.BEAMS_BY_GENAI: "The beams were held against the baseline's with the same settings. GenAI gives no tokens "
+    "for them, so their scores were not checked.",
+    Compared.BY_ITS_RESULT: "GenAI {release} cannot be looked into. Its own code was judged by its result, against the "
+    "installed release's.",
     Compared.NOTHING_EVICTED: "{features} may drop tokens by design. That changed no reply.",
     Compared.QUOTED: "{text}",
     NoOracle.SELF_REFERENCE: "The model was compared with itself, which checks the device and the settings, but not "
-    "its weights, graph or tokenizer. Pass --reference with the original model to check those.",
-    NoOracle.SAMPLER: "How tokens were chosen with {settings} was not checked. The call was run again without that.",
-    NoOracle.ADAPTER: "The adapter was not checked: the model was compared with the reference without it.",
+    "whether it was exported rightly. Pass --reference with the original model to check that.",
+    NoOracle.OWN_PARSER: "What the parser {name} made of the reply was not checked: it is not one of GenAI's own.",
+    NoOracle.SPLIT_BY_GENAI: "How the text is split into tokens was not checked: no file beside the model says how. "
+    "Pass --reference with the original model.",
+    NoOracle.ASSUMED_RGB: "The pictures were taken to be RGB. They fit no file that the script was seen to read, so "
+    "BGR would go unnoticed.",
+    NoOracle.ASSUMED_RATE: "The sound's sample rate was taken to be 16,000 Hz. It fits no file that the script was "
+    "seen to read, so another rate would go unnoticed.",
     NoOracle.GIVEN_IDS: "The reference was given the model's ids, since {why}.",
     NoOracle.NO_TEXT: "The detokenizer was not checked: the reference has no text for its tokens.",
     NoOracle.WITHOUT_ARGUMENTS: "The stages were checked without {names}, which the reference lacks.",
@@ -47,6 +60,13 @@ _WHY: dict[Reason, str] = {
     Missed.FAILED: "The model was not compared with the reference. {error}",
     Missed.EMPTY: "The call returned nothing, so there was no result to check.",
     Missed.UNJUDGED: "The reply was not compared with the baseline's: {why}.",
+    Missed.SAMPLER: "How tokens were chosen with {settings} was not checked, since the reply cannot be followed "
+    "token by token. The call was also run without that.",
+    Missed.ADAPTER: "The adapter was not checked, and the model was compared without it. {why}",
+    Missed.GRAMMAR: "The reply was not held to its grammar, which ovdebug cannot follow: {why}.",
+    Missed.MERGED: "{name} has the adapter merged in. {why}. Pass the adapter's base model as --reference.",
+    Missed.GGUF: "Not all that GenAI made of the GGUF file could be paired with the file's own weights.",
+    Missed.ROUNDING_UNPROVEN: "No experiment showed that rounding is all of the difference, so a fault may hide in it.",
     Missed.SCRIPT_DIFFERS: "The script got another result than its replay, so its own was not checked: {difference}.",
     Missed.TOKENS_DROPPED: "{features} drops tokens by design, and changes the reply from token {step}. The call was "
     "checked without it.",

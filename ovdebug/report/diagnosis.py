@@ -107,20 +107,24 @@ def _stages(result: Diagnosis) -> str:
         _wrap(x.detail, start, " " * len(start)) or start.rstrip()
         for x, start in zip(result.stages, starts, strict=True)
     ]
-    if result.actual is None or result.expected is None:  # Otherwise both replies are shown below.
+    if result.actual is None:  # Otherwise the reply is shown below.
         rows.append(_wrap(f"Against the reference, you get: {result.outcome}.", "  ", "  "))
     return "\n".join(rows)
 
 
 def _texts(result: Diagnosis) -> str:
-    if result.actual is None or result.expected is None:
+    if result.actual is None:
         return ""
-    step = result.first_divergent_step
-    ending = f"The model ended at {result.actual.ended}."
+    step, ending = result.first_divergent_step, f"The model ended at {result.actual.ended}."
+    if result.expected is None:
+        why = f"With {result.actual.chosen_by}, it is not the reference's greedy reply. " * bool(
+            result.actual.chosen_by
+        )
+        return f"  your reply {_marked(result.actual, step)}\n{_wrap(why + ending, '  ', '  ')}"
     if step is None:
-        same = f"The {len(result.expected.tokens)} tokens are the same. {ending}"
+        same = f"The {min(len(result.actual.tokens), len(result.expected.tokens))} tokens are the same. {ending}"
         return f"  both       {_marked(result.actual, None)}\n{_wrap(same, '  ', '  ')}"
-    sides = (("model", result.actual), ("reference", result.expected))
+    sides = ((result.actual.run or "model", result.actual), (result.expected.run or "reference", result.expected))
     lines = [f"  {label:<10} {_marked(reply, step)}" for label, reply in sides]
     return "\n".join([*lines, _wrap(f"They differ from token {step} on, marked >>>. {ending}", "  ", "  ")])
 

@@ -34,6 +34,8 @@ def headline(result: Diagnosis) -> str:
     if result.verdict == "incomplete":
         return "Incomplete: no fault was found, but not all was compared. --partial accepts that."
     tie = " The texts differ by a near tie, which is no bug." if result.findings else ""
+    if any(one.is_tolerated for one in result.findings):
+        tie = " It differs from the reference by rounding, as its format predicts."
     if result.self_reference:
         return (
             f"Healthy as far as checked: no fault of the device or the settings, against the model itself in f32.{tie}"

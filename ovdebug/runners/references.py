@@ -1,6 +1,8 @@
 """Running a model as a reference: an export on the CPU at full precision, or its source in f32."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,7 +24,7 @@ from ovdebug.traces.patterns import Patterns
 
 _BY_LENGTH = ("longrope", "su", "dynamic")
 # The logits of so many tokens take 300 MB with a large vocabulary.
-_ROWS = 512
+_FEW_ROWS, _ROWS = 64, 512
 
 
 class _ExportStepper(Stepper):
@@ -56,15 +58,35 @@ def can_read_at_once(export: Export) -> bool:
     return rotary.get("rope_type", rotary.get("type")) not in _BY_LENGTH and not is_hybrid(Graph.read(export.xml))
 
 
-def read_at_once(export: Export, ids: list[int], tokens: list[int], hook: Hook) -> None:
+@dataclass(frozen=True, eq=False)
+class OnePass:
+    """An export on the CPU in f32, whose head runs for a pass's last `rows` tokens."""
+
+    export: Export
+    graph: Graph
+    compiled: Any
+    rows: int
+
+    @classmethod
+    def of(cls, export: Export, rows: int, edited: Graph | None = None) -> "OnePass":
+        graph = edited or Graph.read(export.xml)
+        if head := sliceable_head(graph, ()):
+            slice_head(head, rows)
+        return cls(export, graph, compile_model(graph.model, "CPU", FULL_PRECISION, export.name), rows)
+
+
+def rows_for(tokens: Sequence[int]) -> int:
+    """Return one of a few sizes, so that one build serves replies of about the same length."""
+    return _FEW_ROWS if len(tokens) <= _FEW_ROWS else _ROWS
+
+
+def read_at_once(model: OnePass, ids: list[int], tokens: list[int], hook: Hook) -> None:
     """Emit the logits before each token of a reply, without decoding: in one pass, or a long reply in a few."""
-    graph, fed = Graph.read(export.xml), [*ids, *tokens[:-1]]
+    export, graph, fed = model.export, model.graph, [*ids, *tokens[:-1]]
     run = Run("stepper", 0, export.name, "CPU", properties=dict(FULL_PRECISION), sequences=[Tokens(ids, tokens)])
     run.text, run.weights = export.tokenizer.decode(tokens), narrowest_weights(graph)
-    if head := sliceable_head(graph, ()):
-        slice_head(head, min(_ROWS, len(tokens)))
-    request = compile_model(graph.model, "CPU", FULL_PRECISION, export.name).create_infer_request()
-    step, cached, rows = 0, 0, _ROWS
+    request = model.compiled.create_infer_request()
+    step, cached, rows = 0, 0, model.rows
     while step < len(tokens):
         count = min(rows, len(tokens) - step)
         inputs = language_inputs(fed[cached : len(ids) + step + count - 1], cached)

@@ -42,6 +42,7 @@ class Arguments:
     emulate: str | None = None
     weights: str | None = None
     partial: bool = False
+    max_kl: float | None = None
     properties: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -58,6 +59,8 @@ class Arguments:
         asks = any((self.prompt, self.batch, self.sweep, self.generation, self._has_media, *given))
         if (self.max_new_tokens is not None and self.max_new_tokens < 1) or any(length < 1 for length in self.sweep):
             raise OvdebugError("max_new_tokens and the lengths of a sweep must be 1 or more.")
+        if self.max_kl is not None and not self.max_kl >= 0:
+            raise OvdebugError(f"--max-kl is {self.max_kl}, but no KL is below 0. Give 0 or more.")
         if self.reproducer is not None:
             check_new_folder(Path(self.reproducer), "the reproducer")
         if self.is_received:

@@ -116,13 +116,12 @@ def test_what_is_not_replayed_is_named(tiny, tmp_path):
         start = od.to_tensor(staged_models.picture(0, 16, 16)[None])
         painted = painter.generate("sky", start, num_inference_steps=2, strength=0.5).data.copy()
         early.generate(PROMPT, max_new_tokens=1)
-        scripts.llm(tiny, **F32).generate(PROMPT, max_new_tokens=2, parsers=[genai.ReasoningParser()])
+        scripts.llm(tiny, **F32).generate(PROMPT, max_new_tokens=2)
     np.testing.assert_array_equal(read_case(tmp_path / "case").entries[1].result, painted)
     result = od.diagnose(tmp_path / "case")
     assert (result.verdict, result.call, result.calls_checked) == ("incomplete", 2, 1)
     for words in ("Image2ImagePipeline", "before the capture"):
         assert any(words in gap for gap in result.gaps), result.gaps
-    assert any("parsers" in line for line in result.unchecked), result.unchecked
     assert_refused(ovdebug("diagnose", tmp_path / "case", "--call", 0), "no call to diagnose", "Image2ImagePipeline")
 
 

@@ -36,15 +36,13 @@ def test_a_healthy_script_gets_no_blame_at_the_default_precision(script, tiny, t
     assert not [note for note in result.unchecked if note.startswith("Not replayed") or "another reply" in note]
 
 
-def test_what_is_lossy_or_random_by_design_is_said_and_not_blamed(tiny, tmp_path):
+def test_what_is_lossy_by_design_is_said_and_not_blamed(tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         scripts.eviction(tiny, tmp_path)
-        llm(tiny, **F32).generate(PROMPT, max_new_tokens=4, do_sample=True, rng_seed=1)
-    result = od.diagnose(tmp_path / "case", reference=models.tiny(variant="source"), max_new_tokens=2, **F32)
+    result = od.diagnose(tmp_path / "case", max_new_tokens=2, **F32)
     assert (result.verdict, result.findings) == ("incomplete", ())
     [gap] = result.gaps
     assert gap.startswith("Call 0: Cache eviction drops tokens by design")
-    assert any(line.startswith("Call 1") and "do_sample=True" in line for line in result.unchecked)
 
 
 def change_adapter(model, work, size, before=(), **properties):
@@ -243,7 +241,8 @@ def as_objects(tiny, work):
 def test_genais_objects_work_as_arguments_too(name, tiny, tiny_reference, tmp_path):
     arguments = as_objects(tiny, tmp_path)[name]
     result = od.diagnose(tiny, reference=tiny_reference, max_new_tokens=6, **F32, **arguments)
-    assert (said(result), result.actual.tokens) == ([], tuple(tiny_reference.tokens))
+    assert (said(result), result.healthy) == ([], name != "adapter")
+    assert (result.actual.tokens == tuple(tiny_reference.tokens)) == (name not in ("adapter", "grammar"))
     assert any("in this process" in note for note in result.notes) == (name in ("draft", "adapter", "tokenizer"))
 
 

@@ -344,7 +344,7 @@ def test_sampling_that_both_sides_share_is_said_and_not_blamed(tiny, tmp_path):
     reference = plants.edit_json(tiny, tmp_path / "a", "generation_config.json", do_sample=True, temperature=2.0)
     result = diagnose(plants.scaled(reference, tmp_path / "b", UP, 2), reference, PROMPT)
     assert [finding.cause for finding in result.findings] == ["layer"]
-    assert any("with do_sample=True" in line for line in result.unchecked)
+    assert result.actual.chosen_by.startswith("do_sample=True")
 
 
 def test_awq_is_not_taken_for_a_fault(tiny, tiny_reference, tmp_path):

@@ -138,9 +138,9 @@ WHOLE = Coverage.of("model", Compared.WHOLE, against="the reference")
     ("causes", "coverage", "verdict"),
     [
         ([], [], "incomplete"),
-        ([], [Coverage.of("sampler", NoOracle.ADAPTER)], "incomplete"),
+        ([], [Coverage.of("input", NoOracle.ASSUMED_RGB)], "incomplete"),
         ([], [WHOLE], "healthy"),
-        (["near-tie"], [WHOLE, Coverage.of("adapter", NoOracle.ADAPTER)], "healthy"),
+        (["near-tie"], [WHOLE, Coverage.of("input", NoOracle.ASSUMED_RGB)], "healthy"),
         (["near-tie"], [WHOLE, Coverage.of("call", Missed.EMPTY)], "incomplete"),
         (["near-tie", "unknown"], [WHOLE], "faulty"),
         (["layer"], [], "faulty"),

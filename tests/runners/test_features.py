@@ -129,7 +129,7 @@ def test_a_gguf_file_and_a_cache_are_left_as_they_are(tmp_path):
         text = pipe.generate(PROMPT, max_new_tokens=4)
     assert list(tmp_path.iterdir()) == [path]
     assert text == genai.LLMPipeline(path, "CPU", ATTENTION_BACKEND="SDPA", **F32).generate(PROMPT, max_new_tokens=4)
-    assert len({event.name for event in events}) > 100
+    assert {"model.layers.3.mlp.up_proj", "model.norm"} <= {event.name for event in events}
 
 
 @pytest.mark.parametrize(("device", "backend"), [("CPU", "PA"), ("CPU", "SDPA"), ("AUTO:CPU", "SDPA")])

@@ -153,6 +153,7 @@ def _texts(given: dict[str, Any]) -> dict[str, str]:
 
 def _described(finding: Finding) -> dict[str, Any]:
     described = {name: getattr(finding, name) for name in _KEYS} | {"rank": finding.rank.name, "proof": None}
+    described["expected"] = finding.expected
     described["op"] = finding.op and [*map(asdict, finding.op)]
     if finding.proof:  # Strict JSON has no Infinity.
         described["proof"] = {key: str(value) for key, value in asdict(finding.proof).items()}
@@ -179,4 +180,5 @@ def _finding(data: dict[str, Any]) -> Finding:
         fused=tuple(map(str, data.get("fused") or ())) or None,
         fix=data["fix"] and dict(data["fix"]),
         rank=Rank[data["rank"]],
+        is_tolerated=data.get("expected") is True and data["cause"] in ("weight-compression", "runtime-setting"),
     )

@@ -18,6 +18,7 @@ from ovdebug.diagnosis.model.examining import examine_model
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.diagnosis.running import run_diagnosis
+from ovdebug.diagnosis.tolerating import tolerating
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.experiments.lab import Lab
@@ -71,7 +72,8 @@ def examine_received(lab: Lab, asked: Arguments) -> Diagnosis:
     if reference and reference.trace:
         raise OvdebugError(f"A run is judged against a model. For two traces: ovdebug compare ACTUAL {reference.name}")
     copy = _copy_here(lab, bundle, asked)
-    received = _Received(lab, bundle, copy, reference or (reference_of(copy.hub_id) if copy and copy.hub_id else None))
+    reference = reference or (reference_of(copy.hub_id) if copy and copy.hub_id else None)
+    received = _Received(lab, bundle, copy, reference, asked.max_kl)
     result = Diagnosis(f"{bundle.model} on another machine ({path})", "none", bundle.device, versions=bundle.versions)
     if (values := path if path.is_dir() else folder / TRACE).is_dir():
         result = received.compared(Trace(values), asked.max_new_tokens, result)
@@ -102,6 +104,7 @@ class _Received:
     bundle: Bundle
     copy: Export | None
     reference: Reference | None
+    max_kl: float | None
     notes: list[str] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
 
@@ -222,7 +225,15 @@ class _Received:
 
     def _of_all_calls(self, export: Export, reference: Reference, trace: Trace, steps: int | None) -> Diagnosis | None:
         """Make that machine's calls on the CPU in f32, and hold them against the reference."""
-        here = Arguments(export, None, reference.export or reference.name, "CPU", steps, properties={**FULL_PRECISION})
+        here = Arguments(
+            export,
+            None,
+            reference.export or reference.name,
+            "CPU",
+            steps,
+            max_kl=self.max_kl,
+            properties={**FULL_PRECISION},
+        )
         try:
             if (case := self.lab.scratch / "received" / CASE).is_dir():
                 here = replace(here, model=_of_one_model(case, self.bundle.model), moved_model=export.folder)
@@ -242,7 +253,7 @@ class _Received:
         setup = Setup(example.probe_kind, location(export), "CPU", FULL_PRECISION)
         outputs, run = example.measure(self.lab, setup, "Running the model here")
         check = ModelCheck(lab=self.lab, subject=setup, example=example, reference=reference, outputs=outputs, run=run)
-        return examine_model(check, blank, None)
+        return tolerating(examine_model(check, blank, None), self.max_kl)
 
     def _ask_of_ids(self, reference: Reference) -> list[Finding]:
         self.note("detokenizer", NoOracle.OTHER_MACHINE, what="detokenizer and generation settings")
@@ -294,7 +305,7 @@ def _joined(ours: Sequence[Finding], theirs: Sequence[Finding]) -> tuple[Finding
     """Of a fault that both machines found, keep one that is confirmed, then one with an origin, then ours."""
     found: dict[tuple[str, str | None], Finding] = {}
     every = [*ours, *(one.adding(FoundThere()) for one in theirs)]
-    for finding in sorted(every, key=lambda one: (not one.confirmed, one.origin is None)):
+    for finding in sorted(every, key=lambda one: (one.expected, not one.confirmed, one.origin is None)):
         found.setdefault((finding.cause, finding.layer or finding.setting), finding)
     return tuple(sorted(found.values(), key=lambda one: one.rank))
 

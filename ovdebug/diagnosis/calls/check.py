@@ -6,13 +6,16 @@ from functools import cached_property
 
 from ovdebug.cases.keywords import IgnoredKeyword
 from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed, Reason
-from ovdebug.diagnosis.calls.search import Problem, crash_symptom, search
+from ovdebug.diagnosis.calls import media
+from ovdebug.diagnosis.calls.search import Problem, crash_symptom, of_a_promise, search
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
+from ovdebug.experiments.data import Setup, Workload
+from ovdebug.experiments.documents import digest
 from ovdebug.kinds.judge import Answered, Attempt, CallJudge
-from ovdebug.kinds.symptoms import OtherResult, OtherToken, Raised, Sign, Symptom
+from ovdebug.kinds.symptoms import Broken, OtherResult, OtherToken, Raised, Sign, Symptom
 from ovdebug.runners.devices import is_gpu
 from ovdebug.subjects.subject import Subject
 
@@ -31,9 +34,44 @@ class ScriptDied:
     pass
 
 
+@dataclass(frozen=True)
+class SamplingOff:
+    """The fault was seen in the same calls with sampling off, and not in the user's own reply."""
+
+
+@dataclass(eq=False)
+class _Run:
+    """The user's calls, or the same with sampling off."""
+
+    judge: CallJudge
+    setup: Setup
+    workload: Workload
+    requests: Sequence[Answered]
+
+    def attempt(self, request: Answered) -> Attempt:
+        return Attempt.of(self.setup, self.workload, request.place, request.row)
+
+    @cached_property
+    def uncached(self) -> Sequence[Answered]:
+        """A compiled model from the cache must not differ in a single bit. On a GPU, any two runs may."""
+        if "CACHE_DIR" not in self.setup.properties or is_gpu(self.setup.device):
+            return ()
+        return self.judge.make("Trying without CACHE_DIR", self.setup.changed(CACHE_DIR=None), self.workload)
+
+    @cached_property
+    def in_f32(self) -> "_Run | None":
+        if (exact := self.judge.in_f32(self.attempt(self.requests[-1]))) is None:
+            return None
+        judge, setup = exact[0], exact[1].setup
+        return _Run(judge, setup, self.workload, judge.make("Running your calls in f32", setup, self.workload))
+
+
 @dataclass(eq=False)
 class CallCheck:
-    """`asked` are the requests as the user made them, and `judged` the same without what is random or lossy."""
+    """`asked` are the requests as the user made them, and `judged` the same without what is random or lossy.
+
+    Both are judged, but for what is lossy. Only the user's own reply can have a tie.
+    """
 
     subject: Subject
     judge: CallJudge
@@ -45,20 +83,27 @@ class CallCheck:
     findings: list[Finding] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    _runs: list[_Run] = field(default_factory=list)
     _same_history: bool = True
 
     def run(self) -> Finding | None:
         """Make the calls. Return a finding only if the process dies in them."""
         subject, judge = self.subject, self.judge
-        self._setup, self._workload = subject.setup, subject.workload
+        setup, workload = subject.setup, subject.workload
         try:
-            self.asked = self.judged = judge.make("Running your calls", self._setup, self._workload)
-            self._setup, self._workload, lossy = judge.comparable(self._setup, self._workload, self.asked)
-            if any(not one.checked or one.reason != Compared.WHOLE for one in lossy):
-                self.judged = judge.make("Running your calls without sampling", self._setup, self._workload)
+            self.asked = judge.make("Running your calls", setup, workload)
+            setup, greedy, lossy = judge.comparable(setup, workload, self.asked)
+            own = self.asked if setup == subject.setup else judge.make("Running them without losses", setup, workload)
+            self._runs = [_Run(judge, setup, workload, own)]
+            if digest(greedy) != digest(workload):
+                workload = greedy
+                self._runs.append(
+                    _Run(judge, setup, greedy, judge.make("Running them with sampling off", setup, greedy))
+                )
+            self.judged = self._runs[-1].requests
         except WorkerDied as death:
             call = None if death.call is None else subject.numbers[death.call]
-            attempt, request = judge.unanswered(self._setup, self._workload, death.call or 0)
+            attempt, request = judge.unanswered(setup, workload, death.call or 0)
             finding = self.explain(Problem(judge, attempt, request, crash_symptom(death, call)))
             return finding if death.call is not None else replace(finding, call=None)
         self.coverage += [one.at(subject.numbers[one.call or 0]) for one in lossy if subject.wants(one.call or 0)]
@@ -67,30 +112,45 @@ class CallCheck:
 
     def check(self, index: int) -> Problem | None:
         """Judge one request. Return a fault that is still to be explained."""
-        request, judge = self.judged[index], self.judge
-        symptom = self.symptoms[index] = judge.symptom(request)
+        request, problem, known = self.asked[index], None, len(self.findings)
         self._note(request, Compared.WHOLE, against="the baseline: the same model with every optional feature off")
-        problem = None
-        if symptom is None:
-            problem = self._outside_the_chat(index)
-        elif symptom.sign == Sign.UNJUDGED:
-            self._note(request, Missed.UNJUDGED, why=symptom.seen)
-        elif symptom.sign == Sign.TIE or symptom.may_be_routing:
-            problem = self._look_closer(index, symptom)
-        elif finding := self._of_error(request, symptom):
-            self._found(request, finding)
-            return None
-        else:
-            problem = Problem(judge, self._attempt(request), request, symptom)
-        if problem is None:
+        for run in self._runs:
+            problem = problem or (self._check_in(run, index) if len(self.findings) == known else None)
+        if problem is None and not any(isinstance(one.facts, Raised | ScriptDiffers) for one in self.findings[known:]):
             self._against_script(index)
-            if self.asked[index].is_empty:
+            if request.is_empty:
                 self._note(request, Missed.EMPTY)
+        if (observed := self.subject.observed) and (entry := observed.entries[request.call]).finished:
+            for one in self.judge.delivered(entry, request):
+                if isinstance(one, Coverage):
+                    self.coverage.append(one.at(self.subject.numbers[request.call]))
+                elif not any(finding.setting == one.setting for finding in self.findings):
+                    self._found(request, of_a_promise(one))
         return problem
 
     def explain(self, problem: Problem) -> Finding:
         finding = self.placed(search(problem, self.subject.numbers.__getitem__), problem.request)
-        return finding.adding(InF32()) if problem.is_in_f32 else finding
+        return finding.adding(*[InF32()] * problem.is_in_f32, *[SamplingOff()] * problem.is_unsampled)
+
+    def _check_in(self, run: _Run, index: int) -> Problem | None:
+        request = run.requests[index]
+        symptom = self.symptoms[index] = self.judge.symptom(request)
+        problem = None
+        if symptom is None:
+            problem = self._outside_the_chat(request)
+        elif symptom.sign == Sign.UNJUDGED:
+            self._note(request, Missed.UNJUDGED, why=symptom.seen)
+        elif symptom.sign == Sign.TIE or symptom.may_be_routing:
+            problem = self._look_closer(run, index, symptom) or self._outside_the_chat(request)
+        elif finding := self._of_error(request, symptom):
+            self._found(request, finding)
+        else:
+            problem = Problem(self.judge, run.attempt(request), request, symptom)
+        return problem and replace(problem, is_unsampled=not self._is_own(run, index))
+
+    def _is_own(self, run: _Run, index: int) -> bool:
+        place = run.requests[index].place
+        return digest(run.workload.calls[place]) == digest(self.subject.workload.calls[place])
 
     def placed(self, finding: Finding, request: Answered) -> Finding:
         """Give a finding its call's number, and its line in the script if the script is at fault."""
@@ -110,27 +170,26 @@ class CallCheck:
             return _of_settings(symptom.seen)
         return None
 
-    def _outside_the_chat(self, index: int) -> Problem | None:
-        if (found := self.judge.outside_the_chat(self.asked[index])) is None:
+    def _outside_the_chat(self, request: Answered) -> Problem | None:
+        if (found := self.judge.outside_the_chat(request)) is None:
             return None
         symptom = self.judge.symptom(found[1])
         return Problem(self.judge, *found, symptom) if symptom and symptom.sign == Sign.WRONG else None
 
-    def _look_closer(self, index: int, symptom: Symptom) -> Problem | None:
+    def _look_closer(self, run: _Run, index: int, symptom: Symptom) -> Problem | None:
         """What rounding has made is gone in f32, where limits are tight. A small fault is not."""
-        request, seen = self.judged[index], symptom.seen
+        request, seen = run.requests[index], symptom.seen
         try:
-            if self._uncached and self.judge.symptom(self._uncached[index]) is None:
-                return Problem(self.judge, self._attempt(request), request, symptom)
-            closer = self._in_f32 and self._in_f32[0].symptom(self._in_f32[2][index])
+            if run.uncached and self.judge.symptom(run.uncached[index]) is None:
+                return Problem(self.judge, run.attempt(request), request, symptom)
+            closer = exact.judge.symptom(exact.requests[index]) if (exact := run.in_f32) else None
         except WorkerDied:
             raise
         except OvdebugError as error:
             self._note(request, Missed.NOT_IN_F32, error=str(error))
             return None
-        if self._in_f32 and closer and closer.sign in (Sign.WRONG, Sign.SHORT):
-            judge, whole, requests = self._in_f32
-            return Problem(judge, replace(self._attempt(request), setup=whole.setup), requests[index], closer, True)
+        if exact and closer and closer.sign in (Sign.WRONG, Sign.SHORT):
+            return Problem(exact.judge, exact.attempt(request), exact.requests[index], closer, True)
         if closer and closer.sign != Sign.TIE:
             self._note(request, Missed.NOT_IN_F32, error=getattr(closer.seen, "error", closer.seen))
         elif symptom.may_be_routing:
@@ -138,31 +197,19 @@ class CallCheck:
         elif isinstance(seen, OtherResult) and seen.adds_up:
             self.remarks.append(f"Rounding adds up from step to step. Against the CPU in f32: {seen.difference}.")
         elif isinstance(seen, OtherToken) and seen.took is None:
-            self._of_a_tie(index, symptom, closer)
+            self._of_a_tie(run, index, symptom, closer)
         return None
 
-    def _of_a_tie(self, index: int, symptom: Symptom, closer: Symptom | None) -> None:
+    def _of_a_tie(self, run: _Run, index: int, symptom: Symptom, closer: Symptom | None) -> None:
         """Only the first token at which such replies part can be judged. The run in f32 speaks for the others."""
-        request, proof = self.judged[index], None
-        if self._in_f32 is None:
+        request, proof = run.requests[index], None
+        if run.in_f32 is None:
             self._note(request, Missed.NOT_IN_F32, error=f"From token {symptom.step} on, the replies differ.")
-        else:
-            again = self.judge.make("Running your calls again", self._setup, self._workload, 1)[index]
+        elif self._is_own(run, index):
+            again = self.judge.make("Running your calls again", run.setup, run.workload, 1)[index]
             proof = test(bool, symptom, ("running it in f32", closer), (AGAIN, self.judge.symptom(again)))
-        self._found(request, Finding("near-tie", symptom, proof=proof, origin="plugin", rank=Rank.TIE))
-
-    @cached_property
-    def _uncached(self) -> Sequence[Answered]:
-        """A compiled model from the cache must not differ in a single bit. On a GPU, any two runs may."""
-        if "CACHE_DIR" not in self._setup.properties or is_gpu(self._setup.device):
-            return ()
-        return self.judge.make("Trying without CACHE_DIR", self._setup.changed(CACHE_DIR=None), self._workload)
-
-    @cached_property
-    def _in_f32(self) -> tuple[CallJudge, Attempt, Sequence[Answered]] | None:
-        if (exact := self.judge.in_f32(self._attempt(self.judged[-1]))) is None:
-            return None
-        return *exact, exact[0].make("Running your calls in f32", exact[1].setup, self._workload)
+        if self._is_own(run, index) and run is self._runs[0]:
+            self._found(request, Finding("near-tie", symptom, proof=proof, origin="plugin", rank=Rank.TIE))
 
     def _against_script(self, index: int) -> None:
         """Compare with what the script got. After one difference in a chat, later calls have another history."""
@@ -173,12 +220,14 @@ class CallCheck:
         if not self._same_history:
             self._note(request, Missed.SCRIPT_DIFFERS, difference="an earlier turn of its chat differs")
             return
-        seen = self.judge.against_script(observed.entries[request.call], request, self.judged[index], observed.types)
+        seen = self.judge.against_script(observed.entries[request.call], request, observed.types)
         if seen is None:
             return
         self._same_history = not request.in_chat
         if seen.sign == Sign.TIE:
-            self._note(request, Compared.SCRIPT_TIE, step=seen.step)
+            self._note(request, Compared.SCRIPT_DRAW if request.is_sampled else Compared.SCRIPT_TIE, step=seen.step)
+        elif isinstance(seen.seen, Broken):
+            self._found(request, of_a_promise(seen.seen))
         elif seen.sign == Sign.UNJUDGED:
             self._note(request, Missed.SCRIPT_DIFFERS, difference=seen.seen)
         elif isinstance(seen.seen, Raised) and seen.seen.is_invalid:
@@ -193,6 +242,9 @@ class CallCheck:
         for call, entry in [(None, observed.built), *zip(self.subject.numbers, observed.entries, strict=True)]:
             if entry and not entry.finished and not entry.error and self.subject.only in (None, call):
                 self.findings.append(Finding("crash", ScriptDied(), call=call, rank=Rank.SYMPTOM))
+        for call, entry in zip(self.subject.numbers, observed.entries, strict=True):
+            found = media.ask(entry) if self.subject.only in (None, call) else ()
+            self.findings += [replace(one, call=call, line=entry.line) for one in found]
         for entry in observed.raised if self.subject.only is None else ():
             if entry.method == "set_generation_config":
                 self.findings.append(replace(_of_settings(Raised(str(entry.error), True)), line=entry.line))
@@ -202,9 +254,6 @@ class CallCheck:
                 firsts.setdefault((one.given, one.line), one)
         for one in firsts.values():
             self.findings.append(replace(_of_settings(one), setting=one.given, call=one.call, line=one.line))
-
-    def _attempt(self, request: Answered) -> Attempt:
-        return Attempt.of(self._setup, self._workload, request.place, request.row)
 
     def _found(self, request: Answered, finding: Finding) -> None:
         self.findings.append(self.placed(finding, request))

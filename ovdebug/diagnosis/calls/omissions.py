@@ -19,7 +19,7 @@ class LostPart:
 
 def refine(judge: TextJudge, request: Request, finding: Finding) -> Finding:
     """Name the part without which the baseline takes every token of the reply, where only one is such."""
-    if not isinstance(chat := request.prompt, Chat) or request.settings["num_beams"] > 1:
+    if not isinstance(chat := request.prompt, Chat) or request.has_beams or request.is_sampled:
         return finding
     system = [one for one in chat.messages if one["role"] == "system"]
     turns = [one for one in chat.messages if one["role"] != "system"]

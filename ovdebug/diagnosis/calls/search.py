@@ -8,7 +8,7 @@ from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.kinds.judge import EARLIER_CALLS, Answered, Attempt, CallJudge, Feature
-from ovdebug.kinds.symptoms import Crashed, Sign, Symptom
+from ovdebug.kinds.symptoms import Broken, Crashed, Sign, Symptom
 
 # Each costs a build. Where none of the latest calls is enough alone, all the earlier ones are named.
 _SINGLE_CALLS_TRIED = 4
@@ -43,6 +43,8 @@ class Problem:
     request: Answered
     symptom: Symptom
     is_in_f32: bool = False
+    # Whether it is not the user's own request, but the same with sampling off.
+    is_unsampled: bool = False
 
     def observe(self, attempt: Attempt, doing: str, repeat: int = 0) -> Symptom | None:
         """Run an attempt in a new pipeline, and judge the request in question."""
@@ -123,6 +125,8 @@ def _finding(facts: Searched, needed: list[Feature], cure: Feature | None) -> Fi
         fix=cure.fix if cure else None,
         rank=Rank.CALLS,
     )
+    if isinstance(facts.symptom.seen, Broken) and settings == ["num_beams"]:
+        return finding
     if sign == Sign.CRASH:
         return replace(finding, cause="crash", rank=Rank.BLOCKING)
     if sign in (Sign.SHORT, Sign.ERROR) and any(one.is_room for one in needed):
@@ -133,7 +137,13 @@ def _finding(facts: Searched, needed: list[Feature], cure: Feature | None) -> Fi
     return replace(finding, origin=None) if is_refusal or settings == ["num_beams"] else finding
 
 
+def of_a_promise(broken: Broken) -> Finding:
+    return Finding("pipeline", broken, setting=broken.setting, origin="genai", rank=Rank.CALLS)
+
+
 def _without_a_cause(facts: Searched) -> Finding:
+    if isinstance(facts.symptom.seen, Broken) and facts.repeats:
+        return replace(of_a_promise(facts.symptom.seen), facts=facts)
     if facts.symptom.sign == Sign.CRASH:
         return Finding("crash", facts)
     if facts.symptom.sign == Sign.ERROR and facts.repeats:

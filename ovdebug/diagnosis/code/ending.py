@@ -38,7 +38,7 @@ def check(exam: Examination) -> None:
         exam.notes.append(f"Each step is right, but their rounding adds up. On the CPU in f32: {difference}.")
     elif exam.expected.pictures and (finding := _ask_of_resizing(exam, own, difference)):
         exam.findings.append(finding)
-    elif (found := ties.parting(kind.decoder, wanted, own)) and found.is_tie(AGREEMENT):
+    elif (found := ties.parting(kind, wanted, own)) and found.is_tie(AGREEMENT):
         facts = BaselineResult(difference, tie=(found.step, found.lead, tie_limit(found.logits, AGREEMENT)))
         exam.findings.append(Finding("near-tie", facts, rank=Rank.TIE))
     else:
@@ -63,7 +63,7 @@ def _ask_of_resizing(exam: Examination, own: Outcome, difference: str) -> Findin
     seen = ((ours.inputs, numbered(given).get(place, ours).inputs) for place, ours in numbered(flow.passes).items())
     distance = max(apart(a[name], e[name])[0] for a, e in seen for name in e if name in a)
     facts = BaselineResult(difference, detail)
-    found = ties.parting(kind.decoder, wanted, flow.outcome)
+    found = ties.parting(kind, wanted, flow.outcome)
     if found and distance <= ALIKE and found.is_tie(AGREEMENT + distance):
         facts = replace(facts, tie=(found.step, found.lead, tie_limit(found.logits, AGREEMENT + distance)))
         return Finding("near-tie", facts, proof=proof, origin="genai", rank=Rank.TIE)

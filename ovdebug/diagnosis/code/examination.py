@@ -21,6 +21,7 @@ from ovdebug.kinds.staged.judge import StagedJudge
 from ovdebug.kinds.staged.kind import StagedKind
 from ovdebug.models.exports import Export
 from ovdebug.references.reference import Reference
+from ovdebug.runners.devices import has_taps
 from ovdebug.runners.pipelines.ends import Pass
 
 _FOLLOWING = "Following the input through GenAI's pipeline"
@@ -74,7 +75,9 @@ class Examination:
 
     @property
     def plain(self) -> Setup:
-        return self.kind.baseline(self.setup)
+        """The baseline, in the subject's own release where that takes taps."""
+        release = self.setup.release
+        return replace(self.kind.baseline(self.setup), release=release if has_taps("CPU", release) else None)
 
     @property
     def is_self(self) -> bool:
@@ -110,6 +113,6 @@ class Examination:
 def reference_setup(kind: StagedKind, export: Export, plain: Setup, request: Call) -> tuple[Setup, dict[str, Any]]:
     """Return the baseline of an export with the properties that its own files call for, and those files' settings."""
     folder = export.folder.absolute()
-    files, setup = kind.files_of(folder), replace(plain, model=str(folder))
+    files, setup = kind.files_of(folder), replace(plain, model=str(folder), release=None)
     wanted = kind.suspects(export, setup, request, files)
     return setup.changed(**{one.setting: one.theirs for one in wanted if one.where == "property"}), files

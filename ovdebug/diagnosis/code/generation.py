@@ -8,6 +8,7 @@ from typing import Any
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.proof import Proof, test
+from ovdebug.kinds.text.own_files import OwnFiles
 from ovdebug.runners.prompts import NEUTRAL, non_greedy, settings_text
 from ovdebug.text import first_difference
 from ovdebug.tokens.logits import best_token
@@ -93,6 +94,11 @@ def _ask_of_stopping(check: TextCheck) -> Iterator[Finding]:
     theirs = set(check.example.generation.get("stop_token_ids", ours))
     # The reference may share the model's settings, so the tokenizer's own end token counts too once it is generated.
     ends = theirs | ({check.baseline.tokenizer.get_eos_token_id()} & set(tokens[:-1]))
+    is_chat = check.request.settings["apply_chat_template"] and not isinstance(check.request.prompt, list)
+    is_own = bool(ours) and is_chat and not check.given & {"stop_token_ids", "eos_token_id"}
+    ends = usable_stops(
+        ends, check.example.logits[0].size, check.baseline.tokenizer, check.baseline.files if is_own else None
+    )
     if ends != ours:
         yield _of_stop_tokens(check, tokens, ours, ends)
     elif (strings := sorted(settings["stop_strings"])) and _is_cut_short(check, tokens):
@@ -101,6 +107,14 @@ def _ask_of_stopping(check: TextCheck) -> Iterator[Finding]:
         finding = Finding("generation-config", StopString(len(tokens), strings), proof=proof, setting="stop_strings")
         finding = replace(finding, origin=_origin(check, "stop_strings"), fix=fix, rank=Rank.GENERATION)
         yield _with_file(finding, {"stop_strings": []})
+
+
+def usable_stops(stops: set[int], size: int, tokenizer: Any, files: OwnFiles | None) -> set[int]:
+    """Add the token that ends a turn of the `files`' template, and take out those that the model cannot give."""
+    stops = stops | ({files.end_of_turn} if files and files.end_of_turn is not None else set())
+    if all(one < size for one in stops):
+        return stops
+    return {one for one in stops if one < size} or {one for one in [tokenizer.get_eos_token_id()] if 0 <= one < size}
 
 
 def _of_stop_tokens(check: TextCheck, tokens: list[int], ours: set[int], ends: set[int]) -> Finding:

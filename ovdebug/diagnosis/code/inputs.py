@@ -13,7 +13,7 @@ from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.errors import OvdebugError
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.baseline import FOLLOWING, follow_ids, logits_of
-from ovdebug.runners.prompts import is_templated, render_prompt
+from ovdebug.runners.prompts import encode_prompt, is_templated, render_prompt
 from ovdebug.text import first_difference
 from ovdebug.tokens.chat import Chat, lone_text, prompt_text
 
@@ -48,6 +48,14 @@ class OtherIds:
 
 
 @dataclass(frozen=True)
+class InGenai:
+    """The fault is its template engine's, or else its GGUF reader's. `text` was seen to give the right ids."""
+
+    is_engine: bool
+    text: str | None
+
+
+@dataclass(frozen=True)
 class StrayToken:
     """Both sides are fed this padding in a `row` of a batch, or else this start token twice."""
 
@@ -73,7 +81,22 @@ def ask(check: TextCheck) -> Iterator[Finding]:
     pattern, origin = (lost.facts, lost.origin) if lost else _pattern(check, ours, theirs)
     labels = [[*map(check.baseline.vocabulary.label, ids[at : at + 5])] for ids in (ours, theirs)]
     facts = OtherIds(pattern, (len(ours), len(theirs)), at, labels, check.gap)
-    yield Finding("input", facts, proof=_proof(check), origin=origin, rank=Rank.INPUT)
+    finding = Finding("input", facts, proof=_proof(check), origin=origin, rank=Rank.INPUT)
+    if origin == "export" and (culprit := _in_genai(check, pattern)):
+        finding = replace(finding.adding(culprit), origin="genai", fix={"inputs": "text" if culprit.text else "ids"})
+    yield finding
+
+
+def _in_genai(check: TextCheck, pattern: IdsPattern | LostTurn) -> InGenai | None:
+    """Say which of GenAI's own parts has made the wrong ids, if the model's files are right."""
+    baseline, prompt, theirs = check.baseline, check.request.prompt, check.example.prompt_ids
+    if (files := baseline.files) is None or isinstance(prompt, list):
+        return None
+    templated, text = check.request.settings["apply_chat_template"], baseline.vocabulary.text(theirs)
+    is_engine = files.is_misrendered(prompt, templated)
+    is_reader = baseline.export.gguf and (files.ids(prompt, templated) == theirs or pattern == IdsPattern.OTHER_SPLIT)
+    cures = encode_prompt(baseline.tokenizer, text, False) == theirs
+    return InGenai(is_engine, text if cures else None) if is_engine or is_reader else None
 
 
 def _proof(check: TextCheck) -> Proof:

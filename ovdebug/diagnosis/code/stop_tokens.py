@@ -1,19 +1,37 @@
-"""Does a reply run past a stop token that the script has set on its pipeline?"""
+"""Stop tokens that cannot do their job: those that a script has set on its pipeline, and a VLM's own."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from ovdebug.diagnosis.code.examination import Examination
+from ovdebug.diagnosis.code.generation import OtherStopTokens, usable_stops
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.experiments.data import Workload
 from ovdebug.kinds.judge import Attempt
 from ovdebug.kinds.text.judge import TextJudge
+from ovdebug.kinds.text.own_files import OwnFiles
 from ovdebug.kinds.text.requests import Request, with_settings
+from ovdebug.models.pipelines import VISION_LANGUAGE
+from ovdebug.runners.pipelines.ends import of_model
+from ovdebug.tokens.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
 class LostStop:
     token: str
     step: int
+
+
+def ask_of_a_pipeline(exam: Examination) -> Iterator[Finding]:
+    passes, export = of_model(exam.expected.flow.passes, exam.kind.decoder or ""), exam.export
+    if exam.kind.pipeline != VISION_LANGUAGE or not passes or any(x.setting == "eos_token_id" for x in exam.findings):
+        return
+    ours, size = {*export.generation_config().stop_token_ids}, passes[0].outputs["logits"].shape[-1]
+    if (wanted := usable_stops(ours, size, export.tokenizer, OwnFiles(export, export.tokenizer))) != ours:
+        labels = [{one: Vocabulary.of(export.tokenizer).label(one) for one in sorted(ids)} for ids in (ours, wanted)]
+        facts = OtherStopTokens(labels[0], labels[1], None, False)
+        yield Finding("generation-config", facts, setting="eos_token_id", origin="export", rank=Rank.RISK)
 
 
 def ask(judge: TextJudge, workload: Workload, request: Request) -> Finding | None:

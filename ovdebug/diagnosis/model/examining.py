@@ -59,6 +59,8 @@ def examine_model(check: ModelCheck, blank: Diagnosis, reproduce: Reproduce | No
         coverage.append(Coverage.of(MODEL, Missed.NO_LAYERS))
     if not gap.finite and all(one.expected for one in findings):
         coverage.append(Coverage.of(MODEL, Missed.NOT_FINITE, name="their outputs"))
+    if _hides_in_rounding(check):
+        coverage.append(Coverage.of(MODEL, Missed.ROUNDING_UNPROVEN))
     weights = check.probes[0].weights if check.probes else []
     properties = {key: value for key, value in check.run.properties.items() if key != "enable_prefix_caching"}
     return replace(
@@ -74,6 +76,15 @@ def examine_model(check: ModelCheck, blank: Diagnosis, reproduce: Reproduce | No
         distance=gap.distance,
         paired=shown.survey.paired if shown and shown.probe.cuts is None else None,
         layers=details.layer_details(shown) if shown else (),
+    )
+
+
+def _hides_in_rounding(check: ModelCheck) -> bool:
+    """The weights' rounding cannot explain how the run differs from the same weights in f32."""
+    causes = {one.cause for one in check.findings} - {"near-tie"}
+    return (
+        causes == {"weight-compression"}
+        and check.example.gap(check.outputs, check.outputs_in_f32).worst > check.allowance
     )
 
 

@@ -71,6 +71,8 @@ def text_examples(
         example = TextExample.read(trace, steps, needs)
         if not recorded:
             example = replace(example, origin=reference, window=baseline.window(request))
+        if baseline.files and reference.is_model(setup.model) and example.text is not None:
+            example = replace(example, text=baseline.files.text(example.tokens) or example.text)
         examples.append(example)
         if (ours := vocabulary_size(baseline.graph)) not in (None, theirs := example.logits[0].shape[-1]):
             raise OvdebugError(
@@ -118,6 +120,10 @@ def open_check(
     whole = Coverage.of(PROMPT, Compared.WHOLE, against=reference.description)
     entry = Coverage.of(PROMPT, NoOracle.SELF_REFERENCE) if check.is_self else whole
     check.coverage += [replace(entry, step=step) for step in (PROMPT, STOPPING, DETOKENIZER)]
+    if check.is_self and baseline.files and (names := baseline.files.names) and not isinstance(request.prompt, list):
+        check.coverage = [one for one in check.coverage if one.step != PROMPT]
+        check.coverage.append(Coverage.of(PROMPT, Compared.WHOLE, against=" and ".join(names)))
+        check.coverage += [] if baseline.files.splits_text else [Coverage.of(PROMPT, NoOracle.SPLIT_BY_GENAI)]
     if trace := reference.trace:
         check.coverage += _what_it_lacks(check, trace)
     if isinstance(request.prompt, Chat) and (why := rendered_by_genai_alone(baseline, request.prompt)):

@@ -3,6 +3,7 @@
 That costs one prefill. Layers are looked at only from where the logits go wrong.
 """
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -77,8 +78,8 @@ class WholeReply:
 
     def prepare(self) -> None:
         """Let the reference read the reply while it is loaded."""
-        if not self._is_covered and not self.reference.trace:
-            self._read_by(self.reference)
+        if not self.is_covered and not self.reference.trace:
+            self.read_by(self.reference)
 
     def examine(self, check: TextCheck, result: Diagnosis, reproduce: Reproduce | None) -> Diagnosis:
         """Add to the result of the reply's start, unless that has a fault already."""
@@ -89,22 +90,23 @@ class WholeReply:
             coverage.append(Coverage.of(MODEL, Compared.USER_LIMIT, limit=self.limit))
         if self.reference.trace and count > known and not self.example.stopped:
             coverage.append(Coverage.of(MODEL, Missed.SHORTER_TRACE, has=known, wanted=count))
-        elif self.reference.trace and not self._is_covered:
+        elif self.reference.trace and not self.is_covered:
             step = first_difference(self.tokens, self.example.tokens) or 0
             coverage.append(Coverage.of(MODEL, Compared.TRACE_OF_OTHER_TOKENS, step=step))
         result = replace(result, coverage=tuple(coverage))
-        if self._is_covered:
+        if self.is_covered:
             return result
         own = ExportReference.at(self.baseline.pipeline.model)
-        theirs = self._read_by(own if self.reference.trace else self.reference)
+        theirs = self.read_by(own if self.reference.trace else self.reference)
         gap = self._gap(check.subject, theirs)
         result = _with(self._shown(check, result, theirs, gap), [*self._of_the_text(check, theirs)])
         if gap.worst <= check.f32_limit:
             return self._with_tie(check, result, theirs)
         if check.is_compressed and not self.reference.trace:
+            result = _costing(result, gap) if count > known else result
             # The weights' rounding would hide a fault of the logits, but not one of a layer.
             result = self._with_layers(check, result) if count > known else result
-            theirs = self._read_by(own)
+            theirs = self.read_by(own)
         if (error := self._first_error(check, theirs)) is None:
             return result if check.is_compressed else self._with_tie(check, result, theirs)
         return self._located(check, result, *error, theirs, reproduce)
@@ -114,7 +116,7 @@ class WholeReply:
         return (self.request.answer and self.request.answer.tokens) or []
 
     @property
-    def _is_covered(self) -> bool:
+    def is_covered(self) -> bool:
         """Whether the example has had every input that these tokens follow from."""
         fed, count = self.tokens[:-1], len(self.tokens)
         return (
@@ -123,16 +125,16 @@ class WholeReply:
             and self.ids == self.example.prompt_ids
         )
 
-    def _read_by(self, reference: Reference) -> Trace:
+    def read_by(self, reference: Reference) -> Trace:
         return reference.record(
             self.baseline.lab, Workload.of("generate", inputs=self.ids, at_once=True), (), self.tokens
         )
 
-    def _follow(self, setup: Setup, attempt: int = 0) -> Trace:
+    def follow(self, setup: Setup, attempt: int = 0) -> Trace:
         return follow_ids(self.baseline.lab, FOLLOWING, setup, self.ids, self.tokens, attempt)
 
     def _gap(self, setup: Setup, theirs: Trace, attempt: int = 0) -> Gap:
-        return Gap.of_logits(logits_of(self._follow(setup, attempt), self.tokens), logits_of(theirs, self.tokens))
+        return Gap.of_logits(logits_of(self.follow(setup, attempt), self.tokens), logits_of(theirs, self.tokens))
 
     def _of_the_text(self, check: TextCheck, theirs: Trace) -> list[Finding]:
         if not isinstance(text := theirs.run.text, str) or check.is_self or self.reference.trace:
@@ -184,7 +186,7 @@ class WholeReply:
         proof = None
         if check.exact:
             again, in_f32 = (
-                best_token(self._follow(one)[step, "logits"][0, -1]) for one in (check.subject, check.exact)
+                best_token(self.follow(one)[step, "logits"][0, -1]) for one in (check.subject, check.exact)
             )
             proof = test(best.__ne__, took, ("running it in f32", in_f32), (AGAIN, again))
         origin: Origin | None = "plugin" if proof and proof.holds else None
@@ -278,6 +280,28 @@ class WholeReply:
             given=check.given,
         )
         return examine_model(late, blank, reproduce)
+
+
+def read_together(replies: Sequence[WholeReply], check: TextCheck) -> None:
+    """Have each build read all replies in turn, so that it is made once. The lab remembers what it gave."""
+    left = [one for one in replies if not one.is_covered]
+    own = ExportReference.at(check.subject.model)
+    for reply in left if check.is_compressed else ():
+        reply.read_by(own)
+    for setup in filter(None, (check.subject, check.exact if check.allowance > check.f32_limit else None)):
+        for reply in left:
+            reply.follow(setup)
+
+
+def _costing(result: Diagnosis, gap: Gap) -> Diagnosis:
+    """Measure what the weights' rounding costs on a longer reply than it was found on."""
+    findings = (
+        replace(one, facts=replace(one.facts, gap=gap))
+        if one.cause == "weight-compression" and len(gap.distances) > len(one.facts.gap.distances)
+        else one
+        for one in result.findings
+    )
+    return replace(result, findings=tuple(findings))
 
 
 def _first_over(gap: Gap, limit: float, rare: float) -> int | None:

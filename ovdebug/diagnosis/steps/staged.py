@@ -5,14 +5,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed, NoOracle
+from ovdebug.checks.coverage import ADAPTER, MODEL, Compared, Coverage, Missed, NoOracle
 from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.calls.search import Problem
-from ovdebug.diagnosis.code import ending, processing
+from ovdebug.diagnosis.code import ending, processing, stop_tokens
 from ovdebug.diagnosis.code.examination import Examination, reference_setup
 from ovdebug.diagnosis.findings import Rank
 from ovdebug.diagnosis.result import Diagnosis, Exhibit, Reply, StageResult
 from ovdebug.diagnosis.steps.parts import MeasuredPart, examine_parts
+from ovdebug.diagnosis.steps.shown import with_own_reply
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
@@ -25,8 +26,8 @@ from ovdebug.kinds.staged.judge import StagedJudge, StagedRequest
 from ovdebug.kinds.staged.kind import in_force
 from ovdebug.models.pipelines import IMAGE, VISION_LANGUAGE, pipeline_of
 from ovdebug.references.models import ExportReference
-from ovdebug.runners.prompts import encode_prompt
-from ovdebug.text import first_difference
+from ovdebug.runners.prompts import settings_text
+from ovdebug.text import first_difference, visible
 from ovdebug.tokens.vocabulary import Vocabulary
 
 # With rounded weights, a result is followed stage by stage if it is so many times as far off as one that was.
@@ -119,15 +120,32 @@ class StagedSteps(Steps[StagedJudge]):
             for step in self.judge.kind.steps
         )
 
-    def _sampled_length(self, index: int) -> int:
-        """A greedy reply stands in for one that was sampled, and must reach as many positions."""
-        request, observed, kind = self._request(index), self.subject.observed, self.judge.kind
-        entry = observed.entries[request.call] if observed else None
-        if not (kind.pipeline == VISION_LANGUAGE and request.choosing and entry and entry.result):
-            return 0
-        text = kind.captured(request.given, entry.result).text
-        count = len(encode_prompt(self.judge.export.tokenizer, text, False)) if text else 0
-        return min(count, in_force(request.alone).get("max_new_tokens", count))
+    def _own(self, index: int) -> StagedRequest:
+        request = self.calls.asked[index]
+        assert isinstance(request, StagedRequest)
+        return request
+
+    def _own_reply(self, index: int) -> Reply | None:
+        """Return the script's, or else the replay's. Of the script's, there is only the text."""
+        user, observed, kind = self._own(index), self.subject.observed, self.judge.kind
+        if not kind.decoder or user.outcome.error:
+            return None
+        entry = observed.entries[user.call] if observed and observed.is_exact else None
+        got = kind.captured(user.given, entry.result) if entry and entry.result is not None else user.outcome
+        outcome = user.outcome if got.text == user.outcome.text else got
+        reply = _reply(Vocabulary.of(self.judge.export.tokenizer), outcome, user.settings.get("max_new_tokens"))
+        if user.settings.get("stop_strings") and reply.ended != "the token limit":
+            reply = replace(reply, ended="a stop token or a stop string")
+        return replace(reply, pieces=reply.pieces or (visible(reply.text),), chosen_by=settings_text(user.choosing))
+
+    def _taken_on_trust(self, question: Question) -> Iterator[Coverage]:
+        """Only a script's own reading of a file is in doubt."""
+        if not (observed := self.subject.observed):
+            return
+        for request in map(self._own, question):
+            if assumed := self.judge.kind.assumed(request.given):
+                is_seen = len(observed.entries[request.call].files) >= assumed[1]
+                yield Coverage.of("input", Compared.WHOLE if is_seen else assumed[0], against="the file that was read")
 
     def _follow_failed(self, question: Question, error: str) -> Examined:
         """Where the reference does not raise too, it shows which stage has led to the error."""
@@ -142,15 +160,20 @@ class StagedSteps(Steps[StagedJudge]):
     def _follow(self, question: Question) -> Examined:
         kind, setup, asked = self.judge.kind, self.subject.setup, self._request(question[0])
         alone, length = asked.alone, len(asked.outcome.tokens or ())
-        if (sampled := max(map(self._sampled_length, question))) > length:
+        # The greedy reply must reach as many positions as the user's own.
+        if (
+            sampled := max(len(self._own(x).outcome.tokens or ()) for x in question)
+        ) > length and kind.pipeline == VISION_LANGUAGE:
             alone, length = alone.changed(ignore_eos=True, max_new_tokens=sampled), sampled
         request = kind.plainly(alone, self.limit or length + 1)
         exam = Examination(self.judge, setup.changed(adapters=None), request, self.reference)
-        exam.coverage += self._skipped
+        exam.coverage += [*self._skipped, *self._taken_on_trust(question)]
         if self.limit and kind.decoder and length > self.limit == request.arguments.get("max_new_tokens"):
             exam.coverage.append(Coverage.of(kind.steps[-1].name, Compared.USER_LIMIT, limit=self.limit))
         if "adapters" in setup.properties:
-            exam.coverage.append(Coverage.of("adapter", NoOracle.ADAPTER))
+            exam.coverage.append(
+                Coverage.of(ADAPTER, Missed.ADAPTER, why="Only the adapters of a text pipeline can be.")
+            )
         if dropped := [
             x for x in in_force(asked.alone) if x != "adapters" and _has(asked.alone, x) and not _has(request, x)
         ]:
@@ -164,10 +187,12 @@ class StagedSteps(Steps[StagedJudge]):
                 )
         results = examine_parts(exam, corrected, self.blank, self.reproduce)
         ending.check(exam)
-        exam.coverage += self._of_verdicts(exam, results)
+        exam.findings += stop_tokens.ask_of_a_pipeline(exam)
+        exam.coverage += [*self._of_verdicts(exam, results), *_of_an_older_release(exam)]
         is_as_asked = exam.setup == setup and _has_no_more(asked.alone, request, length)
         own = asked.outcome if is_as_asked else exam.outcome("Running your pipeline", exam.setup)
         result, shown = self._diagnosis(exam, asked, own, flow, results)
+        result = with_own_reply(result, reply) if (reply := self._own_reply(question[0])) else result
         inputs = shown.episodes[shown.shown].passes[0].inputs if shown else None
         sample = Sample(self.subject, shown.subject.model, inputs=inputs) if shown else None
         faults = (one for one in exam.findings if one.rank < Rank.RISK)
@@ -232,6 +257,17 @@ class StagedSteps(Steps[StagedJudge]):
         actual, expected = (_reply(vocabulary, side, limit) for side in (own, wanted.outcome))
         result = replace(result, actual=actual, expected=expected, tokens_checked=len(expected.tokens))
         return replace(result, first_divergent_step=first_difference(actual.tokens, expected.tokens)), shown
+
+
+def _of_an_older_release(exam: Examination) -> Iterator[Coverage]:
+    """Where the release has no taps, it is the installed one's code that was seen to be right."""
+    if (release := exam.setup.release) is None or exam.plain.release:
+        return
+    for step in (one for one in exam.kind.steps if not one.models and one.name in exam.verdicts):
+        if exam.verdicts[step.name].verdict == "right":
+            detail = f"right in the installed release; GenAI {release.name} cannot be looked into"
+            exam.verdicts[step.name] = StageResult(step.name, "not checked", detail)
+            yield Coverage.of(step.name, Compared.BY_ITS_RESULT, release=release.name)
 
 
 def _fed_alike(ours: Flow, theirs: Flow) -> bool:

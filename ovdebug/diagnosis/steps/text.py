@@ -6,29 +6,34 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from ovdebug.checks.coverage import MODEL, Coverage, Missed, NoOracle
+from ovdebug.checks.coverage import MODEL, Coverage, Missed
 from ovdebug.diagnosis.calls import omissions, padding
 from ovdebug.diagnosis.calls.search import Problem
-from ovdebug.diagnosis.code import capacity, stop_tokens
-from ovdebug.diagnosis.findings import Finding
-from ovdebug.diagnosis.model import details
+from ovdebug.diagnosis.code import capacity, gguf, stop_tokens
+from ovdebug.diagnosis.code.adapters import AdapterCheck
+from ovdebug.diagnosis.code.merged import Merged
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.model import details, length
 from ovdebug.diagnosis.model.cache import depends_on_split
 from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.model.examining import examine_model
-from ovdebug.diagnosis.result import Diagnosis
+from ovdebug.diagnosis.result import Diagnosis, Reply
 from ovdebug.diagnosis.steps.questions import open_check, question_key, question_of, text_examples
-from ovdebug.diagnosis.steps.reply import WholeReply
+from ovdebug.diagnosis.steps.reply import WholeReply, read_together
+from ovdebug.diagnosis.steps.shown import with_own_reply
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.diagnosis.steps.sweep import stretch
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Workload
-from ovdebug.kinds.symptoms import Sign
+from ovdebug.experiments.documents import digest
+from ovdebug.kinds.symptoms import Broken, Sign
 from ovdebug.kinds.text.baseline import Baseline
-from ovdebug.kinds.text.captured import other_replies
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.kinds.text.requests import Answer, Request, requests
+from ovdebug.references.models import ExportReference
+from ovdebug.runners.prompts import settings_text
 from ovdebug.text import first_difference
 from ovdebug.tokens.chat import prompt_text
 
@@ -45,9 +50,15 @@ class TextSteps(Steps[TextJudge]):
     _has_answered: bool = False
     # The longest prompt for which there is known to be room.
     _fitting: int = 0
+    _merged: Merged | None = None
+    # The choices of adapters that have been checked, and the shortest prompt that has been found right.
+    _adapters: dict[str, AdapterCheck] = field(default_factory=dict)
+    _shortest_right: int | None = None
 
     def start(self) -> list[Diagnosis]:
         self.blank = replace(self.blank, backend=self._baseline.asked_backend)
+        if (merged := Merged.find(self._baseline, self.reference)) is not None:
+            self._merged, self.reference = merged, ExportReference(self._baseline.export)
         results = [] if self.subject.observed else self._start_with_prompts()
         lengths = []
         with suppress(OvdebugError):  # What is wrong with a call is found by making it.
@@ -92,16 +103,33 @@ class TextSteps(Steps[TextJudge]):
             finding = omissions.refine(judge, request, finding)
         if any(one.rank < finding.rank for one in result.findings):
             return result, finding
+        baseline, seen = judge.baseline, problem.symptom.seen
+        run = "sampling off" if problem.is_unsampled else "in f32" if problem.is_in_f32 else ""
+        actual = replace(self._reply(request, request.answer), run=run)
+        if (actual.chosen_by and request.is_sampled) or isinstance(seen, Broken):
+            return replace(
+                result, actual=actual, expected=None, first_divergent_step=problem.symptom.step, steps=()
+            ), finding
         limit = min(request.settings["max_new_tokens"], max(len(request.answer.tokens or ()), self._steps))
-        baseline, limited = judge.baseline, replace(request, settings=request.settings | {"max_new_tokens": limit})
-        actual = details.reply(baseline.vocabulary, request, baseline.ids(request), request.answer)
-        expected = details.reply(baseline.vocabulary, limited, baseline.ids(request), baseline.answer(limited))
-        step = first_difference(actual.tokens, expected.tokens)
-        if step is None:
+        limited = replace(request, settings=request.settings | {"max_new_tokens": limit})
+        expected = replace(self._reply(limited, baseline.answer(limited)), run="baseline")
+        if (step := first_difference(actual.tokens, expected.tokens)) is None:
             return replace(result, actual=None, expected=None, first_divergent_step=None, steps=()), finding
-        remarks = (*result.remarks, "The reference's reply above is the baseline's.")
-        shown = replace(result, actual=actual, expected=expected, first_divergent_step=step, steps=(), remarks=remarks)
-        return shown, finding
+        return replace(result, actual=actual, expected=expected, first_divergent_step=step, steps=()), finding
+
+    def _reply(self, request: Request, answer: Answer) -> Reply:
+        reply = details.reply(self._baseline.vocabulary, request, self._baseline.ids(request), answer)
+        chosen = [
+            settings_text(request.choosing),
+            "an adapter" * bool(request.adapters),
+            "a grammar" * bool(request.grammar),
+        ]
+        return replace(reply, chosen_by=", ".join(filter(None, chosen)))
+
+    def _answers(self, index: int) -> list[Answer]:
+        asked, observed = self._asked(index), self.subject.observed
+        is_own = observed is not None and observed.is_exact
+        return self.judge.replies(asked, observed.entries[asked.call] if observed and is_own else None)
 
     @property
     def _baseline(self) -> Baseline:
@@ -174,16 +202,13 @@ class TextSteps(Steps[TextJudge]):
             self._baseline.needs.require(tokens, self._steps, self.reference, self.lab)
 
     def _replies(self, question: Question, example: TextExample) -> list[WholeReply]:
-        """Return each distinct reply that the user got. Where GenAI gave no tokens, the one that was judged."""
-        found: dict[tuple[int, ...], WholeReply] = {}
-        for asked, judged in ((self._asked(index), self._request(index)) for index in question):
-            request = asked if asked.answer and asked.answer.tokens else judged
-            entry = self.subject.observed.entries[asked.call] if self.subject.observed else None
-            others = other_replies(entry, asked, self._baseline.tokenizer) if entry else []
-            for one in (request, *(replace(asked, answer=Answer(tokens)) for tokens in others)):
-                if one.answer and one.answer.tokens:
-                    reply = WholeReply(self._baseline, self.reference, one, example, self.limit)
-                    found.setdefault((*reply.ids, -1, *one.answer.tokens), reply)
+        """Return each distinct sequence that the user got."""
+        found: dict[str, WholeReply] = {}
+        for index in question:
+            for answer in (one for one in self._answers(index) if one.tokens):
+                request = replace(self._asked(index), answer=answer)
+                reply = WholeReply(self._baseline, self.reference, request, example, self.limit)
+                found.setdefault(digest((reply.ids, answer.tokens, self._merged and request.adapters)), reply)
         return [*found.values()]
 
     def _record(self, questions: Sequence[Question]) -> None:
@@ -222,8 +247,13 @@ class TextSteps(Steps[TextJudge]):
     def _examine(self, question: Question, check: TextCheck) -> Diagnosis:
         lost = (stop_tokens.ask(self.judge, self.subject.workload, self._asked(index)) for index in question)
         check.findings += islice(filter(None, lost), 1)
-        if any(self._asked(index).adapters for index in question):
-            check.coverage.append(Coverage.of("adapter", NoOracle.ADAPTER))
+        for request in (self._asked(index) for index in question if self._asked(index).adapters):
+            if (key := digest(request.adapters)) not in self._adapters:
+                tokens = (request.answer and request.answer.tokens) or []
+                self._adapters[key] = AdapterCheck(self._baseline, self.reference, self._merged, request, tokens)
+                check.findings += self._adapters[key].ask()
+            check.coverage += self._adapters[key].coverage
+            check.notes += self._adapters[key].notes
         # The questions may take ties out of what they measure. What is shown is the run as it was.
         examined, vocabulary = copy(check), self._baseline.vocabulary
         result = replace(
@@ -236,9 +266,29 @@ class TextSteps(Steps[TextJudge]):
             expected=details.reference_reply(check),
             steps=details.step_details(check.gap, check.outputs, check.example.logits, vocabulary),
         )
-        for reply in self._replies(question, check.example):
+        replies = self._replies(question, check.example)
+        if len(replies) > 1 and not any(one.is_decisive for one in result.findings):
+            read_together(replies, examined)
+        for reply in replies:
             result = reply.examine(examined, result, self.reproduce)
-        return result
+        result = self._with_its_files(self._with_length(examined, result))
+        if self._merged:
+            result = self._merged.added_to(result, [(one.request, one.tokens) for one in replies])
+        own = next(iter(self._answers(question[0])), None)
+        return with_own_reply(result, self._reply(self._asked(question[0]), own)) if own and own.tokens else result
+
+    def _with_length(self, check: TextCheck, result: Diagnosis) -> Diagnosis:
+        count, right = len(check.fed_ids), self._shortest_right
+        if all(one.expected or one.rank >= Rank.COMPRESSION for one in result.findings):
+            self._shortest_right = min(right or count, count)
+        return replace(result, findings=length.ask(check, result.findings, right if right and right < count else None))
+
+    def _with_its_files(self, result: Diagnosis) -> Diagnosis:
+        """What GenAI has misread of a GGUF file explains the layers that differ from the reference's."""
+        findings, coverage = gguf.ask(self._baseline)
+        kept = [one for one in result.findings if not (findings and one.cause in ("layer", "unknown"))]
+        result = replace(result, findings=tuple(sorted([*findings, *kept], key=lambda one: one.rank)))
+        return replace(result, coverage=(*result.coverage, *coverage))
 
 
 def _explains(check: TextCheck, result: Diagnosis, problem: Problem) -> bool:

@@ -68,7 +68,7 @@ class Inference:
     outputs: list[np.ndarray]
     run: Run
 
-    call, place, row, rows, in_chat, is_empty = 0, 0, 0, 1, False, False
+    call, place, row, rows, in_chat, is_sampled, is_empty = 0, 0, 0, 1, False, False, False
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,8 +110,11 @@ class PlainJudge:
     def in_f32(self, attempt: Attempt) -> None:
         return None
 
-    def against_script(self, entry: Entry, asked: Inference, judged: Inference, types: Sequence[str]) -> Symptom:
+    def against_script(self, entry: Entry, asked: Inference, types: Sequence[str]) -> Symptom:
         return Symptom(Sign.UNJUDGED, "a case holds no outputs of a plain IR")
+
+    def delivered(self, entry: Entry, asked: Inference) -> Iterator[Coverage]:
+        yield from ()
 
     def time(self, setup: Setup, workload: Workload, attempt: int) -> list[float]:
         inputs = workload.calls[0].arguments["inputs"]

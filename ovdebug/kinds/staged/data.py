@@ -24,6 +24,16 @@ class CallState:
     history: Any = None
 
 
+@dataclass(frozen=True)
+class Span:
+    """A segment or a word of a transcript, with its times in seconds."""
+
+    text: str
+    start: float
+    end: float
+    tokens: list[int]
+
+
 @dataclass(frozen=True, eq=False)
 class Outcome:
     """A call's result. `values` are embeddings, scores or pictures, and `times` the ends of a transcript's chunks."""
@@ -33,6 +43,9 @@ class Outcome:
     tokens: list[int] | None = None
     times: list[float] | None = None
     error: str | None = None
+    segments: list[Span] | None = None
+    words: list[Span] | None = None
+    language: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,11 @@
 """How a user's call differs from the same request in the baseline, and how each difference is undone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ovdebug.checks.precision import GROUP, PRECISION, bits
 from ovdebug.experiments.data import Call, Setup
@@ -32,6 +34,17 @@ def of_calls(kind: StagedKind, attempt: Attempt, alone: Call) -> Iterator[Featur
         yield Feature("batch", "a batch", apart, {"batch": False}, cost=3, origin=None)
     if attempt.earlier:
         yield earlier_calls(first)
+
+
+def of_resizing(setup: Setup, alone: Call, scaled: Sequence[np.ndarray]) -> Iterator[Feature]:
+    """`scaled` are the call's pictures in the size that its model takes. Only another release resizes otherwise."""
+
+    def undo(one: Attempt) -> Attempt:
+        return replace(one, before=(), call=alone.changed(images=[*scaled]))
+
+    if setup.release and scaled:
+        phrase = f"the resizing of pictures in GenAI {setup.release.name}"
+        yield Feature("picture size", phrase, undo, {"images": "scaled"}, cost=3, cause="preprocessing", is_trade=True)
 
 
 def of_length(kind: StagedKind, positions: int) -> Iterator[Feature]:
@@ -68,7 +81,7 @@ def of_setup(kind: StagedKind, setup: Setup, run: Run, has_failed: bool) -> Iter
         yield Feature(None, setup.device, undo, None, cost=7, cause="unknown", origin="plugin", is_trade=True)
     if setup.release:
         undo = partial(_with_setup, replace(setup, release=None))
-        yield Feature(None, f"GenAI {setup.release.name}", undo, None, cost=8, is_trade=True)
+        yield Feature(None, f"GenAI {setup.release.name}", undo, {"release": None}, cost=8, is_trade=True)
 
 
 def exactly(attempt: Attempt, exact: dict[str, str]) -> Attempt:

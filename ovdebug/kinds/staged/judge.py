@@ -1,5 +1,7 @@
 """The user's calls, against each of them made alone in the baseline: on the CPU in f32."""
 
+import re
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,27 +12,34 @@ from typing import Any
 import numpy as np
 
 from ovdebug.cases.folder import Entry
-from ovdebug.checks.coverage import Coverage, NoOracle
+from ovdebug.checks.coverage import SAMPLER, Compared, Coverage, Missed
 from ovdebug.checks.logits import tie_limit
 from ovdebug.checks.precision import AGREEMENT, noise, output_limit
+from ovdebug.checks.sampler import Sampler
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.experiments.documents import digest
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.ir import Graph
+from ovdebug.kinds import delivery, draws
+from ovdebug.kinds.draws import Drawn, SampledRun, is_top_p_first
 from ovdebug.kinds.judge import Attempt, Feature
 from ovdebug.kinds.limits import allowance, exact_properties
 from ovdebug.kinds.staged import features, jobs, ties
+from ovdebug.kinds.staged.choices import Follower
 from ovdebug.kinds.staged.data import Flow, Outcome
 from ovdebug.kinds.staged.features import APART
 from ovdebug.kinds.staged.kind import StagedKind, in_force
-from ovdebug.kinds.symptoms import CutShort, OtherResult, OtherToken, Raised, Sign, Symptom
+from ovdebug.kinds.symptoms import Broken, CutShort, OtherResult, OtherToken, Raised, Sign, Symptom
 from ovdebug.kinds.text.requests import GREEDY, are_valid
 from ovdebug.models.exports import Export, read_json
+from ovdebug.models.pipelines import SPEECH
 from ovdebug.runners.prompts import non_greedy, settings_text
+from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Run
 
 # Two pictures that have nothing in common are 1.4 apart. Within this, most of one is still in the other.
 ALIKE = 0.5
+_PLAIN_WORDS = re.compile(r"( [A-Z]?[a-z]+[,.?!]?)+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +54,24 @@ class StagedRequest:
     run: Run
     outcome: Outcome
     is_empty: bool = False
-    # The settings that were turned off, so that two runs can be compared.
-    choosing: dict[str, Any] = field(default_factory=dict)
+    # The settings in force, where the model gives tokens.
+    settings: dict[str, Any] = field(default_factory=dict)
     in_chat: bool = False
+    sampled: SampledRun = field(default_factory=lambda: SampledRun(1))
 
     row, rows = 0, 1
+
+    @property
+    def choosing(self) -> dict[str, Any]:
+        """The settings that can make it pass over the likeliest token."""
+        size = self.settings.get("no_repeat_ngram_size") or sys.maxsize
+        return non_greedy(SimpleNamespace(**self.settings)) | (
+            {"no_repeat_ngram_size": size} if size < sys.maxsize else {}
+        )
+
+    @property
+    def is_sampled(self) -> bool:
+        return bool(self.settings.get("do_sample"))
 
 
 @dataclass(eq=False)
@@ -60,6 +82,7 @@ class StagedJudge:
     kind: StagedKind
     export: Export
     limit: float | None = None
+    is_exact: bool = False
     _plain: dict[str, Outcome] = field(default_factory=dict)
     # What was made last. Without a decoder a call leaves nothing behind, so one baseline serves all of these.
     _made: list[StagedRequest] = field(default_factory=list)
@@ -68,18 +91,20 @@ class StagedJudge:
         kind, places = self.kind, workload.asking
         calls = [call.changed(**{APART: None}) for call in workload.calls]
         groups = [kind.alone(x) if APART in y.arguments else [x] for x, y in zip(calls, workload.calls, strict=True)]
-        made = [self._greedy(call) for group in groups for call in group]
+        made = [call for group in groups for call in group]
         results, run = self.lab.compute(doing, jobs.make_calls, setup, made, attempt)
         outcomes = self._gathered([groups[place] for place in places], results)
         self.limit = self._limit_of(run) if self.limit is None else self.limit
         self._made, own = [], read_json(self.export.folder / "generation_config.json") if kind.decoder else {}
         for number, (place, alone) in enumerate(zip(places, kind.requests(calls, outcomes), strict=True)):
             settings = ({} if "generation_config" in alone.arguments else own) | in_force(alone)
-            choosing = non_greedy(SimpleNamespace(**settings)) if kind.decoder else {}
             outcome, in_chat = outcomes[number], not isinstance(alone.arguments.get("prompt", ""), str)
             is_empty = not outcome.error and kind.is_empty(outcome)
-            facts = setup, run, outcome, is_empty, choosing, in_chat
-            self._made.append(StagedRequest(number, place, calls[place], self._greedy(alone), *facts))
+            facts = setup, run, outcome, is_empty, settings if kind.decoder else {}, in_chat
+            request = StagedRequest(number, place, calls[place], alone, *facts)
+            self._made.append(request if request.choosing else replace(request, alone=self.greedy(alone)))
+        sampled = SampledRun(sum(one.is_sampled for one in self._made))
+        self._made = [replace(one, sampled=sampled) for one in self._made]
         return self._made
 
     def unanswered(self, setup: Setup, workload: Workload, call: int) -> tuple[Attempt, StagedRequest]:
@@ -89,14 +114,29 @@ class StagedJudge:
     def comparable(
         self, setup: Setup, workload: Workload, asked: Sequence[StagedRequest]
     ) -> tuple[Setup, Workload, list[Coverage]]:
-        sampled = [(one.call, settings_text(one.choosing)) for one in asked if one.choosing]
-        return setup, workload, [Coverage.of("sampler", NoOracle.SAMPLER, settings=x).at(call) for call, x in sampled]
+        calls = [*workload.calls]
+        coverage = [x.at(one.call) for one in asked for x in self.kind.unjudged(one.alone, one.outcome, self.export)]
+        for one in (one for one in asked if one.choosing and not one.outcome.error):
+            calls[one.place], entry = self.greedy(calls[one.place]), Coverage.of(SAMPLER, Compared.BEAMS_BY_GENAI)
+            is_free = not one.settings.get("structured_output_config")
+            if self.kind.can_follow(one.alone) and one.outcome.tokens is not None and is_free:
+                entry = Coverage.of(SAMPLER, Compared.WHOLE, against="the baseline's logits, put through the settings")
+            elif one.is_sampled or not is_free:
+                entry = Coverage.of(SAMPLER, Missed.SAMPLER, settings=settings_text(one.choosing))
+            coverage.append(entry.at(one.call))
+        return setup, Workload(tuple(calls)), coverage
 
     def symptom(self, request: StagedRequest) -> Symptom | None:
         kind, own = self.kind, request.outcome
         if own.error:
-            return Symptom(Sign.ERROR, Raised(own.error))
-        plain, limit = self.plain(request), min(self.limit or np.inf, self._limit_of(request.run))
+            is_invalid = bool(request.choosing) and not are_valid(request.choosing | {"max_new_tokens": 1})
+            return Symptom(Sign.ERROR, Raised(own.error, is_invalid))
+        if broken := next(self._broken(request, own), None):
+            return Symptom(Sign.WRONG, broken)
+        limit = min(self.limit or np.inf, self._limit_of(request.run))
+        if request.choosing:
+            return self._of_choices(request, limit)
+        plain = self.plain(request)
         if request.is_empty and not (plain.error or kind.is_empty(plain)):
             return Symptom(Sign.SHORT, CutShort(None))
         if (distance := kind.distance(own, plain)) <= AGREEMENT:
@@ -105,11 +145,56 @@ class StagedJudge:
             flow = self.lab.compute(
                 "Reading the logits", jobs.follow, kind.baseline(request.setup), request.alone, [], 0
             )
-            if (found := ties.parting(kind.decoder, flow, own)) and found.is_tie(limit):
+            if (found := ties.parting(kind, flow, own)) and found.is_tie(limit):
                 return Symptom(Sign.TIE, OtherToken(None, None, found.lead, tie_limit(found.logits, limit)), found.step)
         adds_up = kind.accumulates and max(limit, AGREEMENT) < distance <= ALIKE and limit > AGREEMENT
         seen = OtherResult(kind.against(own, plain), adds_up)
         return Symptom(Sign.TIE if distance <= limit or adds_up else Sign.WRONG, seen)
+
+    def _broken(self, request: StagedRequest, outcome: Outcome) -> Iterator[Broken]:
+        def unstopped(count: int) -> str:
+            longer = request.alone.changed(stop_strings=set(), max_new_tokens=count)
+            return self.plain(replace(request, alone=longer)).text or ""
+
+        return self.kind.broken(request.alone, outcome, self.export, unstopped)
+
+    def _of_choices(self, request: StagedRequest, limit: float) -> Symptom | None:
+        kind, own, label = self.kind, request.outcome, Vocabulary.of(self.export.tokenizer).label
+        follower = Follower(self.lab, kind, self.export, kind.baseline(request.setup), request.alone)
+        if own.tokens is None or not kind.can_follow(request.alone) or request.settings.get("structured_output_config"):
+            if request.is_sampled:
+                return None
+            if kind.distance(own, plain := self.plain(request)):
+                return Symptom(Sign.WRONG if self.is_exact else Sign.TIE, OtherResult(kind.against(own, plain)))
+            return self._of_the_best_beam(request, follower, limit)
+        stops = request.settings.get("stop_token_ids") or {self.export.tokenizer.get_eos_token_id()}
+        sampler = Sampler.of(
+            request.settings | {"stop_token_ids": stops}, top_p_first=is_top_p_first(request.setup.release)
+        )
+        drawn = follower.read(sampler, own.tokens, limit) if own.tokens else None
+        found = draws.of_tokens(drawn, label) if drawn else None
+        if not request.is_sampled or (found and found.sign != Sign.TIE):
+            return found
+
+        def draw(seeds: Sequence[int]) -> Iterator[Drawn]:
+            asked = request.alone.changed(max_new_tokens=draws.LENGTH, stop_strings=set())
+            calls = [asked.changed(rng_seed=seed) for seed in seeds]
+            outcomes = self.each_alone("Drawing more replies, to test the sampler", request.setup, calls)
+            return (follower.read(sampler, one.tokens, limit) for one in outcomes if one.tokens)
+
+        is_first = request.sampled.is_first(sampler, request.place)
+        return draws.of_distribution(drawn, sampler, request.sampled.replies, is_first, draw, label) or found
+
+    def _of_the_best_beam(self, request: StagedRequest, follower: Follower, limit: float) -> Symptom | None:
+        """GenAI gives only its text. Whisper's plain words are split as its tokenizer splits them."""
+        text, is_followed = (
+            request.outcome.text or "",
+            self.kind.pipeline == SPEECH and self.kind.can_follow(request.alone),
+        )
+        if not (is_followed and _PLAIN_WORDS.fullmatch(text)):
+            return None
+        tokens = token_ids(self.export.tokenizer.encode(text, add_special_tokens=False))
+        return draws.of_a_beam(follower.read(Sampler(), tokens, limit), request.settings.get("num_beams", 1))
 
     def plain(self, request: StagedRequest) -> Outcome:
         """Return the baseline's result."""
@@ -134,34 +219,40 @@ class StagedJudge:
 
     def features(self, attempt: Attempt, request: StagedRequest, crashed: bool) -> Iterator[Feature]:
         yield from features.of_calls(self.kind, attempt, request.alone)
+        if attempt.setup.release:
+            yield from features.of_resizing(attempt.setup, request.alone, self.kind.scaled(self.export, request.alone))
         if request.outcome.error and (room := self.export.context_length):
             yield from features.of_length(self.kind, room)
         yield from features.of_setup(self.kind, attempt.setup, request.run, crashed or bool(request.outcome.error))
 
     def in_f32(self, attempt: Attempt) -> tuple["StagedJudge", Attempt] | None:
         exact = exact_properties(attempt.setup)
-        return None if exact is None else (replace(self, limit=None), features.exactly(attempt, exact))
+        return None if exact is None else (replace(self, limit=None, is_exact=True), features.exactly(attempt, exact))
 
-    def against_script(
-        self, entry: Entry, asked: StagedRequest, judged: StagedRequest, types: Sequence[str]
-    ) -> Symptom | None:
+    def against_script(self, entry: Entry, asked: StagedRequest, types: Sequence[str]) -> Symptom | None:
         if not entry.finished or asked.outcome.error:
             return None
         if entry.error:
-            # The replay is greedy, so it cannot meet what is wrong with the other settings.
-            is_invalid = bool(asked.choosing) and not are_valid(asked.choosing | {"max_new_tokens": 1})
-            return Symptom(Sign.ERROR, Raised(entry.error, is_invalid))
-        if asked.choosing or entry.result is None:
-            return None  # The script has sampled, or did not wait for the result.
+            return Symptom(Sign.ERROR, Raised(entry.error))
+        if entry.result is None:
+            return None  # The script did not wait for the result.
         got = self.kind.captured(asked.given, entry.result)
         if self.kind.distance(got, asked.outcome) <= max(self._limit_of(asked.run), output_limit(noise(types))):
             return None
         return Symptom(Sign.UNJUDGED, self.kind.against(got, asked.outcome))
 
+    def delivered(self, entry: Entry, asked: StagedRequest) -> Iterator[Broken | Coverage]:
+        if entry.error or entry.result is None or not self.kind.decoder:
+            return
+        got = self.kind.captured(asked.given, entry.result)
+        if not (asked.outcome.error or any(self._broken(asked, asked.outcome))):
+            yield from self._broken(asked, got)
+        yield from delivery.check(entry, got.text or "", 0, self.export.tokenizer.decode)
+
     def time(self, setup: Setup, workload: Workload, attempt: int) -> list[float]:
         return self.lab.compute("Timing it", jobs.time_calls, setup, list(workload.calls), attempt)
 
-    def _greedy(self, call: Call) -> Call:
+    def greedy(self, call: Call) -> Call:
         return call.changed(**GREEDY) if self.kind.decoder and call.gives_result else call
 
     def _gathered(self, groups: Sequence[Sequence[Call]], results: Sequence[Outcome]) -> list[Outcome]:

@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ovdebug.checks.coverage import Coverage, NoOracle
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer
@@ -16,6 +17,7 @@ from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.judge import BACKEND, CallJudge
 from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
+from ovdebug.kinds.symptoms import Broken
 from ovdebug.models.exports import Export, find_export, read_json
 from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.releases import genai
@@ -27,6 +29,8 @@ from ovdebug.text import first_difference
 
 # A source's parts, by the IRs that were made of them.
 Parts = dict[str, SourcePart]
+# About the length of a spoken syllable.
+_WORD_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,8 @@ class StagedKind(ABC):
     config: ClassVar[str | None] = None
     # The IR that gives tokens, if any does.
     decoder: ClassVar[str | None] = None
+    # The vocabulary's last tokens, one of which is taken once their sum outweighs the best other.
+    summed_tokens: ClassVar[int] = 0
     # Whether rounding grows from pass to pass without bound, so that results are held to no limit.
     accumulates: ClassVar[bool] = False
     # The properties that only shape a batch or place a model.
@@ -217,6 +223,8 @@ class StagedKind(ABC):
         if ours.values is None or theirs.values is None:
             if _plain(ours.text) == _plain(theirs.text) and ours.times != theirs.times:
                 return f"the same text at the times {ours.times!r:.70}, against {theirs.times!r:.70}"
+            if _plain(ours.text) == _plain(theirs.text) and (times := _other_times(ours, theirs)):
+                return f"the same text, with {times}"
             start = max((first_difference(ours.text or "", theirs.text or "") or 0) - 20, 0)
             return "{!r} against {!r}".format(*((side.text or "")[start : start + 60] for side in (ours, theirs)))
         if ours.values.shape != theirs.values.shape:
@@ -225,6 +233,36 @@ class StagedKind(ABC):
 
     def _against(self, ours: np.ndarray, theirs: np.ndarray, distance: float) -> str:
         return f"off by {distance:.2g}"
+
+    def broken(
+        self, request: Call, outcome: Outcome, export: Export, unstopped: Callable[[int], str]
+    ) -> Iterator[Broken]:
+        """Yield what a result does against its settings. `unstopped` gives so many tokens without stop strings."""
+        yield from ()
+
+    def unjudged(self, request: Call, outcome: Outcome, export: Export) -> Iterator[Coverage]:
+        """Yield what `broken` cannot tell."""
+        yield from ()
+
+    def can_follow(self, request: Call) -> bool:
+        """Whether the tokens of its reply are those of its decoder's passes, one for one."""
+        return self.decoder is not None
+
+    def suppressed(self, export: Export, request: Call, step: int) -> list[int]:
+        """Return the tokens that the model's own settings rule out at a step."""
+        return []
+
+    def prompt_ids(self, flow: Flow) -> list[int]:
+        """Return the ids that a repetition penalty counts as the prompt."""
+        return []
+
+    def assumed(self, request: Call) -> tuple[NoOracle, int] | None:
+        """Return what has to be taken on trust of a call's pictures or sound, and how many it has."""
+        return None
+
+    def scaled(self, export: Export, request: Call) -> list[np.ndarray]:
+        """Return a request's pictures in a size that GenAI need not change, if there is one and they lack it."""
+        return []
 
     def prompt(self, request: Call) -> str:
         return str(request.arguments.get("prompt", ""))
@@ -238,6 +276,12 @@ def in_force(request: Call) -> dict[str, Any]:
     """Return the settings that a call brings, in a config or as keywords."""
     config = request.arguments.get("generation_config")
     return (config.fields if isinstance(config, Native) else {}) | request.arguments
+
+
+def has_one_sequence(arguments: Mapping[str, Any], own: Any) -> bool:
+    """Whether GenAI lets a streamer listen to a call with these live arguments. `own` is the pipeline's config."""
+    config = arguments.get("generation_config") or own
+    return all(arguments.get(key, getattr(config, key)) == 1 for key in ("num_beams", "num_return_sequences"))
 
 
 def by_position(call: Call, *names: str) -> Call:
@@ -255,4 +299,17 @@ def _plain(text: str | None) -> str:
 
 def _is_same_reply(ours: Outcome, theirs: Outcome) -> bool:
     known = [(a, b) for a, b in ((ours.tokens, theirs.tokens), (ours.times, theirs.times)) if None not in (a, b)]
-    return _plain(ours.text) == _plain(theirs.text) and all(a == b for a, b in known)
+    return _plain(ours.text) == _plain(theirs.text) and all(a == b for a, b in known) and not _other_times(ours, theirs)
+
+
+def _other_times(ours: Outcome, theirs: Outcome) -> str | None:
+    """A segment's end is a token, unless it is left open. A word's time is an estimate, which rounding moves."""
+    for a, b in zip(ours.segments or (), theirs.segments or (), strict=False):
+        if min(a.end, b.end) >= 0 and abs(a.end - b.end) > 0.01:
+            return f"a segment that ends at {a.end:.2f} s, against {b.end:.2f} s"
+    shifts = [abs(a.start - b.start) for a, b in zip(ours.words or (), theirs.words or (), strict=False)]
+    return (
+        f"words that are typically {shift:.2f} s off"
+        if shifts and (shift := np.median(shifts)) > _WORD_SECONDS
+        else None
+    )

@@ -6,6 +6,7 @@ import numpy as np
 
 from ovdebug.checks.logits import tie_limit
 from ovdebug.kinds.staged.data import Flow, Outcome
+from ovdebug.kinds.staged.kind import StagedKind
 from ovdebug.runners.pipelines.ends import of_model
 from ovdebug.text import first_difference
 
@@ -26,13 +27,13 @@ class Parting:
         return f"In {side}, the choice at step {self.step} leads by {self.lead:.2g}; rounding explains {limit:.1g}."
 
 
-def parting(decoder: str | None, trusted: Flow, other: Outcome) -> Parting | None:
+def parting(kind: StagedKind, trusted: Flow, other: Outcome) -> Parting | None:
     """Return the closest choice that can have led to the other reply.
 
     A transcript leaves tokens out, such as its times. Of those, and of a stop token, the other's choice is not known,
     so it is taken to be the second best.
     """
-    passes = of_model(trusted.passes, decoder or "")
+    passes = of_model(trusted.passes, kind.decoder or "")
     ours, theirs = trusted.outcome.tokens, other.tokens
     if not passes or ours is None or theirs is None:
         return None
@@ -49,5 +50,8 @@ def parting(decoder: str | None, trusted: Flow, other: Outcome) -> Parting | Non
         elif shown == step or (step is None and not is_shown):
             second, best = np.partition(row, -2)[-2:]
             found.append(Parting(shown, float(best - second), row))
+        if kind.summed_tokens and (shown == step or step is None):
+            lead = np.logaddexp.reduce(row[-kind.summed_tokens :]) - row[: -kind.summed_tokens].max()
+            found.append(Parting(shown, abs(float(lead)), row))
         shown += is_shown
     return min(found, key=lambda one: one.lead, default=None)

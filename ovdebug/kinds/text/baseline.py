@@ -19,9 +19,11 @@ from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model
 from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.text.needs import Needs
+from ovdebug.kinds.text.own_files import OwnFiles
 from ovdebug.kinds.text.requests import Answer, Request, answers
 from ovdebug.models.exports import MAIN_IR, Export, find_export
-from ovdebug.models.gguf import convert_gguf, is_gguf
+from ovdebug.models.gguf import FIRST_THAT_SAVES, convert_gguf, is_gguf
+from ovdebug.releases.release import Release
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, has_taps
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.prompts import encode_prompt
@@ -52,6 +54,10 @@ class Baseline:
     pipeline: Setup
     follower: Setup
     adapters: Native | None
+    # The subject's.
+    release: Release | None
+    # None is for a tokenizer of the script's own.
+    files: OwnFiles | None
 
     @property
     def tapped(self) -> bool:
@@ -88,7 +94,13 @@ class Baseline:
         return self.lab.run("Running the baseline", setup, request.alone(inputs, **changes), taps=taps)
 
     def answer(self, request: Request, **changes: Any) -> Answer:
-        return answers(self.generate(request, **changes))[0][0]
+        return self.without_echo(request, answers(self.generate(request, **changes))[0][0])
+
+    def without_echo(self, request: Request, answer: Answer) -> Answer:
+        if not (request.settings["echo"] and answer.tokens):
+            return answer
+        others = tuple(self.without_echo(request, one) for one in answer.others)
+        return replace(answer, tokens=request.without_echo(answer.tokens, self.ids(request)), others=others)
 
     def follow(self, request: Request, tokens: list[int]) -> Trace:
         """Return a trace with the logits of each step, when the request is made to take these tokens."""
@@ -125,11 +137,14 @@ def logits_of(trace: Trace, steps: Sequence[object]) -> Iterator[np.ndarray]:
 
 def open_baseline(lab: Lab, setup: Setup, name: str, portable: bool) -> Baseline:
     """Read the model's files. The worker tries the tokenizer first, since one of another release can crash."""
+    release, gguf = setup.release, Path(setup.model) if is_gguf(Path(setup.model)) else None
+    if gguf and release and release.number < FIRST_THAT_SAVES:
+        setup = replace(setup, release=None)  # That release cannot save what it reads, so the installed one reads it.
     trying = Setup("LLMPipeline", setup.model, release=setup.release)
     model, loadable = lab.compute(LOADING, try_model, trying)
     if setup.release:
         loadable = lab.compute(LOADING, try_model, Setup("LLMPipeline", model))[1]
-    export = replace(find_export(Path(model)), name=name)
+    export = replace(find_export(Path(model)), name=name, gguf=gguf)
     loaded = replace(export, folder=Path(loadable))
     graph = Graph.read(export.xml)
     require_language_model(graph)
@@ -153,9 +168,9 @@ def open_baseline(lab: Lab, setup: Setup, name: str, portable: bool) -> Baseline
         own = defaults("GenerationConfig") | given.fields
         if own["eos_token_id"] == -1 and (end := tokenizer.get_eos_token_id()) >= 0:
             own |= {"eos_token_id": end, "stop_token_ids": {*own["stop_token_ids"], end}}
-    return Baseline(
-        lab, export, graph, Needs(graph), tokenizer, own, pipeline, follower, setup.properties.get("adapters")
-    )
+    adapters = setup.properties.get("adapters")
+    files = None if "tokenizer" in setup.properties else OwnFiles(export, tokenizer)
+    return Baseline(lab, export, graph, Needs(graph), tokenizer, own, pipeline, follower, adapters, release, files)
 
 
 def try_model(bench: Bench, setup: Setup, attempt: int = 0) -> tuple[str, str]:

@@ -19,7 +19,7 @@ from ovdebug.kinds.text.routing import Routing, follow_routed
 from ovdebug.references.models import ExportReference
 from ovdebug.references.reference import Reference
 from ovdebug.runners.probe import ForwardPass
-from ovdebug.runners.prompts import is_templated
+from ovdebug.runners.prompts import encode_prompt, is_templated
 from ovdebug.runners.window import Window
 from ovdebug.tokens.chat import Chat, lone_text
 from ovdebug.tokens.logits import best_token
@@ -163,6 +163,10 @@ def record_replies(
             prompt, templated = text, False
         elif rendered_by_genai_alone(baseline, prompt) if isinstance(prompt, Chat) else not (text and text.strip()):
             prompt = baseline.ids(request)
+        if baseline.files and reference.is_model(baseline.pipeline.model) and not isinstance(prompt, list):
+            # The model is its own reference, but its tokenizer is not.
+            theirs = baseline.files.ids(prompt, templated)
+            prompt = prompt if theirs == encode_prompt(baseline.tokenizer, prompt, templated) else theirs
         limit = request.settings["max_new_tokens"]
         window = baseline.window(request) if taps else None
         # Where the model is right, its reply is the reference's, which one pass then confirms.

@@ -1,7 +1,7 @@
 """How a user's call differs from the same request in the baseline, and how each difference is undone."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -56,16 +56,25 @@ def of_calls(attempt: Attempt, request: Request, baseline: Baseline) -> Iterator
         ]
         return replace(one, before=tuple(before), after=())
 
-    def without_beams(one: Attempt) -> Attempt:
-        return replace(one, call=with_settings(one.call, num_beams=1, num_return_sequences=1))
-
     if request.in_chat or isinstance(attempt.call.arguments["inputs"], Chat):
         name = "start_chat" if request.in_chat else "ChatHistory"
         yield Feature(name, f"a chat by {name}", as_ids, {"inputs": "ids"}, cost=3)
     if request.rows > 1:
         yield Feature("batch", "a batch", as_ids, {"batch": False}, cost=3)
-    if request.settings["num_beams"] > 1:
-        yield Feature("num_beams", "beam search", without_beams, {"generation": {"num_beams": 1}}, cost=4)
+    if request.settings["no_repeat_ngram_size"] < sys.maxsize and not request.has_beams:
+        beams = {"num_beams": 2, "do_sample": False}
+        undo = partial(_with_settings, beams)
+        phrase = "sampling" if request.settings["do_sample"] else "greedy decoding"
+        yield Feature("no_repeat_ngram_size", phrase, undo, {"generation": beams}, cost=4, is_trade=True)
+    if request.has_beams:
+        one_beam = {"num_beams": 1, "num_beam_groups": 1, "diversity_penalty": 0.0, "num_return_sequences": 1}
+        undo = partial(_with_settings, one_beam)
+        fix = {key: value for key, value in one_beam.items() if request.settings[key] != value}
+        yield Feature("num_beams", "beam search", undo, {"generation": fix}, cost=4)
+    elif request.settings["num_return_sequences"] > 1:
+        single = {"num_return_sequences": 1}
+        undo = partial(_with_settings, single)
+        yield Feature("num_return_sequences", "several sequences in one call", undo, {"generation": single}, cost=3)
     streamers = [call.arguments["streamer"] for call in attempt.workload.calls if "streamer" in call.arguments]
     if any(one.fields.get("status") for one in streamers) and not request.ended_early:
         undo = partial(Attempt.with_calls, change=lambda call: call.changed(streamer=None))
@@ -79,6 +88,10 @@ def of_calls(attempt: Attempt, request: Request, baseline: Baseline) -> Iterator
             yield Feature("adapters", "a change of adapters", undo, {"pipeline_per_adapter": True}, cost=4)
 
 
+def _with_settings(settings: Mapping[str, Any], attempt: Attempt) -> Attempt:
+    return replace(attempt, call=with_settings(attempt.call, **settings))
+
+
 def of_setup(setup: Setup, request: Request, baseline: Baseline, paged: bool) -> Iterator[Feature]:
     def without(key: str, *settings: str) -> Any:
         def undo(one: Attempt) -> Attempt:
@@ -90,7 +103,7 @@ def of_setup(setup: Setup, request: Request, baseline: Baseline, paged: bool) ->
         return undo
 
     def from_the_ir(one: Attempt) -> Attempt:
-        return replace(one, setup=replace(one.setup, model=baseline.pipeline.model))
+        return replace(one, setup=replace(one.setup, model=baseline.pipeline.model, release=baseline.pipeline.release))
 
     for key, phrase, settings in (
         ("adapters", None if request.adapters else "adapters that are loaded but off", ["adapters"]),
@@ -101,7 +114,9 @@ def of_setup(setup: Setup, request: Request, baseline: Baseline, paged: bool) ->
             yield Feature(key, phrase, without(key, *settings), {"properties": {key: None}}, cost=2)
     yield from (replace(one, undo=without("CACHE_DIR")) for one in of_cache_dir(setup))
     if is_gguf(Path(setup.model)):
-        yield Feature("gguf", "loading from GGUF", from_the_ir, {"model": "the saved IR"}, cost=2)
+        is_own = setup.release is None or setup.release == baseline.pipeline.release
+        phrase = "loading from GGUF" if is_own or not setup.release else f"loading from GGUF in {setup.release.name}"
+        yield Feature("gguf", phrase, from_the_ir, {"model": "the saved IR"} if is_own else {"release": None}, cost=2)
     if paged:
         yield from _of_scheduler(setup, baseline)
     if paged and not baseline.tapped and setup.kind == "LLMPipeline":

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from ovdebug.checks.coverage import MODEL
+from ovdebug.checks.coverage import MODEL, SAMPLER
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.text.baseline import open_baseline
-from ovdebug.kinds.text.judge import SAMPLER, TextJudge
+from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY, Release
 from ovdebug.tokens.chat import Chat
 

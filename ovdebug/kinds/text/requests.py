@@ -2,15 +2,16 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT, defaults
-from ovdebug.experiments.pipelines import SCORES
+from ovdebug.experiments.pipelines import OTHERS, SCORES
 from ovdebug.experiments.reviving import Reviver
+from ovdebug.kinds.draws import SampledRun
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.runners.pipelines.conversation import Conversation
 from ovdebug.runners.prompts import NEUTRAL, non_greedy
@@ -25,10 +26,11 @@ SPECULATION = (
     "branching_factor",
     "tree_depth",
 )
-# What changes a beam's score, or a reply's shape, beyond the settings that choose tokens.
 # As a keyword, GenAI takes no number as large as its own default for no_repeat_ngram_size.
-SHAPING = {"num_beam_groups": 1, "diversity_penalty": 0.0, "no_repeat_ngram_size": sys.maxsize, "echo": False}
-GREEDY = NEUTRAL | SHAPING | {"num_return_sequences": 1}
+_SHAPING = {"num_beam_groups": 1, "diversity_penalty": 0.0, "no_repeat_ngram_size": sys.maxsize, "echo": False}
+GREEDY = NEUTRAL | _SHAPING | {"num_return_sequences": 1}
+# The same with the penalties left as they are.
+UNSAMPLED = {key: value for key, value in GREEDY.items() if key not in NEUTRAL or key in ("do_sample", "num_beams")}
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,12 @@ class Answer:
     text: str = ""
     score: float | None = None
     error: str | None = None
+    # The further sequences of num_return_sequences.
+    others: tuple["Answer", ...] = ()
+
+    @property
+    def sequences(self) -> tuple["Answer", ...]:
+        return self, *self.others
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,9 @@ class Request:
     answer: Answer | None = None
     # The stop tokens of `set_generation_config` at which SDPA would end this reply, and paged attention does not.
     lost_stops: frozenset[int] = frozenset()
+    # The run that it is part of.
+    made: tuple[Setup, Workload] | None = field(default=None, compare=False, repr=False)
+    sampled: SampledRun = field(default_factory=lambda: SampledRun(1), compare=False, repr=False)
 
     @property
     def adapters(self) -> Native | None:
@@ -75,6 +86,22 @@ class Request:
         return non_greedy(SimpleNamespace(**self.settings))
 
     @property
+    def is_sampled(self) -> bool:
+        return bool(self.settings["do_sample"])
+
+    @property
+    def has_beams(self) -> bool:
+        return self.settings["num_beams"] > 1
+
+    @property
+    def may_end_anywhere(self) -> bool:
+        """Whether something else than a stop token or a limit can end its reply."""
+        return bool(self.ended_early or self.settings["stop_strings"] or self.grammar)
+
+    def without_echo(self, tokens: list[int], ids: Sequence[int]) -> list[int]:
+        return tokens[len(ids) :] if self.settings["echo"] and tokens[: len(ids)] == ids else tokens
+
+    @property
     def is_empty(self) -> bool:
         return self.answer is not None and not (self.answer.text or self.answer.error or self.ended_early)
 
@@ -89,10 +116,17 @@ class Request:
 
     def alone(self, inputs: Any, **changes: Any) -> Workload:
         """Return the one plain call that asks the same."""
-        settings = self.settings | {"adapters": self.adapters} | changes
-        empty = defaults("GenerationConfig")
-        fields = {key: value for key, value in settings.items() if key not in SPECULATION and value != empty[key]}
-        return Workload.of("generate", inputs=inputs, generation_config=Native("GenerationConfig", fields))
+        return Workload((self.as_call(inputs, "LLMPipeline", **dict.fromkeys(SPECULATION) | changes),))
+
+    def as_call(self, inputs: Any, kind: str, **changes: Any) -> Call:
+        """Return a call with every setting in its config. None leaves one out."""
+        settings, empty = self.settings | {"adapters": self.adapters} | changes, defaults("GenerationConfig")
+        config = Native(
+            "GenerationConfig", {key: x for key, x in settings.items() if x is not None and x != empty[key]}
+        )
+        if kind == "LLMPipeline":
+            return Call("generate", {"inputs": inputs, "generation_config": config})
+        return Call("generate", {"inputs": [inputs], "generation_config": [config]})
 
 
 def answers(trace: Trace) -> list[list[Answer]]:
@@ -102,8 +136,9 @@ def answers(trace: Trace) -> list[list[Answer]]:
         one = trace.at(number)
         run, scores = one.run, one[0, SCORES].tolist()
         tokens = [sequence.tokens for sequence in run.sequences]
+        others = [tuple(Answer(*one) for one in row) for row in run.generation.get(OTHERS, ())]
         rows = [
-            Answer(tokens[row] if tokens else None, text, scores[row] if scores else None)
+            Answer(tokens[row] if tokens else None, text, scores[row] if scores else None, None, *others[row : row + 1])
             for row, text in enumerate(run.text or ())
         ]
         found.append([Answer([], error=run.error)] if run.error else rows)

@@ -1,15 +1,21 @@
 """The stages and calls of `VLMPipeline`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ovdebug.checks.coverage import Coverage, NoOracle
 from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.describing import Describer, defaults
 from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.staged.data import PICTURE, CallState, Expected, Flow, Outcome, Suspect
-from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, in_force
+from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, has_one_sequence, in_force
+from ovdebug.kinds.symptoms import Broken
+from ovdebug.kinds.text import promises
+from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.kinds.vision_language.requests import (
     LANGUAGE,
     MERGER,
@@ -131,11 +137,48 @@ class VisionLanguage(StagedKind):
         return super().plainly(request, steps).changed(max_new_tokens=limit, stop_strings=set())
 
     def for_the_source(self, request: Call, own: Callable[[], Flow]) -> Call:
-        fed = of_model(own().passes, TEXT)
-        return request.changed(fed=next(iter(fed[0].inputs.values()))[0].tolist() if fed else None)
+        return request.changed(fed=self.prompt_ids(own()) or None)
+
+    def prompt_ids(self, flow: Flow) -> list[int]:
+        fed = of_model(flow.passes, TEXT)
+        return next(iter(fed[0].inputs.values()))[0].tolist() if fed else []
+
+    def broken(
+        self, request: Call, outcome: Outcome, export: Export, unstopped: Callable[[int], str]
+    ) -> Iterator[Broken]:
+        asked, answer = _as_text(request, outcome, export)
+        yield from promises.broken(asked, answer, [], export.tokenizer.decode)
+        if asked.settings["stop_strings"] and answer.tokens is not None and asked.is_cut_short(answer.tokens):
+            free = unstopped(promises.room_past_a_stop(asked, answer.tokens))
+            if promises.is_cut_in_a_stop_string(asked, answer.text, free):
+                yield from filter(None, [promises.at_stop_string(asked, answer.text, free)])
+
+    def unjudged(self, request: Call, outcome: Outcome, export: Export) -> Iterator[Coverage]:
+        return promises.unjudged(*_as_text(request, outcome, export))
+
+    def assumed(self, request: Call) -> tuple[NoOracle, int] | None:
+        return (NoOracle.ASSUMED_RGB, count) if (count := len(request.arguments["images"])) else None
+
+    def scaled(self, export: Export, request: Call) -> list[np.ndarray]:
+        files = self.files_of(export.loadable)
+        size = (files.get(PROCESSOR) or files.get(PREPROCESSOR) or {}).get("size")
+        if not (isinstance(size, dict) and find_spec("PIL")):
+            return []
+        from PIL import Image
+
+        found = []
+        for image in (images := request.arguments["images"]):
+            factor = (size.get("shortest_edge") or 0) / min(image.shape[:2]) if not size.get("longest_edge") else 0
+            wanted = (
+                size.get(key) or int(side * factor + 1e-9) or side
+                for key, side in zip(("width", "height"), image.shape[1::-1], strict=True)
+            )
+            found.append(np.array(Image.fromarray(image).resize(tuple(wanted), Image.Resampling.BICUBIC)))
+        return found if any(a.shape != b.shape for a, b in zip(found, images, strict=True)) else []
 
     def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
-        prompt, images, collector = arguments.pop("prompt"), arguments.pop("images"), TokenCollector()
+        prompt, images = arguments.pop("prompt"), arguments.pop("images")
+        collector = TokenCollector() if has_one_sequence(arguments, pipeline.get_generation_config()) else None
         images = [to_tensor(image.data[None]) for image in images]
         if template := arguments.pop("chat_template", None):
             pipeline.get_tokenizer().set_chat_template(template)
@@ -146,10 +189,10 @@ class VisionLanguage(StagedKind):
                 images = _lead_up_to(pipeline, prompt, images, state)
         if not isinstance(prompt, str):
             prompt = _continued(state, prompt, prompt.get_messages())
-        arguments |= {"images": images} if images else {}
+        arguments |= ({"images": images} if images else {}) | ({} if collector is None else {"streamer": collector})
         with stopped_clock(pipeline.get_tokenizer(), clock):
-            result = pipeline.generate(prompt, streamer=collector, **arguments)
-        return Outcome(text=result.texts[0], tokens=collector.tokens)
+            result = pipeline.generate(prompt, **arguments)
+        return Outcome(text=result.texts[0], tokens=None if collector is None else collector.tokens)
 
     def captured(self, call: Call, result: Any) -> Outcome:
         return Outcome(text=result if isinstance(result, str) else result.fields["texts"][0])
@@ -190,6 +233,14 @@ class VisionLanguage(StagedKind):
         found = (_unpacked(next(iter(one.inputs.values())), image, settings) for one, image in seen)
         levels = {n: np.nan_to_num(x * deviation + mean).clip(0, 1) for n, x in enumerate(found) if x is not None}
         return {f"Picture {n}, as the model saw it": (x * 255).astype(np.uint8) for n, x in levels.items()}
+
+
+def _as_text(request: Call, outcome: Outcome, export: Export) -> tuple[Request, Answer]:
+    """A text pipeline's promises hold here too. The prompt's ids are not known, so n-grams count from the reply."""
+    own = Describer().fields(export.generation_config())
+    settings = (defaults("GenerationConfig") if "generation_config" in request.arguments else own) | in_force(request)
+    settings["stop_token_ids"] = settings["stop_token_ids"] or own["stop_token_ids"]
+    return Request(0, 0, 0, 1, [], settings), Answer(outcome.tokens, outcome.text or "")
 
 
 def _continued(state: CallState, given: Any, messages: list[dict[str, Any]]) -> Any:

@@ -12,8 +12,9 @@ from ovdebug.diagnosis.calls.padding import Padded
 from ovdebug.diagnosis.calls.search import Searched
 from ovdebug.diagnosis.code.stop_tokens import LostStop
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.kinds.symptoms import Crashed, CutShort, OtherResult, OtherScore, OtherToken, Raised, Sign, Symptom
+from ovdebug.kinds.symptoms import Broken, Crashed, CutShort, OtherResult, OtherScore, OtherToken, Raised, Sign, Symptom
 from ovdebug.models.pipelines import SPEECH, VISION_LANGUAGE
+from ovdebug.report.findings.promises import promise_words
 from ovdebug.report.findings.ties import TIE_ADVICE
 from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe
 from ovdebug.runners.pipelines.building import TEXT_KINDS
@@ -25,6 +26,8 @@ _WORKAROUNDS = {
     "streamer": "Let the streamer read the reply to its end.",
     "fresh_pipeline": "Build a new pipeline for this request.",
     "pipeline_per_adapter": "Keep one pipeline for each choice of adapters.",
+    "images": "Scale the picture yourself, with Pillow, to the size that the vision encoder takes.",
+    "release": "Use the installed release of GenAI.",
     "model": "Save the model once with enable_save_ov_model=True, and load that folder.",
 }
 _RUN_AGAIN = "Run the script again. If it answers as it did, diagnose on its machine: what differs is not in the case."
@@ -66,6 +69,8 @@ def _summary(facts: Searched, finding: Finding) -> str:
         Sign.SHORT: "the reply is cut short" if noun == "reply" else "the call returns nothing",
         Sign.TIE: f"the {noun} changes",
     }.get(sign, f"the {noun} is wrong")
+    if isinstance(facts.symptom.seen, Broken) and facts.repeats:
+        return promise_words(facts.symptom.seen).summary + (f", with {joined(facts.named)}" if facts.named else "")
     if facts.named:
         return f"{what} with {joined(facts.named)}"
     if finding.cause == "pipeline":
@@ -75,6 +80,8 @@ def _summary(facts: Searched, finding: Finding) -> str:
 
 def _advice(facts: Searched, finding: Finding) -> str:
     sign, workaround = facts.symptom.sign, _workaround(finding.fix or {})
+    if isinstance(facts.symptom.seen, Broken) and not workaround:
+        return f"{promise_words(facts.symptom.seen).advice} {REPORT_IT}".strip()
     if finding.origin == "application":
         return workaround
     if facts.named and sign == Sign.ERROR and finding.origin is None:
@@ -122,7 +129,9 @@ def _seen(symptom: Symptom) -> str:
                 f"explain at most {limit:.1g}."
             )
         case OtherScore(claimed, actual):
-            return f"It gives its best beam a log-probability of {claimed:.4g}. The baseline gives it {actual:.4g}."
+            return f"It gives a beam a log-probability of {claimed:.4g}. The baseline gives it {actual:.4g}."
+        case Broken() as broken:
+            return " ".join(promise_words(broken).evidence)
         case OtherResult(difference):
             return f"Your call against the baseline: {difference}."
     return f"{symptom.seen}."

@@ -5,6 +5,7 @@ from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.compression import RoundingUndone, WeightRounding
 from ovdebug.diagnosis.model.overflow import FirstNonFinite, OverflowRisk
 from ovdebug.diagnosis.model.settings import CostlySetting
+from ovdebug.diagnosis.tolerating import Allowed
 from ovdebug.kinds.gap import TOLERABLE_LOSS
 from ovdebug.report.findings.ties import on_the_same_input
 from ovdebug.report.findings.words import Words, amend, describe
@@ -13,6 +14,11 @@ from ovdebug.text import counted
 
 F16_RANGE = f"f16 ends at {F16_MAX:,.0f}"
 _RESCALE = "rescale this module's weights so that its output fits."
+_USUAL = {
+    8: "For comparison, SmolLM2-135M has a mean KL of about 0.003 with 8 bits.",
+    4: "For comparison, SmolLM2-135M has a mean KL of 0.1 to 0.4 with 4 bits in groups of 64, and 0.3 to 1.5 with 4 "
+    "bits per channel.",
+}
 _IN_F32 = (
     "It happens in f32 too: look for NaN, Inf or huge values in its weights, and for a mask that hides a whole row."
 )
@@ -70,7 +76,15 @@ def _rounding(facts: WeightRounding, finding: Finding) -> Words:
     blame = "No single layer is at fault."
     if facts.is_opaque:
         blame = "Not every weight's rounding can be predicted, so a fault may hide among them."
+    if facts.gap.kl is not None and (usual := _USUAL.get(min(bits(kind) for kind, _ in facts.types))):
+        evidence.append(usual)
     return Words("the weights' rounding explains the difference", tuple(evidence), f"{blame} {_wider(facts)}")
+
+
+@amend.register
+def _allowed(facts: Allowed, words: Words, finding: Finding) -> Words:
+    limit = f"--max-kl {facts.limit:g}" if facts.is_kl else f"the error of {facts.limit:g} that rounding may have"
+    return words.adding(f"That is {'within' if finding.is_tolerated else 'more than'} {limit}.")
 
 
 def _wider(facts: WeightRounding) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.cache import CachedDecoding, WrongAtOnce
 from ovdebug.diagnosis.model.check import BACKEND
+from ovdebug.diagnosis.model.length import FromLength
 from ovdebug.diagnosis.model.paging import CuredByPrefixCaching, LostState, PagedGap, PagedModule, WrongRotation
 from ovdebug.diagnosis.model.repetition import Unrepeatable
 from ovdebug.diagnosis.model.settings import UnexplainedBySettings
@@ -44,6 +45,17 @@ def _cached(facts: CachedDecoding, finding: Finding) -> Words:
 @amend.register
 def _same_fault(facts: Finding, words: Words, finding: Finding) -> Words:
     return words.adding(*words_for(facts).evidence)
+
+
+@amend.register
+def _from_length(facts: FromLength, words: Words, finding: Finding) -> Words:
+    words = words.adding(f"The first {facts.right:,} tokens of prompt and reply are right, and one more is wrong.")
+    if not facts.keys:
+        return replace(words, summary=f"{words.summary}, beyond {facts.right:,} tokens")
+    key, value = next(iter(facts.keys.items()))
+    what = "window" if "window" in key else "chunk" if "chunk" in key else "rotary switch"
+    words = words.adding(f"That matches {key}={value} in the model's config.json.")
+    return replace(words, summary=f"{words.summary}, beyond the model's {what} of {value:,} tokens")
 
 
 @describe.register

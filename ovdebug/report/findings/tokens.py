@@ -1,10 +1,10 @@
 """Faults between text and ids: the template, the tokenizer and the detokenizer."""
 
 from ovdebug.diagnosis.code.detokenizer import OtherText
-from ovdebug.diagnosis.code.inputs import IdsPattern, LostTurn, OtherIds, StrayToken, TruncatedPrompt
+from ovdebug.diagnosis.code.inputs import IdsPattern, InGenai, LostTurn, OtherIds, StrayToken, TruncatedPrompt
 from ovdebug.diagnosis.code.tokenizer_release import NewerTokenizer
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.report.findings.words import Words, describe
+from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe
 
 _CONVERT = "Convert the tokenizer again from the original model (`convert_tokenizer ORIGINAL --with-detokenizer`)."
 _TEMPLATE = (
@@ -58,6 +58,18 @@ def _other_ids(facts: OtherIds, finding: Finding) -> Words:
         f"Fed the reference's ids, the model gives {facts.gap}.",
     )
     return Words(cause.summary, (*evidence, *cause.evidence), cause.advice)
+
+
+@amend.register
+def _in_genai(facts: InGenai, words: Words, finding: Finding) -> Words:
+    evidence = "The GGUF file is right, and the tokenizer that GenAI builds from it is not."
+    if facts.is_engine:
+        evidence = "Jinja and GenAI's own template engine make different texts of the same template."
+    advice = "Encode the prompt with the original model's tokenizer, and give generate those ids."
+    if facts.text:
+        advice = "Write the whole prompt yourself, and pass apply_chat_template=False."
+        advice += f" This gives the right ids: {facts.text!r:.200}."
+    return Words(words.summary, (*words.evidence, evidence), f"{advice} {REPORT_IT}")
 
 
 @describe.register

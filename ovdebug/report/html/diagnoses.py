@@ -61,8 +61,13 @@ def _verdict(result: Diagnosis) -> list[Statement]:
 def _texts(result: Diagnosis) -> list[Text]:
     # Each step's KL is measured on the reference's tokens, so it says nothing of the model's own after they part.
     parted = len(result.steps) if result.first_divergent_step is None else result.first_divergent_step + 1
+    parted = parted if result.expected else 0
     sides = (("model", result.actual, parted), ("reference", result.expected, len(result.steps)))
-    return [Text(label, reply.pieces, measured, reply.text, reply.ended) for label, reply, measured in sides if reply]
+    return [
+        Text(reply.run or label, reply.pieces, measured, reply.text, reply.ended)
+        for label, reply, measured in sides
+        if reply
+    ]
 
 
 def _layer(detail: LayerDetail, blamed: bool) -> LayerRow:

@@ -1,7 +1,9 @@
 """Getting the ids out of a pipeline. Given text, `generate` returns only text."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from ovdebug.releases import genai
@@ -41,6 +43,8 @@ class Replies:
     tokens: list[list[int]] | None
     scores: list[float] = field(default_factory=list)
     cancelled: bool = False
+    # Of each prompt's further sequences: the tokens, the text and the score.
+    others: list[list[tuple[list[int] | None, str, float | None]]] = field(default_factory=list)
 
 
 def can_stream(call: LiveCall, settings: dict[str, Any], count: int) -> bool:
@@ -61,18 +65,27 @@ def generate(
         collector = TokenCollector(genai.TextStreamer(tokenizer, streamer) if callable(streamer) else streamer, counted)
         call = call.with_streamer(collector)
     result = method(*call.args, **call.kwargs)
-    best: list[Any]
+    rows: list[list[tuple[Any, float | None]]]
     if isinstance(result, list):
-        best = [one.m_generation_ids[0] if one.m_generation_ids else [] for one in result]
-        scores = [one.m_scores[0] if one.m_scores else 0.0 for one in result]
+        rows = [[*zip_longest(one.m_generation_ids, one.m_scores)] or [([], 0.0)] for one in result]
     else:
-        every = outcome(result)
+        every = [*zip_longest(outcome(result), getattr(result, "scores", ()))]
         stride = max(len(every) // count, 1)
-        best, scores = every[::stride], list(getattr(result, "scores", ()))[::stride]
+        rows = [every[start : start + stride] for start in range(0, len(every), stride)]
+    best, scores = [row[0][0] for row in rows], [row[0][1] for row in rows if row[0][1] is not None]
     cancelled = collector is not None and collector.cancelled
+    others = [[spelt(tokenizer, *one) for one in row[1:]] for row in rows]
     if not any(isinstance(one, str) for one in best):
-        return Replies(result, [tokenizer.decode(one) if one else "" for one in best], best, scores, cancelled)
-    return Replies(result, best, None if collector is None else [collector.tokens], scores, cancelled)
+        return Replies(result, [spelt(tokenizer, one)[1] for one in best], best, scores, cancelled, others)
+    return Replies(result, best, None if collector is None else [collector.tokens], scores, cancelled, others)
+
+
+def spelt(
+    tokenizer: Any, got: str | list[int], score: float | None = None
+) -> tuple[list[int] | None, str, float | None]:
+    """Return a sequence's tokens, text and finite score, as far as GenAI gave them."""
+    score = score if score is not None and math.isfinite(score) else None
+    return (None, got, score) if isinstance(got, str) else (got, tokenizer.decode(got) if got else "", score)
 
 
 def with_ids(pipeline: Any, call: LiveCall, prompts: Sequence[Prompt]) -> LiveCall:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ovdebug.checks.rows import NARROW, row_errors
 from ovdebug.diagnosis.findings import Op
-from ovdebug.diagnosis.model.layers.rounding import WeightRounding
+from ovdebug.diagnosis.model.layers.rounding import RoundingNoise
 from ovdebug.diagnosis.model.layers.segments import Segment
 from ovdebug.graph.layers import Layer, Point
 from ovdebug.runners.probe import Expected, ForwardPass, key, outermost
@@ -78,7 +78,7 @@ class OwnError:
     def __init__(self, segments: dict[Point, Segment], passed: Collection[str]) -> None:
         self._segments, self._passed = segments, passed
         self._rounding = {
-            point: WeightRounding(segment.quantised[0])
+            point: RoundingNoise(segment.quantised[0])
             for point, segment in segments.items()
             if len(segment.quantised) == 1 and segment.quantised[0].reader.role == "data"
         }

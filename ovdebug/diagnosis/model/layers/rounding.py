@@ -11,7 +11,7 @@ from ovdebug.tensors.elements import element_type
 _SPACING = {"nf4": 0.13, "f4e2m1": 0.9}
 
 
-class WeightRounding:
+class RoundingNoise:
     """A stored value is off by up to half a step, evenly, which is a variance of step² / 12."""
 
     def __init__(self, weight: Weight) -> None:
@@ -34,7 +34,8 @@ class WeightRounding:
         if operand is None or self._variances is None or self._variances.shape[1] != expected.shape[1]:
             return None
         groups = operand.reshape(len(expected), len(self._variances), -1)
-        return np.einsum("tgi,tgi->tg", groups, groups) @ self._variances
+        shared = np.square(groups.sum(axis=2)) if self._weight.has_rounded_offsets else 0
+        return (np.einsum("tgi,tgi->tg", groups, groups) + shared) @ self._variances
 
     def passed_on(self, variance: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """Return what the matrix makes of its operand's variance: each output's, and each row's largest single part."""
