@@ -56,7 +56,7 @@ def test_with_the_same_files_the_reference_finds_it_and_without_one_that_is_said
     result = od.diagnose(sent[0], reference=tiny, moved_model=copy)
     assert said(result)[0] == ("layer", LAYER, "export", True)
     assert any("files are the same" in note for note in result.notes)
-    assert "not its weights" in str(od.diagnose(sent[0], moved_model=copy))
+    assert "not whether it was exported rightly" in str(od.diagnose(sent[0], moved_model=copy))
 
 
 def test_a_faulty_copy_here_does_not_get_a_healthy_machine_in_16_bits_blamed(tiny, tmp_path):

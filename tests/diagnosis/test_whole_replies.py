@@ -157,6 +157,7 @@ def test_a_limit_of_the_export_that_cuts_a_reply_late_is_found_unless_someone_ch
     assert od.diagnose(tmp_path / "case", call=0).healthy
 
 
+@pytest.mark.slow
 def test_a_bundles_other_calls_meet_the_reference_where_it_arrives(tiny, ids, tmp_path):
     broken = plants.edit_graph(tiny, tmp_path / "m", late(ids, 3))
     with od.capture(tmp_path / "case"):
@@ -181,7 +182,13 @@ def test_each_of_several_returned_sequences_is_followed(tiny, ids, tmp_path):
     assert said(od.diagnose(tmp_path / "case", reference=tiny)) == [("layer", DOWN, "export")]
 
 
-@pytest.mark.parametrize("settings", [{"ignore_eos": True}, {"do_sample": True, "temperature": 3.0, "rng_seed": 1}])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"ignore_eos": True}, marks=pytest.mark.slow),
+        {"do_sample": True, "temperature": 3.0, "rng_seed": 1},
+    ],
+)
 def test_a_vlms_reply_is_followed_past_where_a_greedy_one_ends(settings, tmp_path):
     llava, asked = staged_models.tiny("llava"), {"image": ov.Tensor(staged_models.picture()[None])}
     first = od.Stepper(llava).start("What?", images=staged_models.picture()).step().token_id
@@ -194,4 +201,6 @@ def test_a_vlms_reply_is_followed_past_where_a_greedy_one_ends(settings, tmp_pat
         assert (
             pipe.generate("What?", max_new_tokens=16, **asked, **settings).perf_metrics.get_num_generated_tokens() > 12
         )
-    assert said(od.diagnose(tmp_path / "case", reference=good)) == [("layer", module, "export")]
+    # The planted stop token is not the one that ends a turn.
+    wanted = [("layer", module, "export"), ("generation-config", None, "export")]
+    assert said(od.diagnose(tmp_path / "case", reference=good)) == wanted

@@ -10,8 +10,14 @@ from ovdebug.models.hub import source_file
 from tests import models, staged_faults
 from tests.models import F32
 
-# These are on real models, and CI has another fault of each kind of pipeline.
-SLOW = [("whisper", "encoder"), ("embedding", "pooling"), ("embedding", "model"), ("rerank", "model")]
+# CI has another fault of each kind of pipeline.
+SLOW = [
+    ("qwen2_vl", "vision encoder"),
+    ("whisper", "encoder"),
+    ("embedding", "pooling"),
+    ("embedding", "model"),
+    ("rerank", "model"),
+]
 FAULTS = [pytest.param(x, marks=[pytest.mark.slow] * ((x.kind, x.stage) in SLOW)) for x in staged_faults.FAULTS]
 
 
