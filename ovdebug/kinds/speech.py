@@ -36,7 +36,6 @@ _UNFOLLOWED = ("initial_prompt", "hotwords", "word_timestamps")
 _START_TOKENS = 4
 # Resampling can take a sound a little beyond 1, but not this far.
 _LOUDEST = 2
-_WINDOW = 30
 
 
 class Speech(StagedKind):
@@ -98,7 +97,7 @@ class Speech(StagedKind):
 
     def can_follow(self, request: Call) -> bool:
         """Times are tokens too, which a transcript leaves out."""
-        is_short = len(request.arguments["samples"]) <= _WINDOW * SAMPLE_RATE
+        is_short = len(request.arguments["samples"]) <= transcripts.WINDOW * SAMPLE_RATE
         return is_short and not any(map(in_force(request).get, ("return_timestamps", "word_timestamps")))
 
     def suppressed(self, export: Export, request: Call, step: int) -> list[int]:

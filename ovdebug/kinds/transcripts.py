@@ -10,7 +10,7 @@ from ovdebug.kinds.symptoms import Broken, Promise
 # Whisper's own code makes a word of each token that ends a character in these languages.
 _WITHOUT_SPACES = ("zh", "ja", "th", "lo", "my", "yue")
 # Whisper reads 30 seconds at a time, and may end a segment anywhere in those.
-_WINDOW = 30
+WINDOW = 30
 _SHOWN = 60
 
 
@@ -24,7 +24,7 @@ def broken(outcome: Outcome, seconds: float, decode: Callable[[list[int]], str])
             continue
         if _letters(joined := "".join(one.text for one in spans)) != _letters(outcome.text or ""):
             yield Broken.of(promise, setting, joined=joined[:_SHOWN], text=(outcome.text or "")[:_SHOWN])
-        elif odd := _out_of_order(spans, seconds + (_WINDOW if spans is outcome.segments else 1)):
+        elif odd := _out_of_order(spans, seconds + (WINDOW if spans is outcome.segments else 1)):
             yield Broken.of(Promise.TIMES, setting, text=odd.text, start=odd.start, end=odd.end, seconds=seconds)
     if outcome.language in _WITHOUT_SPACES:
         joined_words = (one for one in outcome.words or () if _splits(one.tokens, decode))
