@@ -209,7 +209,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, nargs="*", default=SEEDS, help="none leaves only the real faults")
     jobs = list(itertools.product(parser.parse_args().seed, range(len(all_models()))))
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
+    with ProcessPoolExecutor(2, get_context("spawn"), warm_workers.install) as pool:
         runs = [pool.submit(run_model, *job) for job in jobs]
         real = list(pool.map(real_faults.run, real_faults.FAULTS))
         if rows := [row for run in runs for row in run.result()]:

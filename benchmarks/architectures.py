@@ -10,9 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openvino_genai as genai
 
 import ovdebug as od
-from ovdebug import telemetry
 from ovdebug.graph.ir import within
-from tests import architectures, models
+from tests import architectures, models, warm_workers
 
 HEALTHY = [("fp32", 32), ("fp32", 16), ("int8", 32), ("int8", 16)]
 PLANTED = [("fp32", 32), ("int8", 16)]
@@ -70,7 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="name")
     names = parser.parse_args().names or list(architectures.ARCHITECTURES)
-    telemetry.opt_out()
+    warm_workers.install()
     warnings.simplefilter("ignore", od.OvdebugWarning)
     architectures.prepare(names)
     print("| Architecture | Paired | Blamed, in four runs with no plant | The plant, in two runs | Confirmed |")

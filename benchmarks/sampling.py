@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from benchmarks.accuracy import PROMPTS
-from ovdebug import telemetry
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.experiments.lab import open_lab
 from ovdebug.kinds.judge import Attempt
@@ -19,7 +18,7 @@ from ovdebug.kinds.text.baseline import open_baseline
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.kinds.text.requests import with_settings
 from ovdebug.models import hub
-from tests import models
+from tests import models, warm_workers
 
 SEED, GROUPS, REPLIES, TOKENS = 302, 50, 10, 24
 CHOICES = {
@@ -105,7 +104,7 @@ def planted(job):
 
 
 def main():
-    telemetry.opt_out()
+    warm_workers.install()
     chosen = [models.tiny(), models.tiny("qwen3", "int8"), hub.export(models.SMOLLM, "int8")]
     jobs = [(name, model, bits) for name in FAULTS for model in chosen for bits in (32, 16)]
     with ThreadPoolExecutor(2) as pool:

@@ -10,8 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import ovdebug as od
-from ovdebug import telemetry
-from tests import models, staged_faults, staged_models
+from tests import models, staged_faults, staged_models, warm_workers
 
 
 def row(name):
@@ -42,7 +41,7 @@ def row(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("names", nargs="*", metavar="kind")
-    telemetry.opt_out()
+    warm_workers.install()
     warnings.simplefilter("ignore", od.OvdebugWarning)
     with ThreadPoolExecutor(2) as pool:
         rows = list(pool.map(row, parser.parse_args().names or staged_faults.KINDS))

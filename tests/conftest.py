@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from ovdebug.models import hub
-from tests import models
+from tests import models, warm_workers
 
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -23,6 +23,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="CPU", help="the OpenVINO device for the tests that can run on any")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _workers():
+    warm_workers.install()
 
 
 @pytest.fixture(scope="session")
