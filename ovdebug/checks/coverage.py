@@ -44,6 +44,7 @@ class NoOracle(Enum):
     """There is nothing to compare the step with. That leaves a pass possible, which then says so."""
 
     SELF_REFERENCE = auto()
+    NO_WEIGHTS = auto()
     OWN_PARSER = auto()
     SPLIT_BY_GENAI = auto()
     ASSUMED_RGB = auto()
@@ -72,6 +73,7 @@ class Missed(Enum):
     MERGED = auto()
     GGUF = auto()
     ROUNDING_UNPROVEN = auto()
+    QUANTISED_ACTIVATIONS = auto()
     SCRIPT_DIFFERS = auto()
     TOKENS_DROPPED = auto()
     NOT_IN_F32 = auto()

@@ -15,7 +15,7 @@ _PIECE = 1 << 18
 _ON_THE_WAY = 2 * unit("f16")
 _SMALLEST_F16 = 2.0**-24
 # Some quantisers give up one bit of their range, which doubles the error. None gives up two.
-_WASTEFUL = 3
+WASTEFUL = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +73,17 @@ class Rounded:
         largest = np.concatenate(parts).max(axis=grouped)
         return float(np.mean(np.square(2 * largest / (2**element.bits - 1)))) / 12 * source.size
 
+    def waste(self) -> float:
+        """Return the error that whole codes have at these scales, over that at scales which just span the values."""
+        if self.scale is None or self.codes.element.kind != "integer":
+            return 0.0
+        grouped = tuple(axis for axis, size in enumerate(self.scale.shape) if size == 1)
+        parts = [np.abs(self.values(rows)).max(axis=grouped, keepdims=True) for rows in _pieces(self.codes)]
+        largest = np.concatenate(parts).max(axis=grouped, keepdims=True) if 0 in grouped else np.concatenate(parts)
+        # A group of zeros may have any scale.
+        steps, fitting = np.where(largest == 0, 0, self.scale), 2 * largest / (2**self.codes.element.bits - 1)
+        return float(np.linalg.norm(steps) / np.linalg.norm(fitting)) if largest.any() else 0.0
+
     @staticmethod
     def part(values: np.ndarray | None, rows: slice, default: float) -> np.ndarray:
         return np.asarray(default, np.float32) if values is None else values if len(values) == 1 else values[rows]
@@ -93,7 +104,7 @@ class Misfit:
     @property
     def is_wasteful(self) -> bool:
         """Whether the scales are so coarse, or clip so much, that rounding to them excuses nothing."""
-        return self.waste > _WASTEFUL
+        return self.waste > WASTEFUL
 
 
 def misfit(stored: Rounded, source: np.ndarray, slack: np.ndarray | float = 0.0) -> Misfit:
@@ -140,9 +151,9 @@ def row_factors(low: np.ndarray, high: np.ndarray, source: np.ndarray) -> tuple[
     return np.where(is_zero, 1.0, least.max(axis=1)), np.where(is_zero, 1.0, greatest.min(axis=1))
 
 
-def _pieces(values: np.ndarray) -> list[slice]:
-    rows = max(_PIECE * len(values) // values.size, 1)
-    return [slice(start, start + rows) for start in range(0, len(values), rows)]
+def _pieces(values: np.ndarray | View) -> list[slice]:
+    rows = max(_PIECE * values.shape[0] // values.size, 1)
+    return [slice(start, start + rows) for start in range(0, values.shape[0], rows)]
 
 
 @cache

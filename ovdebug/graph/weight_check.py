@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from ovdebug.checks.weights import Misfit, gain, misfit, row_factors
+from ovdebug.checks.weights import WASTEFUL, Misfit, gain, misfit, row_factors
 from ovdebug.graph.ir import Graph, Node, block, role
 from ovdebug.graph.originals import Original, Originals
 from ovdebug.graph.scaling import scaling_ports
@@ -16,6 +16,7 @@ from ovdebug.text import counted
 
 Status = Literal["same", "rounded", "rescaled", "wrong", "unknown"]
 _NEAREST = "within half a step of the reference"
+_COARSE = "its scales do not fit its values, and cost {:.2g} times the error of ones that do"
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +56,16 @@ def compare_weights(
     `advance` gets the share of the values that is done.
     """
     return _Check(graph, originals).run(wanted, advance)
+
+
+def coarse_weights(graph: Graph) -> list[WeightVerdict]:
+    """Return the weights whose levels lie too far apart for their values, which needs no original to see."""
+    found = []
+    for weight in (one for one in find_weights(graph).values() if one.scale):
+        if (waste := weight.rounded().waste()) > WASTEFUL:
+            module, detail = weight.reader.module or weight.name, _COARSE.format(waste)
+            found.append(WeightVerdict(weight.name, module, str(weight.type), "wrong", detail))
+    return found
 
 
 def other_checkpoint(verdicts: list[WeightVerdict]) -> str | None:
@@ -127,8 +138,7 @@ class _Check:
         if not fit.count:
             self._note_readers(weight, feeders, False)
             if fit.is_wasteful:
-                detail = f"its scales do not fit its values, and cost {fit.waste:.2g} times the error of ones that do"
-                return replace(blank, status="wrong", detail=detail)
+                return replace(blank, status="wrong", detail=_COARSE.format(fit.waste))
             return replace(blank, status="rounded" if fit.error else "same", detail=_NEAREST if fit.error else "equal")
         if self._calibrated and weight.reader.type == "Add":
             return replace(blank, detail="quantising activations corrects biases by design")

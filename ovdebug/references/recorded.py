@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from ovdebug.checks.coverage import MODEL, Coverage, Missed
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import Lab
+from ovdebug.graph.weight_check import WeightVerdict
 from ovdebug.models.references import describe_reference
+from ovdebug.references.weights import check_scales
 from ovdebug.traces.trace import Trace
 
 
@@ -34,8 +36,8 @@ class TraceReference:
     def record(self, lab: Lab, workload: Workload, taps: Sequence[str], follow: list[int] | None = None) -> Trace:
         return self.trace
 
-    def compare_weights(self, lab: Lab, model: str) -> None:
-        return None
+    def compare_weights(self, lab: Lab, model: str) -> list[WeightVerdict]:
+        return lab.compute("Checking the weights' scales", check_scales, model)
 
     def lacks(self) -> list[Coverage]:
         found = [] if self.trace.complete else [Coverage.of(MODEL, Missed.UNFINISHED_TRACE)]

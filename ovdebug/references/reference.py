@@ -40,8 +40,8 @@ class Reference(Protocol):
     def record(self, lab: Lab, workload: Workload, taps: Sequence[str], follow: list[int] | None = None) -> Trace:
         """Return its answer. Until `lab.stop_source`, an original model stays loaded for the next question."""
 
-    def compare_weights(self, lab: Lab, model: str) -> list[WeightVerdict] | None:
-        """Return the verdicts on a model's weights, or None if it has none of its own."""
+    def compare_weights(self, lab: Lab, model: str) -> list[WeightVerdict]:
+        """Return the verdicts on a model's weights. Without any of its own, it names those that are plainly wrong."""
 
     def lacks(self) -> list[Coverage]:
         """Return what keeps any comparison with it from being whole."""

@@ -7,7 +7,7 @@ from ovdebug.experiments.keeping import compute_once
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.originals import Originals
-from ovdebug.graph.weight_check import WeightVerdict, compare_weights
+from ovdebug.graph.weight_check import WeightVerdict, coarse_weights, compare_weights
 from ovdebug.models.references import Source, is_source
 
 
@@ -20,3 +20,8 @@ def check_weights(bench: Bench, model: str, reference: str) -> list[WeightVerdic
     bench.release()
     originals = Originals(Source(reference) if is_source(reference) else bench.export(reference))
     return compare_weights(Graph.read(bench.export(model).xml), originals, lambda _: True, bench.advance)
+
+
+def check_scales(bench: Bench, model: str) -> list[WeightVerdict]:
+    bench.release()
+    return coarse_weights(Graph.read(bench.export(model).xml))

@@ -40,6 +40,8 @@ _WHY: dict[Reason, str] = {
     Compared.QUOTED: "{text}",
     NoOracle.SELF_REFERENCE: "The model was compared with itself, which checks the device and the settings, but not "
     "whether it was exported rightly. Pass --reference with the original model to check that.",
+    NoOracle.NO_WEIGHTS: "A trace has no weights. The quantised ones were held to their own scales, and to what they "
+    "did to this input. Pass --reference with the original model to compare each value.",
     NoOracle.OWN_PARSER: "What the parser {name} made of the reply was not checked: it is not one of GenAI's own.",
     NoOracle.SPLIT_BY_GENAI: "How the text is split into tokens was not checked: no file beside the model says how. "
     "Pass --reference with the original model.",
@@ -67,6 +69,8 @@ _WHY: dict[Reason, str] = {
     Missed.MERGED: "{name} has the adapter merged in. {why}. Pass the adapter's base model as --reference.",
     Missed.GGUF: "Not all that GenAI made of the GGUF file could be paired with the file's own weights.",
     Missed.ROUNDING_UNPROVEN: "No experiment showed that rounding is all of the difference, so a fault may hide in it.",
+    Missed.QUANTISED_ACTIVATIONS: "The model quantises its activations (FakeQuantize), and what that costs cannot be "
+    "predicted. So rounding cannot be told from a fault: {gap}.",
     Missed.SCRIPT_DIFFERS: "The script got another result than its replay, so its own was not checked: {difference}.",
     Missed.TOKENS_DROPPED: "{features} drops tokens by design, and changes the reply from token {step}. The call was "
     "checked without it.",

@@ -136,7 +136,7 @@ def test_a_reference_with_nothing_in_common_is_refused(tmp_path):
     assert_refused(ovdebug("diagnose", model, "-p", "Hi"), "--input")
 
 
-def test_a_model_with_quantised_activations_gets_no_blame(tmp_path):
+def test_a_model_with_quantised_activations_gets_no_blame_and_no_pass_on_a_difference(tmp_path):
     import nncf
 
     x = hidden = ops.parameter([-1, 64], ov.Type.f32, name="x")
@@ -144,8 +144,10 @@ def test_a_model_with_quantised_activations_gets_no_blame(tmp_path):
         hidden = ops.relu(ops.add(ops.matmul(hidden, weight[1:], False, True), weight[:1]))
     source, rows = save(tmp_path / "a.xml", [hidden], [x]), RANDOM.normal(size=(20, 4, 64)).astype(np.float32)
     ov.save_model(nncf.quantize(ov.Core().read_model(source), nncf.Dataset(list(rows))), tmp_path / "b.xml")
-    for reference in (None, source):
-        assert said(od.diagnose(tmp_path / "b.xml", inputs={"x": rows[0]}, reference=reference, **F32)) == []
+    for reference, verdict in ((None, "healthy"), (source, "incomplete")):
+        result = od.diagnose(tmp_path / "b.xml", inputs={"x": rows[0]}, reference=reference, **F32)
+        assert (said(result), result.verdict) == ([], verdict)
+    assert "FakeQuantize" in result.gaps[0]
 
 
 def test_ids_are_right_or_wrong_however_large_they_are(tmp_path):

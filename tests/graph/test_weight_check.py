@@ -99,8 +99,8 @@ def test_a_reference_that_is_rounded_itself_is_no_other_checkpoint(tiny):
     assert wrong(int4, int8) == wrong(int8, int4) == wrong(tiny, int4) == []
 
 
-@pytest.mark.parametrize("factor", [0.05, 30, 1000], ids=["clipped", "coarse", "all zeros"])
-def test_rounding_to_scales_that_do_not_fit_is_a_fault(factor, tmp_path):
+@pytest.mark.parametrize("factor", [0.05, 8, 1000], ids=["clipped", "coarse", "all zeros"])
+def test_rounding_to_scales_that_do_not_fit_is_a_fault(factor, tiny_reference, tmp_path):
     source = load_file(models.tiny(variant="source") / "model.safetensors")[f"{DOWN}.weight"]
 
     def edit(model):
@@ -111,6 +111,8 @@ def test_rounding_to_scales_that_do_not_fit_is_a_fault(factor, tmp_path):
         plants.rewrite(codes, lambda _: np.clip(np.rint(source / steps + zero_point.data), 0, 255))
 
     assert wrong(plants.edit_graph(models.tiny(variant="int8"), tmp_path / "m", edit)) == [DOWN]
+    against_a_trace = od.diagnose(tmp_path / "m", reference=tiny_reference, **models.F32)
+    assert (against_a_trace.verdict, against_a_trace.findings[0].layer) == ("faulty", DOWN)
 
 
 def test_a_weight_that_only_one_side_has_is_not_passed_over(tiny, tmp_path):

@@ -71,7 +71,7 @@ class Merged:
         adapted = {
             x.name for path in self.scales for x in fitting(baseline.graph, read_adapter(Path(path)).products).values()
         }
-        verdicts = [one for one in verdicts or () if one.name not in adapted]
+        verdicts = [one for one in verdicts if one.name not in adapted]
         wrong = [one for one in verdicts if one.status == "wrong"]
         findings = [wrong_weights(wrong, len(verdicts), name, "export")] if wrong else []
         same_ids, gap = self._compared(own)

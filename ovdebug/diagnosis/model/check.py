@@ -247,9 +247,6 @@ class ModelCheck:
         verdicts = (
             self.reference.compare_weights(self.lab, self.subject.model) if self.weights is None else self.weights
         )
-        if verdicts is None:
-            self.notes.append("A trace has no weights, so they were judged only by what they did to this input.")
-            return []
         if unknown := [one for one in verdicts if one.status == "unknown"]:
             self.notes.append(
                 f"{counted(len(unknown), 'weight')} of {len(verdicts)}, such as {unknown[0].name}, could be judged "

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed
+from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed, NoOracle
+from ovdebug.checks.precision import noise, output_limit
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
 from ovdebug.diagnosis.model import (
     cache,
@@ -61,6 +62,10 @@ def examine_model(check: ModelCheck, blank: Diagnosis, reproduce: Reproduce | No
         coverage.append(Coverage.of(MODEL, Missed.NOT_FINITE, name="their outputs"))
     if _hides_in_rounding(check):
         coverage.append(Coverage.of(MODEL, Missed.ROUNDING_UNPROVEN))
+    if _hides_in_activations(check):
+        coverage.append(Coverage.of(MODEL, Missed.QUANTISED_ACTIVATIONS, gap=str(gap)))
+    if check.reference.trace and check.is_compressed:
+        coverage.append(Coverage.of(MODEL, NoOracle.NO_WEIGHTS))
     weights = check.probes[0].weights if check.probes else []
     properties = {key: value for key, value in check.run.properties.items() if key != "enable_prefix_caching"}
     return replace(
@@ -70,7 +75,7 @@ def examine_model(check: ModelCheck, blank: Diagnosis, reproduce: Reproduce | No
         properties=properties | ({"emulate": check.subject.emulate} if check.subject.emulate else {}),
         remarks=(*filter(None, [check.agreed]), *check.notes),
         self_reference=check.is_self,
-        weights_checked=sum(one.status != "unknown" for one in weights),
+        weights_checked=0 if check.reference.trace else sum(one.status != "unknown" for one in weights),
         mean_kl=gap.kl,
         top1_agreement=gap.top1,
         distance=gap.distance,
@@ -86,6 +91,13 @@ def _hides_in_rounding(check: ModelCheck) -> bool:
         causes == {"weight-compression"}
         and check.example.gap(check.outputs, check.outputs_in_f32).worst > check.allowance
     )
+
+
+def _hides_in_activations(check: ModelCheck) -> bool:
+    """The outputs are further off than the run's arithmetic explains, and pass only because of FakeQuantize."""
+    is_clean = all(one.cause in ("near-tie", "weight-compression") for one in check.findings)
+    is_quantised = any(one.survey.fake_quantised for one in check.probes)
+    return is_clean and is_quantised and check.gap.worst > output_limit(noise([check.precision]))
 
 
 def _ask_of_the_device(check: ModelCheck) -> tuple[Finding, Location] | None:
