@@ -21,7 +21,7 @@ from benchmarks import real_faults
 from benchmarks.faults import KINDS, Site
 from ovdebug.graph.language import language_inputs
 from ovdebug.models import hub
-from tests import models
+from tests import models, warm_workers
 
 STEPS = 6
 # Work on the limits with other seeds, so that these stay a test of them.

@@ -53,7 +53,6 @@ def change_adapter(model, work, size, before=(), **properties):
     return pipe.generate(prompt, max_new_tokens=8, adapters=genai.AdapterConfig())
 
 
-@pytest.mark.slow
 def test_the_prefix_cache_ignores_a_change_of_adapter(tmp_path):
     """A fault of GenAI 2026.4.1 itself, with nothing planted."""
     assert ovdebug("capture", "case", ROOT / "samples" / "change_adapter.py", cwd=tmp_path).returncode == 0

@@ -222,7 +222,6 @@ def test_without_layers_in_the_reference_the_answer_is_unknown(tiny, tmp_path):
     assert any("not judged" in note for note in result.notes)
 
 
-@pytest.mark.slow
 def test_a_sweep_finds_the_length_at_which_a_window_is_missing(tmp_path):
     source = plants.edit_json(models.tiny("gemma3_text", "source"), tmp_path / "m", "config.json", sliding_window=64)
     result = diagnose(models.tiny("gemma3_text"), source, "the sky is blue", sweep=[8, 40, 60], chat_template=False)

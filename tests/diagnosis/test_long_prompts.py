@@ -96,22 +96,11 @@ def test_a_fault_that_spares_the_last_tokens_is_named(weights, first, last, fact
 @pytest.mark.parametrize(
     ("family", "weights", "reference", "module", "first", "last", "factor"),
     [
-        pytest.param("llama", "int4", "fp32", f"{MLP}.down_proj", 100, 103, 0.5, marks=pytest.mark.slow),
+        ("llama", "int4", "fp32", f"{MLP}.down_proj", 100, 103, 0.5),
         ("llama", "int4", "fp32", KEYS, 100, 100, 0.99),
-        pytest.param(
-            "llama", "int4", "fp32", "model.layers.3.self_attn.o_proj", 150, 999, 1.01, marks=pytest.mark.slow
-        ),
+        ("llama", "int4", "fp32", "model.layers.3.self_attn.o_proj", 150, 999, 1.01),
         ("llama", "int8", "fp32", "model.norm", 100, 100, 1.01),
-        pytest.param(
-            "gemma3_text",
-            "int8",
-            "source",
-            "model.layers.0.post_feedforward_layernorm",
-            100,
-            100,
-            1.01,
-            marks=pytest.mark.slow,
-        ),
+        ("gemma3_text", "int8", "source", "model.layers.0.post_feedforward_layernorm", 100, 100, 1.01),
     ],
     ids=["four tokens", "one token", "up to the end", "the last norm", "a norm that adds one"],
 )
@@ -257,7 +246,7 @@ def test_a_nan_in_the_middle_is_named(tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3_moe", "qwen3_5_text", pytest.param("granitemoehybrid", marks=pytest.mark.slow)],
+    ["qwen3_moe", "qwen3_5_text", "granitemoehybrid"],
 )
 def test_experts_and_hybrids_get_no_blame(name):
     result = diagnose(architectures.model(name, "int8"), architectures.model(name), ATTENTION_BACKEND="SDPA")

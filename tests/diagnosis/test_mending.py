@@ -56,7 +56,6 @@ def test_a_fault_that_goes_when_it_is_looked_at_is_located_and_mended(folded, ti
     assert not (tmp_path / "fix" / "openvino_model.bin").samefile(folded / "openvino_model.bin")
 
 
-@pytest.mark.slow
 def test_a_case_is_mended_for_all_of_its_calls(folded, tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         pipeline = genai.LLMPipeline(folded, "CPU", **F32)

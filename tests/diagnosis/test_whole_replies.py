@@ -51,7 +51,7 @@ def said(result):
     return [(one.cause, one.layer, one.origin) for one in result.findings if not one.expected]
 
 
-@pytest.mark.parametrize("reference", [None, "fp32", pytest.param("source", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("reference", [None, "fp32", "source"])
 def test_a_healthy_reply_is_checked_to_its_last_token(reference, precision, tiny, ids, tmp_path):
     properties = {key: value for key, value in precision.items() if key != "emulate"}
     case, tokens = captured(tiny, ids, tmp_path, **properties)
@@ -80,7 +80,7 @@ def test_the_users_limit_is_kept_and_said(tiny, ids, tmp_path):
     assert f"Only the first {ONSET} tokens" in result.unchecked[0]
 
 
-@pytest.mark.parametrize("weights", ["fp32", pytest.param("int8", marks=pytest.mark.slow), "int4"])
+@pytest.mark.parametrize("weights", ["fp32", "int8", "int4"])
 def test_a_fault_of_three_late_tokens_is_named_also_beside_rounded_weights(weights, ids, tmp_path):
     broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", late(ids, 0.3, last=ONSET + 2))
     case, _ = captured(broken, ids, tmp_path, **F32)
@@ -157,7 +157,6 @@ def test_a_limit_of_the_export_that_cuts_a_reply_late_is_found_unless_someone_ch
     assert od.diagnose(tmp_path / "case", call=0).healthy
 
 
-@pytest.mark.slow
 def test_a_bundles_other_calls_meet_the_reference_where_it_arrives(tiny, ids, tmp_path):
     broken = plants.edit_graph(tiny, tmp_path / "m", late(ids, 3))
     with od.capture(tmp_path / "case"):
@@ -185,7 +184,7 @@ def test_each_of_several_returned_sequences_is_followed(tiny, ids, tmp_path):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param({"ignore_eos": True}, marks=pytest.mark.slow),
+        {"ignore_eos": True},
         {"do_sample": True, "temperature": 3.0, "rng_seed": 1},
     ],
 )

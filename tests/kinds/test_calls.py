@@ -94,9 +94,7 @@ def test_a_reranker_that_returns_nothing_is_no_pass(tmp_path):
     assert (finding.setting, finding.origin, finding.confirmed) == ("top_n", "application", True)
 
 
-@pytest.mark.parametrize(
-    ("weights", "reference"), [pytest.param("fp32", "source", marks=pytest.mark.slow), ("int8", "fp32")]
-)
+@pytest.mark.parametrize(("weights", "reference"), [("fp32", "source"), ("int8", "fp32")])
 def test_a_fault_that_only_a_shorter_input_shows_is_found(weights, reference, tmp_path):
     from openvino_tokenizers import convert_tokenizer
 

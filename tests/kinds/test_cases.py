@@ -43,7 +43,7 @@ def test_the_default_pooling_is_wrong_for_minilm_and_the_reranker_is_right(captu
     assert all_are_right(od.diagnose(case, call=2, reference=staged_models.RERANKER))
 
 
-@pytest.mark.parametrize("family", [pytest.param("llava", marks=pytest.mark.slow), "qwen2_vl"])
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
 def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_path):
     for number in range(2):
         Image.fromarray(staged_models.picture(number, 60 + 30 * number)).save(tmp_path / f"{number}.png")
@@ -54,7 +54,6 @@ def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_p
     assert {one.call for one in result.coverage if one.step == "vision encoder" and one.checked} == {0, 1}
 
 
-@pytest.mark.slow
 def test_a_transcript_of_two_windows_gets_no_blame(capture, tmp_path):
     spoken = as_sound(
         staged_models.speech(tmp_path / "a.wav", "The sky is blue. The sea is deep, and the night is long.")
@@ -113,7 +112,6 @@ def test_compressed_weights_are_not_taken_for_a_fault(tmp_path):
     assert result.weights_checked > 50
 
 
-@pytest.mark.slow
 def test_padding_on_the_wrong_side_is_named(tmp_path):
     """BERT counts positions from the start of the padding."""
     with od.capture(tmp_path / "case"):

@@ -10,18 +10,8 @@ from ovdebug.models.hub import source_file
 from tests import models, staged_faults
 from tests.models import F32
 
-# CI has another fault of each kind of pipeline.
-SLOW = [
-    ("qwen2_vl", "vision encoder"),
-    ("whisper", "encoder"),
-    ("embedding", "pooling"),
-    ("embedding", "model"),
-    ("rerank", "model"),
-]
-FAULTS = [pytest.param(x, marks=[pytest.mark.slow] * ((x.kind, x.stage) in SLOW)) for x in staged_faults.FAULTS]
 
-
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.kind}: {fault.name}")
+@pytest.mark.parametrize("fault", staged_faults.FAULTS, ids=lambda fault: f"{fault.kind}: {fault.name}")
 def test_a_fault_is_named_and_no_other_stage_is_blamed(fault, tmp_path):
     result = fault.diagnose(staged_faults.subject(fault.kind, tmp_path), tmp_path / "model", **F32)
     [finding] = result.findings

@@ -1,7 +1,6 @@
 """Faults of earlier releases of GenAI themselves, with nothing planted. Each needs a release or a model of its own."""
 
 import numpy as np
-import pytest
 
 import ovdebug as od
 from ovdebug.runners.media import as_sound
@@ -9,7 +8,6 @@ from tests import models, staged_models
 from tests.commands import ovdebug
 from tests.models import F32, PROMPT
 
-pytestmark = pytest.mark.slow
 EXACT = F32 | {"KV_CACHE_PRECISION": "f32"}
 
 
