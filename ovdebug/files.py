@@ -25,6 +25,11 @@ StrPath = str | os.PathLike[str]
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?")
 
 
+def is_remote(path: str) -> bool:
+    """Looking at a network path would already send something."""
+    return re.match(r"[\\/]{2}", path) is not None
+
+
 def cache_root() -> Path:
     """Return where exports and releases are kept: `OVDEBUG_CACHE`, or the user's cache folder."""
     return Path(os.environ.get("OVDEBUG_CACHE") or user_cache_path("ovdebug", appauthor=False)).absolute()

@@ -1,7 +1,6 @@
 """Naming the arguments that a script gives to GenAI, however it ordered them."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,6 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovdebug.cases.memory import fingerprint
-from ovdebug.experiments.data import Native
-from ovdebug.experiments.describing import UNKNOWN
 from ovdebug.runners.pipelines.calls import INPUT_NAMES, is_streamer
 
 _POSITIONS = {
@@ -25,7 +22,6 @@ _PROPERTY_NAMES = ("properties", "config", "tokenizer_properties", "vision_encod
 # What LLMPipeline and VLMPipeline take, in order, for a model in memory.
 _TEXT_IN_MEMORY = ("model", "weights", "tokenizer", "device", "generation_config")
 _VISION_IN_MEMORY = ("models", "tokenizer", "config_dir_path", "device", "generation_config")
-_SECRET = re.compile(r"secret|passw|credential|(token|key|auth|authorization|cookie)$", re.IGNORECASE)
 
 
 @dataclass
@@ -78,18 +74,6 @@ def _in_memory(named: dict[str, Any]) -> Construction:
     if not (isinstance(xml, str) and isinstance(weights, ov.Tensor) and isinstance(device, str)):
         return Construction()
     return Construction("", device, kept, fingerprint(xml, weights.data))
-
-
-def without_secrets(described: dict[str, Any]) -> dict[str, Any]:
-    """Return properties or keywords without the texts whose names suggest a secret."""
-
-    def kept(key: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return without_secrets(value)
-        is_secret = isinstance(value, str | list) and _SECRET.search(key)
-        return Native(UNKNOWN, {"what": "a secret"}) if is_secret else value
-
-    return {key: kept(key, value) for key, value in described.items()}
 
 
 def with_model(folder: Path, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -1,56 +1,111 @@
 """`capture`."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, ClassVar
 
-from ovdebug.cases.folder import CaseWriter, Seal
-from ovdebug.errors import OvdebugError
+from ovdebug.cases import children
+from ovdebug.cases.folder import CaseWriter
+from ovdebug.cases.recording import Recording
 from ovdebug.files import StrPath
+from ovdebug.imports import AfterImport
 from ovdebug.traces.event import Hook
+
+if TYPE_CHECKING:
+    from ovdebug.cases.compiled import CompiledModels
 
 
 class Capture:
-    """A case that is being written. `listen` needs GenAI, which is not imported before."""
+    """A process's listeners, each of which starts when the program imports its library.
 
-    def __init__(self, writer: CaseWriter, taps: Sequence[str] = (), hooks: Sequence[Hook] = ()) -> None:
-        self.writer, self._taps, self._hooks = writer, taps, hooks
+    They write to `recording`, and remember what was built before that one began.
+    """
+
+    # The one that stays in a notebook, between the cells that are captured.
+    resident: ClassVar["Capture | None"] = None
+
+    def __init__(self, taps: Sequence[str] = (), hooks: Sequence[Hook] = ()) -> None:
+        self.recording, self.taps, self.hooks = Recording(), taps, hooks
         self._stack = ExitStack()
-        self._seal = Seal(writer.folder)
-        # What is on disk, and why that is not all.
-        self.pipelines = self.calls = 0
-        self.failure: str | None = None
+        self._write_held_back: Callable[[], None] = lambda: None
+        actions = {
+            "openvino": lambda _: self._stack.enter_context(self._models.attached()),
+            "openvino_genai": lambda _: self._listen_to_genai(),
+            "optimum.intel.openvino": lambda _: self._listen_to_optimum(),
+        }
+        for name, action in actions.items():
+            self._stack.callback(AfterImport(name, action).cancel)
+        _live.add(self)
 
-    def listen(self) -> None:
+    @contextmanager
+    def into(self, writer: CaseWriter) -> Iterator[Recording]:
+        """Record the block, and the processes that it starts."""
+        earlier, recording = self.recording, Recording(lambda: writer)
+        recording.open()
+        self.recording = recording
+        try:
+            with children.followed(writer.folder):
+                yield recording
+        finally:
+            self.finish()  # In a forked process, that is another recording.
+            self.recording = earlier
+
+    def finish(self) -> None:
+        self._write_held_back()
+        self.recording.close()
+
+    def close(self) -> None:
+        _live.discard(self)
+        self._stack.close()
+
+    @cached_property
+    def _models(self) -> "CompiledModels":
+        from ovdebug.cases.compiled import CompiledModels
+
+        return CompiledModels(lambda: self.recording, self.taps, self.hooks)
+
+    def _listen_to_genai(self) -> None:
         from ovdebug.cases.listening import Listener
         from ovdebug.cases.looking import Looking
 
-        listener = Listener(self.writer, self._seal, Looking(self._taps, self._hooks) if self._hooks else None)
-
-        def count() -> None:
-            self.pipelines, self.calls, self.failure = listener.pipelines, listener.calls, listener.failure
-
-        self._stack.callback(count)
+        listener = Listener(lambda: self.recording, Looking(self.taps, self.hooks) if self.hooks else None)
+        self._write_held_back = listener.save_handles
         self._stack.enter_context(listener.attached())
 
-    def close(self) -> None:
-        self._stack.close()
-        is_noted = False
-        with suppress(OvdebugError):  # A full disk is not the script's failure.
-            self.writer.note(entries=self.writer.count, failure=self.failure)
-            is_noted = True
-        self._seal.close(is_noted)
+    def _listen_to_optimum(self) -> None:
+        from ovdebug.cases.generating import GenerateListener
+
+        self._stack.enter_context(GenerateListener(lambda: self.recording, self._models.inferences).attached())
+
+
+_live: "weakref.WeakSet[Capture]" = weakref.WeakSet()
+
+
+def _record_apart() -> None:
+    """A forked process has its parent's listeners, and gets a folder of its own."""
+    for one in _live:
+        one.recording = children.own_recording() if one.recording.is_on else one.recording
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_record_apart)
 
 
 @contextmanager
 def capture(folder: StrPath) -> Iterator[None]:
-    """Write every GenAI pipeline that the block builds, and every call with its result, to a new folder.
+    """Write what the block asks of GenAI, optimum-intel or any compiled model, and what it gets, to a new folder.
 
     `diagnose(folder)` then finds the first call that is wrong. The case holds the prompts and replies, and no weights.
     """
-    case = Capture(CaseWriter(Path(folder)))
-    try:
-        case.listen()
-        yield
-    finally:
-        case.close()
+    writer = CaseWriter(Path(folder))
+    listeners = Capture.resident or Capture()
+    with listeners.into(writer):
+        try:
+            yield
+        finally:
+            if listeners is not Capture.resident:
+                listeners.close()

@@ -3,14 +3,15 @@
 import json
 import threading
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from ovdebug.cases.endings import Ending, ending_of
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup
 from ovdebug.experiments.documents import read_document, write_document
-from ovdebug.files import make_private_folder, write_text, writing
+from ovdebug.files import make_private_folder, read_text, write_text, writing
 from ovdebug.releases.release import Number, number_in
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.clock import moment_of
@@ -19,8 +20,14 @@ FORMAT = "ovdebug-case"
 VERSION = 2
 MANIFEST = "case.json"
 BUILD = "build"
+# The folder that has a case for each child process.
+PROCESSES = "processes"
+# The kind of a model that the script has compiled itself, and its entries: one inference, one sequence of tokens, the
+# end of what was kept of it, and an output that was written over.
+COMPILED, INFER, INFER_TOKENS = "CompiledModel", "infer", "infer_tokens"
+UNRECORDED, OVERWRITTEN = "unrecorded", "overwritten"
 # How the methods that give a result begin. Those calls are numbered.
-NUMBERED = (*ASKING, "embed", "rerank", "start_embed", "start_rerank")
+NUMBERED = (*ASKING, "embed", "rerank", "start_embed", "start_rerank", INFER)
 _INTACT = "entries/intact"
 _LOST = "the capture could not write all that the script did, as on a full disk"
 _CLASSES = {kind.__name__: kind for kind in (Native, Chat)}
@@ -52,6 +59,10 @@ class Entry:
     parsers: list[Native] = field(default_factory=list)
     # For each of its pictures or sounds that was found in a file: how the two compare.
     files: list[dict[str, Any]] = field(default_factory=list)
+    # The inferences of a language model that it made, as passes.py reads them.
+    passes: list[dict[str, Any]] = field(default_factory=list)
+    # How its process ended, if that was in this call.
+    ending: Ending | None = None
 
     @property
     def call(self) -> Call:
@@ -72,6 +83,8 @@ class Case:
     release: Number | None
     # Why something that the script did could not be written.
     failure: str | None
+    # Why the script is thought to have run no model.
+    empty: str | None = None
 
 
 class CaseWriter:
@@ -83,6 +96,7 @@ class CaseWriter:
             raise OvdebugError(f"{folder} {holds}. Capture into a new folder, or remove this one.")
         self.folder, self.count = folder.absolute(), 0
         self._lock = threading.Lock()
+        self._journal: tuple[int, BinaryIO] | None = None
         make_private_folder(folder)
         # A script's arguments may hold secrets, and no replay needs them.
         name = [Path(script).name] if script else None
@@ -101,6 +115,24 @@ class CaseWriter:
             write_document(_entry_path(self.folder, place), vars(entry), lambda kind: kind.__name__)
             self.count = max(self.count, place + 1)
         return place
+
+    def append(self, number: int, item: dict[str, Any]) -> None:
+        """Add a line to an entry's journal. That is quicker than writing the entry again, and survives a crash."""
+        line = json.dumps(item, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+        with self._lock:
+            if self._journal is None or self._journal[0] != number:
+                self.close()
+                with writing(path := _entry_path(self.folder, number).with_suffix(".jsonl")):
+                    self._journal = number, path.open("ab")
+            with writing(self.folder):
+                self._journal[1].write(line)
+                self._journal[1].flush()
+
+    def close(self) -> None:
+        if journal := self._journal:
+            self._journal = None
+            with suppress(OSError):  # Whoever wrote the line has heard of it.
+                journal[1].close()
 
 
 class Seal:
@@ -131,6 +163,20 @@ def is_case(path: Path) -> bool:
 
 
 def read_case(folder: Path) -> Case:
+    """Return the script's own entries, and then those of each process that it started."""
+    case = _read_process(folder)
+    for child in (_read_process(one.parent) for one in sorted((folder / PROCESSES).glob(f"*/{MANIFEST}"))):
+        first = max((one.pipeline + 1 for one in case.entries), default=0)
+        entries = [*case.entries, *(replace(one, pipeline=one.pipeline + first) for one in child.entries)]
+        machine = case if case.devices else child
+        case = Case(folder, entries, machine.devices, machine.release, case.failure or child.failure, case.empty)
+    if note := next(folder.glob("unheard-*.txt"), None):
+        why = f"a child process used OpenVINO, and its Python could not run ovdebug ({read_text(note)[:200]})."
+        return replace(case, failure=case.failure or why)
+    return case
+
+
+def _read_process(folder: Path) -> Case:
     path = folder / MANIFEST
     try:
         manifest = json.loads(path.read_bytes())
@@ -146,6 +192,8 @@ def read_case(folder: Path) -> Case:
         for number in range(max(present, manifest["entries"] or 0)):
             path = _entry_path(folder, number)
             entries.append(_checked(Entry(**read_document(path, _CLASSES.__getitem__))))
+            if (path := path.with_suffix(".jsonl")).is_file():
+                entries[-1] = replace(entries[-1], passes=_read_journal(path))
             built |= {entries[-1].pipeline} if entries[-1].method == BUILD else set()
             if entries[-1].pipeline not in built:
                 raise ValueError("its pipeline was never built")
@@ -156,12 +204,28 @@ def read_case(folder: Path) -> Case:
         failure = manifest.get("failure") or (_LOST if is_torn else None)
         if failure and entries and not (entries[-1].finished or entries[-1].error):
             entries.pop()  # Its outcome was lost, which must not pass for a crash.
-        return Case(folder, entries, devices, release, failure and str(failure))
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        ending = "stopped" if failure else ending_of(folder, manifest["entries"] is not None)
+        entries = [replace(one, ending=one.ending or ending) if _is_open(one) else one for one in entries]
+        return Case(folder, entries, devices, release, failure and str(failure), manifest.get("empty"))
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else getattr(error, "strerror", None)
         raise OvdebugError(
             f"Cannot read {path} of the case: {cause or error}. Copy the whole folder, or capture the script again."
         ) from error
+
+
+def _read_journal(path: Path) -> list[dict[str, Any]]:
+    """A line with a pass's inputs is followed by one with its outcome. The last may have been cut off."""
+    passes: list[dict[str, Any]] = []
+    for item in map(json.loads, path.read_bytes().split(b"\n")[:-1]):
+        passes.append(item if "ids" in item else passes.pop() | item)
+    return passes
+
+
+def _is_open(entry: Entry) -> bool:
+    if entry.method == INFER_TOKENS:
+        return bool(entry.passes) and not {"top", "error"} & {*entry.passes[-1]}
+    return not (entry.finished or entry.error)
 
 
 def _checked(entry: Entry) -> Entry:

@@ -1,35 +1,35 @@
 """Standing between a script and GenAI's classes, to write down what passes."""
 
-import inspect
 import sys
-import sysconfig
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass, field, replace
-from functools import partial, reduce, wraps
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
 import openvino_genai as genai
 from openvino_genai import py_openvino_genai as binding
 
-from ovdebug.cases.arguments import Construction, construction, named_arguments, with_model, without_secrets
-from ovdebug.cases.folder import BUILD, NUMBERED, CaseWriter, Entry, Seal
+from ovdebug.cases import patching
+from ovdebug.cases.arguments import Construction, construction, named_arguments, with_model
+from ovdebug.cases.folder import BUILD, Entry
 from ovdebug.cases.keywords import LENIENT_CONFIGS, ignored_by_config, split_keywords
 from ovdebug.cases.looking import Looking, call_through
 from ovdebug.cases.media import MediaFiles
 from ovdebug.cases.parsers import Parsers
+from ovdebug.cases.patching import script_line
+from ovdebug.cases.recording import Recording
+from ovdebug.cases.secrets import without_secrets
 from ovdebug.cases.streamers import Counting, counting, make_text_streamer
-from ovdebug.errors import OvdebugError, caveats, native_reason
+from ovdebug.errors import OvdebugError, caveats
 from ovdebug.experiments.data import ASKING, Native
 from ovdebug.experiments.describing import Describer
 from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.models.tokenizers import suited
 from ovdebug.releases.processes import here
-from ovdebug.runners.environment import describe_environment
 from ovdebug.runners.pipelines.building import TEXT_KINDS
 from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.opening import Session, note_chat
@@ -43,14 +43,17 @@ _UNRECORDED = ("_", "get_", "has_", "is_")
 _WARNING = ("start_chat", "finish_chat")
 # The kinds that have a chat template, and a streamer that can end a reply.
 _CHATTING = (*TEXT_KINDS, VISION_LANGUAGE)
-_PACKAGE = Path(__file__).parent.parent
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
 @dataclass
 class _Pipeline:
+    """`built` has the arguments of its build's entry."""
+
+    recording: Recording
     number: int
     kind: str
+    built: dict[str, Any]
+    in_chat: bool = False
     session: Session | None = None
     # The chat template that a replay has by now. None is for one that is not known.
     template: str | None = None
@@ -71,35 +74,28 @@ class _Handle:
 
 
 class Listener:
-    """The classes are changed in place, so names that were imported before the capture began are heard too."""
-
-    def __init__(self, writer: CaseWriter, seal: Seal, looking: Looking | None = None) -> None:
-        self._writer, self._seal, self._looking = writer, seal, looking
+    def __init__(self, recording: Callable[[], Recording], looking: Looking | None = None) -> None:
+        self._recording, self._looking = recording, looking
         self._describe, self._parsers, self._files = Describer(), Parsers(), MediaFiles()
         self._pipelines: weakref.WeakKeyDictionary[Any, _Pipeline] = weakref.WeakKeyDictionary()
         self._handles: weakref.WeakKeyDictionary[Any, _Handle] = weakref.WeakKeyDictionary()
         self._unsaved: dict[int, _Handle] = {}
         self._templates_set: set[str] = set()
         self._said: set[str] = set()
-        self._inside = threading.local()
         # For each config, by identity, the keywords that it has ignored.
         self._ignored: dict[int, list[dict[str, Any]]] = {}
-        self._built = 0
-        # What has been written whole, and why that is not all.
-        self.pipelines = self.calls = 0
-        self.failure: str | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         with ExitStack() as stack:
-            patch = partial(self._patch, stack)
+            patch = partial(patching.patch, stack)
             for name, kind in vars(binding).items():
                 if isinstance(kind, type) and name.endswith(("Pipeline", "PipelineBase")):
                     patch(kind, "__init__", self._build)
                     for method, member in list(vars(kind).items()):
                         is_method = type(member).__name__ == "instancemethod"
                         if is_method and (method == "__call__" or not method.startswith(_UNRECORDED)):
-                            patch(kind, method, self._call)
+                            patch(kind, method, self._call_and_warn if method in _WARNING else self._call)
             for kind in (genai.Adapter, genai.AdapterConfig, genai.Tokenizer):
                 patch(kind, "__init__", self._make)
             for kind in Parsers.classes():
@@ -110,60 +106,18 @@ class Listener:
                 patch(binding.GenerationHandle, method, self._use_handle)
             patch(genai.Tokenizer, "set_chat_template", self._set_template)
             field = vars(genai.Tokenizer)["chat_template"]
-            stack.callback(setattr, genai.Tokenizer, "chat_template", field)
-            genai.Tokenizer.chat_template = field.setter(partial(self._set_template, "chat_template", field.fset))
+            setter = partial(self._set_template, "chat_template", field.fset)
+            patching.replace_member(stack, genai.Tokenizer, "chat_template", field.setter(setter))
             for config in LENIENT_CONFIGS:
                 owner = reduce(lambda outer, name: getattr(outer, name, None), config.split("."), binding)
                 for method in {"__init__", "update_generation_config"} & {*(vars(owner) if owner else ())}:
                     patch(owner, method, partial(self._configure, config))
             for module in (genai, binding):
                 patch(module, "draft_model", self._make)
-            try:
-                yield
-            finally:
-                with self._own_work():
-                    self._save_handles()
-
-    def _patch(self, stack: ExitStack, owner: Any, name: str, handler: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
-
-        @wraps(original)
-        def heard(*args: Any, **kwargs: Any) -> Any:
-            if getattr(self._inside, "busy", False):
-                return original(*args, **kwargs)
-            if name not in _WARNING:
-                return handler(name, original, *args, **kwargs)
-            with warnings.catch_warnings(record=True) as caught:
-                warnings.simplefilter("always")
-                result = handler(name, original, *args, **kwargs)
-            for warning in caught:
-                warnings.warn(warning.message, stacklevel=2)
-            return result
-
-        stack.callback(setattr, owner, name, vars(owner)[name])
-        setattr(owner, name, heard)
-
-    @contextmanager
-    def _own_work(self) -> Iterator[None]:
-        """What ovdebug does itself is not heard, and its failure does not become the script's."""
-        self._inside.busy = True
-        try:
             yield
-        except Exception as error:
-            if self.failure is None:
-                cause = error if isinstance(error, OvdebugError) else f"{type(error).__name__}: {native_reason(error)}."
-                self.failure = str(cause)
-                self._seal.tear()
-                with suppress(OvdebugError):
-                    self._writer.note(failure=self.failure)
-                with suppress(OSError):
-                    print(f"ovdebug: the case is incomplete. {cause}", file=sys.stderr)
-        finally:
-            self._inside.busy = False
 
-    def _write(self, entry: Entry, number: int | None = None) -> int | None:
-        """Add nothing after a loss: the calls behind a gap would be replayed with another history."""
-        return None if number is None and self.failure else self._writer.write(entry, number)
+    def _own_work(self) -> AbstractContextManager[None]:
+        return self._recording().own_work()
 
     def _construct(self, constructor: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Under a release of ovdebug's choosing, a tokenizer that is too new is replaced on its way to GenAI."""
@@ -234,10 +188,9 @@ class Listener:
         entry = None
         with self._own_work():
             found = construction(args, kwargs)
-            state = self._register(pipeline)
-            arguments = {"kind": state.kind, **self._described(found)}
+            state = self._register(pipeline, self._described(found))
             ignored = self._ignored_within(found.properties.values())
-            entry = Entry(state.number, BUILD, arguments, line=_script_line(), ignored=ignored)
+            entry = Entry(state.number, BUILD, state.built, line=script_line(), ignored=ignored)
         if entry is None:
             return original(pipeline, *args, **kwargs)
 
@@ -250,7 +203,7 @@ class Listener:
             if state.session is None:
                 self._construct(partial(original, pipeline), args, kwargs)
 
-        self._recorded(entry, build)
+        state.recording.around(entry, build)
         with self._own_work():
             self._note_built(state, pipeline, entry)
         return None
@@ -263,22 +216,34 @@ class Listener:
             state.template = template if is_from_files and template not in self._templates_set else None
         if state.kind == VISION_LANGUAGE and "fingerprint" in entry.arguments:
             config = self._describe(pipeline.get_generation_config())
-            self._write(Entry(state.number, "set_generation_config", {"config": config}, finished=True))
+            state.recording.write(Entry(state.number, "set_generation_config", {"config": config}, finished=True))
 
-    def _register(self, pipeline: Any) -> _Pipeline:
+    def _register(self, pipeline: Any, described: dict[str, Any]) -> _Pipeline:
         kind = next(base.__name__ for base in type(pipeline).__mro__ if base.__module__ == binding.__name__)
-        state = self._pipelines[pipeline] = _Pipeline(self._built, kind)
-        self._built += 1
-        if not state.number:
-            self._writer.note(machine=asdict(describe_environment()))
-        return state
+        recording = self._recording()
+        self._pipelines[pipeline] = _Pipeline(recording, recording.new_pipeline(), kind, described | {"kind": kind})
+        return self._pipelines[pipeline]
+
+    def _call_and_warn(
+        self, name: str, original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            result = self._call(name, original, pipeline, *args, **kwargs)
+        for warning in caught:
+            warnings.warn(warning.message, stacklevel=3)
+        if state := self._pipelines.get(pipeline):
+            state.in_chat = name == "start_chat"
+        return result
 
     def _call(self, name: str, original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._recording().is_on:
+            return original(pipeline, *args, **kwargs)
         call, method = LiveCall(name, args, kwargs), partial(original, pipeline)
         name = "generate" if name == "__call__" else name
         entry, streamer = None, None
         with self._own_work():
-            state = self._pipelines.get(pipeline) or self._found_late(pipeline)
+            state = self._state_of(pipeline)
             if name == "step":
                 if state.dropped:
                     self._catch_up(state)
@@ -296,67 +261,55 @@ class Listener:
                 files = self._files.compared(state.kind, [*args, *kwargs.values()]) if name == "generate" else []
                 ignored = _with_line(unread) + self._ignored_within(named.values())
                 clock = now() if name == "generate" and reads_clock(state.template or "") else None
-                entry = Entry(state.number, name, described, line=_script_line(), ignored=ignored, clock=clock)
+                entry = Entry(state.number, name, described, line=script_line(), ignored=ignored, clock=clock)
                 entry = replace(entry, parsers=parsers, files=files)
                 state.asked += name in ASKING
         session = self._pipelines[pipeline].session if pipeline in self._pipelines else None
         work = partial(call_through, session, pipeline, call, method)
         if entry is None:
             return work()
-        number, result = self._recorded(entry, work, streamer)
+        number, result = state.recording.around(entry, work, partial(self._completed, streamer))
         if name == "add_request" and number is not None:
             self._handles[result] = _Handle(state, state.asked - 1, number, entry)
             weakref.finalize(result, state.dropped.append, state.asked - 1)
         return result
 
-    def _recorded(
-        self, entry: Entry, work: Callable[[], Any], streamer: Counting | None = None
-    ) -> tuple[int | None, Any]:
-        """Do the script's work between two writes of its entry."""
-        number, result = None, None
-        finished = True
-        with self._own_work():
-            number = self._write(entry)
-        entry = replace(entry, clock=entry.clock and now())  # The write took time.
-        try:
-            result = work()
-        except BaseException as error:
-            finished, refused = isinstance(error, Exception), isinstance(error, TypeError)
-            # A refusal ends with the arguments' values, secrets among them.
-            reason = native_reason(error).partition("Invoked with")[0].strip()
-            entry = replace(entry, error=f"{type(error).__name__}: {reason[:300]}", refused=refused)
-            raise
-        finally:
-            with self._own_work():
-                described = None if entry.method == "add_request" else self._describe(result)
-                arguments = entry.arguments | ({"streamer": streamer.described(result)} if streamer else {})
-                done = replace(entry, arguments=arguments, finished=finished, result=described)
-                done = replace(done, streamed=streamer.seen) if streamer else done
-                if self._write(done, number) is not None:
-                    self.pipelines += entry.method == BUILD
-                    self.calls += entry.method.startswith(NUMBERED)
-        return number, result
+    def _completed(self, streamer: Counting | None, entry: Entry, result: Any) -> Entry:
+        entry = replace(entry, result=None if entry.method == "add_request" else self._describe(result))
+        if streamer is None:
+            return entry
+        return replace(
+            entry, arguments=entry.arguments | {"streamer": streamer.described(result)}, streamed=streamer.seen
+        )
 
-    def _found_late(self, pipeline: Any) -> _Pipeline:
-        """Register a pipeline that was built before the capture, or by a factory. What it was built of is unknown."""
-        state = self._register(pipeline)
-        entry = Entry(state.number, BUILD, {"kind": state.kind, **self._described(Construction())}, finished=True)
-        self.pipelines += self._write(entry) is not None
+    def _state_of(self, pipeline: Any) -> _Pipeline:
+        """A pipeline may have been built before this case began. Unless that was heard, its arguments are unknown."""
+        if (known := self._pipelines.get(pipeline)) and known.recording is self._recording():
+            return known
+        built = known.built if known else self._described(Construction())
+        state = self._register(pipeline, built | {"earlier": True, "in_chat": bool(known and known.in_chat)})
+        state.session, state.template, state.in_chat = (
+            (known.session, known.template, known.in_chat) if known else (None, None, False)
+        )
+        state.recording.write_whole(Entry(state.number, BUILD, state.built, finished=True))
+        if state.kind in _CHATTING and hasattr(pipeline, "set_generation_config"):
+            config = self._describe(pipeline.get_generation_config())
+            state.recording.write(Entry(state.number, "set_generation_config", {"config": config}, finished=True))
         return state
 
     def _catch_up(self, state: _Pipeline, pipeline: Any = None) -> None:
         """Write what has happened since the last entry and has none of its own."""
         if state.steps:
-            self._write(Entry(state.number, "step", {"count": state.steps}, finished=True))
+            state.recording.write(Entry(state.number, "step", {"count": state.steps}, finished=True))
             state.steps = 0
         while state.dropped:
-            self._write(Entry(state.number, "stop", {"call": state.dropped.pop(0)}, finished=True))
+            state.recording.write(Entry(state.number, "stop", {"call": state.dropped.pop(0)}, finished=True))
         self._save_handles()
         if pipeline is None or state.kind not in _CHATTING:
             return
         if (template := pipeline.get_tokenizer().chat_template) != state.template:
             state.template = template
-            self._write(Entry(state.number, "set_chat_template", {"template": template}, finished=True))
+            state.recording.write(Entry(state.number, "set_chat_template", {"template": template}, finished=True))
             note_chat(state.session, LiveCall("set_chat_template", (template,), {}))
 
     def _use_handle(self, name: str, original: Callable[..., Any], handle: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -370,30 +323,20 @@ class Listener:
                     self._save_handles()
             elif known:
                 self._catch_up(known.pipeline)
-                self._write(Entry(known.pipeline.number, name, {"call": known.call}, finished=True))
+                known.pipeline.recording.write(Entry(known.pipeline.number, name, {"call": known.call}, finished=True))
         return result
+
+    def save_handles(self) -> None:
+        with self._own_work():
+            self._save_handles()
 
     def _save_handles(self) -> None:
         while self._unsaved:
             _, known = self._unsaved.popitem()
             result = Native("GenerationOutput", {"generated_ids": known.tokens})
-            self._write(replace(known.entry, finished=True, result=result), known.number)
+            known.pipeline.recording.write(replace(known.entry, finished=True, result=result), known.number)
 
 
 def _with_line(unread: dict[str, str | None]) -> list[dict[str, Any]]:
     """Only a keyword's name is kept, since its value may be a secret."""
-    return [{"given": str(given), "instead": instead, "line": _script_line()} for given, instead in unread.items()]
-
-
-def _script_line() -> str | None:
-    """Return the innermost line of the user's own code, or else that of the library which calls GenAI."""
-    frame, fallback = inspect.currentframe(), None
-    while frame := frame and frame.f_back:
-        file = frame.f_code.co_filename
-        if (path := Path(file)).is_relative_to(_PACKAGE):
-            continue
-        line = f"{path.name}:{frame.f_lineno}"
-        if not (file.startswith((_STANDARD_LIBRARY, "<frozen")) or {"site-packages", "dist-packages"} & {*path.parts}):
-            return line
-        fallback = fallback or line
-    return fallback
+    return [{"given": str(given), "instead": instead, "line": script_line()} for given, instead in unread.items()]

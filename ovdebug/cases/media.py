@@ -18,7 +18,8 @@ import numpy as np
 import openvino as ov
 
 from ovdebug.errors import OvdebugError
-from ovdebug.models.pipelines import SPEECH, VISION_LANGUAGE
+from ovdebug.files import is_remote
+from ovdebug.models.pipelines import ASR, SPEECH, VISION_LANGUAGE
 from ovdebug.runners.media import SAMPLE_RATE, as_image, as_sound
 
 _PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
@@ -47,7 +48,7 @@ class MediaFiles:
         """Return an item for each picture or sound among a call's arguments whose file was found."""
         opened = [*self._opened]
         pictures = _pictures(arguments) if kind == VISION_LANGUAGE else ()
-        sounds = _sounds(arguments) if kind == SPEECH else ()
+        sounds = _sounds(arguments) if kind in (SPEECH, ASR) else ()
         try:
             found = [_of_picture(one, self._files(opened, _PICTURES)) for one in pictures]
             found += [_of_sound(one, self._files(opened, _SOUNDS)) for one in sounds]
@@ -58,8 +59,7 @@ class MediaFiles:
 
     def _files(self, opened: list[str], suffixes: tuple[str, ...]) -> list[Path]:
         names = dict.fromkeys(one for one in (*opened[::-1], *_named(), *sys.argv) if one.lower().endswith(suffixes))
-        # Looking at a network path would already send something.
-        return [Path(one) for one in names if not one.startswith(("\\\\", "//")) and os.path.isfile(one)][:_TRIED]  # noqa: PTH113
+        return [Path(one) for one in names if not is_remote(one) and os.path.isfile(one)][:_TRIED]  # noqa: PTH113
 
 
 @cache

@@ -5,8 +5,7 @@ from typing import Any
 
 import openvino_genai as genai
 
-from ovdebug.experiments.data import Native
-from ovdebug.experiments.describing import UNKNOWN
+from ovdebug.experiments.data import UNKNOWN, Native
 from ovdebug.runners.pipelines.calls import LiveCall
 
 _ARGUMENTS = ("expect_open_tag", "keep_original_content", "open_tag", "close_tag")

@@ -12,14 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from ovdebug.cases.folder import BUILD, NUMBERED, Case, Entry
+from ovdebug.cases.asr import as_whisper
+from ovdebug.cases.folder import BUILD, COMPILED, NUMBERED, Case, Entry
 from ovdebug.cases.keywords import IgnoredKeyword, split_keywords
 from ovdebug.cases.memory import fingerprint_of
 from ovdebug.cases.results import sequences
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import Call, Native, Setup, Workload
-from ovdebug.experiments.describing import UNKNOWN, defaults
+from ovdebug.experiments.data import UNKNOWN, Call, Native, Setup, Workload
+from ovdebug.experiments.describing import defaults
 from ovdebug.experiments.reviving import REVIVABLE
+from ovdebug.files import is_remote
 from ovdebug.models.exports import TOKENIZER_IRS
 from ovdebug.models.gguf import is_gguf
 from ovdebug.models.pipelines import IMAGE, INSTRUCTIONS, STAGED, VISION_LANGUAGE
@@ -86,6 +88,8 @@ class Replayable:
     ignored: list[IgnoredKeyword] = field(default_factory=list)
     # The calls that give no result and raised. What they have left behind is not known.
     raised: list[Entry] = field(default_factory=list)
+    # Of a compiled model: what the capture noted beside its inferences.
+    noticed: list[Entry] = field(default_factory=list)
 
     @property
     def workload(self) -> Workload:
@@ -110,15 +114,21 @@ class _Lost(Exception):
 
 def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[NotReplayed]]:
     """Return the pipelines that can be replayed, and those that cannot. `model` is where one has moved."""
+    case = replace(case, entries=as_whisper(case.entries, model))
     builds = {entry.pipeline: entry for entry in case.entries if entry.method == BUILD}
     calls: dict[int, list[tuple[int, Entry]]] = {pipeline: [] for pipeline in builds}
     for number, entry in _numbered(case):
         calls[entry.pipeline].append((number, entry))
+    # A model that was compiled and never ran has nothing to judge.
+    idle = [
+        x for x, one in builds.items() if one.setup.kind == COMPILED and one.finished and not (calls[x] or one.error)
+    ]
+    builds = {pipeline: build for pipeline, build in builds.items() if pipeline not in idle}
     moved = _moved({_model_of(build) for build in builds.values() if not _refusal(build)}, model)
     found, refused = [], []
     for pipeline, build in builds.items():
         is_missing = not (build.setup.model or _model_of(build) in moved)
-        if why := _refusal(build) or ("its model was given in memory. Give the folder with --model" * is_missing):
+        if why := _refusal(build) or (_why_missing(build) * is_missing):
             numbers = tuple(number for number, entry in calls[pipeline] if entry.method.startswith(NUMBERED))
             is_replaced = bool(build.error) and pipeline != [*builds][-1]
             refused.append(NotReplayed(pipeline, build.setup.kind, numbers, why, is_replaced))
@@ -136,13 +146,26 @@ def _numbered(case: Case) -> Iterator[tuple[int, Entry]]:
 
 
 def _refusal(build: Entry) -> str | None:
-    if build.setup.kind not in KINDS:
+    if build.setup.kind.startswith("OV"):
+        return "of optimum-intel's `generate`, only that of a language model with a cache in its state is followed"
+    if build.setup.kind not in (*KINDS, COMPILED):
         return "ovdebug does not know its stages. Each of its IRs can be diagnosed with --input"
     if build.error:
         return f"building it failed ({build.error})"
-    if not (build.setup.device or (build.setup.kind == IMAGE and build.setup.model)):  # That one may compile later.
+    if build.arguments.get("in_chat"):
+        return "its chat began before the capture did"
+    # An image pipeline may compile later.
+    if not (build.setup.device or build.arguments.get("earlier") or (build.setup.kind == IMAGE and build.setup.model)):
         return "it was built before the capture began"
     return None
+
+
+def _why_missing(build: Entry) -> str:
+    if build.arguments.get("earlier"):
+        return "it was built before the capture began. Give its model's folder with --model"
+    if build.setup.kind == COMPILED:
+        return "its model came from no IR file, or was edited. Save it with ov.save_model, and give that with --model"
+    return "its model was given in memory. Give the folder with --model"
 
 
 def _model_of(build: Entry) -> str:
@@ -182,10 +205,6 @@ def _well_typed(arguments: dict[str, Any]) -> bool:
     return True
 
 
-def is_remote(path: str) -> bool:
-    return re.match(r"[\\/]{2}", path) is not None
-
-
 @dataclass
 class _Screen:
     case: Case
@@ -195,6 +214,10 @@ class _Screen:
 
     def pipeline(self, build: Entry, calls: list[tuple[int, Entry]]) -> Replayable:
         found = Replayable(self._setup(build), omitted=self.omitted, built=build)
+        if found.setup.kind == COMPILED:
+            numbered = [(number, entry) for number, entry in calls if entry.method.startswith(NUMBERED)]
+            found.numbers, found.captured = [number for number, _ in numbered], [entry for _, entry in numbered]
+            return replace(found, noticed=[entry for _, entry in calls if not entry.method.startswith(NUMBERED)])
         kind, waiting, in_chat = found.setup.kind, list(build.ignored), False
         for number, entry in calls:
             if entry.method.startswith("wait_") and kind in STAGED:
@@ -228,7 +251,16 @@ class _Screen:
 
     def _setup(self, build: Entry) -> Setup:
         setup, model = build.setup, self.path(_model_of(build))
-        if not setup.model:
+        if not setup.device and build.arguments.get("earlier") and setup.kind != IMAGE:
+            setup = replace(setup, device="CPU")
+            self.omitted.append("the device, the properties and the calls that the pipeline had before the capture")
+        elif build.arguments.get("earlier") and setup.kind != COMPILED:
+            self.omitted.append("the calls that the pipeline had before the capture")
+        if (
+            not setup.model
+            and setup.kind != COMPILED
+            and ("fingerprint" in build.arguments or "earlier" not in build.arguments)
+        ):
             setup = self._from_folder(setup, model)
         elif "generation_config" in setup.properties:
             self.omitted.append("the property generation_config")
@@ -268,7 +300,6 @@ class _Screen:
             return self.moved[path]
         name = PureWindowsPath(path).name
         near = [self.model / name, self.model.absolute().parent / name] if self.model else []
-        # Looking at a network path would already send something.
         places = [*([] if is_remote(path) else [Path(path)]), *near]
         return next((str(place.absolute()) for place in places if path and place.exists()), None)
 
@@ -277,7 +308,7 @@ class _Screen:
             return found
         raise OvdebugError(
             f"The case needs {path}, which is not on this machine. Give the model's folder with --model, and put "
-            "adapters and a draft model in it or beside it."
+            "adapters and a draft model in it or beside it. If the script exports the model, let it save that too."
         )
 
     def _call(self, entry: Entry, label: str) -> Call:

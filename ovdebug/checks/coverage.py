@@ -36,6 +36,7 @@ class Compared(Enum):
     DRAWN_WITHOUT_GRAMMAR = auto()
     BEAMS_BY_GENAI = auto()
     BY_ITS_RESULT = auto()
+    BY_ITS_OUTPUTS = auto()
     # A sentence that another machine gave.
     QUOTED = auto()
 
@@ -53,6 +54,11 @@ class NoOracle(Enum):
     NO_TEXT = auto()
     WITHOUT_ARGUMENTS = auto()
     OTHER_MACHINE = auto()
+    OTHER_SETUP = auto()
+    OWN_CHOICE = auto()
+    UNKNOWN_END = auto()
+    STOPPED = auto()
+    TEXT_TENSORS = auto()
     QUOTED = auto()
 
 
@@ -64,6 +70,11 @@ class Missed(Enum):
     NOT_REPLAYED = auto()
     PARTLY_REPLAYED = auto()
     LOST_CALLS = auto()
+    UNRECORDED = auto()
+    NOT_EXAMINED = auto()
+    VANISHED = auto()
+    KEPT_OUTPUTS = auto()
+    UNLIKELY_TOKENS = auto()
     FAILED = auto()
     EMPTY = auto()
     UNJUDGED = auto()

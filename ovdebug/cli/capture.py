@@ -1,8 +1,10 @@
 """`ovdebug capture`."""
 
 import atexit
+import os
 import sys
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -29,7 +31,7 @@ class HandOver(BaseException):
 
 def capture(
     case: Annotated[Path, typer.Argument(metavar="CASE", help="A new folder for the case.")],
-    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script that uses openvino_genai.")],
+    script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script that uses OpenVINO, or -m MODULE.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", help="The script's own.")] = None,
     tap: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Layers to show. Repeatable.")] = None,
     preview: Annotated[bool, typer.Option("--preview", help="Print the values of inputs, layers and logits.")] = False,
@@ -37,18 +39,25 @@ def capture(
     release: options.Release = None,
     python: options.Python = None,
 ) -> None:
-    """Run a script unchanged, and write its pipelines, calls and results to a case for `diagnose`.
+    """Run a script unchanged, and write its models, calls and results to a case for `diagnose`.
 
     The exit status is the script's. Give ovdebug's options before CASE.
     """
     from ovdebug.cases.capture import Capture
-    from ovdebug.cases.folder import CaseWriter
-    from ovdebug.cases.script import run_script
+    from ovdebug.cases.endings import watch_ending
+    from ovdebug.cases.folder import PROCESSES, CaseWriter
+    from ovdebug.cases.script import has_module, run_module, run_script
     from ovdebug.traces.hooks import PrintHook
     from ovdebug.traces.patterns import EVERY_LAYER
     from ovdebug.traces.recorder import record as recording
 
-    if not Path(script).is_file():
+    run: Callable[[str, Sequence[str]], None] = run_script
+    given = arguments or []
+    if script == "-m":
+        run, script, given = run_module, next(iter(given), ""), given[1:]
+        if not has_module(script):
+            raise OvdebugError(f"There is no module {script!r}. Give what follows `python -m`, in the same folder.")
+    elif not Path(script).is_file():
         cause = "Give ovdebug's options before CASE" if script.startswith("-") else "Give CASE, then the script's path"
         raise OvdebugError(f"There is no script {script}. {cause}: ovdebug capture --tap PATTERN CASE app.py.")
     if (status := rerun(release, python, with_genai=True)) is not None:
@@ -58,25 +67,53 @@ def capture(
         hooks.append(PrintHook(None if preview else tap, values=preview, file=sys.stderr))
     if record:
         hooks.append(stack.enter_context(recording(record.absolute())))
-    captured = Capture(CaseWriter(case, script), tap or (EVERY_LAYER if record else ()), hooks)
+    writer = CaseWriter(case, script)
+    listeners = Capture(tap or (EVERY_LAYER if record else ()), hooks)
+    captured = stack.enter_context(listeners.into(writer))
+    stack.callback(listeners.close)
+    watch_ending(writer.folder)
+    process = os.getpid()
 
     def finish() -> None:
-        captured.close()
+        if os.getpid() != process:
+            return listeners.finish()
         try:
             stack.close()
         except OvdebugError as error:
             say(f"ovdebug: {error}")
-        counts = f"{counted(captured.pipelines, 'pipeline')}, {counted(captured.calls, 'call')}"
+        children = len([*writer.folder.glob(f"{PROCESSES}/*")])
+        counts = [f"{counted(captured.pipelines, 'pipeline')}, {counted(captured.calls, 'call')}"] * bool(
+            captured.pipelines or not children
+        )
+        held = "; ".join([*counts, *[f"{children} child process{'es' * (children > 1)}"] * bool(children)])
         if captured.failure:
-            say(f"ovdebug: {case} is incomplete. It has only what came before the failure ({counts}).")
-        elif captured.pipelines:
-            say(f"ovdebug: wrote {case} ({counts}). It holds the prompts and replies. Next: ovdebug diagnose {case}")
+            say(f"ovdebug: {case} is incomplete. It has only what came before the failure ({held}).")
+        elif captured.calls or children:
+            say(f"ovdebug: wrote {case} ({held}). It holds the prompts and replies. Next: ovdebug diagnose {case}")
         else:
-            say(f"ovdebug: {script} built no GenAI pipeline in its own process, so {case} is empty.")
+            why = _why_nothing(captured.pipelines, writer.folder)
+            with suppress(OvdebugError):
+                writer.note(empty=why)
+            say(f"ovdebug: {case} is empty: no model was seen to run. {why}")
 
     # The script's threads and exit handlers may still generate after its last line.
     atexit.register(finish)
-    raise HandOver(partial(run_script, script, arguments or [], captured.listen))
+    raise HandOver(partial(run, script, given))
+
+
+def _why_nothing(built: int, case: Path) -> str:
+    if built:
+        return "The script built a model, and ended before it used it."
+    if any(case.glob("unheard-*")):
+        return "A child process used OpenVINO, but its Python cannot run ovdebug. Install ovdebug there."
+    if getattr(sys, "last_value", None):
+        return "The script failed before it built a model."
+    if "openvino" in sys.modules:
+        return "The script imported OpenVINO, but compiled no model. Check the arguments that it needs."
+    return (
+        "The script did not import OpenVINO, and nor did a Python that it started with its own environment. "
+        "If it calls a server or a program in another language, give its reply to `diagnose --reply`."
+    )
 
 
 def _as_a_shell_shows_it(status: int, script: str) -> int:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug.cli import options, pages
+from ovdebug.files import read_text
 from ovdebug.report.console import progress, say, show_json, show_text
 from ovdebug.text import byte_size
 
@@ -20,7 +21,7 @@ Messages = Annotated[
 Batch = Annotated[bool, typer.Option("--batch", help="Send the prompts in one call.")]
 Call = Annotated[int | None, typer.Option(metavar="N", min=0, help="Of a case: only this call, from 0.")]
 Moved = Annotated[
-    Path | None, typer.Option("--model", metavar="DIR", help="Of a case or a bundle: where its model is now.")
+    Path | None, typer.Option("--model", metavar="DIR", help="Of a case, a bundle or a log: its model here.")
 ]
 Steps = Annotated[
     int | None,
@@ -49,12 +50,16 @@ Private = Annotated[
 
 
 def diagnose(
-    model: Annotated[str, typer.Argument(metavar="SUBJECT", help=f"{_SUBJECTS}; or another machine's bundle.")],
+    model: Annotated[str, typer.Argument(metavar="SUBJECT", help=f"{_SUBJECTS}; a bundle; a server's log or JSON.")],
     prompt: Prompt = None,
     prompts: Prompts = None,
     system: System = None,
     messages: Messages = None,
     batch: Batch = False,
+    reply: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Judge this reply, which was made elsewhere. One a prompt.")
+    ] = None,
+    reply_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="The same, from a file.")] = None,
     images: options.Images = None,
     audio: options.Audio = None,
     documents: options.Documents = None,
@@ -90,6 +95,8 @@ def diagnose(
 ) -> None:
     """Find why a script's or a model's output is wrong, and confirm it by experiment."""
     keywords = _keywords(**locals())
+    # An editor ends a file with a line break.
+    keywords["reply"] = [*(reply or ()), *(read_text(x).removesuffix("\n") for x in keywords.pop("reply_file") or ())]
     from ovdebug.diagnosis.diagnose import diagnose as run_diagnosis
     from ovdebug.report.diagnosis import diagnosis_text
 

@@ -29,6 +29,7 @@ def diagnose(
     system: str | None = None,
     messages: Any = None,
     batch: bool = False,
+    reply: str | Sequence[str] = (),
     images: Any = (),
     audio: Any = None,
     documents: str | Sequence[str] = (),
@@ -59,6 +60,9 @@ def diagnose(
     `audio`, and one that embeds or ranks takes `documents`. Any IR takes `inputs`. Pictures, sound and
     inputs may be files. Another machine's bundle or trace is judged against `moved_model` and the reference here.
 
+    A `reply` that was made elsewhere is judged in the place of one made here; give one for each prompt. So are those in
+    a file of OpenAI-style requests and responses, or in Model Server's log, whose model is `moved_model`.
+
     `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's source where the
     model is an id, else the same IR on the CPU at full precision. `device` is the CPU, or the case's. `reproducer` is
     a folder for a bug report, and `fix` one for a fixed copy of the model. `max_new_tokens` limits the tokens that are
@@ -80,6 +84,7 @@ def diagnose(
         system=system,
         messages=messages,
         batch=batch,
+        reply=reply,
         images=images,
         audio=audio,
         documents=documents,
@@ -100,6 +105,8 @@ def diagnose(
         raise OvdebugError("--private applies to a bundle or a reproducer. Add --bundle FILE or --reproducer DIR.")
     if asked.is_received and (release or python or bundle or fix):
         raise OvdebugError(f"{model} is another machine's run. Leave --release, --python, --bundle and --fix out.")
+    if bundle is not None and (asked.reply or asked.is_transcript):
+        raise OvdebugError("A reply that was made elsewhere has no run to send. Leave --bundle out, and send its text.")
     if fix is not None:
         _check_fix(Path(fix), reproducer)
     if bundle is not None:

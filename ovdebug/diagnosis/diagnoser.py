@@ -8,6 +8,8 @@ from ovdebug.checks.coverage import CALL, Coverage, Missed, completed
 from ovdebug.diagnosis.calls.check import CallCheck
 from ovdebug.diagnosis.calls.search import Problem
 from ovdebug.diagnosis.code import tokenizer_release
+from ovdebug.diagnosis.elsewhere.loops import LoopCheck
+from ovdebug.diagnosis.elsewhere.pasted import PastedCheck
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.merging import merged
 from ovdebug.diagnosis.model.examining import Reproduce
@@ -31,10 +33,12 @@ from ovdebug.references.models import ExportReference
 from ovdebug.references.opening import reference_of
 from ovdebug.references.reference import Reference
 from ovdebug.releases.release import Release, loaded, name_of
+from ovdebug.subjects.replies import Looped, Pasted
 from ovdebug.subjects.subject import Subject
 from ovdebug.traces.recorder import versions
 
 _STEPS: dict[type, type[Steps[Any]]] = {TextJudge: TextSteps, PlainJudge: PlainSteps, StagedJudge: StagedSteps}
+_CHECKS: dict[type, type[CallCheck]] = {Looped: LoopCheck, Pasted: PastedCheck}
 _KEPT = "It all ran in this process, which a crash would end: a worker takes paths, but not GenAI's loaded objects."
 
 
@@ -127,7 +131,8 @@ class Diagnoser:
         steps = _STEPS[type(judge)](lab, subject, judge, reference, self.limit, self._blank, self.reproduce)
         self.results += steps.start()
         self._blank = steps.blank
-        steps.calls = CallCheck(steps.subject, judge)
+        replies = subject.observed.replies if subject.observed else ()
+        steps.calls = (_CHECKS[type(replies[0])] if replies else CallCheck)(steps.subject, judge)
         self.opened.append(steps)
         return steps
 

@@ -19,7 +19,7 @@ class Reply:
     tokens: tuple[int, ...]
     pieces: tuple[str, ...]
     text: str
-    # Why generation ended, such as "stop token 2[<|im_end|>]".
+    # Why generation ended, such as "stop token 2[<|im_end|>]". It is empty where that is not known.
     ended: str
     # The settings by which its tokens need not be the bare model's likeliest. No one reply is right then.
     chosen_by: str = ""

@@ -13,6 +13,7 @@ from ovdebug.releases.release import Release
 from ovdebug.subjects.arguments import Arguments
 from ovdebug.subjects.cases import subjects_of_case
 from ovdebug.subjects.flags import subject_of_flags
+from ovdebug.subjects.pasted import subject_of_replies, subjects_of_transcript
 
 
 def run_diagnosis(lab: Lab, asked: Arguments, release: Release | None) -> tuple[Diagnoser, Diagnosis]:
@@ -25,6 +26,10 @@ def run_diagnosis(lab: Lab, asked: Arguments, release: Release | None) -> tuple[
         )
         if asked.is_case:
             subjects, diagnoser.coverage = subjects_of_case(lab, asked, release)
+        elif asked.is_transcript:
+            subjects, diagnoser.coverage = subjects_of_transcript(lab, asked, release)
+        elif asked.reply:
+            subjects = [subject_of_replies(lab, asked, release)]
         else:
             subjects = [subject_of_flags(lab, asked, release, reference.trace if reference else None)]
         diagnoser.diagnose(subjects)

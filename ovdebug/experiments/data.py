@@ -9,6 +9,8 @@ from ovdebug.releases.release import Release
 STEPPER, IR, REFERENCE = "stepper", "IR", "reference"
 # The calls of a text pipeline that give a reply. They are numbered from 0, as the runs of a trace are.
 ASKING = ("generate", "add_request")
+# The type of a `Native` that cannot be written down. Its field `what` says what that was.
+UNKNOWN = "unknown"
 
 
 @dataclass(frozen=True)

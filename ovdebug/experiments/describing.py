@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from ovdebug.experiments.data import Native
+from ovdebug.experiments.data import UNKNOWN, Native
 from ovdebug.releases import genai
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.tokens.chat import Chat
@@ -21,8 +21,6 @@ CONFIGS = (
     *("GenerationConfig", "SchedulerConfig", "SparseAttentionConfig", "KVCrushConfig", "AdaptiveRKVConfig"),
     *("StructuredOutputConfig", "StructuralTagsConfig", "StructuralTagItem"),
 )
-# Stands for what cannot be written down. Its field `what` says what that was.
-UNKNOWN = "unknown"
 # Stands for an object that stays in this process. Its field `number` is its place in `Describer.kept`.
 KEPT = "kept"
 _EVICTION_SIZES = ("start_size", "recent_size", "max_cache_size")

@@ -7,6 +7,7 @@ from ovdebug.models.exports import DIFFUSION_INDEX, MAIN_IR, Export
 
 TEXT, VISION_LANGUAGE, SPEECH = "LLMPipeline", "VLMPipeline", "WhisperPipeline"
 EMBEDDING, RERANK, IMAGE = "TextEmbeddingPipeline", "TextRerankPipeline", "Text2ImagePipeline"
+ASR = "ASRPipeline"
 # Those whose work has several stages around their IRs.
 STAGED = (VISION_LANGUAGE, SPEECH, EMBEDDING, RERANK, IMAGE)
 LANGUAGE_IR, DECODER_IR = "openvino_language_model.xml", "openvino_decoder_model.xml"

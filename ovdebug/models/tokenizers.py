@@ -70,9 +70,8 @@ def _make_twin(folder: Path, twin: Path, why: str) -> None:
     converting = [*command(here.release, f"{__name__}:convert", None, lend_all=True), str(folder), str(partial)]
     done = _run(converting)
     if done.returncode:
-        cause = next(reversed(done.stderr.strip().splitlines()), ending(done.returncode))
         raise OvdebugError(
-            f"{why}. Converting it again failed: {cause[:300].rstrip('.')}. "
+            f"{why}. Converting it again failed: {_cause(done)}. "
             "Or run that release's `convert_tokenizer SOURCE --with-detokenizer` into a copy of the model."
         )
     for path in folder.iterdir():
@@ -83,6 +82,29 @@ def _make_twin(folder: Path, twin: Path, why: str) -> None:
         if _DIFFERENT in _run(comparing).stdout.split():
             (partial / _DIFFERENT).touch()
     partial.rename(twin)
+
+
+def add_tokenizer(folder: Path, twin: Path, size: int) -> None:
+    """Give a twin the tokenizer of an export's Hugging Face files, or else one that shows each id as its number."""
+    require_hf(f"{folder} has no {TOKENIZER_IRS[0]}, and making one", "transformers")
+    if not (folder / "tokenizer_config.json").is_file():
+        from tokenizers import Tokenizer, decoders, models
+
+        numbers = Tokenizer(models.BPE({f"<{number}>": number for number in range(size)}, []))
+        numbers.decoder = decoders.Fuse()
+        (folder := twin / "numbers").mkdir()
+        numbers.save(str(folder / "tokenizer.json"))
+        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    done = _run([*command(None, f"{__name__}:convert", None), str(folder), str(twin)])
+    if done.returncode:
+        raise OvdebugError(
+            f"{folder} has no {TOKENIZER_IRS[0]}, and making one failed: {_cause(done)}. "
+            "Run `convert_tokenizer ORIGINAL --with-detokenizer -o FOLDER`."
+        )
+
+
+def _cause(done: subprocess.CompletedProcess[str]) -> str:
+    return next(reversed(done.stderr.strip().splitlines()), ending(done.returncode))[:300].rstrip(".")
 
 
 def _run(arguments: list[str]) -> subprocess.CompletedProcess[str]:
@@ -126,7 +148,8 @@ def compare() -> None:
 
 def _padded_side(folder: Path) -> str | None:
     """The exporter pads and truncates a text generator's prompts on the left, and notes that only in the graph."""
-    padding = ElementTree.parse(folder / TOKENIZER_IRS[0]).find("layers/layer[@type='RaggedToDense']/data")
+    xml = folder / TOKENIZER_IRS[0]
+    padding = ElementTree.parse(xml).find("layers/layer[@type='RaggedToDense']/data") if xml.is_file() else None
     if padding is None:
         return "left" if (folder / "generation_config.json").is_file() else None
     return "left" if padding.get("pad_right") == "false" else "right"

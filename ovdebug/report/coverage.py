@@ -36,6 +36,8 @@ _WHY: dict[Reason, str] = {
     "for them, so their scores were not checked.",
     Compared.BY_ITS_RESULT: "GenAI {release} cannot be looked into. Its own code was judged by its result, against the "
     "installed release's.",
+    Compared.BY_ITS_OUTPUTS: "The outputs were compared with the CPU's in f32. Layers were compared for call {worst}, "
+    "which was the furthest off.",
     Compared.NOTHING_EVICTED: "{features} may drop tokens by design. That changed no reply.",
     Compared.QUOTED: "{text}",
     NoOracle.SELF_REFERENCE: "The model was compared with itself, which checks the device and the settings, but not "
@@ -52,6 +54,12 @@ _WHY: dict[Reason, str] = {
     NoOracle.GIVEN_IDS: "The reference was given the model's ids, since {why}.",
     NoOracle.NO_TEXT: "The detokenizer was not checked: the reference has no text for its tokens.",
     NoOracle.WITHOUT_ARGUMENTS: "The stages were checked without {names}, which the reference lacks.",
+    NoOracle.OTHER_SETUP: "The script chose its tokens under another setup, so that choice was not checked.",
+    NoOracle.OWN_CHOICE: "The logits were checked, but not how tokens were chosen from them, which {what} did.",
+    NoOracle.UNKNOWN_END: "The reply ends where the model would go on. Nothing says whether a limit ended it, so that "
+    "was not checked. Give the limit as --generation max_new_tokens=N.",
+    NoOracle.STOPPED: "The script was stopped in this call, so only its replay was checked.",
+    NoOracle.TEXT_TENSORS: "The model takes or gives text, as a tokenizer does, and was not checked.",
     NoOracle.QUOTED: "{text}",
     NoOracle.OTHER_MACHINE: "That machine's {what} could not be checked here.",
     Missed.NOT_REACHED: "No check reached this step.",
@@ -59,6 +67,15 @@ _WHY: dict[Reason, str] = {
     Missed.NOT_REPLAYED: "{what} was not replayed: {why}.",
     Missed.PARTLY_REPLAYED: "Not replayed: {names}. With other settings than the script's, its effect is not known.",
     Missed.LOST_CALLS: "The case is incomplete, and may lack calls: {why}",
+    Missed.UNRECORDED: "Only the first {after} inferences of a model are in the case, to bound its size.",
+    Missed.NOT_EXAMINED: "It was not compared with the reference, as those that are furthest off were. Choose it with "
+    "--call.",
+    Missed.VANISHED: "The script's process ended in this call, with no sign of a crash. It may have been killed, as "
+    "for lack of memory. The replay ran to its end.",
+    Missed.KEPT_OUTPUTS: "The script keeps outputs from {line} that later inferences write over. Whether it reads "
+    "them is not known. Keep a .copy() of each.",
+    Missed.UNLIKELY_TOKENS: "From token {step} on, the loop feeds tokens that its logits make very unlikely. Unless it "
+    "forces them, look at how it chooses.",
     Missed.FAILED: "The model was not compared with the reference. {error}",
     Missed.EMPTY: "The call returned nothing, so there was no result to check.",
     Missed.UNJUDGED: "The reply was not compared with the baseline's: {why}.",

@@ -115,12 +115,12 @@ def _stages(result: Diagnosis) -> str:
 def _texts(result: Diagnosis) -> str:
     if result.actual is None:
         return ""
-    step, ending = result.first_divergent_step, f"The model ended at {result.actual.ended}."
+    step, ending = result.first_divergent_step, f"The model ended at {result.actual.ended}." * bool(result.actual.ended)
     if result.expected is None:
         why = f"With {result.actual.chosen_by}, it is not the reference's greedy reply. " * bool(
             result.actual.chosen_by
         )
-        return f"  your reply {_marked(result.actual, step)}\n{_wrap(why + ending, '  ', '  ')}"
+        return f"  your reply {_marked(result.actual, step)}\n{_wrap(why + ending, '  ', '  ')}".rstrip("\n")
     if step is None:
         same = f"The {min(len(result.actual.tokens), len(result.expected.tokens))} tokens are the same. {ending}"
         return f"  both       {_marked(result.actual, None)}\n{_wrap(same, '  ', '  ')}"

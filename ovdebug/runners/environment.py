@@ -34,7 +34,7 @@ class Environment:
     warnings: list[str]
 
 
-def describe_environment() -> Environment:
+def describe_environment(with_genai: bool = True) -> Environment:
     """Look at this machine. It works where OpenVINO's packages do not load, since that is when it is needed."""
     versions = {"python": platform.python_version()}
     for package in ("ovdebug", *_OPENVINO, *_OTHERS):
@@ -46,7 +46,7 @@ def describe_environment() -> Environment:
     problems, devices = [] if barred else mismatches(versions), {}
     try:
         devices = _devices()
-        import_module("openvino" if barred else "openvino_genai")
+        import_module("openvino_genai" if with_genai and not barred else "openvino")
     except ImportError as error:
         problems.append(f"OpenVINO does not load: {native_reason(error)}.")
     return Environment(platform.platform(), versions, devices, problems)

@@ -16,10 +16,14 @@ import numpy as np
 from openvino._pyopenvino import AsyncInferQueue, InferRequest
 
 from ovdebug.errors import OvdebugWarning
+from ovdebug.runners.unheard import is_busy, unheard
 from ovdebug.tensors.convert import raw_array
 
 
 class Observer(Protocol):
+    # Whether it may change what the program gets.
+    assigns: bool
+
     def wants(self, request: Any, owner: Any) -> bool: ...
 
     def before(self, request: Any, tensors: list[Any]) -> tuple[Any, dict[int, Any]]:
@@ -27,7 +31,12 @@ class Observer(Protocol):
 
     def after(self, request: Any, token: Any, results: dict[Any, np.ndarray] | None) -> None: ...
 
+    def failed(self, token: Any, error: BaseException) -> None: ...
+
     def reset(self, request: Any) -> None: ...
+
+    def alias(self, request: Any, same: Any) -> None:
+        """A queue's callback gets another object for the request."""
 
 
 @dataclass(slots=True)
@@ -47,7 +56,6 @@ _originals: dict[tuple[type, str], Any] = {}
 _pending: dict[Any, dict[int, _Inference]] = {}
 _errors: dict[Any, BaseException] = {}
 _with_callback: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_thread = threading.local()
 
 
 @contextmanager
@@ -86,18 +94,8 @@ def _slots(target: Any) -> list[_Inference]:
     return list(_pending.get(target, {}).values())
 
 
-@contextmanager
-def _inside_hooks() -> Iterator[None]:
-    """A model that a hook runs for itself is not watched."""
-    _thread.busy = True
-    try:
-        yield
-    finally:
-        _thread.busy = False
-
-
 def _begin(request: Any, owner: Any, inputs: Any) -> tuple[_Inference | None, Any]:
-    observers = [] if getattr(_thread, "busy", False) else [o for o in _observers if o.wants(request, owner)]
+    observers = [] if is_busy() else [o for o in _observers if o.wants(request, owner)]
     if not observers:
         return None, inputs
     if not isinstance(inputs, dict):
@@ -107,7 +105,7 @@ def _begin(request: Any, owner: Any, inputs: Any) -> tuple[_Inference | None, An
     inference = _Inference(request)
     own = [request.get_input_tensor(index) for index in range(len(request.model_inputs))]
     tensors = list(own)
-    with _inside_hooks():
+    with unheard():
         for observer in observers:
             token, changed = observer.before(request, tensors)
             inference.tokens.append((observer, token))
@@ -124,11 +122,17 @@ def _rebind(inference: _Inference) -> None:
         inference.request.set_input_tensor(*inference.displaced.popitem())
 
 
+def _fail(inference: _Inference, error: BaseException) -> None:
+    _rebind(inference)
+    for observer, token in inference.tokens:
+        observer.failed(token, error)
+
+
 def _end(inference: _Inference | None, results: dict[Any, np.ndarray] | None = None) -> None:
     if inference is None:
         return
     try:
-        with _inside_hooks():
+        with unheard():
             for observer, token in inference.tokens:
                 if observer in _observers:
                     observer.after(inference.request, token, results)
@@ -166,9 +170,9 @@ def _start(target: Any, slot: int, inference: _Inference | None, start: Callable
         _pending.setdefault(target, {})[slot] = inference
     try:
         start()
-    except BaseException:
+    except BaseException as error:
         _take(target, slot)
-        _rebind(inference)
+        _fail(inference, error)
         raise
 
 
@@ -176,9 +180,9 @@ def _infer(self: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     inference, inputs = _begin(self, self, inputs)
     try:
         results = _originals[InferRequest, "infer"](self, inputs, *args, **kwargs)
-    except BaseException:
+    except BaseException as error:
         if inference:
-            _rebind(inference)
+            _fail(inference, error)
         raise
     _end(inference, results)
     return results
@@ -194,9 +198,9 @@ def _start_async(self: Any, inputs: Any, userdata: Any) -> None:
 def _wait(self: Any) -> None:
     try:
         _originals[InferRequest, "wait"](self)
-    except RuntimeError:
+    except RuntimeError as error:
         if inference := _take(self, 0):
-            _rebind(inference)
+            _fail(inference, error)
         raise
     _end_all(self)
 
@@ -219,7 +223,7 @@ def _set_callback(self: Any, callback: Callable[[Any], object], userdata: Any) -
 
 def _reset_state(self: Any) -> None:
     _originals[InferRequest, "reset_state"](self)
-    for observer in () if getattr(_thread, "busy", False) else list(_observers):
+    for observer in () if is_busy() else list(_observers):
         if observer.wants(self, self):
             observer.reset(self)
 
@@ -227,7 +231,7 @@ def _reset_state(self: Any) -> None:
 def _queue_start_async(self: Any, inputs: Any, userdata: Any) -> None:
     slot = self.get_idle_request_id()
     inference, inputs = _begin(self[slot], self, inputs)
-    if inference and self not in _with_callback:
+    if inference and self not in _with_callback and any(one.assigns for one, _ in inference.tokens):
         note = (
             "This queue's callback, if it has one, was set before watch began, so it runs before the output hooks "
             "and does not see what they assign. Call set_callback inside the block."
@@ -258,6 +262,8 @@ def _queue_set_callback(self: Any, callback: Callable[[Any, Any], object]) -> No
         # The callback is not told its slot, but each slot has output tensors of its own.
         for slot, inference in list(_pending.get(queue(), {}).items()):
             if _same_request(inference.request, request):
+                for observer, _ in inference.tokens:
+                    observer.alias(inference.request, request)
                 _end_in_callback(queue(), slot)
         callback(request, userdata)
 
@@ -266,7 +272,8 @@ def _queue_set_callback(self: Any, callback: Callable[[Any, Any], object]) -> No
 
 def _same_request(one: Any, other: Any) -> bool:
     try:
-        first, second = (raw_array(request.get_output_tensor(0)) for request in (one, other))
+        with unheard():
+            first, second = (raw_array(request.get_output_tensor(0)) for request in (one, other))
     except RuntimeError:  # A slot that is still running is not the one that has finished.
         return False
     return bool(first.ctypes.data == second.ctypes.data)

@@ -44,6 +44,8 @@ def encode_prompt(tokenizer: Any, prompt: Prompt, chat_template: bool = True) ->
     """Return the ids that `LLMPipeline.generate(prompt)` feeds."""
     if isinstance(prompt, list):
         return prompt
+    if isinstance(prompt, Chat) and prompt.ids is not None:
+        return prompt.ids
     rendered = render_prompt(tokenizer, prompt, chat_template)
     return token_ids(tokenizer.encode(prompt if rendered is None else rendered, add_special_tokens=rendered is None))
 

@@ -1,10 +1,12 @@
 """Events for the inference requests of code that we do not own."""
 
+import inspect
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,17 +31,26 @@ class _Model:
 
 
 @dataclass(eq=False)
-class _Watcher:
+class Watcher:
+    """`only` is as in `watch`, or a function that tells the requests that are wanted."""
+
     hooks: Sequence[Hook]
     only: Any
     models: dict[int, _Model] = field(default_factory=dict)
     # Callbacks come on OpenVINO's threads; hooks need not be thread-safe.
     lock: threading.RLock = field(default_factory=threading.RLock)
+    # The taps of each model that has any.
+    boards: dict[int, tuple[Any, list[Any]]] = field(default_factory=dict)
+    assigns = True
+
+    def connect(self, port: Any, board: Any, points: list[Any]) -> None:
+        """Emit the layers of the compiled model that has this first output."""
+        self.boards[hash(port)] = board, points
 
     def wants(self, request: Any, owner: Any) -> bool:
         if isinstance(self.only, ov.CompiledModel):
             return bool(self.only.outputs[0] == request.model_outputs[0])
-        return self.only is None or self.only is owner
+        return self.only(request) if inspect.ismethod(self.only) else self.only is None or self.only is owner
 
     def before(self, request: Any, tensors: list[Any]) -> tuple[Any, dict[int, Any]]:
         with self.lock:
@@ -47,6 +58,8 @@ class _Watcher:
             moment = model.label, model.run, model.steps
             model.steps += 1
             changed = {}
+            if tapped := self.boards.get(hash(model.port)):
+                tapped[0].listener = partial(self._show_layers, moment, tapped[1])
             for index, (port, tensor) in enumerate(zip(request.model_inputs, tensors, strict=True)):
                 if event := self._emit(moment, "input", port_name(port, index), tensor, False):
                     changed[index] = to_tensor(event.view)
@@ -63,6 +76,18 @@ class _Watcher:
                     assign(tensor, event.array)
                     if results is not None:
                         interception.refresh(results, port, tensor)
+
+    def failed(self, moment: Any, error: BaseException) -> None:
+        pass
+
+    def alias(self, request: Any, same: Any) -> None:
+        pass
+
+    def _show_layers(self, moment: Any, points: list[Any], tap: int, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
+        with self.lock:
+            for layer in points[tap].layers if arrays[0].size else ():
+                self._emit(moment, layer.kind, layer.name, arrays[0], False)
+        return {}
 
     def reset(self, request: Any) -> None:
         with self.lock:
@@ -98,7 +123,7 @@ def watch(*hooks: Hook, only: Any = None) -> Iterator[None]:
     """
     if only is not None and not isinstance(only, ov.InferRequest | ov.CompiledModel | ov.AsyncInferQueue):
         raise OvdebugError(f"`only` takes an InferRequest, a CompiledModel or an AsyncInferQueue, not {only!r}.")
-    watcher = _Watcher(as_hooks(hooks), only)
+    watcher = Watcher(as_hooks(hooks), only)
     with interception.observing(watcher):
         yield
     if not any(model.steps or model.run.number for model in watcher.models.values()):

@@ -14,6 +14,8 @@ from ovdebug.runners.media import listed
 from ovdebug.traces.layout import is_trace
 from ovdebug.traces.trace import Trace
 
+_OF_MODELS = (".xml", ".gguf", ".bin", ".onnx", ".safetensors")
+
 
 @dataclass
 class Arguments:
@@ -29,6 +31,7 @@ class Arguments:
     system: str | None = None
     messages: Any = None
     batch: bool = False
+    reply: Any = ()
     images: Any = ()
     audio: Any = None
     documents: Any = ()
@@ -56,7 +59,8 @@ class Arguments:
             self.prompt = list(self.prompt)
         model, given = self.model, (self.system is not None, self.messages is not None, not self.chat_template)
         self.images, self.documents = (listed(one) for one in (self.images, self.documents))
-        asks = any((self.prompt, self.batch, self.sweep, self.generation, self._has_media, *given))
+        self.reply = [self.reply] if isinstance(self.reply, str) else [*(self.reply or ())]
+        asks = any((self.reply, self.prompt, self.batch, self.sweep, self.generation, self._has_media, *given))
         if (self.max_new_tokens is not None and self.max_new_tokens < 1) or any(length < 1 for length in self.sweep):
             raise OvdebugError("max_new_tokens and the lengths of a sweep must be 1 or more.")
         if self.max_kl is not None and not self.max_kl >= 0:
@@ -67,6 +71,14 @@ class Arguments:
             running = (self.inputs, self.device, self.properties, self.emulate, self.reproducer, self.call is not None)
             if asks or any(running):
                 raise OvdebugError(f"{model} is another machine's run. Give only --model, --reference and --weights.")
+        elif self.is_transcript:
+            if asks or self.inputs or not self.moved_model:
+                raise OvdebugError(
+                    f"{model} is no model, so it is read as a server's requests and responses. Give the model's folder "
+                    "with --model, and no prompts."
+                )
+        elif self.reply and (self.batch or self.sweep or self._has_media):
+            raise OvdebugError("--reply is for one text at a time. Leave --batch, --sweep and other inputs out.")
         elif self.is_case and (asks or self.inputs or self.weights):
             raise OvdebugError(
                 f"{model} is a case, which brings its own calls. Leave the prompts and their options out."
@@ -89,6 +101,11 @@ class Arguments:
     @property
     def is_case(self) -> bool:
         return not isinstance(self.model, Export) and is_case(Path(self.model))
+
+    @property
+    def is_transcript(self) -> bool:
+        path = None if isinstance(self.model, Export) else Path(self.model)
+        return bool(path and path.is_file() and path.suffix.lower() not in _OF_MODELS and not self.is_received)
 
     @property
     def is_received(self) -> bool:

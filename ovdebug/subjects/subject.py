@@ -1,18 +1,21 @@
 """What is diagnosed: a setup, a workload, and what was observed of them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovdebug.cases.folder import Entry
 from ovdebug.cases.keywords import IgnoredKeyword
-from ovdebug.experiments.data import Setup, Workload
+from ovdebug.experiments.data import Call, Setup, Workload
+from ovdebug.subjects.replies import Looped, Pasted
+from ovdebug.tokens.chat import Chat
 
 
 @dataclass(frozen=True)
 class Observed:
     """What a script got. `entries` has one for each call that gives a result."""
 
-    case: Path
+    case: Path | None
     entries: tuple[Entry, ...]
     built: Entry | None
     # Whether the replay is the script's run with nothing changed, and the precisions that that run had.
@@ -23,6 +26,11 @@ class Observed:
     ignored: tuple[IgnoredKeyword, ...]
     # The calls without a result that raised.
     raised: tuple[Entry, ...]
+    # The outputs that it read too late.
+    overwritten: tuple[Entry, ...] = ()
+    # Each call's reply, where GenAI did not make those, and the steps of GenAI's that they did without.
+    replies: tuple[Pasted | Looped, ...] = ()
+    unused: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -49,5 +57,15 @@ class Subject:
 
     def with_model(self, model: Path) -> "Subject":
         """Return the same calls of another model, of which nothing was observed."""
-        observed = self.observed and replace(self.observed, is_exact=False)
+        observed = self.observed and replace(self.observed, is_exact=False, replies=())
         return replace(self, setup=replace(self.setup, model=str(model)), observed=observed)
+
+
+def asked_elsewhere(subject: Subject, calls: Sequence[tuple[int, Entry, Call, Pasted | Looped]]) -> Subject:
+    """Return a subject with these replies, each with its number, its entry, and the call that asks GenAI the same."""
+    assert subject.observed is not None
+    numbers, entries, asked, replies = zip(*calls, strict=True)
+    # With SDPA, a conversation leaves the pipeline in a chat.
+    made = (x for one in asked for x in (one, Call("finish_chat"))[: 1 + isinstance(one.arguments["inputs"], Chat)])
+    observed = replace(subject.observed, entries=entries, replies=replies)
+    return replace(subject, workload=Workload((*made,)), numbers=numbers, observed=observed)

@@ -16,6 +16,8 @@ class Chat:
     extra_context: dict[str, Any] = field(default_factory=dict)
     template: str = ""
     clock: str = ""
+    # The ids that another tokenizer than GenAI's has made of it.
+    ids: list[int] | None = None
 
     @classmethod
     def of(cls, given: Any) -> "Chat":

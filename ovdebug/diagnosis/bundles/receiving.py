@@ -6,7 +6,6 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from ovdebug.cases.folder import BUILD, CaseWriter, read_case
-from ovdebug.cases.screening import is_remote
 from ovdebug.checks.coverage import CALL, MODEL, Compared, Coverage, Missed, NoOracle, Reason, completed
 from ovdebug.checks.precision import bits
 from ovdebug.diagnosis.bundles import mirroring
@@ -22,6 +21,7 @@ from ovdebug.diagnosis.tolerating import tolerating
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.experiments.lab import Lab
+from ovdebug.files import is_remote
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import require_language_model, vocabulary_size
 from ovdebug.kinds.example import Example

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ovdebug.cases import folder as cases
-from ovdebug.cases.arguments import without_secrets
+from ovdebug.cases.secrets import without_secrets
 from ovdebug.diagnosis.bundles.archive import CASE, TRACE, TRACE_BYTES, Bundle, hashes, write_bundle
 from ovdebug.diagnosis.calls.search import Searched
 from ovdebug.diagnosis.diagnoser import Diagnoser
@@ -124,7 +124,7 @@ def _any_tokenizer_takes(request: Request) -> bool:
 def _write_case(folder: Path, subject: Subject, result: Diagnosis, environment: dict[str, Any]) -> str:
     """Write the calls that were asked about, and say which those are. The script's arguments stay out."""
     setup, writer, said = subject.setup, cases.CaseWriter(folder), "every call with its prompts"
-    if subject.observed is None:
+    if subject.observed is None or subject.observed.case is None:
         built = {"kind": setup.kind, "model": setup.model, "device": setup.device, "properties": setup.properties}
         built = without_secrets(built)
         calls = [(cases.BUILD, built), *((one.method, one.arguments) for one in subject.workload.calls)]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from ovdebug.cases.folder import Entry
 from ovdebug.cases.keywords import IgnoredKeyword
-from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed, Reason
+from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed, NoOracle, Reason
 from ovdebug.diagnosis.calls import media
 from ovdebug.diagnosis.calls.search import Problem, crash_symptom, of_a_promise, search
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
@@ -32,6 +33,17 @@ class ScriptDiffers:
 @dataclass(frozen=True)
 class ScriptDied:
     pass
+
+
+@dataclass(frozen=True)
+class LateRead:
+    """The script took an `output` in one line and read it in another, when a share of it had `changed`."""
+
+    output: str
+    taken: str | None
+    overwritten: str | None
+    read: str
+    changed: float
 
 
 @dataclass(frozen=True)
@@ -240,8 +252,14 @@ class CallCheck:
         if (observed := self.subject.observed) is None:
             return
         for call, entry in [(None, observed.built), *zip(self.subject.numbers, observed.entries, strict=True)]:
-            if entry and not entry.finished and not entry.error and self.subject.only in (None, call):
+            ending = entry.ending if entry and self.subject.only in (None, call) else None
+            if ending == "crashed":
                 self.findings.append(Finding("crash", ScriptDied(), call=call, rank=Rank.SYMPTOM))
+            elif ending:
+                self.coverage.append(
+                    Coverage.of(CALL, NoOracle.STOPPED if ending == "stopped" else Missed.VANISHED).at(call)
+                )
+        self.findings += map(_of_a_late_read, observed.overwritten)
         for call, entry in zip(self.subject.numbers, observed.entries, strict=True):
             found = media.ask(entry) if self.subject.only in (None, call) else ()
             self.findings += [replace(one, call=call, line=entry.line) for one in found]
@@ -260,6 +278,18 @@ class CallCheck:
 
     def _note(self, request: Answered, reason: Reason, **values: object) -> None:
         self.coverage.append(Coverage.of(CALL, reason, **values).at(self.subject.numbers[request.call]))
+
+
+def _of_a_late_read(entry: Entry) -> Finding:
+    """The capture has compared the array with a copy from before the next inference."""
+    given = entry.arguments
+    facts = LateRead(
+        str(given.get("output")), entry.line, given.get("overwritten"), str(given["read"]), given.get("changed") or 1
+    )
+    proof = test(float, facts.changed, ("copying it before the next inference", 0), ("keeping the view", facts.changed))
+    return Finding(
+        "state", facts, proof=proof, setting=facts.output, origin="application", line=entry.line, rank=Rank.INPUT
+    )
 
 
 def _of_settings(facts: Raised | IgnoredKeyword) -> Finding:

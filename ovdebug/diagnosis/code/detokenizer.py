@@ -22,6 +22,8 @@ class OtherText:
 
 def ask(check: TextCheck) -> Iterator[Finding]:
     tokens, expected = check.example.tokens, check.example.text
+    if "detokenizer" in check.unused:
+        return
     if expected is None:
         check.coverage.append(Coverage.of("detokenizer", NoOracle.NO_TEXT))
         return

@@ -8,6 +8,7 @@ from typing import Any
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.proof import Proof, test
+from ovdebug.kinds.text.kind import STOPPING
 from ovdebug.kinds.text.own_files import OwnFiles
 from ovdebug.runners.prompts import NEUTRAL, non_greedy, settings_text
 from ovdebug.text import first_difference
@@ -52,7 +53,7 @@ class ShortLimit:
 
 
 def ask(check: TextCheck) -> Iterator[Finding]:
-    if check.answer.error and not check.request.choosing:
+    if STOPPING in check.unused or (check.answer.error and not check.request.choosing):
         return
     yield from _ask_of_choosing(check)
     yield from _ask_of_stopping(check)

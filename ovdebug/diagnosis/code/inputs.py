@@ -22,7 +22,7 @@ _MARKER = "ovdebug-marker"
 IdsPattern = Enum(
     "IdsPattern",
     "TEMPLATE_TWICE NO_TEMPLATE EXTRA_TEMPLATE OTHER_TEMPLATE BOS_DOUBLED BOS_ADDED BOS_MISSING OTHER_SPLIT "
-    "SPACE_ADDED SPACE_DROPPED SPACE_AROUND TRUNCATED OTHER_SYSTEM ADDED_SYSTEM NO_SYSTEM OTHER",
+    "SPACE_ADDED SPACE_DROPPED SPACE_AROUND TRUNCATED OTHER_SYSTEM ADDED_SYSTEM NO_SYSTEM NO_ANSWER_START OTHER",
 )
 
 
@@ -61,6 +61,7 @@ class StrayToken:
 
     label: str
     row: int | None = None
+    is_own_mask: bool = False
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,7 @@ def ask(check: TextCheck) -> Iterator[Finding]:
 def _in_genai(check: TextCheck, pattern: IdsPattern | LostTurn) -> InGenai | None:
     """Say which of GenAI's own parts has made the wrong ids, if the model's files are right."""
     baseline, prompt, theirs = check.baseline, check.request.prompt, check.example.prompt_ids
-    if (files := baseline.files) is None or isinstance(prompt, list):
+    if (files := baseline.files) is None or isinstance(prompt, list) or (isinstance(prompt, Chat) and prompt.ids):
         return None
     templated, text = check.request.settings["apply_chat_template"], baseline.vocabulary.text(theirs)
     is_engine = files.is_misrendered(prompt, templated)
@@ -144,11 +145,7 @@ def _ask_alone(check: TextCheck) -> Iterator[Finding]:
     tokenizer, ids = check.baseline.tokenizer, check.fed_ids
     prompt, fed = check.request.prompt, check.baseline.vocabulary.text(ids)
     meant = render_prompt(tokenizer, prompt, check.request.settings["apply_chat_template"]) or prompt_text(prompt)
-    if (
-        isinstance(prompt, list)
-        and check.request.rows > 1
-        and tokenizer.get_pad_token_id() in _padded_ends(ids, tokenizer)
-    ):
+    if isinstance(prompt, list) and check.request.rows > 1 and is_padded(ids, tokenizer):
         pad = check.baseline.vocabulary.label(tokenizer.get_pad_token_id())
         yield Finding("input", StrayToken(pad, check.request.row), origin="application", rank=Rank.INPUT)
     elif len(ids) > 1 and ids[0] == ids[1] == tokenizer.get_bos_token_id():
@@ -159,18 +156,23 @@ def _ask_alone(check: TextCheck) -> Iterator[Finding]:
         yield Finding("input", TruncatedPrompt(len(ids), len(fed), len(meant)), origin="export", rank=Rank.INPUT)
 
 
-def _padded_ends(ids: list[int], tokenizer: Any) -> set[int]:
-    """Return the ids that would be padding at either end. Where padding is the start token too, one is no padding."""
+def is_padded(ids: list[int], tokenizer: Any) -> bool:
+    """Whether either end has padding. Where padding is the start token too, one is no padding."""
     ends = {ids[0], ids[-1]} - {tokenizer.get_bos_token_id(), tokenizer.get_eos_token_id()}
-    return ends | {pair[0] for pair in (ids[:2], ids[-2:]) if len(pair) == 2 and pair[0] == pair[1]}
+    ends |= {pair[0] for pair in (ids[:2], ids[-2:]) if len(pair) == 2 and pair[0] == pair[1]}
+    return tokenizer.get_pad_token_id() in ends
 
 
 def _pattern(check: TextCheck, ours: list[int], theirs: list[int]) -> tuple[IdsPattern, Origin | None]:
     prompt, tokenizer = check.request.prompt, check.baseline.tokenizer
     templated = check.request.settings["apply_chat_template"] and bool(tokenizer.chat_template)
-    if templated and (text := lone_text(prompt)) and is_templated(tokenizer, text):
+    text = prompt_text(prompt) if isinstance(prompt, Chat) and prompt.ids else lone_text(prompt)
+    if templated and text and is_templated(tokenizer, text):
         return IdsPattern.TEMPLATE_TWICE, "application"
-    return _tokenizer_pattern(check, ours, theirs, templated), "export"
+    # The script has made the ids itself. They are its fault where the export's files give the right ones.
+    is_own = isinstance(prompt, Chat) and prompt.ids is not None
+    is_own = is_own and (files := check.baseline.files) is not None and files.ids(prompt, True) == theirs  # type: ignore[arg-type]
+    return _tokenizer_pattern(check, ours, theirs, templated), "application" if is_own else "export"
 
 
 def _tokenizer_pattern(check: TextCheck, ours: list[int], theirs: list[int], templated: bool) -> IdsPattern:
@@ -193,6 +195,8 @@ def _tokenizer_pattern(check: TextCheck, ours: list[int], theirs: list[int], tem
         return IdsPattern.EXTRA_TEMPLATE
     if ours in (theirs[: len(ours)], theirs[-len(ours) :]) and prompt.strip() not in our_text:
         return IdsPattern.TRUNCATED
+    if templated and ours == theirs[: len(ours)]:
+        return IdsPattern.NO_ANSWER_START
     edits = [edit for edit in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes() if edit[0] != "equal"]
     # The text from the start up to the last difference holds the turn that differs.
     heads = vocabulary.text(ours[: edits[-1][2] + 2]), vocabulary.text(theirs[: edits[-1][4] + 2])

@@ -279,6 +279,8 @@ class TextCheck(ModelCheck):
     answer: Answer
     fed_ids: list[int]
     given: frozenset[str]
+    # The steps of GenAI's that the user's reply did without.
+    unused: frozenset[str] = frozenset()
 
     @property
     def tokens(self) -> list[int]:

@@ -116,10 +116,14 @@ def open_check(
         fed_ids=fed,
         # A lone prompt's limit is ovdebug's, not the user's.
         given=frozenset(given | limits if subject.observed else given - {"max_new_tokens"}),
+        unused=subject.observed.unused if subject.observed else frozenset(),
     )
     whole = Coverage.of(PROMPT, Compared.WHOLE, against=reference.description)
     entry = Coverage.of(PROMPT, NoOracle.SELF_REFERENCE) if check.is_self else whole
-    check.coverage += [replace(entry, step=step) for step in (PROMPT, STOPPING, DETOKENIZER)]
+    check.coverage += [
+        Coverage.of(step, Compared.UNUSED) if step in check.unused else replace(entry, step=step)
+        for step in (PROMPT, STOPPING, DETOKENIZER)
+    ]
     if check.is_self and baseline.files and (names := baseline.files.names) and not isinstance(request.prompt, list):
         check.coverage = [one for one in check.coverage if one.step != PROMPT]
         check.coverage.append(Coverage.of(PROMPT, Compared.WHOLE, against=" and ".join(names)))

@@ -173,7 +173,7 @@ class WholeReply:
     @property
     def _is_chosen(self) -> bool:
         """Whether its tokens need not be the likeliest of the bare model."""
-        return bool(self.request.choosing or self.request.grammar or self.request.adapters)
+        return bool(self.request.choosing or self.request.grammar or self.request.adapters or self.request.chosen_by)
 
     def _with_tie(self, check: TextCheck, result: Diagnosis, theirs: Trace) -> Diagnosis:
         """The logits are right, and yet the reply leaves the reference's late."""

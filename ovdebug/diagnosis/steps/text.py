@@ -92,11 +92,19 @@ class TextSteps(Steps[TextJudge]):
                 continue
             result = self._examine(question, check)
             sample = Sample(self.subject, self._baseline.pipeline.model, check.request)
-            yield Examined(question, result, sample, first in problems and _explains(check, result, problems[first]))
+            is_explained = first in problems and not self._is_elsewhere and _explains(check, result, problems[first])
+            yield Examined(question, result, sample, is_explained)
 
     def shown_with(self, result: Diagnosis, finding: Finding, problem: Problem) -> tuple[Diagnosis, Finding]:
         request, judge = problem.request, problem.judge
         assert isinstance(request, Request) and isinstance(judge, TextJudge) and request.answer
+        if self._is_elsewhere:
+            if any(one.rank < finding.rank for one in result.findings):
+                return result, finding
+            actual = replace(self._reply(request, request.answer), chosen_by="") if request.answer.tokens else None
+            return replace(
+                result, actual=actual, expected=None, first_divergent_step=problem.symptom.step, steps=()
+            ), finding
         if problem.symptom.sign == Sign.WRONG and finding.setting == "batch":
             finding = padding.refine(judge.baseline, problem.attempt, request, finding)
         if problem.symptom.sign == Sign.WRONG and finding.cause == "pipeline" and finding.setting != "batch":
@@ -123,13 +131,20 @@ class TextSteps(Steps[TextJudge]):
             settings_text(request.choosing),
             "an adapter" * bool(request.adapters),
             "a grammar" * bool(request.grammar),
+            request.chosen_by,
         ]
+        if self._is_elsewhere and not request.has_stopped(reply.tokens):
+            reply = replace(reply, ended="")
         return replace(reply, chosen_by=", ".join(filter(None, chosen)))
 
     def _answers(self, index: int) -> list[Answer]:
         asked, observed = self._asked(index), self.subject.observed
-        is_own = observed is not None and observed.is_exact
+        is_own = observed is not None and observed.is_exact and not self._is_elsewhere
         return self.judge.replies(asked, observed.entries[asked.call] if observed and is_own else None)
+
+    @property
+    def _is_elsewhere(self) -> bool:
+        return bool(self.subject.observed and self.subject.observed.replies)
 
     @property
     def _baseline(self) -> Baseline:
@@ -275,7 +290,10 @@ class TextSteps(Steps[TextJudge]):
         if self._merged:
             result = self._merged.added_to(result, [(one.request, one.tokens) for one in replies])
         own = next(iter(self._answers(question[0])), None)
-        return with_own_reply(result, self._reply(self._asked(question[0]), own)) if own and own.tokens else result
+        if not (own and own.tokens):
+            return result
+        result = with_own_reply(result, shown := self._reply(self._asked(question[0]), own))
+        return replace(result, actual=shown) if self._is_elsewhere and result.actual else result
 
     def _with_length(self, check: TextCheck, result: Diagnosis) -> Diagnosis:
         count, right = len(check.fed_ids), self._shortest_right

@@ -8,8 +8,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdebug.cases.folder import Entry
+from ovdebug.cases.samples import paired, sample_of
 from ovdebug.checks.coverage import MODEL, Coverage
-from ovdebug.checks.precision import AGREEMENT
+from ovdebug.checks.precision import AGREEMENT, noise, output_limit
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.experiments.lab import Lab
@@ -21,7 +22,7 @@ from ovdebug.kinds.judge import Attempt, Feature, of_cache_dir
 from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.limits import allowance
 from ovdebug.kinds.plain.example import run_plain
-from ovdebug.kinds.symptoms import OtherResult, Sign, Symptom
+from ovdebug.kinds.symptoms import OtherResult, Raised, Sign, Symptom
 from ovdebug.models.exports import Export, find_export
 from ovdebug.models.gguf import is_gguf
 from ovdebug.runners.devices import is_gpu
@@ -110,8 +111,16 @@ class PlainJudge:
     def in_f32(self, attempt: Attempt) -> None:
         return None
 
-    def against_script(self, entry: Entry, asked: Inference, types: Sequence[str]) -> Symptom:
-        return Symptom(Sign.UNJUDGED, "a case holds no outputs of a plain IR")
+    def against_script(self, entry: Entry, asked: Inference, types: Sequence[str]) -> Symptom | None:
+        if entry.error and entry.finished:
+            return Symptom(Sign.ERROR, Raised(entry.error))
+        ours = [*map(sample_of, asked.outputs[: len(entry.result)])]
+        gap = Gap.of_outputs(*paired(entry.result, ours)) if ours else None
+        # Where the replay has NaN too, the checks of the model say why.
+        if gap is None or not all(np.isfinite(one["values"]).all() for one in ours):
+            return None
+        is_right = gap.worst <= max(allowance(asked.run), output_limit(noise(types)))
+        return None if is_right else Symptom(Sign.WRONG, OtherResult(str(gap)))
 
     def delivered(self, entry: Entry, asked: Inference) -> Iterator[Coverage]:
         yield from ()

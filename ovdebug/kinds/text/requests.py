@@ -66,6 +66,8 @@ class Request:
     answer: Answer | None = None
     # The stop tokens of `set_generation_config` at which SDPA would end this reply, and paged attention does not.
     lost_stops: frozenset[int] = frozenset()
+    # What chose its tokens, where its settings do not say.
+    chosen_by: str = ""
     # The run that it is part of.
     made: tuple[Setup, Workload] | None = field(default=None, compare=False, repr=False)
     sampled: SampledRun = field(default_factory=lambda: SampledRun(1), compare=False, repr=False)

@@ -37,7 +37,7 @@ _EXPORT_AGAIN = "Generate one prompt a call, and export the model again: the fau
 
 @describe.register
 def _searched(facts: Searched, finding: Finding) -> Words:
-    evidence = [("" if facts.row is None else f"Prompt {facts.row} of the batch: ") + _seen(facts.symptom)]
+    evidence = [("" if facts.row is None else f"Prompt {facts.row} of the batch: ") + symptom_text(facts.symptom)]
     if facts.trigger is not None:
         evidence.append(f"Of the earlier calls, call {facts.trigger} alone is enough.")
     if not facts.repeats:
@@ -112,7 +112,7 @@ def _assigned(values: dict[str, Any]) -> str:
     return ", ".join(f"{key}={'sys.maxsize' if value == sys.maxsize else repr(value)}" for key, value in values.items())
 
 
-def _seen(symptom: Symptom) -> str:
+def symptom_text(symptom: Symptom) -> str:
     match symptom.seen:
         case Crashed(how, call, last_words):
             where = "while the pipeline was built" if call is None else f"in call {call}, at step {symptom.step}"
@@ -157,14 +157,15 @@ def _invalid_settings(facts: Raised, finding: Finding) -> Words:
 def _script_differs(facts: ScriptDiffers, finding: Finding) -> Words:
     if facts.has_failed:
         summary = "the replay fails where the script did not"
-        evidence = ["The script got a result.", f"In the replay, {_seen(facts.seen)}"]
+        evidence = ["The script got a result.", f"In the replay, {symptom_text(facts.seen)}"]
     elif isinstance(seen := facts.seen.seen, OtherResult):
-        summary = "the script got another reply than its replay gives"
+        summary = f"the script got another {'result' if facts.seen.step is None else 'reply'} than its replay gives"
         evidence = [f"The script got {seen.difference}."]
-        evidence.append(f"The replies differ at token {facts.seen.step}, by more than rounding explains.")
+        if facts.seen.step is not None:
+            evidence.append(f"The replies differ at token {facts.seen.step}, by more than rounding explains.")
     else:
         summary = "the script's call failed, and its replay does not"
-        evidence = [f"In the script, {_seen(facts.seen)}", "The replay gives a result."]
+        evidence = [f"In the script, {symptom_text(facts.seen)}", "The replay gives a result."]
     if not facts.omitted:
         return Words(summary, tuple(evidence), _RUN_AGAIN)
     advice = "Make it from a path, and after the capture has begun. `ovdebug capture` sees the whole script."
@@ -175,7 +176,7 @@ def _script_differs(facts: ScriptDiffers, finding: Finding) -> Words:
 def _script_died(facts: ScriptDied, finding: Finding) -> Words:
     where = "while the pipeline was built" if finding.call is None else f"in call {finding.call}"
     evidence = (f"The script's process ended {where}, without a Python error.", "The replay ran to its end.")
-    advice = "If it was not killed from outside, look at its streamer and at the free memory."
+    advice = "Look at what else runs in that process, such as a streamer, and at the free memory."
     return Words("the script died, but its replay does not", evidence, advice)
 
 

@@ -38,6 +38,10 @@ _PATTERNS = {
     IdsPattern.OTHER_SYSTEM: ("the model is given another system turn", _TEMPLATE),
     IdsPattern.ADDED_SYSTEM: ("the model is given an added system turn", _TEMPLATE),
     IdsPattern.NO_SYSTEM: ("the model is given no system turn", _TEMPLATE),
+    IdsPattern.NO_ANSWER_START: (
+        "the prompt lacks the template's start of an answer",
+        "Pass add_generation_prompt=True to apply_chat_template, or give the export the original model's template.",
+    ),
     IdsPattern.OTHER: ("the prompt's ids differ", f"Check that the tokenizer is the original model's. {_CONVERT}"),
 }
 
@@ -48,7 +52,10 @@ def _other_ids(facts: OtherIds, finding: Finding) -> Words:
         cause = _lost_turn(facts.pattern, finding)
     else:
         summary, advice = _PATTERNS[facts.pattern]
-        cause = Words(summary, (), advice)
+        is_own = finding.origin == "application" and facts.pattern == IdsPattern.BOS_DOUBLED
+        cause = Words(
+            summary, (), "The template adds it: encode its text with add_special_tokens=False." if is_own else advice
+        )
     ours, theirs = (" ".join(labels) or "nothing more" for labels in facts.labels)
     evidence = (
         f"The model is fed {facts.lengths[0]} ids and the reference {facts.lengths[1]}. "
@@ -94,7 +101,9 @@ def _stray(facts: StrayToken, finding: Finding) -> Words:
     return Words(
         "a batch's padding is fed as tokens",
         (f"Row {facts.row} of the batch holds {facts.label} at one end, and no mask hides it.",),
-        "Give generate the TokenizedInputs that the tokenizer returns, with their attention_mask.",
+        "Pass the tokenizer's attention_mask, which is 0 at the padding."
+        if facts.is_own_mask
+        else "Give generate the TokenizedInputs that the tokenizer returns, with their attention_mask.",
     )
 
 

@@ -1,0 +1,221 @@
+"""Is a reply that was made elsewhere one that this model gives? If not, under which hypothesis is it?"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+from ovdebug.checks.causes import Cause
+from ovdebug.checks.coverage import SAMPLER, Compared, Coverage, Missed, NoOracle
+from ovdebug.checks.precision import bits, noise, output_limit
+from ovdebug.checks.sampler import Sampler
+from ovdebug.diagnosis.calls.search import of_a_promise
+from ovdebug.diagnosis.elsewhere.check import ElsewhereCheck, Verdict
+from ovdebug.diagnosis.elsewhere.hypotheses import Guess, Hypotheses, Hypothesis
+from ovdebug.diagnosis.elsewhere.reading import Choice, Given, Reading, read_reply
+from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.proof import test
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import STEPPER, Setup
+from ovdebug.experiments.documents import digest
+from ovdebug.graph.weights import narrowest_weights
+from ovdebug.kinds import room
+from ovdebug.kinds.symptoms import OtherToken, Promise, Sign, Symptom
+from ovdebug.kinds.text import promises
+from ovdebug.kinds.text.requests import Answer, Request
+from ovdebug.subjects.replies import Pasted
+
+# In units of a reading's cost, which are nats: what makes one hypothesis better than another, and than none.
+_BETTER, _CLEARLY_BETTER = 2.0, 6.0
+# The cuts of a prompt that are tried: at least so many, at most so many, and so many weights times tokens.
+_FEWEST_CUTS, _MOST_CUTS, _WORK = 12, 400, 2e12
+_CAUSES: dict[Guess, Cause] = {
+    Guess.NAN: "overflow",
+    Guess.PREVIOUS_REQUEST: "state",
+    **dict.fromkeys((Guess.PENALTY, Guess.PENALTY_IGNORED), "generation-config"),
+}
+
+
+@dataclass(frozen=True)
+class Misfit:
+    """The first of a reply's `count` tokens that the model does not give. `took` and `best` are labels."""
+
+    step: int
+    count: int
+    took: str
+    best: str
+    choice: Choice
+    sampler: Sampler
+    tried: int = 0
+
+
+@dataclass(frozen=True)
+class Explained:
+    """`rivals` are other guesses that fit about as well."""
+
+    misfit: Misfit
+    guess: Guess
+    values: dict[str, Any]
+    count: int
+    rivals: tuple[Guess, ...]
+
+
+@dataclass(frozen=True)
+class EndsEarly:
+    """The model would go on with `best`. `said` is how many tokens the server counted, and `hidden` labels token 0."""
+
+    count: int
+    best: str
+    lead: float
+    said: int | None
+    hidden: str | None
+
+
+@dataclass(eq=False)
+class PastedCheck(ElsewhereCheck[Pasted]):
+    def _judge(self, request: Request, reply: Pasted) -> Verdict:
+        baseline = self._baseline
+        request = replace(request, settings=request.settings | reply.settings)
+        given = Given(baseline.ids(request), Sampler.of(request.settings), reply.reply)
+        if why := self._why_not(request, given):
+            self._note(request, Missed.UNJUDGED, why=why)
+            return Verdict(replace(request, answer=Answer([])))
+        reading = self._read("Reading the reply", given, True)
+        text = reply.reply if isinstance(reply.reply, str) else baseline.tokenizer.decode(reading.tokens)
+        asked = replace(request, answer=Answer(reading.tokens, text))
+        shown = replace(asked, settings=asked.settings | {"max_new_tokens": max(len(reading.tokens), 1)})
+        if not reading.is_finite:
+            self._note(request, Missed.UNJUDGED, why="the model's logits are not finite here")
+            return Verdict(shown)
+        finding, step = self._of_the_tokens(asked, reply, given, reading) or self._of_the_end(asked, reply, reading)
+        if finding and not reply.is_paired and not (finding.confirmed and finding.cause == "input"):
+            why = "it does not fit, but requests overlap in the log, so it may be the reply to another"
+            self._note(request, Missed.UNJUDGED, why=why)
+            return Verdict(replace(shown, answer=Answer([])))
+        against = "the model's logits on the CPU in f32, with room for any device's rounding"
+        self._note(request, Compared.WHOLE, against=against)
+        self.coverage.append(
+            Coverage.of(SAMPLER, Compared.WHOLE, against=against).at(self.subject.numbers[request.call])
+        )
+        if not finding and not request.is_sampled:
+            self._note_a_tie(request, reading)
+        return Verdict(shown, finding, step)
+
+    def _why_not(self, request: Request, given: Given) -> str | None:
+        if request.has_beams or request.grammar or request.adapters or self._baseline.adapters:
+            return "a reply from beams, a grammar or an adapter cannot be read from its text alone"
+        if not given.ids:
+            return "its prompt has no tokens"
+        is_long = len(given.ids) > (self._baseline.export.context_length or len(given.ids))
+        return "its prompt is longer than the model's context" if is_long else None
+
+    def _of_the_tokens(
+        self, request: Request, reply: Pasted, given: Given, reading: Reading
+    ) -> tuple[Finding, int] | None:
+        """A greedy reply that only just passes is still wrong if a hypothesis explains far more of it."""
+        fit, guesses = reading.fit, Hypotheses(self._baseline, request, given)
+        is_doubtful = not request.is_sampled and fit.cost >= _CLEARLY_BETTER
+        if fit.first_misfit is None and not is_doubtful:
+            return None
+        # A hypothesis must take away most of a greedy reply's cost. Less may be chance.
+        share = 1 if request.is_sampled else 1 / 4 if fit.first_misfit is None else 1 / 2
+
+        def explains(other: Reading) -> bool:
+            fits = other.is_finite and other.fit.first_misfit is None
+            return fits and other.fit.cost <= min(fit.cost - _CLEARLY_BETTER, fit.cost * share)
+
+        every = chain(guesses.of_nan(), guesses.of_the_prompt(), guesses.of_penalties())
+        if fit.first_misfit is not None and self._verdicts and self._verdicts[-1].request.answer:
+            every = chain(every, guesses.of_the_previous(self._verdicts[-1].request))
+        known = {digest(given)}
+        tried = [*self._tried(every, known)]
+        good_enough = fit.cost / 2 if request.is_sampled else _BETTER
+        if fit.first_misfit is not None and not any(explains(x) and x.fit.cost < good_enough for _, x in tried):
+            for one in self._tried(self._affordable(guesses.of_cuts(reply.prompt_tokens)), known):
+                tried.append(one)
+                if explains(one[1]) and not one[1].fit.cost:
+                    break
+        step = fit.first_misfit
+        step = next(at for at, one in enumerate(reading.choices) if one.lead) if step is None else step
+        choice, label = reading.choices[step], self._baseline.vocabulary.label
+        misfit = Misfit(
+            step, len(reading.choices), label(choice.token), label(choice.best), choice, given.sampler, len(tried)
+        )
+        fitting = sorted((one for one in tried if explains(one[1])), key=_by_cost)
+        if not fitting:
+            return None if fit.first_misfit is None else (Finding("unknown", misfit, rank=Rank.SYMPTOM), step)
+        return self._explained(misfit, fitting, reading)
+
+    def _explained(
+        self, misfit: Misfit, fitting: list[tuple[Hypothesis, Reading]], asked: Reading
+    ) -> tuple[Finding, int]:
+        (best, reading), *others = fitting
+        others = [one for one in others if one[0].guess != best.guess and best.guess != Guess.NAN]
+        limit = reading.fit.cost + _BETTER
+        control = ("the next best hypothesis", others[0][1]) if others else ("every other hypothesis", asked)
+        proof = test(lambda one: one.fit.cost, asked, ("assuming that", reading), control, limit)
+        rivals = tuple(dict.fromkeys(one.guess for one, own in others if own.fit.cost <= limit))
+        facts = Explained(misfit, best.guess, best.values, len(reading.choices), rivals)
+        finding = Finding(_CAUSES.get(best.guess, "input"), facts, proof=proof, rank=Rank.INPUT)
+        step = len(reading.choices) if best.guess == Guess.NAN else misfit.step
+        return replace(finding, setting=best.values.get("setting")), step
+
+    def _of_the_end(self, request: Request, reply: Pasted, reading: Reading) -> tuple[Finding | None, int | None]:
+        assert request.answer is not None
+        baseline, count, stop = self._baseline, len(reading.tokens), reading.stop
+        kept = (Promise.PAST_STOP_TOKEN, Promise.PAST_STOP_STRING)
+        for broken in promises.broken(request, request.answer, baseline.ids(request), baseline.tokenizer.decode):
+            if broken.promise in kept:
+                return replace(of_a_promise(broken), origin=None), broken.values.get("step")
+        could_stop = request.has_stopped(reading.tokens) or (stop is not None and stop.fit.first_misfit is None)
+        # Tokens that leave no text, or no valid one, may have followed.
+        is_open = (reading.is_next_hidden and not could_stop) or request.answer.text.endswith("\ufffd")
+        wanted = reply.reply_tokens if reply.finish == "length" else None
+        wanted = wanted or (reply.settings.get("max_new_tokens") if reply.finish != "stop" else None)
+        is_short = reply.finish == "stop" or not count or bool(wanted and count + 2 + count // 8 < wanted)
+        if could_stop or (wanted and not is_short):
+            return None, None
+        if is_open or not is_short or request.settings["stop_strings"] or stop is None:
+            self._note(request, NoOracle.UNKNOWN_END if count else Missed.EMPTY)
+            return None, None
+        hidden = None if baseline.tokenizer.decode([0]) else baseline.vocabulary.label(0)
+        said = reply.reply_tokens if reply.reply_tokens and reply.reply_tokens > count + 2 + count // 8 else None
+        facts = EndsEarly(count, baseline.vocabulary.label(stop.best), stop.lead, said, hidden)
+        return Finding("overflow" if said and hidden else "unknown", facts, rank=Rank.SYMPTOM), count
+
+    def _note_a_tie(self, request: Request, reading: Reading) -> None:
+        label = self._baseline.vocabulary.label
+        for step, one in [(step, one) for step, one in enumerate(reading.choices) if one.lead][:1]:
+            seen = OtherToken(label(one.token), label(one.best), one.lead, one.slack)
+            self._found(request, Finding("near-tie", Symptom(Sign.TIE, seen, step), rank=Rank.TIE))
+
+    def _tried(self, hypotheses: Iterable[Hypothesis], known: set[str]) -> Iterator[tuple[Hypothesis, Reading]]:
+        for one in hypotheses:
+            if one.given.ids and (key := digest(one.given)) not in known:
+                known.add(key)
+                try:
+                    yield one, self._read("Trying what is known to go wrong", one.given, False)
+                except OvdebugError:
+                    continue  # The model cannot run so, as past its positions. Then that is not what happened.
+
+    def _affordable(self, cuts: Iterable[Hypothesis]) -> Iterator[Hypothesis]:
+        weights, work = room.bytes_in_f32(self._baseline.graph) / 4, 0.0
+        for count, one in enumerate(cuts):
+            if count >= _MOST_CUTS or (count >= _FEWEST_CUTS and work > _WORK):
+                return
+            work += weights * len(one.given.ids)
+            yield one
+
+    def _read(self, doing: str, given: Given, is_whole: bool) -> Reading:
+        setup = Setup(STEPPER, self._baseline.pipeline.model)
+        return self._baseline.lab.compute(doing, read_reply, setup, given, self._limit, is_whole)
+
+    @cached_property
+    def _limit(self) -> float:
+        """Any device may compute in 16 bits, and round its activations beside quantised weights."""
+        return output_limit(noise(["bf16", *["i8"] * (bits(narrowest_weights(self._baseline.graph)) <= 8)]))
+
+
+def _by_cost(tried: tuple[Hypothesis, Reading]) -> tuple[bool, float]:
+    return tried[0].guess != Guess.NAN, tried[1].fit.cost
