@@ -20,6 +20,14 @@ def __getattr__(name: str) -> object:
     return value
 
 
+def load_ipython_extension(shell: object) -> None:
+    import_module("ovdebug.cli.magic").load(shell)
+
+
+def unload_ipython_extension(shell: object) -> None:
+    import_module("ovdebug.cli.magic").unload()
+
+
 # Results show themselves without importing what renders them. The two are joined here.
 _display.render_with(
     html=lambda result: import_module("ovdebug.report.html.notebook").fragment(result),

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -106,6 +107,9 @@ class Comparison(Displayed):
 
 def compare(actual: Any, expected: Any, *, rtol: float | None = None, atol: float | None = None) -> Comparison:
     """Compare two tensors value by value. Shapes must be equal: nothing is broadcast."""
+    for one, other in ((actual, expected), (expected, actual)):
+        if isinstance(one, PathLike) or (isinstance(one, str) and as_view(other).element.kind != "string"):
+            raise OvdebugError(f"{str(one)[:200]!r} is no tensor. If it is a file, read it first: ovdebug.load(path).")
     a, e = as_view(actual), as_view(expected)
     return compare_views(a, e, choose_tolerance(a.element, e.element, rtol, atol))
 

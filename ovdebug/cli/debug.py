@@ -17,6 +17,7 @@ def debug(
     chat_template: options.ChatTemplate = True,
     device: options.Device = "CPU",
     weights: options.Weights = None,
+    trust_remote_code: options.Trust = False,
     properties: options.Property = None,
     rtol: options.Rtol = None,
     atol: options.Atol = None,

@@ -24,6 +24,7 @@ def layers(
         str | None, typer.Option(metavar="REF", help="Compare --weight with that of an export or of its source.")
     ] = None,
     weights: options.Weights = None,
+    trust_remote_code: options.Trust = False,
     partial: options.Partial = False,
     as_json: options.Json = False,
 ) -> None:

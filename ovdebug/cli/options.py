@@ -16,9 +16,20 @@ if TYPE_CHECKING:
 
 _GENAI_PROPERTIES = ("scheduler_config", "prompt_lookup", "adapters", "draft_model")
 
+
+def _trust(is_asked: bool, context: typer.Context) -> bool:
+    from ovdebug.releases.processes import trusting
+
+    context.with_resource(trusting(is_asked))
+    return is_asked
+
+
+Trust = Annotated[
+    bool, typer.Option("--trust-remote-code", callback=_trust, help="Let an original model run its own Python code.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, alone, on stdout.")]
 Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An exported folder, an .xml, or a Hugging Face id to export once.")
+    str, typer.Argument(metavar="MODEL", help="An exported folder, an .xml, or a Hugging Face id, exported if need be.")
 ]
 Weights = Annotated[
     str | None,

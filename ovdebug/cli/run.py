@@ -40,6 +40,7 @@ def run(
     chat_template: options.ChatTemplate = True,
     device: options.Device = "CPU",
     weights: options.Weights = None,
+    trust_remote_code: options.Trust = False,
     properties: options.Property = None,
     pipeline: Annotated[bool, typer.Option("--pipeline", help="Run GenAI's LLMPipeline, not the stepper.")] = False,
     backend: options.Backend = None,

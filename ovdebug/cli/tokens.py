@@ -16,6 +16,7 @@ def tokens(
     ids: Annotated[str | None, typer.Option(help="Ids to decode: 504,6376,314.")] = None,
     chat_template: options.ChatTemplate = True,
     weights: options.Weights = None,
+    trust_remote_code: options.Trust = False,
     as_json: options.Json = False,
 ) -> None:
     """Turn text into the ids that GenAI feeds, or ids into text."""

@@ -12,6 +12,7 @@ from ovdebug.files import StrPath
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
 from ovdebug.releases.installing import available, install
+from ovdebug.releases.processes import trusting
 from ovdebug.releases.release import Number, Release, name_of, parse_release
 from ovdebug.subjects.arguments import Arguments
 from ovdebug.traces.trace import Trace
@@ -50,6 +51,7 @@ def bisect(
     *,
     good: str,
     bad: str,
+    trust_remote_code: bool = False,
     progress: Progress | None = None,
     **options: Any,
 ) -> Bisection:
@@ -64,7 +66,7 @@ def bisect(
         raise OvdebugError(f"--good and --bad are both {name_of(ends[0])}. Give two releases.")
     if asked.is_received:
         raise OvdebugError(f"{model} cannot be run again. Give a case or a model.")
-    with open_lab(progress, confined=asked.is_case, converts=True) as lab:
+    with trusting(trust_remote_code), open_lab(progress, confined=asked.is_case, converts=True) as lab:
         return _ReleaseSearch(lab, asked).run(*ends)
 
 

@@ -13,6 +13,7 @@ from ovdebug.files import StrPath, check_new_folder
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
 from ovdebug.releases.choosing import choose_release
+from ovdebug.releases.processes import trusting
 from ovdebug.subjects.arguments import Arguments
 from ovdebug.traces.trace import Trace
 
@@ -42,6 +43,7 @@ def diagnose(
     portable: bool = False,
     emulate: str | None = None,
     weights: str | None = None,
+    trust_remote_code: bool = False,
     partial: bool = False,
     max_kl: float | None = None,
     release: str | None = None,
@@ -64,11 +66,12 @@ def diagnose(
     a file of OpenAI-style requests and responses, or in Model Server's log, whose model is `moved_model`.
 
     `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's source where the
-    model is an id, else the same IR on the CPU at full precision. `device` is the CPU, or the case's. `reproducer` is
-    a folder for a bug report, and `fix` one for a fixed copy of the model. `max_new_tokens` limits the tokens that are
-    compared. Without it that is every token of a case, the steps of a trace, or else up to 256. `partial` lets `bisect`
-    and the command line accept an incomplete verdict. The weights' rounding is a fault where its mean KL is over
-    `max_kl`, by default 0.3. Other keywords are the pipeline's properties.
+    model is an id or its files name one that is here, else the same IR on the CPU at full precision. A source's own
+    code runs only with `trust_remote_code`. `device` is the CPU, or the case's. `reproducer` is a folder for a bug
+    report, and `fix` one for a fixed copy of the model. `max_new_tokens` limits the tokens that are compared. Without
+    it that is every token of a case, the steps of a trace, or else up to 256. `partial` lets `bisect` and the command
+    line accept an incomplete verdict. The weights' rounding is a fault where its mean KL is over `max_kl`, by default
+    0.3. Other keywords are the pipeline's properties.
 
     The subject runs under the installed OpenVINO, under a `release` such as "2025.2", or under another `python`.
     `bundle` is a file to write for another machine. If `private`, neither it nor a reproducer has prompts or values.
@@ -112,7 +115,8 @@ def diagnose(
     if bundle is not None:
         check_target(Path(bundle))
     is_elsewhere = asked.is_received or release is not None or python is not None
-    with open_lab(progress, confined=asked.is_case or asked.is_received, converts=is_elsewhere) as lab:
+    is_confined = asked.is_case or asked.is_received
+    with trusting(trust_remote_code), open_lab(progress, confined=is_confined, converts=is_elsewhere) as lab:
         lab.start()
         if asked.is_received:
             from ovdebug.diagnosis.bundles.receiving import examine_received

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from ovdebug.checks.coverage import CALL, Coverage, Missed, completed
@@ -29,6 +30,8 @@ from ovdebug.kinds.plain.kind import PlainJudge
 from ovdebug.kinds.registry import KINDS
 from ovdebug.kinds.staged.judge import StagedJudge
 from ovdebug.kinds.text.judge import TextJudge
+from ovdebug.models.gguf import is_gguf
+from ovdebug.models.origins import original_of
 from ovdebug.references.models import ExportReference
 from ovdebug.references.opening import reference_of
 from ovdebug.references.reference import Reference
@@ -116,7 +119,7 @@ class Diagnoser:
             )
         if setup.release:
             self._versions = lab.compute("Starting", _versions, Setup(IR, "", release=setup.release))
-        reference = self.reference or (reference_of(subject.source) if subject.source else None)
+        reference = self.reference or self._original(subject)
         if reference:
             reference.expect(lab, setup)
         try:
@@ -135,6 +138,22 @@ class Diagnoser:
         steps.calls = (_CHECKS[type(replies[0])] if replies else CallCheck)(steps.subject, judge)
         self.opened.append(steps)
         return steps
+
+    def _original(self, subject: Subject) -> Reference | None:
+        """Return the original model that a subject's name tells, or that its files do if it is on this machine."""
+        if subject.source:
+            return reference_of(subject.source)
+        path = Path(subject.setup.model)
+        folder = path if path.is_dir() else path.parent
+        is_named = subject.setup.kind != IR and not is_gguf(path)
+        if not (is_named and (original := original_of(folder))):
+            return None
+        named = f"The export's {original.file} names {original.name} as its original"
+        if original.folder is None:
+            self.lab.warnings.append(f"{named}. To check the export against it, add --reference {original.name}")
+            return None
+        self.lab.warnings.append(f"{named}, and that is on this machine, so it is the reference.")
+        return reference_of(original.folder)
 
     def _examine(self, steps: Steps[Any]) -> None:
         """Of a case, stop at the first call that is wrong."""

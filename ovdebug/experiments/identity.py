@@ -16,6 +16,7 @@ from ovdebug.experiments.documents import digest
 from ovdebug.files import checksum
 from ovdebug.kept import size_limit
 from ovdebug.models.hub import is_hub_id, revision, source_file
+from ovdebug.releases.processes import here
 
 _LIBRARIES = (
     *("openvino", "openvino-genai", "openvino-tokenizers", "numpy", "torch", "transformers", "tokenizers"),
@@ -78,7 +79,7 @@ def _files(folder: Path, depth: int) -> Iterator[Path]:
     for path in folder.iterdir():
         if not os.access(path, os.R_OK):
             continue
-        if path.suffix.lower() in _MODEL_FILES and path.is_file():
+        if path.suffix.lower() in (*_MODEL_FILES, *[".py"] * here.trusts) and path.is_file():
             yield path
         elif depth and path.is_dir() and not path.name.startswith((".", "checkpoint-")):
             yield from _files(path, depth - 1)

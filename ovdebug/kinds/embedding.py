@@ -19,7 +19,7 @@ from ovdebug.models.hub import source_file
 from ovdebug.models.pipelines import EMBEDDING, RERANK
 from ovdebug.releases import genai
 from ovdebug.runners.pipelines.ends import Pass
-from ovdebug.runners.pytorch.language import loading
+from ovdebug.runners.pytorch.language import loading, trust
 from ovdebug.runners.pytorch.parts import SourcePart, array, tensors
 from ovdebug.text import listing
 
@@ -146,7 +146,7 @@ class Embedding(_Texts):
             import transformers
 
             model = transformers.AutoModel.from_pretrained(name, attn_implementation="eager", **options).eval()
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **trust())
         settings, lacking, unchecked, missed = _sentence_settings(name)
         settings.setdefault("max_length", (_longest(model, tokenizer), "tokenizer_config.json"))
         changes = {one.setting: one.theirs for one in self.suspects(export, setup, request, {_MODULES: settings})}
@@ -211,7 +211,7 @@ class Rerank(_Texts):
 
             kind = transformers.AutoModelForSequenceClassification
             model = kind.from_pretrained(name, attn_implementation="eager", **options).eval()
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **trust())
         limit, query = _longest(model, tokenizer), request.arguments["query"]
         encoded = [tokenizer(query, text, truncation=True, max_length=limit) for text in request.arguments["texts"]]
         passes, parts = self._run(model, encoded, "logits")

@@ -20,7 +20,7 @@ from ovdebug.runners.fronts import in_genai_form
 from ovdebug.runners.media import SAMPLE_RATE, as_sound
 from ovdebug.runners.pipelines.ends import Pass, of_model
 from ovdebug.runners.pipelines.replies import TokenCollector
-from ovdebug.runners.pytorch.language import loading
+from ovdebug.runners.pytorch.language import loading, trust
 from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
 
 _ENCODER, _DECODER = "encoder_model", "decoder_model"
@@ -132,7 +132,7 @@ class Speech(StagedKind):
 
             kind = transformers.WhisperForConditionalGeneration
             model = kind.from_pretrained(name, attn_implementation="eager", **options).eval()
-            processor = transformers.WhisperProcessor.from_pretrained(name)
+            processor = transformers.WhisperProcessor.from_pretrained(name, **trust())
         samples, settings, extractor = request.arguments["samples"], in_force(request), processor.feature_extractor
         is_long, passes = len(samples) > extractor.n_samples, list[Pass]()
         whole = {"truncation": False, "padding": "longest"} if is_long else {}

@@ -99,7 +99,7 @@ class Export:
 
 
 def find_export(model: "Export | StrPath", weights: str | None = None, progress: hub.Progress | None = None) -> Export:
-    """Resolve an exported folder, an .xml, a .gguf or a Hugging Face id, which is exported on first use."""
+    """Resolve an exported folder, an .xml, a .gguf or a Hugging Face id, which is exported unless it is an export."""
     if isinstance(model, Export):
         return model
     export = locate_export(model, weights, progress)
@@ -111,16 +111,17 @@ def find_export(model: "Export | StrPath", weights: str | None = None, progress:
 def locate_export(model: StrPath, weights: str | None = None, progress: hub.Progress | None = None) -> Export:
     """Resolve a name as `find_export` does, but take an export whose weights are not there: its tokenizer may be."""
     name, path = str(model), Path(model)
-    if hub.is_hub_id(model):
+    if hub.is_hub_id(model) and not hub.is_exported(name):
         folder = hub.export(name, weights or "fp32", progress)
         return Export(name, folder, model_irs(folder), hub_id=name)
-    if not name or not path.exists():
+    if not hub.is_hub_id(model) and not (name and path.exists()):
         raise OvdebugError(
             f"{name or 'The model'} does not exist. "
             "Give an exported folder, an .xml file, or a Hugging Face id such as owner/name."
         )
     if weights is not None:
         raise OvdebugError(f"{name} is exported already, so its weights cannot be chosen. Leave --weights out.")
+    path = hub.download(name, progress) if hub.is_hub_id(model) else path
     if path.is_file() and is_gguf(path):
         folder = Path(tempfile.mkdtemp(prefix="ovdebug-gguf-"))
         converted = Export(name, folder, (folder / MAIN_IR,), gguf=path)

@@ -13,7 +13,7 @@ from typing import Any
 from ovdebug.errors import OvdebugError, require_hf
 from ovdebug.files import cache_root, file_stem
 from ovdebug.models import exporters, tasks
-from ovdebug.releases.processes import home
+from ovdebug.releases.processes import here, home
 from ovdebug.scratch import DRAFT, remove_drafts
 
 Progress = Callable[[str], object]
@@ -25,10 +25,14 @@ _OPTIMUM_CLI = "from optimum.commands.optimum_cli import main; main()"
 _SENTENCE_MODULES = "modules.json"
 # A model of transformers has the first, and one of diffusers the second.
 _CONFIGS = ("config.json", "model_index.json")
+OWN_CODE = "the model brings Python code of its own"
+TRUST_IT = "Read that code, and if you trust it, add --trust-remote-code."
 _EXPORT_BY_HAND = "Export it with `optimum-cli export openvino`, and give the folder."
 _GO_ONLINE = "Run this once with a network, and without HF_HUB_OFFLINE."
 _NOT_ALL_CACHED = f"Hugging Face is out of reach, and its cache here may lack some of the model's files. {_GO_ONLINE}"
 _HUB_TIMEOUT_SECONDS = 30
+_IR = re.compile(r"((unet|transformer)/)?openvino_(\w+_)?model\.xml")
+_CHECKPOINT = re.compile(r"((unet|transformer)/)?(diffusion_pytorch_)?model[^/]*\.safetensors")
 
 
 def is_hub_id(name: object) -> bool:
@@ -68,6 +72,37 @@ def export(model_id: str, weights: str = "fp32", progress: Progress | None = Non
     if progress:
         progress(doing)
     return _export(model_id, config, weights, folder, task, offline)
+
+
+def is_exported(model_id: str) -> bool:
+    """Whether a repository holds an export, and no checkpoint to make one from. What is cached is asked first."""
+    if not find_spec("huggingface_hub") or any(cache_folder().glob(f"{file_stem(model_id)}-*")):
+        return False
+    folder = snapshot(model_id)
+    names = [one.relative_to(folder).as_posix() for one in folder.rglob("*")] if folder else []
+    if not any(_IR.fullmatch(name) or _CHECKPOINT.fullmatch(name) for name in names):
+        names = _files_on_hub(model_id) or []
+    return any(map(_IR.fullmatch, names)) and not any(map(_CHECKPOINT.fullmatch, names))
+
+
+def download(model_id: str, progress: Progress | None = None) -> Path:
+    """Return the folder of a repository that is an export. A compiled model is code, and is left there."""
+    from huggingface_hub import snapshot_download
+
+    if not _can_reach_hub(model_id) and (folder := snapshot(model_id)):
+        return folder
+    if progress:
+        progress(f"Downloading {model_id}, which is exported already")
+    try:
+        return Path(snapshot_download(model_id, ignore_patterns=["*.blob", "*.cl_cache"]))
+    except Exception as error:  # The hub raises its own errors and its HTTP client's.
+        raise OvdebugError(f"Hugging Face did not give {model_id}: {_cause(error)}. Check the network.") from error
+
+
+def snapshot(model_id: str) -> Path | None:
+    """Return the folder that Hugging Face's cache here has of a repository, whole or not."""
+    found = (_cached(model_id, name) for name in _CONFIGS) if find_spec("huggingface_hub") else ()
+    return next((Path(path).parent for path in found if path), None)
 
 
 def revision(model_id: str) -> str | None:
@@ -123,6 +158,7 @@ def _export(
     library = "diffusers" if "_diffusers_version" in config else "transformers"
     options = ["--weight-format", weights, "--library", library, "--task", task]
     options += ["--cache_dir", HF_HUB_CACHE]  # The exporter's default ignores the variable of that name.
+    options += ["--trust-remote-code"] * here.trusts
     if weights == "int4":
         options += ["--group-size", str(group_size(config))]
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -142,6 +178,8 @@ def _export(
         if done.returncode or not any(scratch.rglob("*.xml")):
             cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")
             advice = _NOT_ALL_CACHED if offline else _EXPORT_BY_HAND
+            if "auto_map" in config and not here.trusts:
+                cause, advice = OWN_CODE, TRUST_IT
             raise OvdebugError(f"Exporting {model_id} failed: {cause[:400].rstrip('.')}. {advice}")
         if not folder.is_dir():
             scratch.rename(folder)
@@ -175,14 +213,17 @@ def source_file(source: str, name: str) -> Path | None:
 
 
 def _can_reach_hub(model_id: str) -> bool:
-    """Ask what the exporter would ask. A refusal is an answer too."""
+    return _files_on_hub(model_id) is not None
+
+
+def _files_on_hub(model_id: str) -> list[str] | None:
+    """Ask what the exporter would ask. A refusal is an answer too, with no files."""
     from huggingface_hub import errors, model_info
 
     try:
-        model_info(model_id, timeout=_HUB_TIMEOUT_SECONDS)
+        return [one.rfilename for one in model_info(model_id, timeout=_HUB_TIMEOUT_SECONDS).siblings or ()]
     except Exception as error:  # The hub raises its own errors, one for HF_HUB_OFFLINE, and its HTTP client's.
-        return isinstance(error, errors.HfHubHTTPError | errors.HFValidationError)
-    return True
+        return [] if isinstance(error, errors.HfHubHTTPError | errors.HFValidationError) else None
 
 
 def _cached(model_id: str, name: str) -> str | None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from ovdebug.errors import OvdebugError
 from ovdebug.files import StrPath
 from ovdebug.models.exports import DIFFUSION_INDEX, Export, find_export, is_export, model_irs
-from ovdebug.models.hub import is_hub_id
+from ovdebug.models.hub import is_exported, is_hub_id
 from ovdebug.traces.trace import Trace
 
 
@@ -32,6 +32,8 @@ def resolve_reference(
         return Source(subject.hub_id) if subject.hub_id else subject
     if isinstance(given, Trace | Export | Source):
         return given
+    if is_hub_id(given) and is_exported(str(given)):
+        return find_export(given)
     if is_source(given):
         return Source(str(given))
     if not Path(given).exists():

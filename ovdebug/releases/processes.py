@@ -6,6 +6,8 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
 from importlib import metadata
@@ -38,9 +40,20 @@ class _Here:
     release: Release | None = None
     # Where tokenizers that are too new for this process are converted to. Without it they are left as they are.
     tokenizers: Path | None = None
+    # Whether a model's own Python code may run.
+    trusts: bool = False
 
 
 here = _Here()
+
+
+@contextmanager
+def trusting(is_asked: bool) -> Iterator[None]:
+    earlier, here.trusts = here.trusts, here.trusts or is_asked
+    try:
+        yield
+    finally:
+        here.trusts = earlier
 
 
 def home() -> Home:
@@ -54,6 +67,7 @@ def command(release: Release | None, function: str, tokenizers: Path | None, len
         "release": release and asdict(release),
         "lent": None if lend_all else LENT,
         "tokenizers": tokenizers and str(tokenizers),
+        "trusts": here.trusts,
     }
     python = (release and release.python) or home().python
     return [python, "-P", str(Path(__file__).with_name("boot.py")), json.dumps(place), function]
@@ -67,6 +81,7 @@ def arrive(place: dict[str, Any]) -> None:
     release = place["release"]
     here.home, here.release = Home(**place["home"]), release and Release(**release | {"number": (*release["number"],)})
     here.tokenizers = place["tokenizers"] and Path(place["tokenizers"])
+    here.trusts = place["trusts"]
 
 
 def run_under(release: Release, function: str, arguments: list[str]) -> int:

@@ -35,7 +35,7 @@ from ovdebug.runners.media import as_image
 from ovdebug.runners.pipelines.conversation import brought_to
 from ovdebug.runners.pipelines.ends import of_model
 from ovdebug.runners.pipelines.replies import TokenCollector
-from ovdebug.runners.pytorch.language import loading
+from ovdebug.runners.pytorch.language import loading, trust
 from ovdebug.tensors.convert import to_tensor
 from ovdebug.tokens.chat import Chat, prompt_text
 from ovdebug.tokens.clock import stopped_clock
@@ -220,7 +220,7 @@ class VisionLanguage(StagedKind):
 
             kind = transformers.AutoModelForImageTextToText
             model = kind.from_pretrained(name, attn_implementation="eager", **options).eval()
-            processor = transformers.AutoProcessor.from_pretrained(name)
+            processor = transformers.AutoProcessor.from_pretrained(name, **trust())
         return SourceRun(model, processor, request).run()
 
     def prompt(self, request: Call) -> str:

@@ -9,7 +9,9 @@ import numpy as np
 from ovdebug.errors import OvdebugError, require_hf
 from ovdebug.files import StrPath
 from ovdebug.models.checkpoint import size_in_f32
+from ovdebug.models.hub import OWN_CODE, TRUST_IT
 from ovdebug.models.references import is_source
+from ovdebug.releases.processes import here
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.text import nearest
 from ovdebug.tokens.chat import Chat
@@ -43,13 +45,18 @@ def loading(name: StrPath) -> Iterator[dict[str, Any]]:
     transformers.utils.logging.disable_progress_bar()
     try:
         # Left alone, transformers keeps the checkpoint's bf16, which is no reference. safetensors is no pickle.
-        yield {"dtype": torch.float32, "use_safetensors": True}
+        yield {"dtype": torch.float32, "use_safetensors": True, **trust()}
     except OvdebugError:
         raise
     except Exception as error:  # transformers, the hub and safetensors each raise their own.
-        raise OvdebugError(
-            f"transformers cannot load {name}: {first_line(error)}. Check the name and the files."
-        ) from error
+        needs_trust = "trust_remote_code" in str(error) and not here.trusts
+        why = f"{OWN_CODE}. {TRUST_IT}" if needs_trust else f"{first_line(error)}. Check the name and the files."
+        raise OvdebugError(f"transformers cannot load {name}: {why}") from error
+
+
+def trust() -> dict[str, Any]:
+    """Left unsaid, transformers would ask on the terminal."""
+    return {"trust_remote_code": here.trusts}
 
 
 def first_line(error: Exception) -> str:
@@ -74,7 +81,7 @@ class Transformers:
             streamed = streamed and can_stream(self.name)
             load = load_streamed if streamed else transformers.AutoModelForCausalLM.from_pretrained
             self.model = load(self.name, **options).eval()
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **trust())
         config = self.model.generation_config
         stops = config.eos_token_id if config.eos_token_id is not None else self.tokenizer.eos_token_id
         stops = [] if stops is None else [stops] if isinstance(stops, int) else stops

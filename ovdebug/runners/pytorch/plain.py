@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 
 from ovdebug.errors import OvdebugError
-from ovdebug.runners.pytorch.language import first_line, loading
+from ovdebug.runners.pytorch.language import first_line, loading, trust
 from ovdebug.runners.pytorch.modules import watch_module
 from ovdebug.text import listing
 from ovdebug.traces.event import Hook
@@ -20,7 +20,7 @@ def infer_source(
         import torch
         import transformers
 
-        saved_as = transformers.AutoConfig.from_pretrained(name).architectures or ["AutoModel"]
+        saved_as = transformers.AutoConfig.from_pretrained(name, **trust()).architectures or ["AutoModel"]
         model = getattr(transformers, saved_as[0]).from_pretrained(name, **options).eval()
     if "last_hidden_state" in outputs:
         model = model.base_model

@@ -10,6 +10,7 @@ import transformers
 from torch.utils._pytree import tree_map_only
 
 from ovdebug.models.checkpoint import SavedTensor, saved_tensors
+from ovdebug.runners.pytorch.language import trust
 
 # Values of a matrix that are widened to f32 at once. They fit a processor's last cache.
 _TILE = 1 << 21
@@ -57,7 +58,7 @@ class Streamed(torch.Tensor):
 
 def load_streamed(name: str, **options: Any) -> Any:
     """Return a causal language model. transformers names and ties the weights as it does those that it loads."""
-    config = transformers.AutoConfig.from_pretrained(name)
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     config = config if isinstance(config, kind.config_class) else config.get_text_config()
     weights = {key: _tensor(saved) for key, saved in saved_tensors(name).items()}
@@ -68,8 +69,9 @@ def load_streamed(name: str, **options: Any) -> Any:
 
 
 def can_stream(name: str) -> bool:
-    """A quantised checkpoint is unpacked by code of its own."""
-    return getattr(transformers.AutoConfig.from_pretrained(name), "quantization_config", None) is None
+    """A quantised checkpoint is unpacked by code of its own, and a model may bring its own."""
+    config = transformers.AutoConfig.from_pretrained(name, **trust())
+    return getattr(config, "quantization_config", None) is None and type(config).__module__.startswith("transformers.")
 
 
 def _tensor(saved: SavedTensor) -> Any:
