@@ -90,7 +90,9 @@ def add_tokenizer(folder: Path, twin: Path, size: int) -> None:
     if not (folder / "tokenizer_config.json").is_file():
         from tokenizers import Tokenizer, decoders, models
 
-        numbers = Tokenizer(models.BPE({f"<{number}>": number for number in range(size)}, []))
+        # The converter wants one merge at least. Its parts lie past the model's ids.
+        pieces = [*(f"<{number}>" for number in range(size)), "<", ">", "<>"]
+        numbers = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, [("<", ">")]))
         numbers.decoder = decoders.Fuse()
         (folder := twin / "numbers").mkdir()
         numbers.save(str(folder / "tokenizer.json"))

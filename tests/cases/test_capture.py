@@ -132,7 +132,7 @@ def test_what_cannot_be_captured_is_refused_before_the_script_runs(write_app, tm
     assert_refused(ovdebug("capture", "case", "gone.py", cwd=tmp_path), "gone.py")
     assert_refused(ovdebug("capture", "case", "--tap", "x", "app.py", cwd=tmp_path), "before CASE")
     (tmp_path / "idle.py").write_text("print('hi')")
-    assert "built no GenAI pipeline" in ovdebug("capture", "case", "idle.py", cwd=tmp_path).stderr
+    assert "did not import OpenVINO" in ovdebug("capture", "case", "idle.py", cwd=tmp_path).stderr
     assert_refused(ovdebug("diagnose", tmp_path / "case"), "no call to diagnose")
 
 
