@@ -30,7 +30,9 @@ class Maker:
 
     def rendered(self, *turns):
         roles = ["user", "assistant"] * len(turns)
-        turns = [x if isinstance(x, dict) else {"role": role, "content": x} for x, role in zip(turns, roles, strict=False)]
+        turns = [
+            x if isinstance(x, dict) else {"role": role, "content": x} for x, role in zip(turns, roles, strict=False)
+        ]
         return self.tokenizer.apply_chat_template(turns, True)
 
     def tokens(self, ids, **settings):
@@ -46,7 +48,9 @@ class Maker:
         chat = [{"role": "user", "content": earlier}, {"role": "assistant", "content": first}]
         with_system = self.rendered({"role": "system", "content": system}, {"role": "user", "content": prompt})
         request = loops.request_for(self.model, self.properties)
-        loops.one_by_one(request, self.encode(self.rendered(earlier)), count=len(self.tokens(self.encode(self.rendered(earlier)))))
+        loops.one_by_one(
+            request, self.encode(self.rendered(earlier)), count=len(self.tokens(self.encode(self.rendered(earlier))))
+        )
         stale = self.tokenizer.decode(loops.one_by_one(request, ids, "no reset", count=self.count))
         nans = self.tokenizer.decode([*self.tokens(ids)[:4], *[0] * 8], skip_special_tokens=False)
 
@@ -61,7 +65,9 @@ class Maker:
             "no template": one(self.reply(prompt), "template was not applied"),
             "template twice": one(self.reply(self.rendered(text)), "applied twice"),
             "lost system message": one(self.reply(text), "system message was lost", meant=with_system, system=system),
-            "lost turn": one(self.reply(text), "conversation was lost", meant=self.rendered(earlier, first, prompt), messages=chat),
+            "lost turn": one(
+                self.reply(text), "conversation was lost", meant=self.rendered(earlier, first, prompt), messages=chat
+            ),
             "missing BOS": one(self.reply(ids[1:]), "(BOS) was missing"),
             "doubled BOS": one(self.reply([ids[0], *ids]), "(BOS) was doubled"),
             "end cut off": one(self.reply(ids[:-8]), "cut short"),

@@ -94,7 +94,8 @@ class GenerateListener:
         except (ValueError, TypeError):  # `generate` is about to raise the same.
             return {}
         settings = {key: value for key in _SETTINGS if (value := getattr(config, key, None)) is not None}
-        chosen = {*keywords, *(passed.to_diff_dict() if isinstance(passed, GenerationConfig) else ())}
+        passed_on = passed.to_diff_dict() if isinstance(passed, GenerationConfig) else {}
+        chosen = {key for key, value in (passed_on | keywords).items() if value is not None}
         lengths = ("max_new_tokens", "max_length")
         if not any(key in chosen or key in model.generation_config.to_diff_dict() for key in lengths):
             settings["default_length"] = not given.get("stopping_criteria") and not settings.get("stop_strings")

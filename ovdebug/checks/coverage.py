@@ -37,6 +37,7 @@ class Compared(Enum):
     BEAMS_BY_GENAI = auto()
     BY_ITS_RESULT = auto()
     BY_ITS_OUTPUTS = auto()
+    AS_TEXT = auto()
     # A sentence that another machine gave.
     QUOTED = auto()
 

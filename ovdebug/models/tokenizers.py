@@ -88,12 +88,13 @@ def add_tokenizer(folder: Path, twin: Path, size: int) -> None:
     """Give a twin the tokenizer of an export's Hugging Face files, or else one that shows each id as its number."""
     require_hf(f"{folder} has no {TOKENIZER_IRS[0]}, and making one", "transformers")
     if not (folder / "tokenizer_config.json").is_file():
-        from tokenizers import Tokenizer, decoders, models
+        from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-        # The converter wants one merge at least. Its parts lie past the model's ids.
+        # The converter wants a merge and a special token. Those lie past the model's ids.
         pieces = [*(f"<{number}>" for number in range(size)), "<", ">", "<>"]
         numbers = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, [("<", ">")]))
-        numbers.decoder = decoders.Fuse()
+        numbers.pre_tokenizer, numbers.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+        numbers.add_special_tokens(["<>"])
         (folder := twin / "numbers").mkdir()
         numbers.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')

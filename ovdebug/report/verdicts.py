@@ -36,6 +36,9 @@ def headline(result: Diagnosis) -> str:
     tie = " The texts differ by a near tie, which is no bug." if result.findings else ""
     if any(one.is_tolerated for one in result.findings):
         tie = " It differs from the reference by rounding, as its format predicts."
+    if _is_of_text(result):
+        tie = " It has a near tie, which is no bug." * bool(result.findings)
+        return f"Healthy as far as checked: this model can give that reply.{tie}"
     if result.self_reference:
         return (
             f"Healthy as far as checked: no fault of the device or the settings, against the model itself in f32.{tie}"
@@ -49,6 +52,8 @@ def extent(result: Diagnosis) -> str:
     calls = "" if result.calls_checked is None else f"{counted(result.calls_checked, 'call')}; "
     tokens = f"{counted(result.tokens_checked, 'token')}, " if result.tokens_checked else ""
     weights = f", {counted(result.weights_checked, 'weight')}" if result.weights_checked else ""
+    if _is_of_text(result):
+        return f"{calls}{tokens}each against the model's logits in f32"
     if result.stages:
         stages = counted(sum(one.verdict != "not checked" for one in result.stages), "stage")
         return f"{calls}{tokens}{stages} of {len(result.stages)}{weights}"
@@ -60,7 +65,11 @@ def extent(result: Diagnosis) -> str:
     return f"{calls}{tokens}{layers} {counted(len(result.steps), 'step')}{weights}, mean KL {result.mean_kl:.2g}"
 
 
+def _is_of_text(result: Diagnosis) -> bool:
+    return not result.steps and any(one.reason == Compared.AS_TEXT for one in result.coverage)
+
+
 def beyond(result: Diagnosis) -> str:
     """Say what no diagnosis of these inputs can speak for."""
-    inputs = "other inputs" if result.mean_kl is None else "other prompts, longer replies"
+    inputs = "other inputs" if result.mean_kl is None and not result.actual else "other prompts, longer replies"
     return f"{inputs}, and devices or settings other than these"

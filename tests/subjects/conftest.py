@@ -15,7 +15,9 @@ def original():
 
         def ids(self, prompt):
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            return self.tokenizer.encode(self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True))
+            return self.tokenizer.encode(
+                self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+            )
 
         def reply(self, ids, count, **settings):
             made = self.model.generate(torch.tensor([ids]), max_new_tokens=count, **settings)

@@ -44,7 +44,9 @@ def line_of(text):
     return f"loops.py:{next(number for number, line in enumerate(lines, 1) if text in line)}"
 
 
-@pytest.mark.parametrize("loop", [in_turn(one_by_one), in_turn(all_again), in_a_batch], ids=["cache", "no cache", "batch"])
+@pytest.mark.parametrize(
+    "loop", [in_turn(one_by_one), in_turn(all_again), in_a_batch], ids=["cache", "no cache", "batch"]
+)
 def test_a_right_loop_is_healthy(loop, tiny, prompts, right, tmp_path):
     assert captured(tiny, tmp_path / "case", lambda request: loop(request, prompts)) == right
     result = od.diagnose(tmp_path / "case")
@@ -215,7 +217,7 @@ def test_a_model_that_was_edited_in_memory_does_not_pass_for_its_file(plain, tmp
         result = model.get_results()[0]
         result.input(0).replace_source_output(ops.negative(result.input_value(0)).output(0))
         ov.Core().compile_model(model, "CPU", F32)(np.ones((1, 16), np.float32))
-    with pytest.raises(od.OvdebugError, match="ov.save_model"):
+    with pytest.raises(od.OvdebugError, match="save_model"):
         od.diagnose(tmp_path / "case")
     ov.save_model(model, tmp_path / "edited.xml", False)
     assert od.diagnose(tmp_path / "case", moved_model=tmp_path / "edited.xml").healthy

@@ -21,7 +21,9 @@ def ask(model, tokenizer, prompts, side="left", opens=True, start="", **settings
     turns = [[{"role": "user", "content": one}] for one in prompts]
     texts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens)
     inputs = tokenizer([start + one for one in texts], return_tensors="pt", padding=True, padding_side=side)
-    made = model.generate(input_ids=inputs.input_ids, attention_mask=inputs.attention_mask, **{"max_new_tokens": COUNT} | settings)
+    made = model.generate(
+        input_ids=inputs.input_ids, attention_mask=inputs.attention_mask, **{"max_new_tokens": COUNT} | settings
+    )
     return made[:, inputs.input_ids.shape[1] :].tolist()
 
 
@@ -47,7 +49,7 @@ def test_compressed_weights_at_the_default_precision_are_healthy(original, tmp_p
     ("slip", "words"),
     [
         ({"side": "right"}, "padded on the right"),
-        ({"start": "<|start|>"}, "twice"),
+        ({"start": "<|start|>"}, "(BOS) is doubled"),
         ({"opens": False}, "add_generation_prompt"),
         ({"max_new_tokens": None}, "max_new_tokens"),
     ],
@@ -57,7 +59,11 @@ def test_a_slip_is_the_applications(slip, words, tiny, original, tmp_path):
     with od.capture(tmp_path / "case"):
         ask(load(tiny, **F32), original.tokenizer, [STORY, PROMPT], **slip)
     top = (result := od.diagnose(tmp_path / "case")).findings[0]
-    assert (top.origin, words in top.summary + top.advice, top.line[:16]) == ("application", True, "test_optimum.py:"), result
+    assert (top.origin, words in top.summary + top.advice, top.line[:16]) == (
+        "application",
+        True,
+        "test_optimum.py:",
+    ), result
 
 
 def test_a_damaged_export_is_named(tiny, original, tmp_path):
@@ -69,7 +75,9 @@ def test_a_damaged_export_is_named(tiny, original, tmp_path):
 
 def test_a_stop_token_that_the_export_lacks_is_named(tiny, original, tmp_path):
     token = original.reply(original.ids(PROMPT), 3)[-1]
-    source = plants.edit_json(models.tiny(variant="source"), tmp_path / "source", "generation_config.json", eos_token_id=[2, token])
+    source = plants.edit_json(
+        models.tiny(variant="source"), tmp_path / "source", "generation_config.json", eos_token_id=[2, token]
+    )
     with od.capture(tmp_path / "case"):
         assert len(ask(load(tiny, **F32), original.tokenizer, [PROMPT])[0]) == COUNT
     assert od.diagnose(tmp_path / "case", reference=source).findings[0].cause == "generation-config"

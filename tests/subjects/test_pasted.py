@@ -13,6 +13,7 @@ from tests.models import F32, PROMPT
 
 COUNT = 24
 STORY = "Tell me a story about the sea, the ship and the storm."
+SAMPLED = {"do_sample": True, "temperature": 0.8, "top_k": 20}
 FAULTS = [
     *("no template", "template twice", "lost system message", "lost turn", "missing BOS", "doubled BOS"),
     *("end cut off", "start cut off", "penalty", "chat left open", "state not reset", "NaN"),
@@ -40,6 +41,11 @@ def maker(tiny):
 
 
 @pytest.fixture(scope="module")
+def real(smollm):
+    return Maker(smollm, COUNT, {})
+
+
+@pytest.fixture(scope="module")
 def faults(maker):
     return maker.faults(STORY, "Be brief.", PROMPT)
 
@@ -62,12 +68,16 @@ def test_a_reply_of_transformers_is_healthy_from_a_file_as_windows_saves_it(tiny
 
 
 @pytest.mark.parametrize("variant", ["fp32", "int8"])
-@pytest.mark.parametrize("settings", [{}, {"do_sample": True, "temperature": 0.8, "top_k": 20}], ids=["greedy", "sampled"])
-def test_replies_at_the_default_precision_are_healthy(variant, settings):
+def test_replies_at_the_default_precision_are_healthy(variant):
     making = Maker(models.tiny(variant=variant), COUNT, {})
-    replies = [making.reply(making.rendered(one), **settings) for one in models.CORPUS]
-    result = od.diagnose(making.model, models.CORPUS, reply=replies, generation=settings)
+    result = od.diagnose(making.model, models.CORPUS, reply=[making.reply(making.rendered(x)) for x in models.CORPUS])
     assert (result.verdict, result.calls_checked) == ("healthy", 3), result
+
+
+def test_samples_whose_text_hides_their_tokens_are_not_blamed(tiny, maker):
+    replies = [maker.reply(maker.rendered(one), **SAMPLED) for one in models.CORPUS]
+    assert "\ufffd" in replies[0]
+    assert od.diagnose(tiny, models.CORPUS, reply=replies, generation=SAMPLED).verdict != "faulty"
 
 
 @pytest.mark.parametrize("name", FAULTS)
@@ -77,16 +87,17 @@ def test_a_known_fault_is_named(name, tiny, faults):
     assert (faults[name].words in top.summary, top.setting, top.confirmed) == (True, faults[name].setting, True), result
 
 
-def test_a_reply_that_nothing_explains_is_unknown_at_its_token(tiny, maker):
-    start = maker.tokens(maker.encode(maker.rendered(PROMPT)))[:5]
-    result = od.diagnose(tiny, PROMPT, reply=f"{maker.tokenizer.decode(start)} the sea, the ship and the storm")
+def test_a_reply_that_nothing_explains_is_unknown_at_its_token(real):
+    start = real.tokens(real.encode(real.rendered("Hi")))[:5]
+    result = od.diagnose(real.model, "Hi", reply=f"{real.tokenizer.decode(start)} zebra quantum")
     assert (result.verdict, result.findings[0].cause, result.first_divergent_step) == ("faulty", "unknown", 5), result
 
 
-def test_a_sampled_reply_does_not_pass_as_a_greedy_one_or_a_cold_one(tiny, maker):
-    reply = maker.reply(maker.rendered(PROMPT), do_sample=True, temperature=2.0, top_k=300, max_new_tokens=60)
-    assert "If it was sampled" in od.diagnose(tiny, PROMPT, reply=reply).findings[0].advice
-    assert not od.diagnose(tiny, PROMPT, reply=reply, generation={"do_sample": True, "temperature": 0.3}).healthy
+def test_a_sampled_reply_passes_with_its_settings_only(real):
+    hot = SAMPLED | {"temperature": 1.5}
+    reply = real.reply(real.rendered("Hi"), **hot, min_new_tokens=COUNT)
+    assert od.diagnose(real.model, "Hi", reply=reply, generation=hot).healthy
+    assert od.diagnose(real.model, "Hi", reply=reply, generation=hot | {"temperature": 0.2}).verdict == "faulty"
 
 
 def test_an_empty_reply_is_no_pass(tiny):
@@ -94,16 +105,20 @@ def test_an_empty_reply_is_no_pass(tiny):
 
 
 def test_json_lines_name_the_first_wrong_request(tiny, maker, faults, tmp_path):
-    items = [exchange(PROMPT, maker.reply(maker.rendered(PROMPT))), exchange(STORY, faults["template twice"].arguments["reply"])]
+    items = [
+        exchange(PROMPT, maker.reply(maker.rendered(PROMPT))),
+        exchange(STORY, faults["template twice"].arguments["reply"]),
+    ]
     (tmp_path / "calls.jsonl").write_text("\n".join(map(json.dumps, items)))
     assert od.diagnose(tmp_path / "calls.jsonl", moved_model=tiny, call=0).healthy
     top = od.diagnose(tmp_path / "calls.jsonl", moved_model=tiny).findings[0]
     assert (top.call, "applied twice" in top.summary) == (1, True)
 
 
-def test_a_reply_that_the_server_ends_where_the_model_goes_on(tiny, maker, tmp_path):
-    (tmp_path / "one.json").write_text(json.dumps(exchange(PROMPT, maker.reply(maker.rendered(PROMPT), max_new_tokens=5), "stop")))
-    assert "where the model goes on" in od.diagnose(tmp_path / "one.json", moved_model=tiny).findings[0].summary
+def test_a_reply_that_the_server_ends_where_the_model_goes_on(real, tmp_path):
+    start = real.reply(real.rendered(PROMPT), max_new_tokens=5)
+    (tmp_path / "one.json").write_text(json.dumps(exchange(PROMPT, start, "stop")))
+    assert "where the model goes on" in od.diagnose(tmp_path / "one.json", moved_model=real.model).findings[0].summary
 
 
 def test_a_log_is_read_and_its_requests_are_replayed_with_the_graphs_scheduler(tiny, maker, faults, tmp_path):

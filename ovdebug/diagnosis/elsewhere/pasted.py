@@ -88,6 +88,14 @@ class PastedCheck(ElsewhereCheck[Pasted]):
         if not reading.is_finite:
             self._note(request, Missed.UNJUDGED, why="the model's logits are not finite here")
             return Verdict(shown)
+        # Many tokens leave the same broken character, and a sample may have taken any of them.
+        is_ambiguous = request.is_sampled and isinstance(reply.reply, str) and "\ufffd" in text
+        if is_ambiguous and (
+            reading.fit.first_misfit is not None or {*reading.tokens} & {*given.sampler.stop_token_ids}
+        ):
+            why = "it was sampled and has bytes that make no character, so its tokens cannot be told from its text"
+            self._note(request, Missed.UNJUDGED, why=why)
+            return Verdict(shown)
         finding, step = self._of_the_tokens(asked, reply, given, reading) or self._of_the_end(asked, reply, reading)
         if finding and not reply.is_paired and not (finding.confirmed and finding.cause == "input"):
             why = "it does not fit, but requests overlap in the log, so it may be the reply to another"

@@ -73,6 +73,7 @@ def _ask_of_precision(check: ModelCheck) -> Iterator[Finding]:
         is_broken = any(one.cause == "layer" and one.origin == "export" for one in check.findings)
         if _amplifies(check) and check.gap.loss < TOLERABLE_LOSS and check.excess(wide.gap) <= 1:
             check.accept(f"In {check.precision}: {check.gap}. That is its rounding; in f32: {wide.gap}.")
+            check.summed.append(check.accepted[-1])
             return
         yield _finding(check, PRECISION, check.precision, "f32", wide, Rank.SETTING if is_broken else Rank.PRECISION)
 
@@ -110,8 +111,8 @@ def _ask_of_quantising(check: ModelCheck) -> Iterator[Finding]:
     if (cure := together or trials[best]).switched and not _worse(check, cure.control, floor):
         yield from _ask_of_backend(check)  # GenAI changed the backend too, and that alone does it.
         return
-    if is_cheap and is_coarse(effective.get(CACHE)):
-        # So narrow a cache would hide a fault, but the trial has shown that there is none.
+    if is_cheap and (is_coarse(effective.get(CACHE)) or _amplifies(check)):
+        # So wide a limit would hide a fault, but the trial has shown that there is none.
         check.accept(cost)
         return
     minor = check.is_compressed and floor.loss > gap.loss / 2 and best not in subject.properties

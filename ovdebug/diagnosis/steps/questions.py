@@ -50,7 +50,7 @@ def question_key(request: Request) -> str:
 
 
 def text_examples(
-    baseline: Baseline, reference: Reference, asked: Sequence[Request], is_later: bool
+    baseline: Baseline, reference: Reference, asked: Sequence[Request], is_later: bool, with_layers: bool
 ) -> list[TextExample]:
     """Return the reference's reply to each request. `is_later` says that it has answered others before."""
     if not asked:
@@ -62,7 +62,7 @@ def text_examples(
             )
         traces = [_for_prompt(recorded, baseline, asked[0])]
     else:
-        traces = record_replies(baseline, reference, asked, EVERY_LAYER)
+        traces = record_replies(baseline, reference, asked, EVERY_LAYER if with_layers else ())
     setup, needs, examples = baseline.pipeline, baseline.needs, []
     for request, trace in zip(asked, traces, strict=True):
         steps = request.settings["max_new_tokens"]

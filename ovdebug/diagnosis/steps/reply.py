@@ -237,8 +237,10 @@ class WholeReply:
     ) -> Diagnosis:
         """Ask all questions again, at the tokens around the first error."""
         facts = LateError(step, len(self.tokens), self._gap(setup, theirs))
+        window = None
         try:
-            late = self._examine_window(check, setup, max(step - _BEFORE, 0), step + _AFTER, result, reproduce)
+            window = self._check_of(check, setup, max(step - _BEFORE, 0), step + _AFTER)
+            late = examine_model(window, result, reproduce)
         except WorkerDied:
             raise
         except OvdebugError as error:
@@ -254,6 +256,8 @@ class WholeReply:
             and check.exact
             and (in_f32 := self._gap(check.exact, theirs)).worst <= check.f32_limit
         ):
+            if window and window.router_tie and window.router_tie.confirmed:
+                return replace(result, coverage=(*result.coverage, Coverage.of(MODEL, Compared.ROUTER_TIE)))
             exact = exact_properties(setup) or {}
             change, control = ("running it in f32", in_f32), (AGAIN, self._gap(setup, theirs, 1))
             proof = test(lambda gap: gap.worst, facts.gap, change, control, check.f32_limit)
@@ -261,12 +265,10 @@ class WholeReply:
             return _with(result, [replace(finding, setting=PRECISION, origin="plugin", rank=Rank.PRECISION)])
         return _with(result, [Finding("unknown", facts, rank=Rank.UNEXPLAINED)])
 
-    def _examine_window(
-        self, check: TextCheck, setup: Setup, start: int, stop: int, blank: Diagnosis, reproduce: Reproduce | None
-    ) -> Diagnosis:
+    def _check_of(self, check: TextCheck, setup: Setup, start: int, stop: int) -> TextCheck:
         example = self._window(check, start, stop)
         outputs, run = example.measure(check.lab, setup, FOLLOWING)
-        late = TextCheck(
+        return TextCheck(
             lab=check.lab,
             subject=setup,
             example=example,
@@ -279,7 +281,6 @@ class WholeReply:
             fed_ids=example.prompt_ids,
             given=check.given,
         )
-        return examine_model(late, blank, reproduce)
 
 
 def read_together(replies: Sequence[WholeReply], check: TextCheck) -> None:

@@ -6,7 +6,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from ovdebug.checks.coverage import MODEL, Coverage, Missed
+from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed
 from ovdebug.diagnosis.calls import omissions, padding
 from ovdebug.diagnosis.calls.search import Problem
 from ovdebug.diagnosis.code import capacity, gguf, stop_tokens
@@ -33,7 +33,9 @@ from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.kinds.text.requests import Answer, Request, requests
 from ovdebug.references.models import ExportReference
+from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.prompts import settings_text
+from ovdebug.subjects.replies import Pasted
 from ovdebug.text import first_difference
 from ovdebug.tokens.chat import prompt_text
 
@@ -90,7 +92,7 @@ class TextSteps(Steps[TextJudge]):
             if isinstance(check := checks[first], Diagnosis):
                 yield Examined(question, check)
                 continue
-            result = self._examine(question, check)
+            result = (self._of_its_files if self._is_its_own_oracle else self._examine)(question, check)
             sample = Sample(self.subject, self._baseline.pipeline.model, check.request)
             is_explained = first in problems and not self._is_elsewhere and _explains(check, result, problems[first])
             yield Examined(question, result, sample, is_explained)
@@ -145,6 +147,14 @@ class TextSteps(Steps[TextJudge]):
     @property
     def _is_elsewhere(self) -> bool:
         return bool(self.subject.observed and self.subject.observed.replies)
+
+    @property
+    def _is_its_own_oracle(self) -> bool:
+        """A pasted reply was held against the IR in f32. To compare that with itself as well could not fail."""
+        setup, observed = self.subject.setup, self.subject.observed
+        is_pasted = bool(observed and observed.replies and isinstance(observed.replies[0], Pasted))
+        is_exact = setup.device == "CPU" and setup.properties.items() >= FULL_PRECISION.items()
+        return is_pasted and is_exact and not (setup.emulate or setup.release) and self.reference.is_model(setup.model)
 
     @property
     def _baseline(self) -> Baseline:
@@ -237,11 +247,11 @@ class TextSteps(Steps[TextJudge]):
             asked.append(request := self._question(question[0]))
             self._require_room(length := len(self._baseline.ids(request)))
             size += self._baseline.needs.trace(length, self._steps)
-        examples = text_examples(self._baseline, self.reference, asked, self._has_answered)
+        examples = text_examples(self._baseline, self.reference, asked, self._has_answered, not self._is_its_own_oracle)
         self._examples, self._has_answered = {}, True
         for question, example in zip(questions, examples, strict=False):
             self._examples[question[0]] = example
-            for reply in self._replies(question, example):
+            for reply in () if self._is_its_own_oracle else self._replies(question, example):
                 reply.prepare()
         self.lab.stop_source()
 
@@ -258,6 +268,20 @@ class TextSteps(Steps[TextJudge]):
                 raise
             failed = Coverage.of(MODEL, Missed.FAILED, error=str(error))
             return replace(self.blank, prompt=prompt_text(request.prompt), coverage=(failed,))
+
+    def _of_its_files(self, question: Question, check: TextCheck) -> Diagnosis:
+        asked = self._asked(question[0])
+        actual = self._reply(asked, asked.answer) if asked.answer and asked.answer.tokens else None
+        result = replace(
+            self.blank,
+            prompt=prompt_text(asked.prompt),
+            findings=tuple(sorted(check.findings, key=lambda one: one.rank)),
+            coverage=(Coverage.of(MODEL, Compared.AS_TEXT), *check.coverage),
+            self_reference=True,
+            actual=actual,
+            tokens_checked=len(actual.tokens) if actual else None,
+        )
+        return self._with_its_files(result)
 
     def _examine(self, question: Question, check: TextCheck) -> Diagnosis:
         lost = (stop_tokens.ask(self.judge, self.subject.workload, self._asked(index)) for index in question)
