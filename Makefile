@@ -40,6 +40,7 @@ bench: $(READY)
 accuracy: $(READY)
 	$(BIN)/python -m benchmarks.accuracy $(ARGS)
 	$(BIN)/python -m benchmarks.sampling
+	$(BIN)/python -m benchmarks.pasted
 	$(BIN)/python -m benchmarks.architectures
 	$(BIN)/python -m benchmarks.stages
 	$(ON_GPU) -m slow

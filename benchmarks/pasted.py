@@ -12,7 +12,7 @@ import ovdebug as od
 from tests import models, warm_workers
 from tests.misgiven import Maker
 
-TOKENS, PER_FAULT = 40, 4
+TOKENS, PER_FAULT = 40, 3
 FORMS = [
     *("Explain {} to a child.", "Write a short poem about {}.", "List three facts about {}."),
     *("Write a Python function that prints a sentence on {}.", "Translate into French and Chinese: I like {}."),
@@ -44,7 +44,7 @@ def healthy(prompts):
         making, asked, wrong = maker(weights, bits), [next(prompts) for _ in range(count)], 0
         replies = [making.reply(making.rendered(one), rng_seed=seed, **settings) for seed, one in enumerate(asked)]
         while asked:  # A diagnosis ends at the first reply that is wrong.
-            result = od.diagnose(making.model, asked, reply=replies, generation=settings)
+            result = od.diagnose(making.model, asked, reply=replies, generation=settings, max_new_tokens=1)
             done = len(asked) if result.verdict != "faulty" else result.call + 1
             if not result.healthy:
                 print(result)
@@ -60,7 +60,7 @@ def faults(prompts):
             if made.right == (reply if isinstance(reply, str) else reply[-1]):
                 tally[name]["unchanged"] += 1
                 continue
-            result = od.diagnose(making.model, **made.arguments)
+            result = od.diagnose(making.model, **made.arguments, max_new_tokens=1)
             top = next((one for one in result.findings if not one.expected), None)
             outcome = "passed" if top is None else "named" if made.words in top.summary else "other"
             tally[name]["unknown" if top and top.cause == "unknown" else outcome] += 1

@@ -1,5 +1,6 @@
 """Stepping, tapping and recording, and what they leave behind."""
 
+import itertools
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from benchmarks.timing import MIB, in_turns, report
 from ovdebug.graph.language import language_inputs
 from ovdebug.models import hub
 from ovdebug.traces.patterns import EVERY_LAYER
-from tests import models
+from tests import loops, models
 from tests.resources import held_around
 
 PROMPT = "Write a long story about the sea."
@@ -58,6 +59,21 @@ def running(scratch):
         )
     report("30 block taps in `LLMPipeline`, s", times["ours"], "untapped", times["plain"], "1.2", 1.2)
     long_trace(scratch)
+
+
+def capturing(scratch):
+    model, cases = hub.export(models.SMOLLM, "int4"), (scratch / str(number) for number in itertools.count())
+    request, prompt = loops.request_for(model, {}), od.Stepper(model).start(PROMPT).prompt_ids
+
+    def plain():
+        loops.one_by_one(request, prompt, count=4 * TOKENS)
+
+    def captured():
+        with od.capture(next(cases)):
+            plain()
+
+    times = in_turns(9, plain=plain, captured=captured)
+    report("capturing a loop of 128 tokens, s", times["captured"], "the loop", times["plain"], "1.1", 1.1)
 
 
 def leaking(scratch):

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from benchmarks.diagnosing import diagnosing, large, largest
 from benchmarks.growth import diffing, growth
-from benchmarks.running import leaking, running
+from benchmarks.running import capturing, leaking, running
 from benchmarks.tensors import comparing, files
 
-USUAL = (comparing, files, running, leaking, diagnosing)
+USUAL = (comparing, files, running, capturing, leaking, diagnosing)
 
 
 def main():

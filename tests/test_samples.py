@@ -7,6 +7,7 @@ import shutil
 
 import pytest
 
+import ovdebug as od
 from tests.commands import ROOT, ovdebug, python
 
 EXPECTED = {
@@ -25,7 +26,7 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 def test_no_sample_goes_untested():
     # By the tests below, and those of the pytest plugin, of captured calls, of releases and of the kinds.
     elsewhere = {"demo", "guard_with_pytest", "change_adapter", "system_message"}
-    elsewhere |= {"search_texts", "chat_about_pictures", "transcribe", "paint"}
+    elsewhere |= {"search_texts", "chat_about_pictures", "transcribe", "paint", "own_loop", "optimum_batch"}
     assert {path.stem for path in (ROOT / "samples").glob("*.py")} == {*EXPECTED, *elsewhere}
 
 
@@ -40,6 +41,22 @@ def test_sample(name, capsys):
         assert assigned == fp32 != int4
     if name == "llm_pipeline":
         assert "silenced: 'The sky is blue" not in output
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "line"),
+    [
+        ("own_loop", "reset_state", ".infer("),
+        pytest.param("optimum_batch", "padding_side", ".generate(", marks=pytest.mark.slow),
+    ],
+)
+def test_the_mistake_of_a_sample_is_named(name, setting, line, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", [sample := ROOT / "samples" / f"{name}.py"])
+    with od.capture(tmp_path / "case"):
+        runpy.run_path(str(sample), run_name="__main__")
+    number = next(at for at, text in enumerate(sample.read_text().splitlines(), 1) if line in text)
+    top = od.diagnose(tmp_path / "case", max_new_tokens=1).findings[0]
+    assert (top.setting, top.confirmed, top.line) == (setting, True, f"{name}.py:{number}")
 
 
 def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys):

@@ -37,7 +37,7 @@ _WHY: dict[Reason, str] = {
     Compared.BY_ITS_RESULT: "GenAI {release} cannot be looked into. Its own code was judged by its result, against the "
     "installed release's.",
     Compared.AS_TEXT: "A reply's text shows only a fault that changes a token by more than rounding can. To check the "
-    "device itself, run `ovdebug diagnose` on that machine.",
+    "device, run `ovdebug diagnose` on that machine. To check the export, pass --reference with the original model.",
     Compared.BY_ITS_OUTPUTS: "The outputs were compared with the CPU's in f32. Layers were compared for call {worst}, "
     "which was the furthest off.",
     Compared.NOTHING_EVICTED: "{features} may drop tokens by design. That changed no reply.",

@@ -26,6 +26,7 @@ def caveats(result: Diagnosis) -> Caveats:
     entries = [one for one in entries if is_case or one.reason != Missed.AFTER_FAULT]
     gaps, others = (sentences((x for x in entries if x.is_gap == wanted), is_case) for wanted in (True, False))
     itself = sentences((one for one in result.coverage if one.reason == NoOracle.SELF_REFERENCE), False)
+    itself = () if _is_of_text(result) else itself
     return Caveats(gaps, (*others, *gaps), tuple(dict.fromkeys([*itself, *result.remarks, *others, *gaps])))
 
 

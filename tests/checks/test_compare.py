@@ -143,3 +143,11 @@ def test_a_reference_that_does_not_fit_leaves_the_tensor_untouched(tmp_path, tex
 def test_a_transposed_reference_is_not_reshaped_to_fit(tmp_path):
     np.save(tmp_path / "ref.npy", np.ones((3, 2), np.float32))
     assert not od.read_tensor(tmp_path / "ref.npy", np.ones((2, 3), np.float32))
+
+
+def test_a_files_name_is_no_tensor(tmp_path):
+    np.save(path := tmp_path / "expected.npy", values := np.arange(6, dtype=np.float32))
+    for name in (path, str(path)):
+        with pytest.raises(od.OvdebugError, match="read it first"):
+            od.compare(values, name)
+    assert od.compare("sky", "sky")

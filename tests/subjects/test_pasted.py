@@ -89,15 +89,18 @@ def test_a_known_fault_is_named(name, tiny, faults):
 
 def test_a_reply_that_nothing_explains_is_unknown_at_its_token(real):
     start = real.tokens(real.encode(real.rendered("Hi")))[:5]
-    result = od.diagnose(real.model, "Hi", reply=f"{real.tokenizer.decode(start)} zebra quantum")
+    result = od.diagnose(real.model, "Hi", reply=f"{real.tokenizer.decode(start)} zebra quantum", max_new_tokens=1)
     assert (result.verdict, result.findings[0].cause, result.first_divergent_step) == ("faulty", "unknown", 5), result
 
 
+@pytest.mark.slow
 def test_a_sampled_reply_passes_with_its_settings_only(real):
     hot = SAMPLED | {"temperature": 1.5}
     reply = real.reply(real.rendered("Hi"), **hot, min_new_tokens=COUNT)
-    assert od.diagnose(real.model, "Hi", reply=reply, generation=hot).healthy
-    assert od.diagnose(real.model, "Hi", reply=reply, generation=hot | {"temperature": 0.2}).verdict == "faulty"
+    assert od.diagnose(real.model, "Hi", reply=reply, generation=hot, max_new_tokens=1).healthy
+    assert (
+        od.diagnose(real.model, "Hi", reply=reply, generation=hot | {"top_k": 2}, max_new_tokens=1).verdict == "faulty"
+    )
 
 
 def test_an_empty_reply_is_no_pass(tiny):
