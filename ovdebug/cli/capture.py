@@ -88,10 +88,13 @@ def capture(
         held = "; ".join([*counts, *[f"{children} child process{'es' * (children > 1)}"] * bool(children)])
         if captured.failure:
             say(f"ovdebug: {case} is incomplete. It has only what came before the failure ({held}).")
+        elif any(writer.folder.glob("unheard-*")):
+            why = "A child process used OpenVINO, but its Python cannot run ovdebug. Install ovdebug there."
+            say(f"ovdebug: {case} is incomplete ({held}). {why}")
         elif captured.calls or children:
             say(f"ovdebug: wrote {case} ({held}). It holds the prompts and replies. Next: ovdebug diagnose {case}")
         else:
-            why = _why_nothing(captured.pipelines, writer.folder)
+            why = _why_nothing(captured.pipelines)
             with suppress(OvdebugError):
                 writer.note(empty=why)
             say(f"ovdebug: {case} is empty: no model was seen to run. {why}")
@@ -101,11 +104,9 @@ def capture(
     raise HandOver(partial(run, script, given))
 
 
-def _why_nothing(built: int, case: Path) -> str:
+def _why_nothing(built: int) -> str:
     if built:
         return "The script built a model, and ended before it used it."
-    if any(case.glob("unheard-*")):
-        return "A child process used OpenVINO, but its Python cannot run ovdebug. Install ovdebug there."
     if getattr(sys, "last_value", None):
         return "The script failed before it built a model."
     if "openvino" in sys.modules:

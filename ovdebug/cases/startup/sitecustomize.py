@@ -20,7 +20,8 @@ class _Waiter:
         self._case = case
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        if name != "openvino":
+        # The listeners must be there before the first of these begins to load.
+        if name not in ("openvino", "openvino_genai", "optimum"):
             return None
         sys.meta_path.remove(self)  # type: ignore[arg-type]
         earlier = list(sys.meta_path)
