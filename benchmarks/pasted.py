@@ -4,6 +4,7 @@ python -m benchmarks.pasted [--seed N] [healthy|faults]
 """
 
 import argparse
+import sys
 from collections import Counter, defaultdict
 
 import numpy as np
@@ -65,8 +66,7 @@ def faults(prompts):
             outcome = "passed" if top is None else "named" if made.words in top.summary else "other"
             tally[name]["unknown" if top and top.cause == "unknown" else outcome] += 1
             tally[name]["wrongly confirmed"] += outcome == "other" and top.confirmed
-            if outcome != "named":
-                print(name, made.arguments, result, flush=True)
+            print(f"{name}: {top.summary if top else 'passed'}", file=sys.stderr, flush=True)
     columns = ("named", "other", "wrongly confirmed", "unknown", "passed", "unchanged")
     print(f"| Fault | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for name, counts in tally.items():

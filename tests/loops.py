@@ -28,6 +28,9 @@ def one_by_one(request, prompt, slip=None, choose=greedy, count=COUNT):
         request.reset_state()
     fed, seen, reply = prompt, 0, []
     for step in range(count):
+        if slip == "reset each step":
+            request.reset_state()
+            seen = 0
         first = {"positions restart": 0, "positions ahead": seen + 3 * bool(step)}.get(slip, seen)
         seen += len(fed)
         mask = np.ones((1, len(fed) if slip == "short mask" else seen))

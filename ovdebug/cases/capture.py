@@ -56,6 +56,8 @@ class Capture:
 
     def finish(self) -> None:
         self._write_held_back()
+        if "_models" in vars(self):
+            self._models.inferences.views.finish()
         self.recording.close()
 
     def close(self) -> None:

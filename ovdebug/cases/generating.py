@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from transformers import GenerationConfig, GenerationMixin, PreTrainedTokenizerBase
 
 from ovdebug.cases.folder import BUILD, Entry
@@ -100,11 +101,14 @@ class GenerateListener:
         if not any(key in chosen or key in model.generation_config.to_diff_dict() for key in lengths):
             settings["default_length"] = not given.get("stopping_criteria") and not settings.get("stop_strings")
         others = [key for key in _OTHER_SETTINGS if _is_set(key, getattr(config, key, None))]
-        mask = keywords.get("attention_mask")
+        mask, pad = keywords.get("attention_mask"), config.pad_token_id
+        filler = next(iter(np.ravel(settings.get("eos_token_id", ()) if pad is None else pad).tolist()), None)
         rows = [row if mask is None or mask.shape != ids.shape else row[mask[at] != 0] for at, row in enumerate(ids)]
         return {
             "prompts": [row.tolist() for row in rows],
             "width": ids.shape[1],
+            # A row of a batch that these stop is filled up with this token.
+            "filler": filler if given.get("stopping_criteria") or settings.get("stop_strings") else None,
             "chats": [self._chat_of(row.tolist()) for row in rows],
             "settings": json.loads(json.dumps(settings, default=lambda value: value.tolist())),
             "given": [key for key in _SETTINGS if key in chosen],
@@ -112,16 +116,19 @@ class GenerateListener:
         }
 
     def _chat_of(self, ids: list[int]) -> Chat | None:
-        """Return the conversation whose text these ids spell, but for special tokens and white space."""
+        """Return the conversation whose text these ids spell, whole or cut, but for special tokens and spaces."""
 
         def letters(tokenizer: Any, tokens: list[int]) -> str:
             return "".join(tokenizer.decode(tokens, skip_special_tokens=True).split())
 
+        cut = None
         for chat, tokenizer, text in reversed([*self._rendered]):
-            is_its_own = all(0 <= one < len(tokenizer) for one in (min(ids, default=0), max(ids, default=0)))
-            if is_its_own and letters(tokenizer, ids) == letters(tokenizer, tokenizer.encode(text)):
-                return chat
-        return None
+            if all(0 <= one < len(tokenizer) for one in (min(ids, default=0), max(ids, default=0))):
+                fed, whole = letters(tokenizer, ids), letters(tokenizer, tokenizer.encode(text))
+                if fed == whole:
+                    return chat
+                cut = cut or (chat if fed and (whole.startswith(fed) or whole.endswith(fed)) else None)
+        return cut
 
 
 def _is_set(key: str, value: Any) -> bool:

@@ -70,7 +70,7 @@ class InferenceListener:
 
     def __init__(self, recording: Callable[[], Recording], build_of: Callable[[Any], Entry | None]) -> None:
         self._recording, self._build_of = recording, build_of
-        self._views = OutputViews(recording, self._request)
+        self.views = OutputViews(recording, self._request)
         self._models: weakref.WeakKeyDictionary[Recording, dict[int, _Model]] = weakref.WeakKeyDictionary()
         self._requests: weakref.WeakKeyDictionary[Any, _Request] = weakref.WeakKeyDictionary()
         self._slots: weakref.WeakKeyDictionary[Any, dict[int, _Request]] = weakref.WeakKeyDictionary()
@@ -86,7 +86,7 @@ class InferenceListener:
             patch(stack, ov.AsyncInferQueue, "__iter__", lambda _, __, queue: map(queue.__getitem__, range(len(queue))))
             held = vars(VariableState)["state"]
             replace_member(stack, VariableState, "state", held.setter(lambda *given: self._set_one(held.fset, *given)))
-            stack.enter_context(self._views.attached())
+            stack.enter_context(self.views.attached())
             stack.enter_context(interception.observing(self))
             yield
 
@@ -113,7 +113,7 @@ class InferenceListener:
                     is_used = own.recording is not None or (own.kept is None and built.arguments.get("earlier"))
                     own.kept = own.kept if own.kept is not None else passes.UNKNOWN if is_used else 0
                     own.recording, own.entry = recording, None
-                self._views.overwriting(request, built.pipeline)
+                self.views.overwriting(request, built.pipeline)
                 feed = dict(zip(model.inputs, map(to_numpy, tensors), strict=True))
                 start = self._start_tokens if model.is_language else self._start_tensors
                 token = recording, start(recording, built.pipeline, model, own, feed)
@@ -124,7 +124,7 @@ class InferenceListener:
         if token:
             with token[0].own_work():
                 token[1](request, None)
-                self._views.returned(request, results)
+                self.views.returned(request, results)
 
     def failed(self, token: Any, error: BaseException) -> None:
         if token:

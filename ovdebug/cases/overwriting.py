@@ -29,19 +29,32 @@ _READING = (
 # One or two are what variables hold anyway. So many stale outputs from one line are kept on purpose.
 _KEPT = 3
 _STAMPED = 64
+_UNSEEN = {"read": None, "changed": None}
 
 
 @dataclass(eq=False)
 class _Outputs:
-    """Of one request: its inferences so far, the one at which each output was last asked for, and what is held."""
+    """Of one request: its inferences so far, the latest whose output the script has looked into, and what is held."""
 
     report: Callable[["_Fetch", dict[str, Any]], None]
     pipeline: int
     inferences: int = 0
     line: str | None = None
-    latest: dict[str, int] = field(default_factory=dict)
+    viewed: dict[str, int] = field(default_factory=dict)
     unstamped: list[weakref.ref[Any]] = field(default_factory=list)
     held: "weakref.WeakSet[_Fetch]" = field(default_factory=weakref.WeakSet)
+
+    def report_unread(self, name: str, inference: int) -> None:
+        """Native code reads unseen. So an array may yet be read that nothing was seen to, and that outlives a later."""
+        for one in [*self.held]:
+            if (
+                one.name == name
+                and one.inference < inference
+                and not one.is_read
+                and one.view
+                and one.view() is not None
+            ):
+                self.report(one, _UNSEEN)
 
 
 @dataclass(eq=False)
@@ -50,13 +63,20 @@ class _Fetch:
     name: str
     inference: int
     line: str | None
+    view: weakref.ref[Any] | None = None
+    is_read: bool = False
 
     def check(self, values: np.ndarray, stamp: np.ndarray | None) -> None:
-        if stamp is not None and self.outputs.latest[self.name] > self.inference and not is_busy():
+        if stamp is not None and not is_busy() and self._is_superseded:
             now = _stamp(values)
             same = now == stamp if now.shape == stamp.shape else np.zeros(stamp.shape, bool)
             if not (same | (stamp != stamp)).all():
                 self.outputs.report(self, {"read": script_line(), "changed": float(1 - same.mean())})
+
+    @property
+    def _is_superseded(self) -> bool:
+        later = (one.name == self.name and one.inference > self.inference for one in [*self.outputs.held])
+        return self.outputs.viewed.get(self.name, 0) > self.inference or any(later)
 
 
 class _View(np.ndarray):
@@ -96,6 +116,7 @@ def _read(value: Any) -> Any:
     """Return arguments with plain arrays in the place of views."""
     if isinstance(value, _View):
         if value.fetch:
+            value.fetch.is_read = True
             value.fetch.check(_bare(value), value.stamp)
         return _bare(value)
     if isinstance(value, list | tuple):
@@ -123,8 +144,15 @@ class OutputViews:
         with ExitStack() as stack:
             for name in ("get_tensor", "get_output_tensor"):
                 patch(stack, InferRequest, name, self._get_tensor)
+            tensors = property(lambda one: [*map(one.get_output_tensor, range(len(one.model_outputs)))])
+            replace_member(stack, InferRequest, "output_tensors", tensors)
             replace_member(stack, ov.Tensor, "data", property(self._get_data, doc=self._data.__doc__))
             yield
+
+    def finish(self) -> None:
+        for outputs in [*self._outputs.values()]:
+            for name, inference in outputs.viewed.items():
+                outputs.report_unread(name, inference)
 
     def overwriting(self, request: Any, pipeline: int) -> None:
         """An inference is about to start. Stamp what the script still holds of the last one."""
@@ -137,10 +165,10 @@ class OutputViews:
         outputs.unstamped.clear()
         outputs.pipeline, outputs.inferences, outputs.line = pipeline, outputs.inferences + 1, script_line()
         lines: dict[tuple[str, str | None], set[int]] = {}
-        for fetch in [*outputs.held][: 4 * _KEPT * len(outputs.latest)]:
+        for fetch in [*outputs.held][: 4 * _KEPT * len(request.model_outputs)]:
             lines.setdefault((fetch.name, fetch.line), set()).add(fetch.inference)
             if len(lines[fetch.name, fetch.line]) == _KEPT:
-                self._report(fetch, {"read": None, "changed": None})
+                self._report(fetch, _UNSEEN)
 
     def returned(self, request: Any, results: dict[Any, np.ndarray] | None) -> None:
         """`infer` gives copies, unless it is told to share its outputs."""
@@ -151,7 +179,6 @@ class OutputViews:
     def _fetched(self, request: Any, name: str) -> _Fetch:
         outputs = self._outputs[self._identify(request)]
         fetch = _Fetch(outputs, name, outputs.inferences, script_line())
-        outputs.latest[name] = outputs.inferences
         outputs.held.add(fetch)
         return fetch
 
@@ -191,6 +218,8 @@ def _output_name(request: Any, key: Any) -> str | None:
 
 def _view(values: np.ndarray, fetch: _Fetch) -> np.ndarray:
     view = values.view(_View)
-    view.fetch = fetch
+    view.fetch, fetch.view, viewed = fetch, weakref.ref(view), fetch.outputs.viewed
+    viewed[fetch.name] = max(viewed.get(fetch.name, 0), fetch.inference)
+    weakref.finalize(view, fetch.outputs.report_unread, fetch.name, fetch.inference).atexit = False
     fetch.outputs.unstamped += [weakref.ref(view)] * (fetch.inference == fetch.outputs.inferences)
     return view

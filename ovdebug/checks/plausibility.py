@@ -53,4 +53,4 @@ class Plausibility:
 
 
 def temperature(sampler: Sampler, slack: float) -> float:
-    return math.hypot(sampler.temperature * sampler.do_sample, slack / _LEADS)
+    return math.hypot(sampler.temperature * sampler.do_sample, slack / _LEADS) or 1.0

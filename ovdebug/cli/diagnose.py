@@ -96,8 +96,7 @@ def diagnose(
 ) -> None:
     """Find why a script's or a model's output is wrong, and confirm it by experiment."""
     keywords = _keywords(**locals())
-    # An editor ends a file with a line break.
-    keywords["reply"] = [*(reply or ()), *(read_text(x).removesuffix("\n") for x in keywords.pop("reply_file") or ())]
+    keywords["reply"] = [*(reply or ()), *map(read_text, keywords.pop("reply_file") or ())]
     from ovdebug.diagnosis.diagnose import diagnose as run_diagnosis
     from ovdebug.report.diagnosis import diagnosis_text
 

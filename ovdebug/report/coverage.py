@@ -58,8 +58,8 @@ _WHY: dict[Reason, str] = {
     NoOracle.WITHOUT_ARGUMENTS: "The stages were checked without {names}, which the reference lacks.",
     NoOracle.OTHER_SETUP: "The script chose its tokens under another setup, so that choice was not checked.",
     NoOracle.OWN_CHOICE: "The logits were checked, but not how tokens were chosen from them, which {what} did.",
-    NoOracle.UNKNOWN_END: "The reply ends where the model would go on. Nothing says whether a limit ended it, so that "
-    "was not checked. Give the limit as --generation max_new_tokens=N.",
+    NoOracle.UNKNOWN_END: "The reply ends where the model would go on. A limit or a stop string may have ended it, "
+    "which was not checked. Give a limit as --generation max_new_tokens=N.",
     NoOracle.STOPPED: "The script was stopped in this call, so only its replay was checked.",
     NoOracle.TEXT_TENSORS: "The model takes or gives text, as a tokenizer does, and was not checked.",
     NoOracle.QUOTED: "{text}",

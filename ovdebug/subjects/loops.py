@@ -72,6 +72,8 @@ class LoopReader:
 
     def read(self, passes: Sequence[Pass], reads_last_column: bool) -> Reading:
         """`reads_last_column` is for a caller that is known to take its logits from there, as transformers does."""
+        if is_cut_off := self.is_cut_off(passes):
+            passes = [replace(passes[0], feed=replace(passes[0].feed, kept=None)), *passes[1:]]
         before, kept = self._reading, passes[0].feed.kept
         reading = (
             Reading() if kept == 0 else Reading([], [*before.feeds], [], None, before.is_lost, before.is_state_assumed)
@@ -82,7 +84,7 @@ class LoopReader:
             self._cut(one.feed)
             if reading.is_lost:
                 continue
-            last, chosen = self._last, self._take(one, searched.get(number), number == 0)
+            last, chosen = self._last, self._take(one, searched.get(number), not number, is_cut_off and not number)
             for parent, row, token in chosen if last else ():
                 assert last is not None
                 if row.top and token != row.top.ids[0]:
@@ -99,6 +101,16 @@ class LoopReader:
         reading.rows = [] if is_unread else [*reading.rows, *self._rows]
         return reading
 
+    def is_cut_off(self, passes: Sequence[Pass]) -> bool:
+        """Whether a call is only the next token of the last one, fed to an empty state."""
+        feed = passes[0].feed
+        if feed.kept != 0 or feed.ids.shape != (len(self._rows), 1):
+            return False
+        is_later = (feed.mask is not None and feed.mask.shape[-1] > 1) or (
+            feed.positions is not None and feed.positions.any()
+        )
+        return all(map(_is_likely, feed.ids[:, 0], self._rows)) if len(passes) == 1 and not is_later else bool(is_later)
+
     def _cut(self, feed: Feed) -> None:
         reading, count, width = self._reading, feed.ids.shape[1], len(self._rows[0].shown) if self._rows else 0
         if feed.kept == 0 or (feed.kept == UNKNOWN and feed.mask is not None and feed.mask.shape[-1] == count):
@@ -109,7 +121,9 @@ class LoopReader:
             for row in self._rows:
                 row.keep(row.shown[: feed.kept])
 
-    def _take(self, one: Pass, searched: list[int] | None, is_first: bool) -> list[tuple[int, Row, int]]:
+    def _take(
+        self, one: Pass, searched: list[int] | None, is_first: bool, is_cut_off: bool
+    ) -> list[tuple[int, Row, int]]:
         """Add a pass to the rows. Return each token that was chosen, after its parent's index and that row."""
         feed, reading, earlier = one.feed, self._reading, self._rows
         count, cached = feed.ids.shape[1], len(earlier[0].shown) if earlier else 0
@@ -117,7 +131,7 @@ class LoopReader:
         new = [ids[own].tolist() for ids, own in zip(feed.ids, shown, strict=True)]
         is_emptied = feed.kept in (0, UNKNOWN)
         repeats = len(new) == len(earlier) and count > 1 and all(map(_goes_on_from, new, earlier))
-        slip = None if is_emptied or not earlier else Slip.FED_AGAIN if repeats else _without_reset(feed)
+        slip = None if is_emptied or not earlier else Slip.FED_AGAIN if repeats else _without_reset(feed, earlier)
         wrong: Wrong = {}
         if is_emptied or slip or not earlier:
             parents = [*range(len(new))]
@@ -142,7 +156,8 @@ class LoopReader:
         right, row = self._extend(feed, rows, new, shown, wrong)
         self._rows = rows
         self._right.append(replace(right, beams=None if feed.beams is None else np.array(parents)))
-        reading.feeds.append(replace(feed, kept=0) if is_emptied else feed)
+        reading.feeds.append(replace(feed, kept=0) if is_emptied or is_cut_off else feed)
+        slip = Slip.RESET_IN_REPLY if is_cut_off else slip
         for index, own in enumerate(rows):
             seen = Seen(one.tops[index] if one.tops else None, len(reading.feeds), index)
             own.seen |= {len(own.tokens): seen} if new[index] else {}
@@ -243,12 +258,18 @@ def _goes_on_from(tokens: list[int], row: Row) -> bool:
     return len(tokens) > len(row.tokens) > 0 and tokens[: len(row.tokens)] == row.tokens
 
 
-def _without_reset(feed: Feed) -> Slip | None:
-    """Several tokens are a new prompt if they are numbered from the start, and no mask says otherwise."""
+def _is_likely(token: int, row: Row) -> bool:
+    return row.top is not None and token in row.top.ids[:_LIKELY]
+
+
+def _without_reset(feed: Feed, earlier: list[Row]) -> Slip | None:
+    """Tokens are a new prompt if they are numbered from the start, no mask says otherwise, and none was just chosen."""
     count = feed.ids.shape[1]
     from_start = feed.positions is None or (feed.positions.size and feed.positions.min() <= 1)
     is_alone = feed.positions is not None if feed.mask is None else feed.mask.shape[-1] == count
-    return Slip.NOT_RESET if count > 1 and from_start and is_alone else None
+    # After a whole prompt, a lone token is a sample.
+    is_prompt = count > 1 or all(row.start == 1 and not _is_likely(feed.ids[0, 0], row) for row in earlier)
+    return Slip.NOT_RESET if is_prompt and from_start and is_alone else None
 
 
 def _take_back(feed: Feed, rows: list[Row]) -> None:

@@ -1,5 +1,6 @@
 """The subjects for replies that were made elsewhere."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,6 +9,7 @@ import numpy as np
 
 from ovdebug.cases.folder import Entry
 from ovdebug.checks.coverage import CALL, Coverage, Missed
+from ovdebug.checks.precision import PRECISION
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.experiments.describing import Describer
@@ -27,8 +29,11 @@ from ovdebug.subjects.replies import Pasted
 from ovdebug.subjects.server import find_graph, read_graph
 from ovdebug.subjects.subject import Observed, Subject, asked_elsewhere
 from ovdebug.subjects.transcripts import read_transcript
-from ovdebug.text import counted
+from ovdebug.text import counted, listing
 from ovdebug.tokens.chat import Chat
+
+# What an editor or a terminal adds. A longer run of white space is the model's.
+_STRAY_END = re.compile(r"(?<=\S)(?:\r?\s){1,4}\Z")
 
 Numbered = Sequence[tuple[int, Pasted]]
 
@@ -43,8 +48,13 @@ def subject_of_replies(lab: Lab, asked: Arguments, release: Release | None) -> S
         )
     limit = {key: settings.pop(key) for key in ("max_new_tokens",) if isinstance(settings.get(key), int)}
     settings = Describer(lab.kept)(check_generation(settings)) | limit | {"apply_chat_template": asked.chat_template}
-    replies = [Pasted(prompt, reply, settings) for prompt, reply in zip(prompts, asked.reply, strict=True)]
-    return _with_replies(_of_the_model(lab, asked, release), [*enumerate(replies)])
+    replies = [
+        Pasted(prompt, _STRAY_END.sub("", reply), settings) for prompt, reply in zip(prompts, asked.reply, strict=True)
+    ]
+    subject = _with_replies(_of_the_model(lab, asked, release), [*enumerate(replies)])
+    assert subject.observed is not None
+    types = (str(subject.setup.properties[PRECISION]),) if PRECISION in asked.properties else ()
+    return replace(subject, observed=replace(subject.observed, types=types))
 
 
 def subjects_of_transcript(lab: Lab, asked: Arguments, release: Release | None) -> tuple[list[Subject], list[Coverage]]:
@@ -53,6 +63,7 @@ def subjects_of_transcript(lab: Lab, asked: Arguments, release: Release | None) 
     read, model = read_transcript(Path(str(asked.model))), Path(asked.moved_model)
     if asked.call is not None and asked.call >= len(read):
         raise OvdebugError(f"{asked.model} has {counted(len(read), 'request')}, counted from 0. Give another --call.")
+    read = read if asked.call is not None else _for_the_model(read, model, str(asked.model))
     wanted = [(number, one) for number, one in enumerate(read) if asked.call in (None, number)]
     lost = [(number, one) for number, one in wanted if isinstance(one, str)]
     coverage = [Coverage.of(CALL, Missed.UNJUDGED, why=why).at(number) for number, why in lost]
@@ -74,6 +85,20 @@ def subjects_of_transcript(lab: Lab, asked: Arguments, release: Release | None) 
             why = f"the server's device, {server.device}, is not here, so its requests ran on the CPU"
             coverage.append(Coverage.of(CALL, Missed.NOT_REPLAYED, what="The server's own run", why=why))
     return subjects, coverage
+
+
+def _for_the_model(read: list[list[Pasted] | str], model: Path, file: str) -> list[list[Pasted] | str]:
+    """A server may serve several models. The folder's name then says which this is."""
+    names = {one[0].model for one in read if not isinstance(one, str)} - {""}
+    if len(names) < 2:
+        return read
+    ours = {name for name in names if name.rpartition("/")[2] in model.absolute().parts[-2:]}
+    if len(ours) != 1:
+        raise OvdebugError(
+            f"{file} has requests for {listing(sorted(names))}, and the name of {model} does not say which it is. "
+            "Choose a request with --call."
+        )
+    return [x if isinstance(x, str) or x[0].model in (*ours, "") else f"it is for the model {x[0].model}" for x in read]
 
 
 def _of_the_model(lab: Lab, asked: Arguments, release: Release | None) -> Subject:

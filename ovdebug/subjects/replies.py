@@ -16,16 +16,19 @@ class Pasted:
     reply: str | list[int]
     # Under GenAI's names, on top of the model's own.
     settings: dict[str, Any] = field(default_factory=dict)
-    # What the server said: "stop" or "length", and how many tokens the prompt and the reply had.
+    # What the server said: "stop", "length" or else "open", and how many tokens the prompt and the reply had.
     finish: str | None = None
     prompt_tokens: int | None = None
     reply_tokens: int | None = None
     # False where a log leaves open whether this reply is the one to this prompt.
     is_paired: bool = True
+    # The name that the request gave its model.
+    model: str = ""
 
 
 class Slip(Enum):
     NOT_RESET = auto()
+    RESET_IN_REPLY = auto()
     FED_AGAIN = auto()
     # The mask, the positions or beam_idx.
     INPUTS = auto()

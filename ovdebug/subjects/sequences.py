@@ -1,6 +1,5 @@
 """The subject for a language model that a script ran itself, or through optimum-intel."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,14 +20,16 @@ _NO_STATE = "it goes on from a state that the case does not have"
 
 def replies_of(entries: Sequence[Entry]) -> Iterator[list[Looped] | str]:
     """Yield each entry's replies, or why they cannot be read."""
-    readers = defaultdict[int, LoopReader](LoopReader)
+    readers, reader = dict[int, LoopReader](), LoopReader()
     for entry in entries:
         passes = [*map(Pass.read, entry.passes)]
         if not passes or not all(one.feed.ids.size for one in passes):
             yield "it was fed no tokens"
             continue
         is_loop = entry.method == INFER_TOKENS
-        reading = readers[passes[0].request].read(passes, not is_loop)
+        # A script may make a new request for each token.
+        reader = readers.setdefault(passes[0].request, reader if reader.is_cut_off(passes) else LoopReader())
+        reading = reader.read(passes, not is_loop)
         rows = [*{(*row.tokens,): row for row in reading.rows if row.tokens}.values()]
         if not (rows and (is_loop or entry.arguments)):
             yield _NO_STATE if is_loop or entry.arguments else "it was not given ids"
@@ -77,6 +78,8 @@ def _of_generate(entry: Entry, rows: list[Row], reading: Reading) -> Iterator[Lo
     for number, result in enumerate(results):
         ids = prompts[place := number * len(prompts) // len(results)]
         tokens = [*map(int, result[given["width"] :])] if result else []
+        while len(results) > 1 and len(tokens) > 1 and tokens[-1] == given.get("filler"):
+            tokens.pop()
         row = max(rows, key=lambda one: _shared(one.tokens, [*ids, *tokens]))
         tokens = tokens if result else row.tokens[len(ids) :]
         stops = (step + 1 for step, token in enumerate(tokens) if token in settings.get("stop_token_ids", ()))

@@ -87,7 +87,7 @@ def _json_values(text: str) -> Iterator[Any]:
 
 def _chunks(text: str) -> list[Any]:
     """Read a response, or the events of a stream."""
-    return [*_json_values(re.sub(r"(?m)^\s*data: ?(\[DONE\])?", "", text))]
+    return [*_json_values(re.sub(r"(?m)^\s*(data: ?(\[DONE\])?|(event|id|retry)?:.*)", "", text))]
 
 
 def _of_a_log(text: str, path: Path) -> Iterator[Exchange]:
@@ -105,8 +105,9 @@ def _of_a_log(text: str, path: Path) -> Iterator[Exchange]:
         except (ValueError, StopIteration):
             values = []  # The log was cut there, or the body was no JSON.
         if kind == "Request body":
-            if values and isinstance(values[0], dict) and {"messages", "prompt", "input"} & values[0].keys():
-                every.append(Exchange(values[0], thread=thread))
+            request = values[0] if values else {} if body.lstrip().startswith("{") else None
+            if isinstance(request, dict) and (not values or {"messages", "prompt", "input"} & request.keys()):
+                every.append(Exchange(request, thread=thread))
                 waiting = [one for one in waiting if one.thread != thread or one.request.get("stream")] + every[-1:]
             continue
         is_any = kind == "prompt_token_ids"
@@ -133,20 +134,22 @@ def _of_a_log(text: str, path: Path) -> Iterator[Exchange]:
 
 def _replies(exchange: Exchange) -> list[Pasted] | str:
     request, texts, finishes, usage = exchange.request, dict[int, str](), dict[int, Any](), dict[str, Any]()
+    if not request and exchange.thread:
+        return "its body is cut off in the log"
     if (prompt := _prompt(request)) is None:
         return "its prompt is not plain text"
     if not exchange.chunks:
         return "no response to it was found"
     for chunk in exchange.chunks:
-        if "error" in chunk:
+        if chunk.get("error"):
             return f"the server answered with an error: {chunk['error']!s:.200}"
         usage = chunk.get("usage") or usage
         for place, choice in enumerate(chunk["choices"]):
             index, message = choice.get("index", place), choice.get("message") or choice.get("delta") or {}
             if any(map(message.get, _PARSED)) and not exchange.tokens:
                 return "the server has parsed its text into tool calls or reasoning. Its log at TRACE has the tokens"
-            texts[index] = texts.get(index, "") + (choice.get("text") or message.get("content") or "")
-            finishes[index] = choice.get("finish_reason") or finishes.get(index)
+            texts[index] = texts.get(index, "") + _text(choice.get("text") or message.get("content"))
+            finishes[index] = choice.get("finish_reason") or finishes.get(index, "open")
     is_forced = (request.get("response_format") or {}).get("type", "text") != "text"
     is_forced |= request.get("tool_choice") not in (None, "auto", "none")
     if names := [key for key in _UNREADABLE if request.get(key)] + ["a forced format"] * is_forced:
@@ -154,11 +157,16 @@ def _replies(exchange: Exchange) -> list[Pasted] | str:
     if not texts:
         return "its response has no choices"
     fed = replace(prompt, ids=exchange.ids) if isinstance(prompt, Chat) else exchange.ids or prompt
-    blank = Pasted(fed, "", _settings(request), None, usage.get("prompt_tokens"), is_paired=exchange.is_paired)
+    asked, count = (int(usage.get(key) or 0) or None for key in ("prompt_tokens", "completion_tokens"))
+    blank = Pasted(fed, "", _settings(request), None, asked, None, exchange.is_paired, str(request.get("model") or ""))
     # The tokens and their count are known of a lone reply only.
-    known, count = (exchange.tokens, usage.get("completion_tokens")) if len(texts) == 1 else (None, None)
+    known, count = (exchange.tokens, count) if len(texts) == 1 else (None, None)
     blank = replace(blank, reply_tokens=count)
     return [replace(blank, reply=known or text, finish=finishes[index]) for index, text in texts.items()]
+
+
+def _text(content: Any) -> str:
+    return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
 
 
 def _prompt(request: Mapping[str, Any]) -> Chat | str | None:

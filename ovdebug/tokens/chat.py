@@ -40,11 +40,11 @@ Prompt = str | Chat | list[int]
 
 
 def lone_text(prompt: Prompt) -> str | None:
-    """Return a prompt that is one text. It has become a chat where its template is the script's, or prints the date."""
+    """Return a prompt that is one text. It may have become a chat, to carry a template, ids or a date."""
     if not isinstance(prompt, Chat):
         return prompt if isinstance(prompt, str) else None
     text = prompt.messages[0].get("content") if len(prompt.messages) == 1 and not prompt.tools else None
-    return text if isinstance(text, str) and (prompt.clock or prompt.template) else None
+    return text if isinstance(text, str) and (prompt.clock or prompt.template or prompt.ids) else None
 
 
 def prompt_text(prompt: Prompt) -> str:

@@ -57,6 +57,7 @@ def test_a_right_loop_is_healthy(loop, tiny, prompts, right, tmp_path):
     ("loop", "slip", "setting", "words"),
     [
         (in_turn(one_by_one), "no reset", "reset_state", "not reset"),
+        (in_turn(one_by_one), "reset each step", "reset_state", "in the middle of a reply"),
         (in_turn(one_by_one), "positions restart", "position_ids", "position_ids is wrong"),
         (in_turn(one_by_one), "positions ahead", "position_ids", "position_ids is wrong"),
         (in_turn(one_by_one), "short mask", "attention_mask", "attention_mask is wrong"),
@@ -141,6 +142,11 @@ def test_logits_that_are_read_after_the_next_inference(copies, tiny, prompts, tm
     assert found == [("application", "logits", True)] * (not copies)
 
 
+def test_a_warm_up_with_zeros_is_healthy(tiny, prompts, tmp_path):
+    captured(tiny, tmp_path / "case", lambda request: [one_by_one(request, one) for one in ([0, 0], prompts[1])])
+    assert od.diagnose(tmp_path / "case").healthy
+
+
 def test_a_damaged_export_under_a_right_loop_is_named(tiny, prompts, right, tmp_path):
     damaged = plants.scaled(tiny, tmp_path / "damaged", UP, 5)
     assert captured(damaged, tmp_path / "case", lambda request: one_by_one(request, prompts[0])) != right[0]
@@ -209,6 +215,19 @@ def test_inferences_of_any_model_are_judged_however_they_are_started(plain, tmp_
     weights = np.fromfile(plain.with_suffix(".bin"), np.float32)
     (weights * 2).tofile(plain.with_suffix(".bin"))
     assert od.diagnose(tmp_path / "case").verdict == "faulty"
+
+
+@pytest.mark.parametrize("use", ["stacked later", "one buffer"])
+def test_two_outputs_that_share_memory(use, plain, tmp_path):
+    with od.capture(tmp_path / "case"):
+        request, kept, buffer = ov.Core().compile_model(plain, "CPU", F32).create_infer_request(), [], None
+        for value in (1, -1):
+            request.infer(np.full((1, 16), value, np.float32))
+            buffer = buffer if kept and use == "one buffer" else request.output_tensors[0].data
+            kept.append(buffer.reshape(request.get_output_tensor().shape).copy() if use == "one buffer" else buffer)
+        first, second = np.array(kept)
+    assert (first == second).all() == (use == "stacked later")
+    assert od.diagnose(tmp_path / "case").verdict == ("healthy" if use == "one buffer" else "incomplete")
 
 
 def test_a_model_that_was_edited_in_memory_does_not_pass_for_its_file(plain, tmp_path):

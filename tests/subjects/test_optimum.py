@@ -17,10 +17,12 @@ def load(export, **properties):
     return OVModelForCausalLM.from_pretrained(export, ov_config=properties)
 
 
-def ask(model, tokenizer, prompts, side="left", opens=True, start="", **settings):
-    turns = [[{"role": "user", "content": one}] for one in prompts]
-    texts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens)
-    inputs = tokenizer([start + one for one in texts], return_tensors="pt", padding=True, padding_side=side)
+def ask(model, tokenizer, prompts, side="left", opens=True, start="", longest=None, wraps=False, **settings):
+    for _ in range(1 + wraps):
+        turns = [[{"role": "user", "content": one}] for one in prompts]
+        prompts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens)
+    cut = {"truncation": bool(longest), "max_length": longest}
+    inputs = tokenizer([start + one for one in prompts], return_tensors="pt", padding=True, padding_side=side, **cut)
     made = model.generate(
         input_ids=inputs.input_ids, attention_mask=inputs.attention_mask, **{"max_new_tokens": COUNT} | settings
     )
@@ -34,9 +36,11 @@ def test_batches_beams_samples_and_penalties_are_healthy(tiny, original, tmp_pat
         ask(model, original.tokenizer, [PROMPT], num_beams=3)
         ask(model, original.tokenizer, [PROMPT], do_sample=True, temperature=0.7, top_p=0.9, num_return_sequences=2)
         ask(model, original.tokenizer, [STORY], repetition_penalty=1.4, no_repeat_ngram_size=2)
+        stop = {"stop_strings": [original.tokenizer.decode(got[0][1:2])], "tokenizer": original.tokenizer}
+        assert ask(model, original.tokenizer, [STORY, PROMPT], **stop)[0][2:] == [0] * (COUNT - 2)
     assert got == [original.reply(original.ids(one), COUNT) for one in (STORY, PROMPT)]
     result = od.diagnose(tmp_path / "case", reference=models.tiny(variant="source"))
-    assert (result.verdict, result.calls_checked) == ("healthy", 4), result
+    assert (result.verdict, result.calls_checked) == ("healthy", 5), result
 
 
 def test_compressed_weights_at_the_default_precision_are_healthy(original, tmp_path):
@@ -51,9 +55,11 @@ def test_compressed_weights_at_the_default_precision_are_healthy(original, tmp_p
         ({"side": "right"}, "padded on the right"),
         ({"start": "<|start|>"}, "(BOS) is doubled"),
         ({"opens": False}, "add_generation_prompt"),
+        ({"longest": 12}, "trunc"),
+        ({"wraps": True}, "twice"),
         ({"max_new_tokens": None}, "max_new_tokens"),
     ],
-    ids=["right padding", "a second BOS", "no generation prompt", "no length"],
+    ids=["right padding", "a second BOS", "no generation prompt", "truncation", "two templates", "no length"],
 )
 def test_a_slip_is_the_applications(slip, words, tiny, original, tmp_path):
     with od.capture(tmp_path / "case"):

@@ -62,7 +62,7 @@ def log_line(thread, message):
 
 def test_a_reply_of_transformers_is_healthy_from_a_file_as_windows_saves_it(tiny, original, tmp_path):
     text = original.tokenizer.decode(original.reply(original.ids(PROMPT), COUNT), skip_special_tokens=True)
-    (tmp_path / "reply.txt").write_text(f"{text}\n", "utf-8-sig", newline="\r\n")
+    (tmp_path / "reply.txt").write_text(f"{text}\n\n", "utf-8-sig", newline="\r\n")
     done = ovdebug("diagnose", tiny, "-p", PROMPT, "--reply-file", tmp_path / "reply.txt", "--json")
     assert (done.returncode, strict_json(done)["verdict"]) == (0, "healthy"), done.stdout
 
@@ -103,8 +103,20 @@ def test_a_sampled_reply_passes_with_its_settings_only(real):
     )
 
 
-def test_an_empty_reply_is_no_pass(tiny):
-    assert not od.diagnose(tiny, PROMPT, reply=[""]).healthy
+def test_an_empty_reply_is_explained_too(real):
+    prompt = "Why do people care about the Sahara?"
+    assert real.reply(prompt) == ""
+    assert "template was not applied" in od.diagnose(real.model, prompt, reply="", max_new_tokens=1).findings[0].summary
+
+
+@pytest.mark.slow
+def test_a_known_precision_tightens_the_limit(real):
+    prompt, start = "Explain bees to a child.", "Bees are tiny creatures that live in the"
+    logits = od.Stepper(real.model, **F32).start(real.encode(real.rendered(prompt) + start)).step().logits.ravel()
+    assert 0.1 < logits.max() - logits[real.encode(" ground")[0]] < 0.4
+    asked = {"prompt": prompt, "reply": f"{start} ground", "max_new_tokens": 1}
+    assert od.diagnose(real.model, **asked).healthy
+    assert od.diagnose(real.model, **asked, **F32, KV_CACHE_PRECISION="f32").verdict == "faulty"
 
 
 def test_json_lines_name_the_first_wrong_request(tiny, maker, faults, tmp_path):
@@ -148,6 +160,27 @@ def test_a_log_is_read_and_its_requests_are_replayed_with_the_graphs_scheduler(t
     assert (result.verdict, result.calls_checked) == ("healthy", 2), result
     top = log(faults["no template"].arguments["reply"]).findings[0]
     assert (top.call, "not applied" in top.summary) == (1, True)
+
+
+def test_what_a_log_cuts_off_and_another_models_requests_are_neither_blamed_nor_passed(tiny, maker, tmp_path):
+    reply = maker.reply(maker.rendered(PROMPT))
+    ours, theirs = exchange(PROMPT, reply, model=tiny.name, stream=True), exchange(PROMPT, "Other.", model="other")
+    part = {"choices": [{"index": 0, "delta": {"content": reply[:4]}}], "error": None}
+    lines = [
+        log_line(1, f"Request body: {json.dumps(theirs['request'])}"),
+        log_line(1, f"Complete unary response: {json.dumps(theirs['response'])}"),
+        log_line(2, f"Request body: {json.dumps(theirs['request'])[:40]}"),
+        log_line(3, f"Request body: {json.dumps(ours['request'])}"),
+        log_line(3, f"Generated subsequent streaming response: data: {json.dumps(part)}"),
+    ]
+    (tmp_path / "ovms.log").write_text("".join(lines))
+    result = od.diagnose(tmp_path / "ovms.log", moved_model=tiny)
+    assert (result.verdict, {one.call for one in result.coverage if one.is_gap}) == ("incomplete", {0, 1}), result
+
+
+def test_a_reply_past_its_limit_is_a_finding(tiny, maker):
+    result = od.diagnose(tiny, PROMPT, reply=maker.reply(maker.rendered(PROMPT)), generation={"max_new_tokens": 3})
+    assert result.findings[0].setting == "max_new_tokens"
 
 
 def test_a_request_that_cannot_be_judged_is_no_pass(tiny, maker, tmp_path):

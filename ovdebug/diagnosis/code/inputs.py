@@ -166,8 +166,7 @@ def is_padded(ids: list[int], tokenizer: Any) -> bool:
 def _pattern(check: TextCheck, ours: list[int], theirs: list[int]) -> tuple[IdsPattern, Origin | None]:
     prompt, tokenizer = check.request.prompt, check.baseline.tokenizer
     templated = check.request.settings["apply_chat_template"] and bool(tokenizer.chat_template)
-    text = prompt_text(prompt) if isinstance(prompt, Chat) and prompt.ids else lone_text(prompt)
-    if templated and text and is_templated(tokenizer, text):
+    if templated and (text := lone_text(prompt)) and is_templated(tokenizer, text):
         return IdsPattern.TEMPLATE_TWICE, "application"
     # The script has made the ids itself. They are its fault where the export's files give the right ones.
     is_own = isinstance(prompt, Chat) and prompt.ids is not None

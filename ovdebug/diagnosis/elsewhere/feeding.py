@@ -54,7 +54,7 @@ def distance(top: Top | None, logits: np.ndarray) -> float:
         return math.inf
     errors = top.logits - logits[top.ids]
     worst = max(np.abs(errors - np.median(errors)).max(), logits.max() - logits[top.ids[0]])
-    return float(worst) / tie_limit(logits, 1)
+    return float(worst) / (tie_limit(logits, 1) or 1)
 
 
 def apart(ours: Top | None, theirs: Top | None, logits: np.ndarray) -> float:
@@ -67,4 +67,4 @@ def apart(ours: Top | None, theirs: Top | None, logits: np.ndarray) -> float:
     )
     if not np.isfinite(errors).all():
         return 0.0 if np.isnan(ours.logits).any() and np.isnan(theirs.logits).any() else math.inf
-    return float(np.abs(errors - np.median(errors)).max()) / tie_limit(logits, 1)
+    return float(np.abs(errors - np.median(errors)).max()) / (tie_limit(logits, 1) or 1)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 
 import numpy as np
 
@@ -33,6 +34,15 @@ from ovdebug.tokens.logits import best_token
 # A loop's temperature is not known. Above this one, its tokens cannot be told from wrong ones.
 _WARMEST = Sampler(do_sample=True, temperature=1.25)
 _OWN_CODE = "your own code"
+# Of a prompt that is fed token by token and its reply, so many of the last are taken to be the loop's choice.
+_LAST_CHOICES = 4
+# A router's tie puts at most this share of a reply's tokens off.
+_TIED = 1 / 4
+_SETTINGS = {
+    **dict.fromkeys((Slip.NOT_RESET, Slip.RESET_IN_REPLY), "reset_state"),
+    Slip.FED_AGAIN: "input_ids",
+    Slip.RIGHT_PADDING: "padding_side",
+}
 
 
 @dataclass(frozen=True)
@@ -121,9 +131,7 @@ class LoopCheck(ElsewhereCheck[Looped]):
         label = self._baseline.vocabulary.label
         labels = label(seen.ids[0]) if seen else None, label(best_token(alone))
         facts = WronglyFed(mistake, proof.before * tie_limit(alone, 1), labels)
-        setting = {Slip.NOT_RESET: "reset_state", Slip.FED_AGAIN: "input_ids", Slip.RIGHT_PADDING: "padding_side"}.get(
-            mistake.slip
-        ) or next(iter(mistake.inputs)).split()[0]
+        setting = _SETTINGS.get(mistake.slip) or next(iter(mistake.inputs)).split()[0]
         # Inside transformers' `generate`, only the mask and the padding are the script's.
         is_own = reply.settings is None or setting in ("padding_side", "attention_mask")
         finding = Finding("state" if setting in ("reset_state", "beam_idx") else "input", facts, proof=proof)
@@ -152,15 +160,20 @@ class LoopCheck(ElsewhereCheck[Looped]):
             seen = {step: one._replace(top=_top(again, one)) for step, one in seen.items()}
         trace = self._baseline.follow(request, tokens)
         limit = self._limit(allowance(trace.run))
-        for step, row in enumerate(logits_of(trace, tokens)):
-            # Where the baseline has NaN too, the checks of the model say why.
-            if step in seen and np.isfinite(row).all() and distance(seen[step].top, row) > limit:
-                finding = self._of_other_logits(request, reply, step, seen[step], row, limit)
-                return Verdict(request, finding, step) if finding else None
-        return None
+        # Where the baseline has NaN too, the checks of the model say why.
+        rows = (
+            (step, row) for step, row in enumerate(logits_of(trace, tokens)) if step in seen and np.isfinite(row).all()
+        )
+        errors = {step: error for step, row in rows if (error := distance(seen[step].top, row)) > limit}
+        if not errors:
+            return None
+        step, is_rare = min(errors), len(errors) <= max(_TIED * len(seen), 1) and max(errors.values()) < np.inf
+        row = next(islice(logits_of(trace, tokens), step, None))
+        finding = self._of_other_logits(request, reply, step, seen[step], row, limit, is_rare)
+        return Verdict(request, finding, step) if finding else None
 
     def _of_other_logits(
-        self, request: Request, reply: Looped, step: int, seen: Seen, row: np.ndarray, limit: float
+        self, request: Request, reply: Looped, step: int, seen: Seen, row: np.ndarray, limit: float, is_rare: bool
     ) -> Finding | None:
         setup, feeds, scale = replace(self.subject.setup, kind=IR), reply.feeds[: seen.feeds], tie_limit(row, 1)
         facts = OtherLogits(step, distance(seen.top, row) * scale, limit * scale, len(feeds[-1].ids) > 1)
@@ -180,7 +193,8 @@ class LoopCheck(ElsewhereCheck[Looped]):
         if distance(self._fed("Feeding it so in f32", self._exact, feeds, seen.row), alone) > AGREEMENT:
             finding = replace(finding, origin="export")
         elif find_routers(self._baseline.graph):
-            self._note(request, Compared.ROUTER_TIE)
+            why = "its logits are right in f32 only, for more tokens than a router's tie explains"
+            self._note(request, Compared.ROUTER_TIE if is_rare else Missed.UNJUDGED, why=why)
             return None
         lone = Top([best := best_token(row)], row[[best]])
         proof = test(measure, seen.top, ("feeding the sequence alone", lone), (AGAIN, again), limit)
@@ -202,8 +216,7 @@ class LoopCheck(ElsewhereCheck[Looped]):
         trace = self._baseline.follow(request, tokens)
         limit, rows = self._limit(allowance(trace.run)), partial(logits_of, trace, tokens)
         if reply.settings is None:
-            # A loop that feeds its prompt token by token has not chosen those.
-            choices = {*reply.choices} if len(ids) > 1 else set()
+            choices = {*(reply.choices if len(ids) > 1 else reply.choices[-_LAST_CHOICES:])}
             run = Plausibility()
             for step, row in enumerate(rows()):
                 run = run.after(_WARMEST, row, tokens[step], tie_limit(row, limit)) if step in choices else run

@@ -8,7 +8,7 @@ from typing import Any
 
 from ovdebug.checks.causes import Cause
 from ovdebug.checks.coverage import SAMPLER, Compared, Coverage, Missed, NoOracle
-from ovdebug.checks.precision import bits, noise, output_limit
+from ovdebug.checks.precision import GROUP, PRECISION, cache_types, noise, output_limit, quantises_activations
 from ovdebug.checks.sampler import Sampler
 from ovdebug.diagnosis.calls.search import of_a_promise
 from ovdebug.diagnosis.elsewhere.check import ElsewhereCheck, Verdict
@@ -27,7 +27,8 @@ from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.subjects.replies import Pasted
 
 # In units of a reading's cost, which are nats: what makes one hypothesis better than another, and than none.
-_BETTER, _CLEARLY_BETTER = 2.0, 6.0
+# Clearly better is by odds of about the number of hypotheses.
+_BETTER, _CLEARLY_BETTER = 2.0, 4.0
 # The cuts of a prompt that are tried: at least so many, at most so many, and so many weights times tokens.
 _FEWEST_CUTS, _MOST_CUTS, _WORK = 12, 400, 2e12
 _CAUSES: dict[Guess, Cause] = {
@@ -62,6 +63,15 @@ class Explained:
 
 
 @dataclass(frozen=True)
+class Suspected:
+    """Rounding explains the reply, and so would this guess."""
+
+    misfit: Misfit
+    guess: Guess
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
 class EndsEarly:
     """The model would go on with `best`. `said` is how many tokens the server counted, and `hidden` labels token 0."""
 
@@ -70,6 +80,12 @@ class EndsEarly:
     lead: float
     said: int | None
     hidden: str | None
+
+
+@dataclass(frozen=True)
+class TooLong:
+    count: int
+    limit: int
 
 
 @dataclass(eq=False)
@@ -96,18 +112,26 @@ class PastedCheck(ElsewhereCheck[Pasted]):
             why = "it was sampled and has bytes that make no character, so its tokens cannot be told from its text"
             self._note(request, Missed.UNJUDGED, why=why)
             return Verdict(shown)
-        finding, step = self._of_the_tokens(asked, reply, given, reading) or self._of_the_end(asked, reply, reading)
+        finding, step = self._of_the_tokens(asked, reply, given, reading) or (None, None)
+        if finding is None or finding.expected:
+            tie, (finding, step) = finding, self._of_the_end(asked, reply, given, reading)
+            if tie := None if finding else tie or self._first_tie(request, reading):
+                self._found(request, tie)
         if finding and not reply.is_paired and not (finding.confirmed and finding.cause == "input"):
             why = "it does not fit, but requests overlap in the log, so it may be the reply to another"
             self._note(request, Missed.UNJUDGED, why=why)
             return Verdict(replace(shown, answer=Answer([])))
+        spelt = b"".join(map(baseline.vocabulary.piece, reading.tokens))
+        if not finding and text.count("\ufffd") > sum(byte > 127 for byte in spelt):
+            self._note(request, Missed.UNJUDGED, why="it has more broken characters than its tokens could be told for")
+        if reply.prompt_tokens not in (None, len(given.ids)):
+            counts = f"The server counted {reply.prompt_tokens} tokens of the prompt, and here it has {len(given.ids)}."
+            self.remarks.append(f"Call {self.subject.numbers[request.call]}: {counts}")
         against = "the model's logits on the CPU in f32, with room for any device's rounding"
         self._note(request, Compared.WHOLE, against=against)
         self.coverage.append(
             Coverage.of(SAMPLER, Compared.WHOLE, against=against).at(self.subject.numbers[request.call])
         )
-        if not finding and not request.is_sampled:
-            self._note_a_tie(request, reading)
         return Verdict(shown, finding, step)
 
     def _why_not(self, request: Request, given: Given) -> str | None:
@@ -123,15 +147,15 @@ class PastedCheck(ElsewhereCheck[Pasted]):
     ) -> tuple[Finding, int] | None:
         """A greedy reply that only just passes is still wrong if a hypothesis explains far more of it."""
         fit, guesses = reading.fit, Hypotheses(self._baseline, request, given)
-        is_doubtful = not request.is_sampled and fit.cost >= _CLEARLY_BETTER
+        is_doubtful = not request.is_sampled and fit.cost >= _BETTER
         if fit.first_misfit is None and not is_doubtful:
             return None
         # A hypothesis must take away most of a greedy reply's cost. Less may be chance.
         share = 1 if request.is_sampled else 1 / 4 if fit.first_misfit is None else 1 / 2
 
-        def explains(other: Reading) -> bool:
+        def explains(other: Reading, margin: float = _CLEARLY_BETTER) -> bool:
             fits = other.is_finite and other.fit.first_misfit is None
-            return fits and other.fit.cost <= min(fit.cost - _CLEARLY_BETTER, fit.cost * share)
+            return fits and other.fit.cost <= min(fit.cost - margin, fit.cost * share)
 
         every = chain(guesses.of_nan(), guesses.of_the_prompt(), guesses.of_penalties())
         if fit.first_misfit is not None and self._verdicts and self._verdicts[-1].request.answer:
@@ -151,9 +175,12 @@ class PastedCheck(ElsewhereCheck[Pasted]):
             step, len(reading.choices), label(choice.token), label(choice.best), choice, given.sampler, len(tried)
         )
         fitting = sorted((one for one in tried if explains(one[1])), key=_by_cost)
-        if not fitting:
-            return None if fit.first_misfit is None else (Finding("unknown", misfit, rank=Rank.SYMPTOM), step)
-        return self._explained(misfit, fitting, reading)
+        if fitting:
+            return self._explained(misfit, fitting, reading)
+        if fit.first_misfit is not None:
+            return Finding("unknown", misfit, rank=Rank.SYMPTOM), step
+        faint = min((one for one in tried if explains(one[1], _BETTER)), key=_by_cost, default=None)
+        return faint and (Finding("near-tie", Suspected(misfit, faint[0].guess, faint[0].values), rank=Rank.TIE), step)
 
     def _explained(
         self, misfit: Misfit, fitting: list[tuple[Hypothesis, Reading]], asked: Reading
@@ -169,19 +196,33 @@ class PastedCheck(ElsewhereCheck[Pasted]):
         step = len(reading.choices) if best.guess == Guess.NAN else misfit.step
         return replace(finding, setting=best.values.get("setting")), step
 
-    def _of_the_end(self, request: Request, reply: Pasted, reading: Reading) -> tuple[Finding | None, int | None]:
+    def _of_the_end(
+        self, request: Request, reply: Pasted, given: Given, reading: Reading
+    ) -> tuple[Finding | None, int | None]:
         assert request.answer is not None
         baseline, count, stop = self._baseline, len(reading.tokens), reading.stop
         kept = (Promise.PAST_STOP_TOKEN, Promise.PAST_STOP_STRING)
         for broken in promises.broken(request, request.answer, baseline.ids(request), baseline.tokenizer.decode):
             if broken.promise in kept:
                 return replace(of_a_promise(broken), origin=None), broken.values.get("step")
+        limit, least = reply.settings.get("max_new_tokens"), reply.reply_tokens or count - 2 - count // 8
+        if limit and least > limit:
+            return Finding(
+                "generation-config",
+                TooLong(reply.reply_tokens or count, limit),
+                setting="max_new_tokens",
+                rank=Rank.SETTING,
+            ), limit
         could_stop = request.has_stopped(reading.tokens) or (stop is not None and stop.fit.first_misfit is None)
         # Tokens that leave no text, or no valid one, may have followed.
         is_open = (reading.is_next_hidden and not could_stop) or request.answer.text.endswith("\ufffd")
         wanted = reply.reply_tokens if reply.finish == "length" else None
-        wanted = wanted or (reply.settings.get("max_new_tokens") if reply.finish != "stop" else None)
-        is_short = reply.finish == "stop" or not count or bool(wanted and count + 2 + count // 8 < wanted)
+        wanted = wanted or (reply.settings.get("max_new_tokens") if reply.finish in (None, "length") else None)
+        is_short = (
+            reply.finish == "stop"
+            or (not count and reply.finish != "open")
+            or bool(wanted and count + 2 + count // 8 < wanted)
+        )
         if could_stop or (wanted and not is_short):
             return None, None
         if is_open or not is_short or request.settings["stop_strings"] or stop is None:
@@ -189,14 +230,20 @@ class PastedCheck(ElsewhereCheck[Pasted]):
             return None, None
         hidden = None if baseline.tokenizer.decode([0]) else baseline.vocabulary.label(0)
         said = reply.reply_tokens if reply.reply_tokens and reply.reply_tokens > count + 2 + count // 8 else None
+        ended = replace(reading, choices=[*reading.choices, stop])
+        found = None if said else self._of_the_tokens(request, reply, replace(given, ends=True), ended)
+        if found and isinstance(found[0].facts, Explained):
+            return found
         facts = EndsEarly(count, baseline.vocabulary.label(stop.best), stop.lead, said, hidden)
         return Finding("overflow" if said and hidden else "unknown", facts, rank=Rank.SYMPTOM), count
 
-    def _note_a_tie(self, request: Request, reading: Reading) -> None:
+    def _first_tie(self, request: Request, reading: Reading) -> Finding | None:
         label = self._baseline.vocabulary.label
-        for step, one in [(step, one) for step, one in enumerate(reading.choices) if one.lead][:1]:
-            seen = OtherToken(label(one.token), label(one.best), one.lead, one.slack)
-            self._found(request, Finding("near-tie", Symptom(Sign.TIE, seen, step), rank=Rank.TIE))
+        for step, one in enumerate(() if request.is_sampled else reading.choices):
+            if one.lead:
+                seen = OtherToken(label(one.token), label(one.best), one.lead, one.slack)
+                return Finding("near-tie", Symptom(Sign.TIE, seen, step), rank=Rank.TIE)
+        return None
 
     def _tried(self, hypotheses: Iterable[Hypothesis], known: set[str]) -> Iterator[tuple[Hypothesis, Reading]]:
         for one in hypotheses:
@@ -221,8 +268,13 @@ class PastedCheck(ElsewhereCheck[Pasted]):
 
     @cached_property
     def _limit(self) -> float:
-        """Any device may compute in 16 bits, and round its activations beside quantised weights."""
-        return output_limit(noise(["bf16", *["i8"] * (bits(narrowest_weights(self._baseline.graph)) <= 8)]))
+        """Unless told, a device may compute in 16 bits and quantise its cache, and activations beside weights."""
+        assert self.subject.observed is not None
+        properties, weights = self.subject.setup.properties, narrowest_weights(self._baseline.graph)
+        told = properties if self.subject.observed.types else {}
+        is_quantised = quantises_activations({GROUP: 32, **told}, weights)
+        types = [told.get(PRECISION, "bf16"), *["i8"] * is_quantised]
+        return output_limit(noise(types, [one or "u8" for one in cache_types(told)]))
 
 
 def _by_cost(tried: tuple[Hypothesis, Reading]) -> tuple[bool, float]:

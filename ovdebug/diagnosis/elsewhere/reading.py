@@ -37,6 +37,8 @@ class Given:
     sampler: Sampler
     reply: str | list[int]
     stale: list[int] = field(default_factory=list)
+    # Whether a stop token is known to have followed.
+    ends: bool = False
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,8 @@ class _Reader:
             (one for one in self._sampler.stop_token_ids if one < scores.size), key=scores.__getitem__, default=None
         )
         next_one = None if stop is None or not np.isfinite(self._row(path)).all() else self._choice(path, stop)
-        return Reading([one.choice for one in path], next_one, self._model.pieces.is_hidden(best_token(scores)))
+        choices = [*(one.choice for one in path), *([next_one] if next_one and self._given.ends else ())]
+        return Reading(choices, next_one, self._model.pieces.is_hidden(best_token(scores)))
 
     def _is_done(self, path: list[_Step]) -> bool:
         place = path[-1].place if path else Place()

@@ -256,7 +256,7 @@ class WholeReply:
             and check.exact
             and (in_f32 := self._gap(check.exact, theirs)).worst <= check.f32_limit
         ):
-            if window and window.router_tie and window.router_tie.confirmed:
+            if window and window.router_tie and window.router_tie.confirmed and self._is_right_beside(window, theirs):
                 return replace(result, coverage=(*result.coverage, Coverage.of(MODEL, Compared.ROUTER_TIE)))
             exact = exact_properties(setup) or {}
             change, control = ("running it in f32", in_f32), (AGAIN, self._gap(setup, theirs, 1))
@@ -264,6 +264,17 @@ class WholeReply:
             finding = Finding("runtime-setting", replace(facts, in_f32=in_f32), proof=proof, fix={"properties": exact})
             return _with(result, [replace(finding, setting=PRECISION, origin="plugin", rank=Rank.PRECISION)])
         return _with(result, [Finding("unknown", facts, rank=Rank.UNEXPLAINED)])
+
+    def _is_right_beside(self, window: TextCheck, theirs: Trace) -> bool:
+        """Whether the rest of the reply costs little."""
+        inside = range(start := window.example.first_step, start + len(window.example.tokens))
+        if len(inside) == len(self.tokens):
+            return True
+        ours, expected = (
+            (row for step, row in enumerate(logits_of(one, self.tokens)) if step not in inside)
+            for one in (self.follow(window.subject), theirs)
+        )
+        return Gap.of_logits(ours, expected).loss < TOLERABLE_LOSS
 
     def _check_of(self, check: TextCheck, setup: Setup, start: int, stop: int) -> TextCheck:
         example = self._window(check, start, stop)

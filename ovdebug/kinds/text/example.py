@@ -158,8 +158,8 @@ def record_replies(
     workloads = []
     for request in asked:
         prompt, templated = request.prompt, request.settings["apply_chat_template"]
-        prompt = replace(prompt, ids=None) if isinstance(prompt, Chat) else prompt
-        if (text := lone_text(prompt)) and is_templated(baseline.tokenizer, text):
+        text, prompt = lone_text(prompt), replace(prompt, ids=None) if isinstance(prompt, Chat) else prompt
+        if text and is_templated(baseline.tokenizer, text):
             # A prompt that already holds the template's markers is taken as the text that the user means to feed.
             prompt, templated = text, False
         elif rendered_by_genai_alone(baseline, prompt) if isinstance(prompt, Chat) else not (text and text.strip()):

@@ -46,6 +46,10 @@ def _wrongly_fed(facts: WronglyFed, finding: Finding) -> Words:
             (seen, effect, *cure),
             "Call request.reset_state() before each prompt.",
         )
+    if mistake.slip == Slip.RESET_IN_REPLY:
+        seen = f"After {cached}, the next one is fed alone to an empty state."
+        advice = "Use one request for the whole reply, and call reset_state() only before its prompt."
+        return Words("the state is emptied in the middle of a reply", (seen, effect, *cure), advice)
     if mistake.slip == Slip.FED_AGAIN:
         seen = f"The state holds {cached}, and input_ids has those again, before the new ones."
         advice = "Feed only the new tokens, or call request.reset_state() before you feed the whole sequence."

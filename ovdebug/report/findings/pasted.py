@@ -3,7 +3,7 @@
 from typing import Any
 
 from ovdebug.diagnosis.elsewhere.hypotheses import Guess
-from ovdebug.diagnosis.elsewhere.pasted import EndsEarly, Explained, Misfit
+from ovdebug.diagnosis.elsewhere.pasted import EndsEarly, Explained, Misfit, Suspected, TooLong
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.report.findings.words import Words, describe
 from ovdebug.text import counted, joined
@@ -72,7 +72,7 @@ _PARTS = {
 def _seen(facts: Misfit) -> str:
     choice, start = facts.choice, f"Token {facts.step} is {facts.took}."
     if not facts.sampler.do_sample:
-        limit = f"rounding on any device could explain at most {choice.slack:.1g}"
+        limit = f"rounding could explain at most {choice.slack:.1g}"
         limit = limit if choice.rule else "more such tokens follow than rounding explains"
         return f"{start} The model prefers {facts.best} by {choice.lead:.2g} logits; {limit}."
     if choice.rule and choice.rule != "do_sample":
@@ -110,6 +110,24 @@ def _explained(facts: Explained, finding: Finding) -> Words:
     elif facts.misfit.tried > 1:
         evidence.append(f"Of {facts.misfit.tried} variants of the prompt and the settings, no other kind fits as well.")
     return Words(summary, tuple(evidence), advice)
+
+
+@describe.register
+def _suspected(facts: Suspected, finding: Finding) -> Words:
+    summary, condition, _ = (one.format(**facts.values) for one in _GUESSES[facts.guess])
+    choice, step = facts.misfit.choice, facts.misfit.step
+    evidence = (
+        f"It is {facts.misfit.took}, {choice.lead:.2g} logits behind {facts.misfit.best}. Rounding can do that.",
+        f"It could also be that {summary}: {condition}, the reply fits better.",
+    )
+    advice = "To tell which, give a longer reply, or its precision, such as --property INFERENCE_PRECISION_HINT=f32."
+    return Words(f"token {step} is a near tie between two choices", evidence, advice)
+
+
+@describe.register
+def _too_long(facts: TooLong, finding: Finding) -> Words:
+    evidence = (f"It has {counted(facts.count, 'token')}, and the limit is {facts.limit}.",)
+    return Words("the reply is longer than its limit", evidence, "Check that the limit reaches the pipeline.")
 
 
 @describe.register
