@@ -66,17 +66,15 @@ class _Fetch:
     view: weakref.ref[Any] | None = None
     is_read: bool = False
 
-    def check(self, values: np.ndarray, stamp: np.ndarray | None) -> None:
-        if stamp is not None and not is_busy() and self._is_superseded:
+    def check(self, values: np.ndarray, stamp: np.ndarray | None, is_tensor: bool = False) -> None:
+        """A tensor is also stale beside a later one that has not been looked into yet."""
+        later = (one.name == self.name and one.inference > self.inference for one in [*self.outputs.held] if is_tensor)
+        is_stale = stamp is not None and (self.outputs.viewed.get(self.name, 0) > self.inference or any(later))
+        if stamp is not None and is_stale and not is_busy():
             now = _stamp(values)
             same = now == stamp if now.shape == stamp.shape else np.zeros(stamp.shape, bool)
             if not (same | (stamp != stamp)).all():
                 self.outputs.report(self, {"read": script_line(), "changed": float(1 - same.mean())})
-
-    @property
-    def _is_superseded(self) -> bool:
-        later = (one.name == self.name and one.inference > self.inference for one in [*self.outputs.held])
-        return self.outputs.viewed.get(self.name, 0) > self.inference or any(later)
 
 
 class _View(np.ndarray):
@@ -196,7 +194,7 @@ class OutputViews:
         values = self._data.fget(tensor)
         if is_busy() or (known := self._tensors.get(tensor)) is None:
             return values
-        known[0].check(values, known[1])
+        known[0].check(values, known[1], True)
         return _view(values, known[0])
 
     def _report(self, fetch: _Fetch, seen: dict[str, Any]) -> None:

@@ -97,7 +97,9 @@ def add_tokenizer(folder: Path, twin: Path, size: int) -> None:
         numbers.add_special_tokens(["<>"])
         (folder := twin / "numbers").mkdir()
         numbers.save(str(folder / "tokenizer.json"))
-        (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+        (folder / "tokenizer_config.json").write_text(
+            '{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<>"}'
+        )
     done = _run([*command(None, f"{__name__}:convert", None), str(folder), str(twin)])
     if done.returncode:
         raise OvdebugError(

@@ -17,7 +17,7 @@ def load(export, **properties):
     return OVModelForCausalLM.from_pretrained(export, ov_config=properties)
 
 
-def ask(model, tokenizer, prompts, side="left", opens=True, start="", longest=None, wraps=False, **settings):
+def ask(model, tokenizer, prompts, /, side="left", opens=True, start="", longest=None, wraps=False, **settings):
     for _ in range(1 + wraps):
         turns = [[{"role": "user", "content": one}] for one in prompts]
         prompts = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=opens)
