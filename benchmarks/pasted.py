@@ -1,6 +1,6 @@
 """Replies of SmolLM2, judged by their text alone: how often a healthy one is blamed, and a known fault is named.
 
-python -m benchmarks.pasted [--seed N] [healthy|faults]
+python -m benchmarks.pasted [--seed N] [healthy|faults|faint]
 """
 
 import argparse
@@ -23,6 +23,7 @@ TOPICS = [
     *("volcanoes", "prime numbers", "the Roman empire", "coffee", "black holes", "football", "bees", "the piano"),
     *("inflation", "the Sahara", "vaccines", "chess", "bridges", "the moon", "whales", "electric cars"),
 ]
+EXACT = models.F32 | {"KV_CACHE_PRECISION": "f32"}
 SYSTEMS = ["You are a pirate. Speak as one.", "Answer in one short sentence.", "You are a strict teacher of physics."]
 # How many replies, the weights, the bits that they are computed in, and the settings.
 HEALTHY = {
@@ -53,15 +54,22 @@ def healthy(prompts):
         print(f"| {name} | {count} | {wrong} |", flush=True)
 
 
-def faults(prompts):
-    making, tally = maker("fp32", 16), defaultdict(Counter)
+def faint(prompts):
+    """The faults that often stay within what 16 bits may round, made in f32 and said to be."""
+    faults(prompts, EXACT, ("template twice", "missing BOS", "doubled BOS"))
+
+
+def faults(prompts, told=None, only=None):
+    making, tally = Maker(od.export(models.SMOLLM), TOKENS, told or {}), defaultdict(Counter)
     for number in range(PER_FAULT):
         for name, made in making.faults(next(prompts), SYSTEMS[number % len(SYSTEMS)], next(prompts)).items():
+            if only and name not in only:
+                continue
             reply = made.arguments["reply"]
             if made.right == (reply if isinstance(reply, str) else reply[-1]):
                 tally[name]["unchanged"] += 1
                 continue
-            result = od.diagnose(making.model, **made.arguments, max_new_tokens=1)
+            result = od.diagnose(making.model, **made.arguments, max_new_tokens=1, **told or {})
             top = next((one for one in result.findings if not one.expected), None)
             outcome = "passed" if top is None else "named" if made.words in top.summary else "other"
             tally[name]["unknown" if top and top.cause == "unknown" else outcome] += 1
@@ -75,12 +83,12 @@ def faults(prompts):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("part", nargs="?", choices=["healthy", "faults"])
+    parser.add_argument("part", nargs="?", choices=["healthy", "faults", "faint"])
     parser.add_argument("--seed", type=int, default=401)
     given = parser.parse_args()
     warm_workers.install()
     every = [form.format(topic) for form in FORMS for topic in TOPICS]
-    for part in (healthy, faults):
+    for part in (healthy, faults, faint):
         if given.part in (None, part.__name__):
             part(map(str, np.random.default_rng(given.seed).permutation(every)))
 
