@@ -6,6 +6,8 @@ import openvino_genai as genai
 import pytest
 
 import ovdebug as od
+from ovdebug.diagnosis.steps.reply import LateError
+from ovdebug.kinds.gap import TOLERABLE_LOSS
 from tests import models, plants
 from tests.gpu import PROMPT
 from tests.gpu.bugs import normed
@@ -37,7 +39,13 @@ def test_a_healthy_llama_gets_no_blame(variant, words, backend, tmp_path):
     prompt = " ".join([*np.random.default_rng(0).choice(models.CORPUS[0].split(), words), PROMPT])
     model = with_default_cache(variant, tmp_path)
     result = od.diagnose(model, prompt, device="GPU", max_new_tokens=8, ATTENTION_BACKEND=backend)
-    assert [str(one) for one in result.findings if one.cause != "near-tie"] == []
+    found = [one for one in result.findings if one.cause != "near-tie"]
+    if found and result.properties["KV_CACHE_PRECISION"] == "u4":
+        # So narrow a cache is named if it costs the whole reply more than is tolerated.
+        cost = found.pop(0)
+        [whole] = [one for one in cost.also if isinstance(one, LateError)]
+        assert (cost.setting, cost.confirmed, whole.gap.kl >= TOLERABLE_LOSS) == ("KV_CACHE_PRECISION", True, True)
+    assert [*map(str, found)] == []
     assert len(result.actual.prompt_ids) >= (1000 if words else 17)
     assert result.backend == backend
     if backend == "PA":
