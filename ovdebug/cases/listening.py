@@ -215,8 +215,11 @@ class Listener:
             is_from_files = tokenizer is None or tokenizer.type == "Tokenizer"
             state.template = template if is_from_files and template not in self._templates_set else None
         if state.kind == VISION_LANGUAGE and "fingerprint" in entry.arguments:
-            config = self._describe(pipeline.get_generation_config())
-            state.recording.write(Entry(state.number, "set_generation_config", {"config": config}, finished=True))
+            self._write_config(state, pipeline)
+
+    def _write_config(self, state: _Pipeline, pipeline: Any) -> None:
+        config = self._describe(pipeline.get_generation_config())
+        state.recording.write(Entry(state.number, "set_generation_config", {"config": config}, finished=True))
 
     def _register(self, pipeline: Any, described: dict[str, Any]) -> _Pipeline:
         kind = next(base.__name__ for base in type(pipeline).__mro__ if base.__module__ == binding.__name__)
@@ -288,13 +291,11 @@ class Listener:
             return known
         built = known.built if known else self._described(Construction())
         state = self._register(pipeline, built | {"earlier": True, "in_chat": bool(known and known.in_chat)})
-        state.session, state.template, state.in_chat = (
-            (known.session, known.template, known.in_chat) if known else (None, None, False)
-        )
+        if known:
+            state.session, state.template, state.in_chat = known.session, known.template, known.in_chat
         state.recording.write_whole(Entry(state.number, BUILD, state.built, finished=True))
         if state.kind in _CHATTING and hasattr(pipeline, "set_generation_config"):
-            config = self._describe(pipeline.get_generation_config())
-            state.recording.write(Entry(state.number, "set_generation_config", {"config": config}, finished=True))
+            self._write_config(state, pipeline)
         return state
 
     def _catch_up(self, state: _Pipeline, pipeline: Any = None) -> None:

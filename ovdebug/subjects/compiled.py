@@ -26,6 +26,7 @@ from ovdebug.runners.devices import FULL_PRECISION, plugin_properties
 from ovdebug.runners.plain import checked_inputs
 from ovdebug.runners.request import TappedRequest
 from ovdebug.subjects import sequences
+from ovdebug.subjects.replies import NO_STATE
 from ovdebug.subjects.subject import Subject, asked_elsewhere
 
 # With a reference, so many inferences of one model get every check.
@@ -146,8 +147,7 @@ def _episodes(whole: Subject) -> tuple[list[list[tuple[int, Entry]]], list[Cover
             current[request].append((number, entry))
         else:
             current.pop(request, None)
-            why = "it goes on from a state that the case does not have"
-            coverage.append(Coverage.of(CALL, Missed.NOT_REPLAYED, what="It", why=why).at(number))
+            coverage.append(Coverage.of(CALL, Missed.NOT_REPLAYED, what="It", why=NO_STATE).at(number))
     return [one for one in episodes if whole.only in (None, *dict(one))], coverage
 
 

@@ -1,11 +1,14 @@
 """Replies that GenAI did not make here, and cannot make again: those of a loop, of transformers, or of a server."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from ovdebug.cases.passes import Feed, Top
 from ovdebug.tokens.chat import Prompt
+
+NO_STATE = "it goes on from a state that the case does not have"
 
 
 @dataclass(frozen=True)
@@ -93,3 +96,7 @@ class Looped:
     is_state_assumed: bool = False
     settings: dict[str, Any] | None = None
     others: tuple[str, ...] = ()
+
+
+def up_to_a_stop(tokens: list[int], stops: Container[int]) -> list[int]:
+    return tokens[: next((step + 1 for step, token in enumerate(tokens) if token in stops), None)]

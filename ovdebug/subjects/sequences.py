@@ -11,11 +11,9 @@ from ovdebug.cases.passes import Pass
 from ovdebug.experiments.data import Call
 from ovdebug.kinds.text.requests import GREEDY
 from ovdebug.subjects.loops import LoopReader, Reading, Row
-from ovdebug.subjects.replies import Looped
+from ovdebug.subjects.replies import NO_STATE, Looped, up_to_a_stop
 from ovdebug.text import first_difference
 from ovdebug.tokens.chat import Chat, Prompt
-
-_NO_STATE = "it goes on from a state that the case does not have"
 
 
 def replies_of(entries: Sequence[Entry]) -> Iterator[list[Looped] | str]:
@@ -32,7 +30,7 @@ def replies_of(entries: Sequence[Entry]) -> Iterator[list[Looped] | str]:
         reading = reader.read(passes, not is_loop)
         rows = [*{(*row.tokens,): row for row in reading.rows if row.tokens}.values()]
         if not (rows and (is_loop or entry.arguments)):
-            yield _NO_STATE if is_loop or entry.arguments else "it was not given ids"
+            yield NO_STATE if is_loop or entry.arguments else "it was not given ids"
             continue
         found = [_of_a_row(row, reading) for row in rows] if is_loop else [*_of_generate(entry, rows, reading)]
         found = [replace(one, row=row, rows=len(found)) for row, one in enumerate(found)]
@@ -82,8 +80,7 @@ def _of_generate(entry: Entry, rows: list[Row], reading: Reading) -> Iterator[Lo
             tokens.pop()
         row = max(rows, key=lambda one: _shared(one.tokens, [*ids, *tokens]))
         tokens = tokens if result else row.tokens[len(ids) :]
-        stops = (step + 1 for step, token in enumerate(tokens) if token in settings.get("stop_token_ids", ()))
-        tokens = tokens[: next(stops, None)]
+        tokens = up_to_a_stop(tokens, settings.get("stop_token_ids", ()))
         last = min(_shared(row.tokens, [*ids, *tokens]), len(ids) + len(tokens) - 1)
         seen = {at - len(ids): one for at, one in row.seen.items() if len(ids) <= at <= last and one.top}
         prompt = replace(chat, ids=ids) if isinstance(chat := given["chats"][place], Chat) else ids

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from typing import Generic, TypeVar
 
+from ovdebug.checks.coverage import SAMPLER, Coverage, Reason
 from ovdebug.diagnosis.calls.check import CallCheck
 from ovdebug.diagnosis.calls.search import Problem
 from ovdebug.diagnosis.findings import Finding
@@ -55,6 +56,9 @@ class ElsewhereCheck(CallCheck, ABC, Generic[Reply]):
         assert finding is not None
         placed = self.placed(finding, problem.request)
         return replace(placed, line=finding.line or placed.line)
+
+    def _chosen(self, request: Request, reason: Reason, **values: object) -> None:
+        self.coverage.append(Coverage.of(SAMPLER, reason, **values).at(self.subject.numbers[request.call]))
 
     @property
     def _baseline(self) -> Baseline:

@@ -101,14 +101,14 @@ class Hypotheses:
         ids, stops = self._baseline.ids(previous), [[one] for one in self._given.sampler.stop_token_ids[:2]]
         # Its last token was never fed, unless the reply went on to a stop token that does not show.
         for cached in ([*ids, *tokens[:-1]], [*ids, *tokens], *([*ids, *tokens, *stop] for stop in stops)):
-            yield self._fed(Guess.PREVIOUS_REQUEST, [*cached, *self._given.ids], as_chat=False)
+            yield self._fed(Guess.PREVIOUS_REQUEST, [*cached, *self._given.ids])
         if self._is_templated and not isinstance(previous.prompt, list):
             earlier = previous.prompt.messages if isinstance(previous.prompt, Chat) else [_user(previous.prompt)]
             turns = [*earlier, {"role": "assistant", "content": text}, *self._chat.messages]
             with suppress(OvdebugError):
-                yield self._fed(Guess.PREVIOUS_REQUEST, self._encoded(turns), as_chat=True)
+                yield self._fed(Guess.PREVIOUS_REQUEST, self._encoded(turns))
         for cached in ([*ids, *tokens[:-1]], [*ids, *tokens]):
-            yield Hypothesis(Guess.PREVIOUS_REQUEST, replace(self._given, stale=cached), {"as_chat": False})
+            yield Hypothesis(Guess.PREVIOUS_REQUEST, replace(self._given, stale=cached))
 
     def of_cuts(self, fed: int | None) -> Iterator[Hypothesis]:
         """Yield the likeliest lengths first: the one that the server says it `fed`, and then round ones."""

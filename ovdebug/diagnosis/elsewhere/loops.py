@@ -8,7 +8,7 @@ from itertools import islice
 import numpy as np
 
 from ovdebug.cases.passes import Feed, Top
-from ovdebug.checks.coverage import SAMPLER, Compared, Coverage, Missed, NoOracle, Reason
+from ovdebug.checks.coverage import Compared, Missed, NoOracle
 from ovdebug.checks.logits import tie_limit
 from ovdebug.checks.plausibility import Plausibility
 from ovdebug.checks.precision import AGREEMENT, noise, output_limit
@@ -28,7 +28,7 @@ from ovdebug.kinds.symptoms import Sign, Symptom
 from ovdebug.kinds.text.baseline import logits_of
 from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.runners.devices import FULL_PRECISION
-from ovdebug.subjects.replies import Looped, Misfed, Misread, Seen, Slip
+from ovdebug.subjects.replies import NO_STATE, Looped, Misfed, Misread, Seen, Slip, up_to_a_stop
 from ovdebug.tokens.logits import best_token
 
 # A loop's temperature is not known. Above this one, its tokens cannot be told from wrong ones.
@@ -93,8 +93,7 @@ class LoopCheck(ElsewhereCheck[Looped]):
         baseline, tokens = self._baseline, reply.tokens
         if reply.rows > 1 and reply.settings is None:
             # A row that has ended is fed padding until the others have.
-            ends = (step + 1 for step, token in enumerate(tokens) if token in request.settings["stop_token_ids"])
-            tokens = tokens[: next(ends, None)]
+            tokens = up_to_a_stop(tokens, request.settings["stop_token_ids"])
         is_greedy = all(x.top and tokens[step] == x.top.ids[0] for step, x in reply.seen.items() if step < len(tokens))
         is_free = (reply.settings is None and not (is_greedy and len(reply.seen) >= len(tokens))) or reply.others
         answer = Answer(tokens, baseline.tokenizer.decode(tokens) if tokens else "")
@@ -139,7 +138,10 @@ class LoopCheck(ElsewhereCheck[Looped]):
 
     def _of_misread(self, mistake: Misread) -> Finding:
         alone, label = self._alone(mistake.tokens), self._baseline.vocabulary.label
-        behind = partial(lambda row, token: float(row.max() - row[token]), alone)
+
+        def behind(token: int) -> float:
+            return float(alone.max() - alone[token])
+
         change, control = ("reading the last token's row", mistake.best), ("reading that row again", mistake.took)
         proof = test(
             behind, mistake.took, change, control, min(behind(mistake.best), tie_limit(alone, self._limit(None)))
@@ -181,7 +183,7 @@ class LoopCheck(ElsewhereCheck[Looped]):
         if apart(seen.top, again, row) > limit:
             if not reply.is_state_assumed:
                 return Finding("unknown", facts, rank=Rank.SYMPTOM)
-            self._note(request, Missed.UNJUDGED, why="it goes on from a state that the case does not have")
+            self._note(request, Missed.UNJUDGED, why=NO_STATE)
             return None
         measure, finding = partial(distance, logits=row), Finding("state", facts, origin="plugin", rank=Rank.CALLS)
         if "CACHE_DIR" in setup.properties:
@@ -233,9 +235,6 @@ class LoopCheck(ElsewhereCheck[Looped]):
             finding = Finding("generation-config", DefaultLength(len(tokens)), setting="max_new_tokens")
             self._found(request, replace(finding, origin="application", rank=Rank.SETTING))
         return None
-
-    def _chosen(self, request: Request, reason: Reason, **values: object) -> None:
-        self.coverage.append(Coverage.of(SAMPLER, reason, **values).at(self.subject.numbers[request.call]))
 
     def _fed(self, doing: str, setup: Setup, feeds: Sequence[Feed], row: int) -> Top | None:
         """Return one row's likeliest tokens after the last pass, if that runs."""

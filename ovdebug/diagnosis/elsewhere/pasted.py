@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any
 
 from ovdebug.checks.causes import Cause
-from ovdebug.checks.coverage import SAMPLER, Compared, Coverage, Missed, NoOracle
+from ovdebug.checks.coverage import Compared, Missed, NoOracle
 from ovdebug.checks.precision import GROUP, PRECISION, cache_types, noise, output_limit, quantises_activations
 from ovdebug.checks.sampler import Sampler
 from ovdebug.diagnosis.calls.search import of_a_promise
@@ -40,10 +40,9 @@ _CAUSES: dict[Guess, Cause] = {
 
 @dataclass(frozen=True)
 class Misfit:
-    """The first of a reply's `count` tokens that the model does not give. `took` and `best` are labels."""
+    """The first of a reply's tokens that the model does not give. `took` and `best` are labels."""
 
     step: int
-    count: int
     took: str
     best: str
     choice: Choice
@@ -129,9 +128,7 @@ class PastedCheck(ElsewhereCheck[Pasted]):
             self.remarks.append(f"Call {self.subject.numbers[request.call]}: {counts}")
         against = "the model's logits on the CPU in f32, with room for any device's rounding"
         self._note(request, Compared.WHOLE, against=against)
-        self.coverage.append(
-            Coverage.of(SAMPLER, Compared.WHOLE, against=against).at(self.subject.numbers[request.call])
-        )
+        self._chosen(request, Compared.WHOLE, against=against)
         return Verdict(shown, finding, step)
 
     def _why_not(self, request: Request, given: Given) -> str | None:
@@ -171,9 +168,7 @@ class PastedCheck(ElsewhereCheck[Pasted]):
         step = fit.first_misfit
         step = next(at for at, one in enumerate(reading.choices) if one.lead) if step is None else step
         choice, label = reading.choices[step], self._baseline.vocabulary.label
-        misfit = Misfit(
-            step, len(reading.choices), label(choice.token), label(choice.best), choice, given.sampler, len(tried)
-        )
+        misfit = Misfit(step, label(choice.token), label(choice.best), choice, given.sampler, len(tried))
         fitting = sorted((one for one in tried if explains(one[1])), key=_by_cost)
         if fitting:
             return self._explained(misfit, fitting, reading)
@@ -205,7 +200,8 @@ class PastedCheck(ElsewhereCheck[Pasted]):
         for broken in promises.broken(request, request.answer, baseline.ids(request), baseline.tokenizer.decode):
             if broken.promise in kept:
                 return replace(of_a_promise(broken), origin=None), broken.values.get("step")
-        limit, least = reply.settings.get("max_new_tokens"), reply.reply_tokens or count - 2 - count // 8
+        spare = 2 + count // 8  # The text may have been made from so many tokens more or fewer.
+        limit, least = reply.settings.get("max_new_tokens"), reply.reply_tokens or count - spare
         if limit and least > limit:
             return Finding(
                 "generation-config",
@@ -217,11 +213,9 @@ class PastedCheck(ElsewhereCheck[Pasted]):
         # Tokens that leave no text, or no valid one, may have followed.
         is_open = (reading.is_next_hidden and not could_stop) or request.answer.text.endswith("\ufffd")
         wanted = reply.reply_tokens if reply.finish == "length" else None
-        wanted = wanted or (reply.settings.get("max_new_tokens") if reply.finish in (None, "length") else None)
+        wanted = wanted or (limit if reply.finish in (None, "length") else None)
         is_short = (
-            reply.finish == "stop"
-            or (not count and reply.finish != "open")
-            or bool(wanted and count + 2 + count // 8 < wanted)
+            reply.finish == "stop" or (not count and reply.finish != "open") or bool(wanted and count + spare < wanted)
         )
         if could_stop or (wanted and not is_short):
             return None, None
@@ -229,7 +223,7 @@ class PastedCheck(ElsewhereCheck[Pasted]):
             self._note(request, NoOracle.UNKNOWN_END if count else Missed.EMPTY)
             return None, None
         hidden = None if baseline.tokenizer.decode([0]) else baseline.vocabulary.label(0)
-        said = reply.reply_tokens if reply.reply_tokens and reply.reply_tokens > count + 2 + count // 8 else None
+        said = reply.reply_tokens if reply.reply_tokens and reply.reply_tokens > count + spare else None
         ended = replace(reading, choices=[*reading.choices, stop])
         found = None if said else self._of_the_tokens(request, reply, replace(given, ends=True), ended)
         if found and isinstance(found[0].facts, Explained):
