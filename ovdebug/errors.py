@@ -38,6 +38,13 @@ def caveats() -> Iterator[list[str]]:
         yield said
 
 
+@contextmanager
+def ignoring(category: type[Warning] = Warning) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", category)
+        yield
+
+
 def require_extra(extra: str, purpose: str, *modules: str) -> None:
     """Refuse, naming the extra, when a module that `purpose` needs is not installed."""
     if missing := [module for module in modules if importlib.util.find_spec(module) is None]:

@@ -14,6 +14,7 @@ import warnings
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
 from pathlib import Path
 
 from platformdirs import user_cache_path
@@ -22,6 +23,8 @@ from ovdebug.errors import OvdebugError, OvdebugWarning
 
 StrPath = str | os.PathLike[str]
 
+# Unless long paths are turned on, Windows leaves a folder 12 characters of its 260 for the name of a file.
+_LONGEST_FOLDER = 248
 _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9_]([a-z0-9_.-]{0,98}[a-z0-9_])?")
 
 
@@ -44,15 +47,27 @@ def gigabytes_in(variable: str) -> float | None:
     return float(number[1]) * 1e9
 
 
+def advice_on(error: BaseException) -> str | None:
+    """Windows says "not found" of a path that is too long, and "access is denied" of a file that is in use."""
+    if sys.platform == "win32" and isinstance(error, OSError):
+        longest = max(
+            len(str(Path(x).absolute())) if isinstance(x, str) else 0 for x in (error.filename, error.filename2)
+        )
+        if isinstance(error, FileNotFoundError) and longest >= _LONGEST_FOLDER:
+            return f"A path has {longest} characters. Choose a shorter one, or turn on Windows' LongPathsEnabled."
+        if isinstance(error, PermissionError):
+            return "If a program has it open, close that. Or choose another place."
+    return None
+
+
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
     """Put the file's name and the next step into a failure of the disk."""
     try:
         yield
     except OSError as error:
-        raise OvdebugError(
-            f"Cannot write {target}: {error.strerror or error}. Free some space or choose another place."
-        ) from error
+        advice = advice_on(error) or "Free some space or choose another place."
+        raise OvdebugError(f"Cannot write {target}: {error.strerror or error}. {advice}") from error
 
 
 @contextmanager
@@ -150,16 +165,18 @@ def link_or_copy(source: Path, target: Path) -> None:
         shutil.copyfile(source, target)
 
 
-def checksum(path: Path) -> int:
-    """Return a number that changes with a file's content. A CRC is several times as fast as a secure hash."""
-    value = 0
+def blocks_of(path: Path) -> Iterator[bytes]:
     try:
         with path.open("rb", buffering=0) as file:
             while block := file.read(1 << 18):
-                value = zlib.crc32(block, value)
+                yield block
     except OSError as error:
         raise OvdebugError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
-    return value
+
+
+def checksum(path: Path) -> int:
+    """Return a number that changes with a file's content. A CRC is several times as fast as a secure hash."""
+    return reduce(lambda value, block: zlib.crc32(block, value), blocks_of(path), 0)
 
 
 def file_stem(name: str) -> str:

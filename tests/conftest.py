@@ -7,6 +7,8 @@ from hypothesis import settings
 from ovdebug.models import hub
 from tests import models, warm_workers
 
+pytest_plugins = ["tests.without_torch"]
+
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # All that an older openvino-telemetry heeds, in the plain scripts that the tests run under other interpreters.

@@ -1,11 +1,14 @@
 """Other Pythons for the tests."""
 
+import base64
 import hashlib
 import os
 import shutil
+import subprocess
 import sys
-import tomllib
 import venv
+
+import tomli
 
 from ovdebug.files import cache_root
 from ovdebug.models.tokenizers import convert
@@ -21,9 +24,32 @@ def interpreter_of(folder):
     return folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
 
 
+def from_conda(package, version):
+    """Return the folder of a program from conda-forge, installed once."""
+    folder = cache_root() / f"conda-{package}-{version}"
+    if not (done := folder / ".installed").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        place = ["--prefix", folder, "--channel", "conda-forge"]
+        subprocess.run(["micromamba", "create", "--quiet", "--yes", *place, f"{package}={version}"], check=True)
+        done.touch()
+    return folder
+
+
+def in_powershell(command):
+    folder = from_conda("powershell", "7")
+    quiet = {
+        "POWERSHELL_TELEMETRY_OPTOUT": "1",
+        "POWERSHELL_UPDATECHECK": "Off",
+        "DOTNET_ROOT": str(folder / "lib/dotnet"),
+    }
+    encoded = base64.b64encode(command.encode("utf-16-le")).decode()
+    running = [folder / "bin/pwsh", "-NoProfile", "-EncodedCommand", encoded]
+    return subprocess.run(running, env=os.environ | quiet, capture_output=True, check=True).stdout
+
+
 def floor():
     """Return a Python with the oldest OpenVINO that ovdebug installs beside, its other requirements, and no torch."""
-    needed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
+    needed = tomli.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]["dependencies"]
     needed += [f"{package}=={FLOOR}.0.*" for package in ("openvino", "openvino-genai", "openvino-tokenizers")]
     folder = cache_root() / f"floor-{hashlib.sha256(repr([sys.version, needed]).encode()).hexdigest()[:12]}"
     if not (done := folder / ".installed").exists():

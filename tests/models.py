@@ -138,18 +138,19 @@ def run_under(version, code):
     assert done.returncode == 0, done.stderr[-3000:]
 
 
-def compress(export, target, **options):
+def compress(export, target, mode="int8_asym", **options):
     import nncf
     import openvino as ov
 
     copy_of(export, target)
-    model = nncf.compress_weights(ov.Core().read_model(export / "openvino_model.xml"), **options)
+    model = nncf.compress_weights(
+        ov.Core().read_model(export / "openvino_model.xml"), mode=nncf.CompressWeightsMode(mode), **options
+    )
     ov.save_model(model, target / "openvino_model.xml", compress_to_fp16=False)
     return target
 
 
 def build_language_model(folder, family, tokenizer):
-    import nncf
     from transformers import AutoConfig, AutoModelForCausalLM
 
     ids = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -157,8 +158,8 @@ def build_language_model(folder, family, tokenizer):
     randomised(AutoModelForCausalLM.from_config(config)).save_pretrained(folder / "source")
     tokenizer.save_pretrained(folder / "source")
     export_source(folder / "source", folder / "fp32")
-    compress(folder / "fp32", folder / "int8", mode=nncf.CompressWeightsMode.INT8_ASYM)
-    compress(folder / "fp32", folder / "int4", mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=32)
+    compress(folder / "fp32", folder / "int8", "int8_asym")
+    compress(folder / "fp32", folder / "int4", "int4_asym", group_size=32)
 
 
 def build_llava(folder, tokenizer):
@@ -272,6 +273,9 @@ if __name__ == "__main__":
     real.append((staged_models.RERANKER,))
     with ThreadPoolExecutor(2) as pool:
         made = [pool.submit(tiny), pool.submit(architectures.prepare, architectures.TESTED)]
-        made.append(pool.submit(staged_models.tiny, "llava"))
+        made += [
+            pool.submit(staged_models.tiny, "llava"),
+            *(pool.submit(staged_models.spoken, x) for x in staged_models.SPEECHES),
+        ]
         for job in [*made, *(pool.submit(hub.export, *model) for model in real)]:
             job.result()

@@ -123,7 +123,8 @@ def run(name, folder, count):
             path.unlink()  # An earlier mapping may still be open.
             path.write_bytes(mutated(clean, chance) if number else clean)
         try:
-            with warnings.catch_warnings(action="error"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
                 warnings.simplefilter("ignore", od.OvdebugWarning)
                 if is_folder:
                     opened = od.Trace(folder)
@@ -138,6 +139,5 @@ def run(name, folder, count):
             assert folder.name in str(error), error
             outcomes["refused"] += 1
         except Exception as error:
-            error.add_note(f"mutation {number} of {name}: {target.name} {target.read_bytes()[:600]!r}")
-            raise
+            raise AssertionError(f"mutation {number} of {name}: {target.name} {target.read_bytes()[:600]!r}") from error
     return outcomes

@@ -9,11 +9,17 @@ from pathlib import Path
 import numpy as np
 
 from ovdebug import telemetry
+from ovdebug.files import file_stem, replacing
 from ovdebug.models import hub
 from tests import models, plants
 
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
-SPOKEN = "The quick brown fox jumps over the lazy dog."
+SPEECHES = {
+    "english": ("en", "The quick brown fox jumps over the lazy dog."),
+    "two sentences": ("en", "The sky is blue. The sea is deep, and the night is long."),
+    "german": ("de", "Guten Abend, wir fahren morgen mit dem Zug nach Berlin."),
+    "chinese": ("cmn-latn-pinyin", "ni3 hao3 wo3 men5 jin1 tian1 qu4 xue2 xiao4"),
+}
 WORDS = ["tell", "me", "a", "story", "about", "the", "sea", "ship", "and", "storm", "why", "is", "sky", "blue"]
 # Raise it when a recipe changes.
 RECIPE = 2
@@ -42,10 +48,17 @@ def as_int8(export, target):
     return target
 
 
-def speech(path, text=SPOKEN, voice="en"):
-    """Write a WAV file of 22,050 Hz."""
-    subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", path, text], check=True)
-    return path
+def spoken(name):
+    """Return a WAV file of 22,050 Hz. It is kept, for a Windows that has no espeak-ng."""
+    voice, text = SPEECHES[name]
+    if not (kept := hub.cache_folder() / "speech" / f"{file_stem(f'{voice} {text}')}.wav").is_file():
+        with replacing(kept) as scratch:
+            subprocess.run(["espeak-ng", "-v", voice, "-s", "140", "-w", scratch, text], check=True)
+    return kept
+
+
+def speech(path, name="english"):
+    return shutil.copyfile(spoken(name), path)
 
 
 def picture(seed=0, height=90, width=120):

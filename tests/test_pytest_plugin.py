@@ -2,10 +2,10 @@
 
 import re
 import shutil
-import tomllib
 
 import numpy as np
 import pytest
+import tomli
 
 from tests.commands import ROOT
 from tests.models import tiny
@@ -141,4 +141,4 @@ def test_a_test_run_that_does_not_use_it_loads_nothing_more(project):
 
     result.assert_outcomes(passed=1)
     assert "ovdebug wrote" not in result.stdout.str()
-    assert PLUGIN[1] in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["pytest11"]
+    assert PLUGIN[1] in tomli.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["pytest11"]

@@ -77,5 +77,5 @@ def test_an_exporter_sends_nothing(run):
 
 @pytest.mark.parametrize("script", sorted(Path(ROOT, "ovdebug").rglob("reproduce.py")), ids=lambda x: x.parent.name)
 def test_a_reproducer_sends_nothing(script, run):
-    said, left = run("-P", script)
+    said, left = run(script)
     assert ("case.json" in said, left) == (True, [])  # It has imported openvino, and found no case beside it.

@@ -27,10 +27,10 @@ def install():
     from ovdebug.experiments import channel
 
     def start(command, **how):
-        place, function = json.loads(command[3]), command[4]
+        place, function = json.loads(command[2]), command[3]
         if place["release"]:
             return subprocess.Popen(command, **how)
-        return _Worker(place, function, command[5:], how)
+        return _Worker(place, function, command[4:], how)
 
     if sys.platform == "linux":
         channel.subprocess = SimpleNamespace(Popen=start, PIPE=subprocess.PIPE)

@@ -46,7 +46,7 @@ def _become(first: str, arguments: Sequence[str], folder: Path) -> types.ModuleT
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
     sys.argv = [first, *arguments]
-    sys.path[: 0 if sys.flags.safe_path else 1] = [str(folder)]
+    sys.path[: 0 if getattr(sys.flags, "safe_path", False) else 1] = [str(folder)]
     show = sys.excepthook
     sys.excepthook = lambda kind, error, traceback: show(
         kind, error.with_traceback(_without_our_frames(traceback)), error.__traceback__

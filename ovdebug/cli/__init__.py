@@ -12,6 +12,7 @@ from ovdebug import __version__, telemetry
 from ovdebug.cli import cache, capture, compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
 from ovdebug.cli.streams import outlive_readers
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
+from ovdebug.files import advice_on
 from ovdebug.report.console import say, show_text
 from ovdebug.signals import repeating_dropped_signals
 
@@ -83,7 +84,8 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("OVDEBUG_TRACEBACK"):
             raise
-        unexpected = f"{type(error).__name__}: {native_reason(error)}. Set OVDEBUG_TRACEBACK=1 to see where."
+        advice = advice_on(error) or "Set OVDEBUG_TRACEBACK=1 to see where."
+        unexpected = f"{type(error).__name__}: {native_reason(error)}. {advice}"
         say(f"error: {error if isinstance(error, OvdebugError) else unexpected}")
         sys.exit(2)
     for stream, errors in streams.items():

@@ -16,6 +16,7 @@ from ovdebug.cli.elsewhere import rerun
 from ovdebug.errors import OvdebugError
 from ovdebug.releases.processes import ending
 from ovdebug.report.console import say
+from ovdebug.shell import command_line
 from ovdebug.text import counted
 
 if TYPE_CHECKING:
@@ -92,7 +93,8 @@ def capture(
             why = "A child process used OpenVINO, but its Python cannot run ovdebug. Install ovdebug there."
             say(f"ovdebug: {case} is incomplete ({held}). {why}")
         elif captured.calls or children:
-            say(f"ovdebug: wrote {case} ({held}). It holds the prompts and replies. Next: ovdebug diagnose {case}")
+            following = command_line(["ovdebug", "diagnose", case])
+            say(f"ovdebug: wrote {case} ({held}). It holds the prompts and replies. Next: {following}")
         else:
             why = _why_nothing(captured.pipelines)
             with suppress(OvdebugError):

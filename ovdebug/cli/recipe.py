@@ -10,6 +10,7 @@ from ovdebug.cli import options
 from ovdebug.errors import OvdebugError
 from ovdebug.files import write_text
 from ovdebug.report.console import progress, show_json, show_text
+from ovdebug.shell import command_line
 
 
 def recipe(
@@ -42,7 +43,7 @@ def recipe(
     if as_json:
         show_json(plain(found) | {"output": output if found.script else None})
     else:
-        outcome = f"Wrote {output}. Build the model with: python {output} FOLDER"
+        outcome = f"Wrote {output}. Build the model with: {command_line(['python', output, 'FOLDER'])}"
         show_text(f"{recipe_text(found)}\n\n{outcome if found.script else 'Nothing was written.'}")
     raise typer.Exit(0 if found.script else 1)
 

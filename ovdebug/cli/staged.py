@@ -21,6 +21,7 @@ from ovdebug.report.console import progress
 from ovdebug.report.printers import StepPrinter
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES
 from ovdebug.runners.generation import StepMaker
+from ovdebug.shell import command_line
 from ovdebug.tensors.preview import text_preview
 from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.event import Hook
@@ -50,7 +51,7 @@ class StagedRun:
         if isinstance(reference, Source):
             raise OvdebugError(
                 f"--check takes a trace or an export for a {self.kind.pipeline}. "
-                f"`ovdebug diagnose --reference {name}` compares with the source."
+                f"`{command_line(['ovdebug', 'diagnose', '--reference', name])}` compares with the source."
             )
         folder, taps = Path(stack.enter_context(tempfile.TemporaryDirectory()), "trace"), taps or [*EVERY_LAYER]
         own = {key: value for key, value in settings.items() if key.islower() and key not in PIPELINE_PROPERTIES}

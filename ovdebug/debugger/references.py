@@ -19,6 +19,7 @@ from ovdebug.runners.following import follow
 from ovdebug.runners.pytorch.stepper import SourceStepper
 from ovdebug.runners.references import open_reference
 from ovdebug.runners.stepper import Stepper
+from ovdebug.shell import command_line
 from ovdebug.tensors.view import View
 from ovdebug.text import counted, listing
 from ovdebug.traces.event import Event, Run
@@ -53,7 +54,7 @@ class StepReference:
         if opening and isinstance(self._reference, references.Source):
             raise OvdebugError(
                 "With pictures or sound, the debugger's reference is an export or a trace. "
-                f"`ovdebug diagnose --reference {given}` compares with the source."
+                f"`{command_line(['ovdebug', 'diagnose', '--reference', given])}` compares with the source."
             )
         self._trace = self._reference if isinstance(self._reference, Trace) else None
         self._stepper: Stepper | SourceStepper | None = None

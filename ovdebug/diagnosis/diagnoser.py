@@ -36,6 +36,7 @@ from ovdebug.references.models import ExportReference
 from ovdebug.references.opening import reference_of
 from ovdebug.references.reference import Reference
 from ovdebug.releases.release import Release, loaded, name_of
+from ovdebug.shell import command_line
 from ovdebug.subjects.replies import Looped, Pasted
 from ovdebug.subjects.subject import Subject
 from ovdebug.traces.recorder import versions
@@ -150,7 +151,8 @@ class Diagnoser:
             return None
         named = f"The export's {original.file} names {original.name} as its original"
         if original.folder is None:
-            self.lab.warnings.append(f"{named}. To check the export against it, add --reference {original.name}")
+            flag = command_line(["--reference", original.name])
+            self.lab.warnings.append(f"{named}. To check the export against it, add {flag}")
             return None
         self.lab.warnings.append(f"{named}, and that is on this machine, so it is the reference.")
         return reference_of(original.folder)

@@ -13,7 +13,7 @@ from typing import Any
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.documents import read_document, write_document
 from ovdebug.experiments.worker import ours
-from ovdebug.releases.processes import ending
+from ovdebug.releases.processes import IN_UTF8, ending
 
 # On Windows, Ctrl-C does not end a wait. It takes effect between two of them.
 _WAIT_SECONDS = 0.2
@@ -41,7 +41,7 @@ class Channel:
                 stderr=file,
                 encoding="utf-8",
                 cwd=scratch if confined else None,
-                env=os.environ | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch)),
+                env=os.environ | IN_UTF8 | dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(scratch)),
             )
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
@@ -62,9 +62,7 @@ class Channel:
             if "refused" in message:
                 raise OvdebugError(message["refused"])
             if "failed" in message:
-                error = RuntimeError(message["failed"])
-                error.add_note(message["where"])
-                raise error
+                raise RuntimeError(message["failed"]) from RuntimeError(f"In the worker: {message['where']}")
             if "share" in message:
                 advance(message["share"], message["part"])
             else:

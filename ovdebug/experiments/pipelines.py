@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
+from ovdebug.errors import OvdebugError, OvdebugWarning, ignoring, native_reason
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT
@@ -168,8 +168,7 @@ class _Replay:
         self._handles: dict[int, tuple[Any, Run]] = {}
 
     def play(self, workload: Workload, hook: Hook) -> None:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # GenAI's, of start_chat.
+        with ignoring(DeprecationWarning):  # GenAI's, of start_chat.
             for call in workload.calls:
                 self._make(call)
         self._steps(None)

@@ -2,14 +2,13 @@
 
 import io
 import sys
-import warnings
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, ignoring
 from ovdebug.formats.buffers import count_of, mapped, require_bytes, view_of
 from ovdebug.formats.stored import Stored, UntypedError, Wanted
 from ovdebug.tensors.elements import element_type
@@ -69,7 +68,7 @@ def _read_header(header: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
         major, _ = np.lib.format.read_magic(header)
         if major not in (1, 2, 3):
             raise ValueError(f"its version is {major}")
-        with warnings.catch_warnings(action="ignore"):  # The header is Python source, of which Python has opinions.
+        with ignoring():  # The header is Python source, of which Python has opinions.
             # Version 3 differs from 2 only in the names of fields, which no tensor has.
             parse = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
             shape, fortran, dtype = parse(header)

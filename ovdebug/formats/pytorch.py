@@ -2,14 +2,13 @@
 
 import io
 import pickle
-import warnings
 import zipfile
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ovdebug.errors import OvdebugError, native_reason, require_hf
+from ovdebug.errors import OvdebugError, ignoring, native_reason, require_hf
 from ovdebug.formats.stored import Member, Stored, Wanted
 from ovdebug.tensors.convert import as_view
 
@@ -20,7 +19,7 @@ def members(source: Path | io.BytesIO) -> list[Member]:
     import torch
 
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring():
             can_map = isinstance(source, Path) and zipfile.is_zipfile(source)
             content = torch.load(source, map_location="cpu", weights_only=True, mmap=can_map)
     except pickle.UnpicklingError as error:

@@ -2,13 +2,11 @@
 
 import os
 import re
-import shlex
 import subprocess
-from collections.abc import Callable
 from pathlib import Path
 
 from ovdebug.files import cache_root
-from ovdebug.releases.processes import home
+from ovdebug.releases.processes import home, running_code, talk_to
 from ovdebug.telemetry import WITHOUT_TELEMETRY
 
 # As optimum-intel 2.2 says it, and as later ones do, whose last bound is the upper one.
@@ -36,11 +34,6 @@ def install_command(version: str) -> list[str]:
     return [home().python, "-m", "pip", "install", "--no-deps", "--target", str(folder_of(version)), *packages]
 
 
-def as_typed(command: list[str]) -> str:
-    quoted: Callable[[str], str] = shlex.quote if os.name == "posix" else lambda word: f'"{word}"'
-    return " ".join(word if re.fullmatch(r"[\w./\\:-]+", word) else quoted(word) for word in command)
-
-
 def run_with(
     version: str | None, code: str, *arguments: str, offline: bool = False
 ) -> subprocess.CompletedProcess[str]:
@@ -50,7 +43,6 @@ def run_with(
         code = f"import sys; sys.modules['diffusers'] = None; {code}"
     paths = [str(folder_of(version))] if version else []
     paths += filter(None, [os.environ.get("PYTHONPATH")])
-    environment = os.environ | ({"PYTHONPATH": os.pathsep.join(paths)} if version else {})
+    environment = {"PYTHONPATH": os.pathsep.join(paths)} if version else {}
     environment |= {"HF_HUB_OFFLINE": "1"} if offline else {}
-    command = [home().python, "-P", "-c", f"{WITHOUT_TELEMETRY}; {code}", *arguments]
-    return subprocess.run(command, capture_output=True, errors="replace", env=environment, check=False)
+    return talk_to([*running_code(home().python, f"{WITHOUT_TELEMETRY}; {code}"), *arguments], environment)

@@ -15,6 +15,7 @@ from ovdebug.files import cache_root, file_stem
 from ovdebug.models import exporters, tasks
 from ovdebug.releases.processes import here, home
 from ovdebug.scratch import DRAFT, remove_drafts
+from ovdebug.shell import command_line
 
 Progress = Callable[[str], object]
 
@@ -172,7 +173,7 @@ def _export(
                 raise OvdebugError(
                     f"optimum-intel exports {model_id} only with transformers {version.removesuffix('.*')}. Put that "
                     "into ovdebug's cache, where only such exports use it, and run this again: "
-                    + exporters.as_typed(exporters.install_command(version))
+                    + command_line(exporters.install_command(version))
                 )
             done = exporters.run_with(version, *command, offline=offline)
         if done.returncode or not any(scratch.rglob("*.xml")):

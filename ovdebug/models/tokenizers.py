@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from ovdebug.errors import OvdebugError, OvdebugWarning, require_hf
 from ovdebug.files import checksum, link_or_copy
 from ovdebug.models.integrity import require_whole_ir
-from ovdebug.releases.processes import command, ending, here, home
+from ovdebug.releases.processes import command, ending, here, home, talk_to
 from ovdebug.releases.release import OLDEST, Number, loaded, name_of, number_in
 
 TOKENIZER_IRS = ("openvino_tokenizer.xml", "openvino_detokenizer.xml")
@@ -113,7 +113,7 @@ def _cause(done: subprocess.CompletedProcess[str]) -> str:
 
 
 def _run(arguments: list[str]) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(arguments, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
+    return talk_to(arguments)
 
 
 def convert() -> None:

@@ -1,17 +1,16 @@
 """A recipe as a script that stands alone. What gets measured is built by running that script."""
 
-import os
-import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import resources
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from ovdebug.errors import OvdebugError
 from ovdebug.files import write_text
 from ovdebug.models import hub
+from ovdebug.releases.processes import running_code, talk_to
 
 _EXPORT = "import pathlib, runpy, sys; runpy.run_path(sys.argv[1])['export'](pathlib.Path(sys.argv[2]))"
 # NNCF imports torch where it finds it, which takes seconds and is of no use for an IR.
@@ -28,7 +27,7 @@ class Script:
     keep: Sequence[str] = ()
     calibration: Sequence[Sequence[int]] = ()
 
-    def with_options(self, **options: Any) -> Self:
+    def with_options(self, **options: Any) -> "Script":
         return replace(self, options={**self.options, **options})
 
     @property
@@ -52,12 +51,12 @@ class Script:
         """Return the source's fp32 export: the cached one of a Hugging Face id, else a new one in `folder`."""
         if hub.is_hub_id(self.source):
             return hub.export(self.source, "fp32")
-        _run(f"Exporting {self.source}", "-c", _EXPORT, self._save_beside(folder), folder)
+        _run(f"Exporting {self.source}", _EXPORT, self._save_beside(folder), folder)
         return folder
 
     def build(self, exported: Path, folder: Path) -> Path:
         """Run the script. In a process of its own, NNCF's memory is given back and its output stays off stdout."""
-        _run(f"Compressing {self.source}", "-c", _BUILD, self._save_beside(folder), folder, "--from", exported)
+        _run(f"Compressing {self.source}", _BUILD, self._save_beside(folder), folder, "--from", exported)
         return folder
 
     def _save_beside(self, folder: Path) -> Path:
@@ -69,16 +68,8 @@ def _list(items: Sequence[str]) -> str:
     return "[\n" + "".join(f"    {item!a},\n" for item in items) + "]" if items else "[]"
 
 
-def _run(doing: str, *arguments: str | Path) -> None:
-    # NNCF draws tables that a pipe's default encoding on Windows cannot hold.
-    done = subprocess.run(
-        [sys.executable, "-P", *map(str, arguments)],
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env=os.environ | {"PYTHONIOENCODING": "utf-8"},
-        check=False,
-    )
+def _run(doing: str, code: str, *arguments: str | Path) -> None:
+    done = talk_to([*running_code(sys.executable, code), *arguments])
     if done.returncode:
         lines = done.stderr.strip().splitlines() if done.returncode > 0 else []
         errors = [line for line in lines if "Error: " in line] or lines or [f"exit status {done.returncode}"]

@@ -25,6 +25,7 @@ class _Lender:
 
 def _enter(place: dict[str, Any]) -> None:
     home, release = place["home"], place["release"] or {}
+    sys.path[:] = [one for one in sys.path if Path(one).resolve() != Path(__file__).resolve().parent]
     sys.meta_path.insert(0, _Lender([str(Path(__file__).parents[2])], ["ovdebug"]))
     if release.get("python") and place["lent"] is None:
         sys.path += home["paths"]

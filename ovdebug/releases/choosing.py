@@ -10,11 +10,11 @@ from pathlib import Path
 from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.files import StrPath
 from ovdebug.releases.installing import install
-from ovdebug.releases.processes import command, ending
+from ovdebug.releases.processes import command, ending, talk_to
 from ovdebug.releases.release import OLDEST, Release, loaded, name_of, number_in, parse_release, supported
 
 _ANSWER = "ovdebug found: "
-_PYTHON = (3, 11)
+_PYTHON = (3, 10)
 # With compiled code, they can be lent only to a Python of the same version.
 _COMPILED = ("ml_dtypes", "safetensors.numpy", "fastnumbers")
 _SECONDS = 120
@@ -50,9 +50,7 @@ def _interpreter(given: StrPath, with_genai: bool, progress: Callable[[str], obj
 
 def _ask(question: list[str], given: StrPath) -> str:
     try:
-        done = subprocess.run(
-            question, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, timeout=_SECONDS, check=False
-        )
+        done = talk_to(question, timeout=_SECONDS)
         answers = [line.removeprefix(_ANSWER) for line in done.stdout.splitlines() if line.startswith(_ANSWER)]
         cause = next(reversed(done.stderr.strip().splitlines()), ending(done.returncode))
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import warnings
@@ -11,13 +10,13 @@ from pathlib import Path
 
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.files import cache_root
+from ovdebug.releases.pip import pip
 from ovdebug.releases.release import OLDEST, Number, Release, name_of, number_in
 from ovdebug.scratch import DRAFT, remove_drafts
 from ovdebug.text import listing
 
 _RUNTIME = ("openvino",)
 _WITH_GENAI = ("openvino", "openvino-tokenizers", "openvino-genai")
-_NETWORK = "Check the network and pip's settings, and try again"
 
 
 def releases_folder() -> Path:
@@ -48,8 +47,8 @@ def install(number: Number, with_genai: bool, progress: Callable[[str], object])
             progress(f"Downloading and installing {package} {name_of(number)} ({place} of {len(packages)}, once)")
             # Left to itself, pip pairs some releases of GenAI with an openvino whose library they cannot load.
             wanted = f"{package}=={'.'.join(map(str, number))}.*"
-            options = ["--no-deps", "--no-user", "--only-binary=:all:", "--target", str(scratch)]
-            _pip(["install", *options, wanted], f"install {package} {name_of(number)}")
+            options = ["--no-deps", "--only-binary=:all:", "--target", str(scratch)]
+            pip(["install", *options, wanted], f"install {package} {name_of(number)}")
         if not folder.is_dir():
             scratch.rename(folder)
     except KeyboardInterrupt:
@@ -64,16 +63,8 @@ def install(number: Number, with_genai: bool, progress: Callable[[str], object])
 def available(with_genai: bool) -> list[Number]:
     """Return the releases that pip can install here, oldest first."""
     package = (_WITH_GENAI if with_genai else _RUNTIME)[-1]
-    said = _pip(["index", "versions", "--only-binary=:all:", package], f"list the releases of {package}")
+    said = pip(["index", "versions", "--only-binary=:all:", package], f"list the releases of {package}")
     versions = re.findall(r"[^\s,]+", said.partition("Available versions:")[2].partition("\n")[0])
+    if not versions:
+        raise OvdebugError(f"pip lists no release of {package}. Check its index, or upgrade pip.")
     return sorted({number for number in map(number_in, versions) if number and number >= OLDEST})
-
-
-def _pip(arguments: list[str], purpose: str) -> str:
-    command = [sys.executable, "-P", "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments]
-    done = subprocess.run(command, capture_output=True, errors="replace", stdin=subprocess.DEVNULL, check=False)
-    if done.returncode:
-        cause = next(reversed(done.stderr.strip().splitlines()), f"exit status {done.returncode}")
-        advice = "Add pip with `python -m ensurepip`" if cause.endswith("No module named pip") else _NETWORK
-        raise OvdebugError(f"pip could not {purpose}: {cause.removeprefix('ERROR: ')[:300].rstrip('.')}. {advice}.")
-    return done.stdout

@@ -2,11 +2,12 @@
 
 import ctypes
 import json
+import os
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -14,12 +15,15 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ovdebug.files import StrPath
 from ovdebug.releases.release import Release
 
 _PR_SET_PDEATHSIG = 1
+# On Windows, a pipe has a code page that cannot hold every path.
+IN_UTF8 = {"PYTHONIOENCODING": "utf-8"}
 # What another interpreter borrows from this one if it has none: ovdebug's requirements, and typer's and rich's.
 LENT = [
-    *("fastnumbers", "lazy_loader", "ml_dtypes", "platformdirs", "safetensors", "typer", "rich"),
+    *("executing", "fastnumbers", "lazy_loader", "ml_dtypes", "platformdirs", "safetensors", "typer", "rich"),
     *("annotated_doc", "click", "colorama", "markdown_it", "mdurl", "pygments", "shellingham", "typing_extensions"),
     *("pydantic", "pydantic_core", "annotated_types", "typing_inspection"),
 ]
@@ -70,7 +74,29 @@ def command(release: Release | None, function: str, tokenizers: Path | None, len
         "trusts": here.trusts,
     }
     python = (release and release.python) or home().python
-    return [python, "-P", str(Path(__file__).with_name("boot.py")), json.dumps(place), function]
+    return [python, str(Path(__file__).with_name("boot.py")), json.dumps(place), function]
+
+
+def running_code(python: str, code: str) -> list[str]:
+    """Return `python -c`, without the working folder among the places that modules are imported from."""
+    return [python, "-c", f"import sys; sys.path[:] = filter(None, sys.path); {code}"]
+
+
+def talk_to(
+    python: Sequence[StrPath], environment: Mapping[str, str | None] | None = None, timeout: float | None = None
+) -> subprocess.CompletedProcess[str]:
+    """Run a Python's command line to its end, and keep what it prints. None takes a variable out of the environment."""
+    merged = {**os.environ, **IN_UTF8, **(environment or {})}
+    return subprocess.run(
+        python,
+        env={key: value for key, value in merged.items() if value is not None},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        timeout=timeout,
+        check=False,
+    )
 
 
 def arrive(place: dict[str, Any]) -> None:

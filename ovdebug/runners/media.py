@@ -1,12 +1,11 @@
 """Pictures and sound, as GenAI's pipelines take them."""
 
 import os
-import warnings
 from typing import Any
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError, require_extra
+from ovdebug.errors import OvdebugError, ignoring, require_extra
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.tensors.view import describe
 
@@ -54,7 +53,7 @@ def _read_image(path: str) -> np.ndarray:
 
     too_large = OvdebugError(f"{path} has over {MOST_PIXELS // 10**6} million pixels. Scale it down.")
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+        with ignoring(), Image.open(path) as file:
             if file.width * file.height > MOST_PIXELS:
                 raise too_large
             upright = ImageOps.exif_transpose(file)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from operator import index as as_index
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -156,7 +156,7 @@ class Stepper:
         images: Any = (),
         audio: Any = None,
         generation: Mapping[str, Any] | None = None,
-    ) -> Self:
+    ) -> "Stepper":
         """Begin with a text, which gets the chat template as in GenAI, or with ids, which are fed as they are.
 
         A vision-language model also takes `images`, and Whisper takes `audio` alone, as files or as arrays. For those
@@ -278,7 +278,7 @@ class Stepper:
         self.run.text = self.text
         finish(self.hooks)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Stepper":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:

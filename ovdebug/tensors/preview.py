@@ -2,11 +2,12 @@
 
 import ast
 import inspect
-import linecache
 import math
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any
 
+import executing
 import numpy as np
 
 from ovdebug.display import Displayed
@@ -81,7 +82,7 @@ def flat_preview(x: Any, name: str = "array", count: int = 5) -> str:
 
 def print_expr(x: Any) -> Any:
     """Print the source text of the argument with its preview, and return the argument."""
-    print_text(text_preview(x, _argument_source(inspect.stack(context=0)[1]) or "<source unknown>"))
+    print_text(text_preview(x, _argument_source(inspect.stack(context=0)[1].frame) or "<source unknown>"))
     return x
 
 
@@ -133,17 +134,9 @@ def _pick(size: int, limit: int) -> list[int | None]:
     return [*range((limit + 1) // 2), None, *range(size - limit // 2, size)]
 
 
-def _argument_source(caller: inspect.FrameInfo) -> str | None:
-    where = caller.positions
-    if where is None or None in (where.lineno, where.end_lineno, where.col_offset, where.end_col_offset):
-        return None
-    source = "".join(linecache.getlines(caller.filename, caller.frame.f_globals))
-    try:
-        text = ast.get_source_segment(source, where) or ""  # type: ignore[arg-type]
-        call = ast.parse(text, mode="eval").body
-    except (IndexError, SyntaxError):
-        return None
-    if not isinstance(call, ast.Call) or len(call.args) + len(call.keywords) != 1:
+def _argument_source(caller: FrameType) -> str | None:
+    running = executing.Source.executing(caller)
+    if not isinstance(call := running.node, ast.Call) or len(call.args) + len(call.keywords) != 1:
         return None
     argument = call.args[0] if call.args else call.keywords[0].value
-    return " ".join((ast.get_source_segment(text, argument) or "").split())
+    return " ".join((ast.get_source_segment(running.source.text, argument) or "").split())

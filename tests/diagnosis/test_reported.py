@@ -1,6 +1,5 @@
 """Faults rebuilt from public reports, and their variations, in f32 and in 16 bits."""
 
-import nncf
 import numpy as np
 import openvino as ov
 import openvino_genai as genai
@@ -36,7 +35,7 @@ def test_every_k_proj_of_an_int8_model_is_a_tenth_too_large(precision, tiny_refe
 @pytest.fixture(scope="module")
 def awq(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("awq") / "model"
-    return models.compress(tiny, folder, mode=nncf.CompressWeightsMode.INT4_ASYM, group_size=32, awq=True)
+    return models.compress(tiny, folder, mode="int4_asym", group_size=32, awq=True)
 
 
 def test_awqs_scales_cancel(precision, awq, tiny):
@@ -127,7 +126,7 @@ def outlier(tiny, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("outlier")
     fp32 = plants.edit_graph(tiny, folder / "fp32", edit)
-    return fp32, models.compress(fp32, folder / "int8", mode=nncf.CompressWeightsMode.INT8_ASYM)
+    return fp32, models.compress(fp32, folder / "int8", mode="int8_asym")
 
 
 def test_a_huge_channel_swamps_its_group_of_activations(precision, outlier):

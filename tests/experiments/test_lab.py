@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 
@@ -18,7 +17,7 @@ import ovdebug as od
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import open_lab
 from tests import plants
-from tests.commands import ovdebug, python, strict_json
+from tests.commands import ovdebug, press_ctrl_c, python, start, strict_json
 from tests.models import F32, PROMPT
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
@@ -75,24 +74,14 @@ def test_a_crash_of_a_plain_model_is_a_finding(tiny, tmp_path):
 
 
 def start_long_diagnosis(tiny, scratch):
-    command = [
-        sys.executable,
-        "-m",
-        "ovdebug",
-        "diagnose",
-        tiny,
-        "-p",
-        PROMPT,
-        "-n",
-        "100000",
-        "--generation=ignore_eos=true",
-        "--json",
-    ]
-    options = {"env": os.environ | {"TMPDIR": str(scratch)}, "text": True, "start_new_session": True}
-    parent = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+    endless = ["-n", "100000", "--generation=ignore_eos=true", "--json"]
+    parent = start("-m", "ovdebug", "diagnose", tiny, "-p", PROMPT, *endless, env=os.environ | {"TMPDIR": str(scratch)})
     next(line for line in parent.stderr if line.startswith("Running your calls"))
-    [worker] = psutil.Process(parent.pid).children()
-    return parent, worker
+    # On Windows, a virtual environment's Python starts the real one.
+    every = psutil.Process(parent.pid).children(recursive=True)
+    workers = [one for one in every if any(word.endswith("worker:serve") for word in one.cmdline())]
+    assert workers
+    return parent, workers
 
 
 def has_ended(process):
@@ -103,18 +92,16 @@ def has_ended(process):
     return False
 
 
-@posix_only
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+@pytest.mark.portable
+@pytest.mark.parametrize("name", ["Ctrl-C", pytest.param("terminate", marks=posix_only), "kill"])
 def test_no_worker_outlives_its_parent(name, tiny, tmp_path):
-    parent, worker = start_long_diagnosis(tiny, tmp_path)
+    parent, workers = start_long_diagnosis(tiny, tmp_path)
     assert list(tmp_path.iterdir())
     with parent:
-        # A terminal sends Ctrl-C to the whole group.
-        (os.killpg if name == "SIGINT" else os.kill)(parent.pid, getattr(signal, name))
+        press_ctrl_c(parent) if name == "Ctrl-C" else getattr(parent, name)()
         assert "Traceback" not in parent.communicate(timeout=30)[1]
-    assert has_ended(worker)
-    assert parent.returncode not in (0, 1)
-    assert name == "SIGKILL" or list(tmp_path.iterdir()) == []
+    assert all(map(has_ended, workers))
+    assert name == "kill" or (parent.returncode not in (0, 1) and list(tmp_path.iterdir()) == [])
 
 
 SIGNALLED = """

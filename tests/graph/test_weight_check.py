@@ -1,6 +1,5 @@
 """Every weight against its source, without a forward pass."""
 
-import nncf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -14,7 +13,6 @@ from tests import models, plants
 from tests.commands import assert_refused, ovdebug, strict_json
 
 UP, DOWN = "model.layers.2.mlp.up_proj", "model.layers.2.mlp.down_proj"
-MODE = nncf.CompressWeightsMode
 
 
 def statuses(export, reference=None):
@@ -38,11 +36,11 @@ def test_a_healthy_export_is_its_source_rounded(family, weights):
 @pytest.mark.parametrize(
     "options",
     [
-        {"mode": MODE.INT4_SYM, "group_size": 32},
-        {"mode": MODE.NF4, "group_size": 32},
-        {"mode": MODE.INT8_SYM},
-        {"mode": MODE.INT4_ASYM, "group_size": 32, "awq": True},
-        {"mode": MODE.INT4_SYM, "group_size": 32, "awq": True},
+        {"mode": "int4_sym", "group_size": 32},
+        {"mode": "nf4", "group_size": 32},
+        {"mode": "int8_sym"},
+        {"mode": "int4_asym", "group_size": 32, "awq": True},
+        {"mode": "int4_sym", "group_size": 32, "awq": True},
     ],
     ids=["int4 symmetric", "nf4", "int8 symmetric", "awq", "awq that clips"],
 )

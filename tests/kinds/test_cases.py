@@ -55,9 +55,7 @@ def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_p
 
 
 def test_a_transcript_of_two_windows_gets_no_blame(capture, tmp_path):
-    spoken = as_sound(
-        staged_models.speech(tmp_path / "a.wav", "The sky is blue. The sea is deep, and the night is long.")
-    )
+    spoken = as_sound(staged_models.speech(tmp_path / "a.wav", "two sentences"))
     soundfile.write(tmp_path / "b.wav", [*spoken, *[0.0] * 440_000, *spoken], 16_000)
     result = od.diagnose(capture("transcribe", tmp_path / "b.wav"), reference=models.WHISPER)
     assert all_are_right(result), str(result.findings)

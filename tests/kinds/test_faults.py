@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from transformers import AutoModel, AutoTokenizer
 
 import ovdebug as od
 from ovdebug.models.hub import source_file
@@ -23,6 +22,8 @@ def test_a_fault_is_named_and_no_other_stage_is_blamed(fault, tmp_path):
 
 def test_a_pooling_file_that_was_never_downloaded_is_said_to_be_unchecked(tmp_path):
     source = tmp_path / "source"
+    from transformers import AutoModel, AutoTokenizer
+
     for kind in (AutoModel, AutoTokenizer):
         kind.from_pretrained(models.MINILM).save_pretrained(source)
     shutil.copyfile(source_file(models.MINILM, "modules.json"), source / "modules.json")

@@ -29,7 +29,7 @@ def test_2025_2_shrinks_a_picture_without_smoothing_it():
 
 
 def test_2026_2_makes_one_word_of_a_chinese_sentence(tmp_path):
-    spoken = staged_models.speech(tmp_path / "a.wav", "ni3 hao3 wo3 men5 jin1 tian1 qu4 xue2 xiao4", "cmn-latn-pinyin")
+    spoken = staged_models.speech(tmp_path / "a.wav", "chinese")
     settings = {"language": "<|zh|>", "word_timestamps": True}
     arguments = {"audio": as_sound(spoken), "generation": settings, "word_timestamps": True, "max_new_tokens": 16}
     first = od.diagnose(od.export(models.WHISPER), release="2026.2", **arguments, **F32).findings[0]

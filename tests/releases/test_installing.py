@@ -2,20 +2,19 @@
 
 import http.server
 import os
-import signal
-import subprocess
 import sys
 import threading
 import venv
 import zipfile
+from pathlib import Path
 
 import pytest
 
 from ovdebug.errors import OvdebugError
 from ovdebug.releases.choosing import choose_release
-from ovdebug.releases.installing import install, releases_folder
+from ovdebug.releases.installing import available, install, releases_folder
 from ovdebug.releases.release import parse_release
-from tests.commands import assert_refused, ovdebug
+from tests.commands import assert_refused, ovdebug, press_ctrl_c, start
 from tests.interpreters import interpreter_of
 
 WHEEL = "openvino-2025.2.0-py3-none-any.whl"
@@ -27,7 +26,12 @@ def index(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("PIP_")]:
         monkeypatch.delenv(name)
     (folder := tmp_path / "index").mkdir()
-    settings = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": 1, "PIP_FIND_LINKS": folder, "PIP_NO_CACHE_DIR": 1}
+    settings = {
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_NO_INDEX": 1,
+        "PIP_FIND_LINKS": folder.as_uri(),
+        "PIP_NO_CACHE_DIR": 1,
+    }
     for name, value in (settings | {"OVDEBUG_CACHE": tmp_path / "cache"}).items():
         monkeypatch.setenv(name, str(value))
     return folder
@@ -56,6 +60,27 @@ def test_what_is_no_supported_release_is_refused(typed, why):
         parse_release(typed)
 
 
+@pytest.mark.portable
+@pytest.mark.parametrize("where", ["variables", "file"])
+def test_of_pips_settings_only_those_of_its_index_count(where, index, tmp_path, monkeypatch):
+    write_wheel(index / WHEEL)
+    (tmp_path / "pins.txt").write_text("openvino==1.0")
+    settings = {"quiet": 2, "dry-run": 1, "require-hashes": 1, "user": 1, "json": 1, "python-version": "2.7"}
+    settings |= {"constraint": (tmp_path / "pins.txt").as_uri(), "prefix": "elsewhere"}
+    if where == "file":
+        monkeypatch.delenv("PIP_FIND_LINKS")
+        lines = [f"{key} = {value}" for key, value in settings.items()]
+        (tmp_path / "pip.ini").write_text(
+            "\n".join(["[global]", *lines, "[install]", f"find-links = {index.as_uri()}"])
+        )
+        monkeypatch.setenv("PIP_CONFIG_FILE", str(tmp_path / "pip.ini"))
+    for key, value in settings.items() if where == "variables" else ():
+        monkeypatch.setenv(f"PIP_{key.upper().replace('-', '_')}", str(value))
+
+    assert available(False) == [(2025, 2, 0)]
+    assert Path(install((2025, 2, 0), False, print).folder, "openvino").is_dir()
+
+
 def test_a_failed_download_leaves_nothing_and_a_good_one_is_made_once(index):
     said = []
     (index / WHEEL).write_bytes(b"half a wheel")
@@ -78,7 +103,7 @@ def test_a_failed_download_leaves_nothing_and_a_good_one_is_made_once(index):
     assert len(said) == 2
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
+@pytest.mark.portable
 def test_an_interrupted_download_leaves_nothing(index, monkeypatch):
     downloading, over = threading.Event(), threading.Event()
 
@@ -97,10 +122,9 @@ def test_an_interrupted_download_leaves_nothing(index, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("PIP_FIND_LINKS", f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        command = [sys.executable, "-m", "ovdebug", "run", "m.xml", "--input", "x=x.npy", "--release", "2025.2"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8") as process:
+        with start("-m", "ovdebug", "run", "m.xml", "--input", "x=x.npy", "--release", "2025.2") as process:
             assert downloading.wait(60)
-            process.send_signal(signal.SIGINT)
+            press_ctrl_c(process)
             said = process.communicate(timeout=60)[1]
         over.set()
         server.shutdown()

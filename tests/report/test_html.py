@@ -4,8 +4,6 @@ import io
 import os
 import re
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import ml_dtypes
@@ -18,7 +16,8 @@ from ovdebug.diagnosis.findings import Finding, Quoted
 from ovdebug.diagnosis.result import LayerDetail
 from ovdebug.report.html.comparisons import files_page
 from ovdebug.report.html.diagnoses import diagnosis_page
-from ovdebug.report.html.page import quote, write_page
+from ovdebug.report.html.page import write_page
+from ovdebug.shell import for_a_shell
 from ovdebug.tensors.view import View
 from ovdebug.traces.patterns import EVERY_LAYER, matches
 from tests import plants, staged_faults
@@ -116,7 +115,7 @@ def test_diagnose_writes_a_page_that_leads_with_the_cause(visit, broken, tmp_pat
     assert FAULTY in page.locator("section").first.locator("h1").text_content()
     assert page.text_content("#prompt") == HOSTILE
     assert page.text_content("#layer h2") == FAULTY
-    assert page.text_content("#command") == quote(["ovdebug", *map(str, arguments)], sys.platform == "win32")
+    assert page.text_content("#command") == for_a_shell(["ovdebug", *arguments])[1]
     document, setup = strict_json(result), page.text_content("#setup")
     for key, value in {"device": "CPU", "backend": "PA", **document["properties"], **document["versions"]}.items():
         assert f"{key}{value}" in setup
@@ -402,23 +401,6 @@ def test_a_nan_shows_in_the_map_of_differences_where_its_indices_say(visit, tmp_
     assert box["x"] <= page.locator("text.column", has_text="200").bounding_box()["x"] < box["x"] + box["width"]
     assert page.locator("h2").first.text_content() == "Model minus reference"
     assert page.locator("#layer tr").first.locator("th").all_text_contents() == ["", "model", "reference"]
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs bash")
-def test_the_command_gives_a_shell_the_same_words():
-    words = [HOSTILE, "it's `id` *", "two\nlines\r\x1b[201~ \\ '!", "\u202e\u5929", "", "~"]
-
-    command = quote(words, powershell=False)
-
-    assert command.isprintable()
-    echoed = subprocess.run(["bash", "-c", f"printf '%s\\0' {command}"], capture_output=True, check=True).stdout
-    assert echoed.decode().split("\0")[:-1] == words
-
-
-def test_the_command_for_powershell_leaves_nothing_to_expand():
-    words = ["ovdebug", "--html", "-p", "it's $x \u2019;", "a\n$b", "1kb", "@x"]
-
-    assert quote(words, powershell=True) == """ovdebug --html -p 'it''s $x \u2019\u2019;' "a`u{a}`u{24}b" '1kb' '@x'"""
 
 
 def test_results_render_in_a_notebook_as_text(visit, diagnosis, tmp_path):

@@ -1,7 +1,4 @@
 import os
-import signal
-import subprocess
-import sys
 import textwrap
 
 import numpy as np
@@ -13,7 +10,7 @@ import ovdebug as od
 from ovdebug.models import hub
 from ovdebug.runners.pipelines.tapped import TappedModel
 from tests import models
-from tests.commands import python
+from tests.commands import press_ctrl_c, python, start
 from tests.models import F32, PROMPT
 
 both_backends = pytest.mark.parametrize("backend", ["PA", "SDPA"])
@@ -297,7 +294,6 @@ def test_errors_keep_their_type_kept_arrays_stay_valid_and_exit_is_clean(tiny, b
     assert (result.returncode, result.stdout) == (0, "done\n"), result.stderr
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGINT")
 @both_backends
 def test_ctrl_c_stops_generate_at_once(tiny, backend):
     body = """
@@ -312,11 +308,9 @@ def test_ctrl_c_stops_generate_at_once(tiny, backend):
             except KeyboardInterrupt:
                 print("interrupted early" if kept[-1].step < 399 else "interrupted late")
     """
-    with subprocess.Popen(
-        [sys.executable, "-c", script(tiny, backend, body)], stdout=subprocess.PIPE, text=True
-    ) as child:
+    with start("-c", script(tiny, backend, body)) as child:
         assert child.stdout.readline() == "running\n"
-        child.send_signal(signal.SIGINT)
+        press_ctrl_c(child)
         assert child.communicate(timeout=120)[0].endswith("interrupted early\n")
     assert child.returncode == 0
 

@@ -14,7 +14,7 @@ from ovdebug.checks.causes import Cause, Origin
 from ovdebug.diagnosis.findings import Finding, Op, Quoted, Rank
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.errors import OvdebugError
-from ovdebug.files import replacing
+from ovdebug.files import blocks_of, replacing
 from ovdebug.models.gguf import gguf_parts
 from ovdebug.text import byte_size
 from ovdebug.tokens.chat import Chat
@@ -73,8 +73,10 @@ def hashes(model: Path) -> dict[str, str]:
     )
     found = {}
     for path in filter(Path.is_file, paths):
-        with path.open("rb") as file:
-            found[path.name] = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.sha256()
+        for block in blocks_of(path):
+            digest.update(block)
+        found[path.name] = digest.hexdigest()
     return found
 
 

@@ -39,6 +39,7 @@ from ovdebug.references.recorded import TraceReference
 from ovdebug.references.reference import Reference
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.plain import checked_inputs
+from ovdebug.shell import command_line
 from ovdebug.subjects.arguments import Arguments
 from ovdebug.text import first_difference, listing
 from ovdebug.traces.patterns import EVERY_LAYER
@@ -70,7 +71,8 @@ def examine_received(lab: Lab, asked: Arguments) -> Diagnosis:
         bundle = read_bundle(path, folder)
     reference = None if asked.reference is None else reference_of(asked.reference)
     if reference and reference.trace:
-        raise OvdebugError(f"A run is judged against a model. For two traces: ovdebug compare ACTUAL {reference.name}")
+        instead = command_line(["ovdebug", "compare", "ACTUAL", reference.name])
+        raise OvdebugError(f"A run is judged against a model. For two traces: {instead}")
     copy = _copy_here(lab, bundle, asked)
     reference = reference or (reference_of(copy.hub_id) if copy and copy.hub_id else None)
     received = _Received(lab, bundle, copy, reference, asked.max_kl)

@@ -110,7 +110,7 @@ class _Model:
         self._fed = whole
         if (len(self._rows) + 1) * row.nbytes > _KEPT_BYTES:
             self._rows.pop(next(reversed(self._rows)))
-        self._rows[(*tokens,)] = row
+        self._rows[tuple(tokens)] = row
         return row
 
 

@@ -96,7 +96,8 @@ class Reporter:
             weights = " Its weights and inputs are random." if self.private else ""
             return [
                 f"The attached folder has the faulty ops alone, as `module.xml`.{weights}",
-                _block([f"pip install openvino=={version}", "python reproduce.py    # ends in FAULT REPRODUCED"]),
+                _block([f"pip install openvino=={version}", "python reproduce.py"]),
+                "It ends in `FAULT REPRODUCED`.",
             ]
         if self.private or not result.prompt:
             return ["The fault needs the whole model, which is not attached."]

@@ -1,14 +1,13 @@
 """A worker's jobs: making calls as the user does, following one request through a pipeline, and running its source."""
 
 import shutil
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ovdebug.errors import OvdebugError, native_reason, require_hf
+from ovdebug.errors import OvdebugError, ignoring, native_reason, require_hf
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.pipelines import with_copied_caches
@@ -158,7 +157,7 @@ def _make(
     for call in calls:
         arguments = revive(call.arguments)
         try:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # GenAI's, of start_chat.
+            with ignoring(DeprecationWarning):  # GenAI's, of start_chat.
                 if not call.gives_result:
                     if call.method not in _BUILDING:
                         # With paged attention, only the tokenizer takes a template.

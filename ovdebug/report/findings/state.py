@@ -37,7 +37,7 @@ def _cached(facts: CachedDecoding, finding: Finding) -> Words:
         evidence.append(f"{finding.layer} is right on the prompt and wrong when it reads the cache.")
     advice = (
         "Look at how the cache, the mask and the positions are carried between steps. "
-        "`run --tap 'kv.**'` shows the cache."
+        '`run --tap "kv.**"` shows the cache.'
     )
     return Words("decoding from the KV cache differs from a full recompute", tuple(evidence), advice)
 

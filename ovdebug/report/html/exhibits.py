@@ -15,7 +15,7 @@ _LARGEST = 768, 512
 def views(exhibit: Exhibit, sides: Sequence[str]) -> list[tuple[str, str]]:
     """Return each image's caption and its address."""
     if find_spec("PIL") is None:
-        return [('Pictures need Pillow: pip install "ovdebug[media]"', "data:,")]
+        return [("Pictures need Pillow: pip install pillow", "data:,")]
     shown = dict(zip(sides, (exhibit.actual, exhibit.expected), strict=True))
     if exhibit.actual.shape == exhibit.expected.shape:
         difference = np.abs(exhibit.actual.astype(np.int16) - exhibit.expected).max(axis=-1)

@@ -3,11 +3,7 @@
 import base64
 import hashlib
 import math
-import os
-import re
-import shlex
 import sys
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -19,6 +15,7 @@ from ovdebug.diagnosis.result import StepDetail
 from ovdebug.files import StrPath, write_text
 from ovdebug.report.html.content import LayerRow, Page
 from ovdebug.report.html.rendering import KL_SHADES, figure, templates
+from ovdebug.shell import for_a_shell
 from ovdebug.text import visible
 
 # Neighbouring steps share a cell of the heat map where the page would otherwise grow beyond 5 MB.
@@ -29,6 +26,7 @@ _LEAST_CELLS = 100_000
 def write_page(path: StrPath, page: Page, private: bool = False) -> None:
     """Write a page. Unless it is private, it has this process's command line as the way to repeat the run."""
     environment = templates()
+    shell, command = for_a_shell(["ovdebug", *sys.argv[1 : 2 if private else None]])
     script, style = (_asset(name) for name in ("page.js", "page.css"))
     html = environment.get_template("page.html").render(
         page=page,
@@ -36,38 +34,11 @@ def write_page(path: StrPath, page: Page, private: bool = False) -> None:
         script=script,
         style=style,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        command=quote(["ovdebug", *sys.argv[1 : 2 if private else None]], os.name == "nt"),
-        shell="PowerShell" if os.name == "nt" else "a shell",
+        command=command,
+        shell=shell,
         shades=KL_SHADES,
     )
     write_text(path, html)
-
-
-def quote(words: Sequence[str], powershell: bool) -> str:
-    """Return a command line in which no word can act as anything but an argument, wherever it is pasted from."""
-    return " ".join(map(_powershell_word if powershell else _posix_word, words))
-
-
-def _posix_word(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
-    # A page cannot hold every character, and a terminal would act on some as they are pasted.
-    parts = (c if c.isprintable() and c not in "\\'!" else _hex_escaped(c) for c in word)
-    return f"$'{''.join(parts)}'"
-
-
-def _hex_escaped(character: str) -> str:
-    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
-
-
-def _powershell_word(word: str) -> str:
-    if re.fullmatch(r"-*[A-Za-z][\w-]*|[0-9]{1,9}", word, re.ASCII):
-        return word
-    if word.isprintable():
-        # PowerShell also takes typographic quotes for quotes.
-        return "'" + re.sub("['\u2018-\u201b]", r"\g<0>\g<0>", word) + "'"
-    parts = (c if c.isalnum() or c == " " else f"`u{{{ord(c):x}}}" for c in word)
-    return f'"{"".join(parts)}"'
 
 
 def _asset(name: str) -> Markup:

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,7 +58,7 @@ class SourceStepper:
     def tokens(self) -> list[int]:
         return list(self._sequence.tokens)
 
-    def start(self, prompt: Any, *, chat_template: bool = True) -> Self:
+    def start(self, prompt: Any, *, chat_template: bool = True) -> "SourceStepper":
         ids = self.source.encode(prompt, chat_template) if isinstance(prompt, str | Chat) else token_ids(prompt)
         if not ids or (isinstance(prompt, str) and not prompt.strip()):
             raise OvdebugError("The prompt is empty. Give some text or ids.")

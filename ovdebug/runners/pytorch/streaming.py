@@ -1,6 +1,5 @@
 """Running a source in f32 while its matrices stay in the checkpoint, and are read a few rows at a time."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 import transformers
 from torch.utils._pytree import tree_map_only
 
+from ovdebug.errors import ignoring
 from ovdebug.models.checkpoint import SavedTensor, saved_tensors
 from ovdebug.runners.pytorch.language import trust
 
@@ -76,7 +76,7 @@ def can_stream(name: str) -> bool:
 
 def _tensor(saved: SavedTensor) -> Any:
     def read(rows: Any) -> Any:
-        with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors.
+        with ignoring():  # torch has no read-only tensors.
             values = torch.from_numpy(saved.mapped())
         return values.view(_TYPES[saved.element.name]).reshape(saved.shape)[rows]
 

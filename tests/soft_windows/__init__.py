@@ -1,0 +1,113 @@
+"""Windows' own Python with the stock Windows wheels, under Wine, in a profile folder that is hard on paths.
+
+It needs Linux on x86-64, micromamba, and Debian's wine, wine64 and binutils. It has no torch.
+"""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import threading
+
+from ovdebug.files import cache_root
+from ovdebug.models import hub
+from tests.commands import ROOT
+
+PYTHON = "3.11"
+USER = "Jörg 模型"
+# What the tests need besides ovdebug.
+_TOOLS = (
+    "hypothesis",
+    "huggingface_hub",
+    "ipython",
+    "pandas",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+    "scipy",
+    "build",
+    "polygraphy",
+    "tomli",
+)
+# Rust's standard library wants a function that Wine 8 has only under its older name.
+_FORWARD = "LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
+
+
+def home():
+    return cache_root() / f"soft-windows-{PYTHON}"
+
+
+def _drive():
+    return home() / "wine" / "drive_c"
+
+
+def _venv():
+    return _drive() / "users" / USER / "my venv"
+
+
+def environment():
+    own = {key: value for key, value in os.environ.items() if key not in ("OVDEBUG_CACHE", "HOME", "TMPDIR")}
+    return own | {
+        "WINEPREFIX": str(home() / "wine"),
+        "WINEDEBUG": "-all",
+        # NumPy needs Microsoft's C runtime, which comes with this Python. The others would open a window.
+        "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
+        "USER": USER,
+        "HOME": str(home()),
+        "LC_ALL": "C.UTF-8",
+    }
+
+
+def wine(*command):
+    """Return a Windows program's exit status. It writes into pipes, since Wine 8 gives it no handle for a file."""
+
+    def relay(source, target):
+        while block := source.read1():
+            target.buffer.write(block)
+            target.flush()
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    process = subprocess.Popen(["wine", *command], env=environment(), **pipes)
+    process.stdin.close()
+    # Wine's server outlives the program for seconds, and keeps its stderr open.
+    threading.Thread(target=relay, args=(process.stderr, sys.stderr), daemon=True).start()
+    relay(process.stdout, sys.stdout)
+    return process.wait()
+
+
+def python(*arguments):
+    return wine(_venv() / "Scripts" / "python.exe", *arguments)
+
+
+def prepare():
+    """Install what is missing, and let Windows' ovdebug find the models that this one has made."""
+    if missing := [tool for tool in ("wine", "ld", "micromamba") if not shutil.which(tool)]:
+        sys.exit(f"{missing[0]} is not installed. Get micromamba, and run: apt-get install wine wine64 binutils")
+    if not (made := home() / "made").is_file():
+        _install_python()
+        made.touch()
+    wanted = hashlib.sha256(repr([ROOT, _TOOLS, (ROOT / "pyproject.toml").read_bytes()]).encode()).hexdigest()
+    if made.read_text() != wanted:
+        if python("-m", "pip", "install", "--quiet", "--editable", f"Z:{ROOT}[media]", *_TOOLS):
+            sys.exit("Windows' pip could not install ovdebug.")
+        made.write_text(wanted)
+    theirs = _drive() / "users" / USER / "AppData" / "Local" / "ovdebug" / "Cache" / hub.cache_folder().name
+    if not theirs.is_symlink():
+        theirs.parent.mkdir(parents=True, exist_ok=True)
+        theirs.symlink_to(hub.cache_folder())
+
+
+def _install_python():
+    print("Installing Windows' Python, once.", file=sys.stderr, flush=True)
+    shutil.rmtree(home(), ignore_errors=True)
+    home().mkdir(parents=True)
+    subprocess.run(["wineboot", "--init"], env=environment(), capture_output=True, check=True)
+    subprocess.run(["winecfg", "-v", "win10"], env=environment(), capture_output=True, check=True)
+    place = ["--prefix", _drive() / "Python", "--platform", "win-64", "--channel", "conda-forge"]
+    subprocess.run(["micromamba", "create", "--quiet", "--yes", *place, f"python={PYTHON}"], check=True)
+    (definition := home() / "forward.def").write_text(_FORWARD)
+    library = _drive() / "windows" / "system32" / "bcryptprimitives.dll"
+    subprocess.run(["ld", "-m", "i386pep", "--shared", "-e", "0", definition, "-o", library], check=True)
+    if wine(_drive() / "Python" / "python.exe", "-m", "venv", rf"C:\users\{USER}\{_venv().name}"):
+        sys.exit("Windows' Python could not make a virtual environment.")
