@@ -12,6 +12,15 @@ class OvdebugError(Exception):
     """Something could not be done. A mismatch is a result, never this error."""
 
 
+class BuildFailed(OvdebugError):
+    """A model could not be loaded or compiled, for OpenVINO's `reason`."""
+
+    def __init__(self, what: str, cause: object, advice: str = "Check the device and the properties") -> None:
+        self.reason = native_reason(cause)
+        self.parts = what, self.reason, advice
+        super().__init__(f"{what}: {self.reason}. {advice}.")
+
+
 class OvdebugWarning(UserWarning):
     """Something was done differently than asked, or could not be known."""
 
@@ -58,7 +67,7 @@ def require_hf(purpose: str, *modules: str) -> None:
     require_extra("hf", purpose, *modules)
 
 
-def native_reason(error: BaseException) -> str:
+def native_reason(error: object) -> str:
     """Return the cause in an OpenVINO exception, without the C++ source locations that wrap it."""
     lines = [line.strip() for line in str(error).splitlines()]
     causes = [line for line in lines if line and not re.match(r"(Exception from |Check '.*' failed at )\S+:$", line)]

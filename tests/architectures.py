@@ -141,8 +141,6 @@ def random_model(name, tokens):
 
 
 def build(name, folder, tokenizer):
-    import nncf
-
     made = random_model(name, len(tokenizer))
     for variant in ("source", "planted"):
         if variant == "planted":
@@ -154,7 +152,7 @@ def build(name, folder, tokenizer):
         tokenizer.save_pretrained(folder / variant)
     (folder / "planted" / "module.txt").write_text(path.rpartition(".")[0])
     models.export_source(folder / "source", folder / "fp32")
-    models.compress(folder / "fp32", folder / "int8", mode=nncf.CompressWeightsMode.INT8_ASYM)
+    models.compress(folder / "fp32", folder / "int8", "int8_asym")
 
 
 def build_all(names):

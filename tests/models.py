@@ -272,7 +272,7 @@ if __name__ == "__main__":
     real = [(SMOLLM, "int4"), (SMOLLM, "int8"), (SMOLLM,), (DISTILGPT2,), (WHISPER,), (MINILM,), (RESNET,)]
     real.append((staged_models.RERANKER,))
     with ThreadPoolExecutor(2) as pool:
-        made = [pool.submit(tiny), pool.submit(architectures.prepare, architectures.TESTED)]
+        made = [pool.submit(tiny), pool.submit(architectures.prepare, [*architectures.TESTED, "lfm2"])]
         made += [
             pool.submit(staged_models.tiny, "llava"),
             *(pool.submit(staged_models.spoken, x) for x in staged_models.SPEECHES),

@@ -16,6 +16,7 @@ Cause = Literal[
     "pipeline",
     "preprocessing",
     "postprocessing",
+    "compile",
     "crash",
     "unknown",
 ]

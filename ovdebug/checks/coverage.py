@@ -77,6 +77,7 @@ class Missed(Enum):
     KEPT_OUTPUTS = auto()
     UNLIKELY_TOKENS = auto()
     FAILED = auto()
+    NO_HARDWARE = auto()
     EMPTY = auto()
     UNJUDGED = auto()
     SAMPLER = auto()

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ovdebug.checks.coverage import CALL, Coverage, Missed, completed
+from ovdebug.diagnosis import compiling
 from ovdebug.diagnosis.calls.check import CallCheck
-from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.code import tokenizer_release
 from ovdebug.diagnosis.elsewhere.loops import LoopCheck
 from ovdebug.diagnosis.elsewhere.pasted import PastedCheck
@@ -20,7 +21,7 @@ from ovdebug.diagnosis.steps.staged import StagedSteps
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.diagnosis.steps.text import TextSteps
 from ovdebug.diagnosis.tolerating import tolerating
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import BuildFailed, OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import IR, Setup
@@ -36,6 +37,7 @@ from ovdebug.references.models import ExportReference
 from ovdebug.references.opening import reference_of
 from ovdebug.references.reference import Reference
 from ovdebug.releases.release import Release, loaded, name_of
+from ovdebug.runners.devices import is_npu
 from ovdebug.shell import command_line
 from ovdebug.subjects.replies import Looped, Pasted
 from ovdebug.subjects.subject import Subject
@@ -164,8 +166,7 @@ class Diagnoser:
             return
         calls = steps.calls
         try:
-            if crash := calls.run():
-                self.results.append(self._with(crash))
+            if not self._makes_calls(steps):
                 return
             questions, problems = self._judge_calls(steps)
             for examined in steps.examine(questions, problems):
@@ -176,6 +177,23 @@ class Diagnoser:
             self.results += map(self._with, calls.findings)
             self.coverage += calls.coverage
             self.lab.warnings += calls.remarks
+
+    def _makes_calls(self, steps: Steps[Any]) -> bool:
+        """Return False where the process dies in them, or an NPU's model cannot be built."""
+        subject = steps.subject
+        try:
+            found = steps.calls.run()
+        except BuildFailed as error:
+            if not (is_npu(subject.setup.device) and subject.workload.asking):
+                raise
+            if isinstance(
+                why := compiling.explain(self.lab, steps.judge, subject.setup, subject.workload, error), Coverage
+            ):
+                self.coverage += map(why.at, subject.numbers)
+                return False
+            found = why
+        self.results += [self._with(found)] if found else []
+        return found is None
 
     def _judge_calls(self, steps: Steps[Any]) -> tuple[list[Question], dict[int, Problem]]:
         """Return the questions to put to the reference, and the first problem of each that has one."""

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import BuildFailed, OvdebugError
 from ovdebug.experiments.documents import read_document, write_document
 from ovdebug.experiments.worker import ours
 from ovdebug.releases.processes import IN_UTF8, ending
@@ -47,7 +47,7 @@ class Channel:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def ask(self, doing: str, order: list[Any], advance: Callable[[float, str], object]) -> tuple[Any, list[str]]:
-        """Return a job's result and its warnings. If the worker dies, that is the result."""
+        """Return a job's result and its warnings. If the worker dies or a build fails, that is the result."""
         process = self._process
         assert process.stdin is not None
         write_document(self._job, order)
@@ -59,6 +59,8 @@ class Channel:
                 result = read_document(path := self._job.with_name("result.json"), ours)
                 path.with_suffix(".safetensors").unlink(missing_ok=True)
                 return result, message["warned"]
+            if "unbuilt" in message:
+                return BuildFailed(*message["unbuilt"]), []
             if "refused" in message:
                 raise OvdebugError(message["refused"])
             if "failed" in message:

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from ovdebug.errors import BuildFailed
 from ovdebug.experiments.bench import Bench, free
 from ovdebug.experiments.channel import Channel, WorkerDied
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
@@ -120,7 +121,7 @@ class Lab:
                 self._results[key] = self._ask(release, doing, order)
         result, warned = self._results[key]
         self.warnings += warned
-        if isinstance(result, WorkerDied):
+        if isinstance(result, WorkerDied | BuildFailed):
             raise result
         return result
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ovdebug.errors import OvdebugError, OvdebugWarning, ignoring, native_reason
+from ovdebug.errors import BuildFailed, OvdebugError, OvdebugWarning, ignoring, native_reason
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT
@@ -99,14 +99,8 @@ def _build(bench: Bench, setup: Setup, taps: Sequence[str] | None, shares_tokeni
     except (RuntimeError, TypeError) as error:
         draft = setup.properties.get("draft_model")
         used_up = isinstance(draft, Native) and draft.type == KEPT
-        advice = (
-            "A draft model serves one build: give its folder instead"
-            if used_up
-            else "Check the device and the properties"
-        )
-        raise OvdebugError(
-            f"GenAI cannot load {folder} on {setup.device}: {native_reason(error)}. {advice}."
-        ) from error
+        advice = ["A draft model serves one build: give its folder instead"] * used_up
+        raise BuildFailed(f"GenAI cannot load {folder} on {setup.device}", error, *advice) from error
 
 
 def _guard_blobs(bench: Bench, setup: Setup) -> dict[str, Any]:

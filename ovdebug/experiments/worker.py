@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TextIO
 
-from ovdebug.errors import OvdebugError, caveats, native_reason
+from ovdebug.errors import BuildFailed, OvdebugError, caveats, native_reason
 
 TRANSFORMERS = ("transformers.models.auto.modeling_auto", "transformers.modeling_utils")
 
@@ -77,6 +77,8 @@ def serve(*modules: str) -> None:
             job, *arguments = read_document(path, ours)
             with caveats() as warned:
                 write_document(path.with_name("result.json"), ours(job)(bench, *arguments))
+        except BuildFailed as error:
+            say(unbuilt=error.parts)
         except OvdebugError as error:
             say(refused=str(error))
         except Exception as error:

@@ -13,6 +13,12 @@ from ovdebug.graph.states import find_states
 from ovdebug.text import listing
 
 STEP_INPUTS = ("input_ids", "attention_mask", "position_ids", "beam_idx", "token_type_ids")
+# The inputs that grow with the tokens, each with the axis that counts them.
+TOKEN_AXES = dict.fromkeys(("input_ids", "attention_mask", "position_ids", "token_type_ids", "cache_position"), -1) | {
+    "inputs_embeds": 1
+}
+# A copy with fixed shapes has at least so many tokens.
+SHORTEST_COPY = 64
 # Under paged attention, GenAI lists here the tokens whose logits it needs.
 SAMPLED = "sampled_tokens_indices"
 # What may stand between the head's MatMul and the logits for GenAI to compute the last token only.
@@ -87,6 +93,21 @@ def slice_head(head: Node, rows: int = 1) -> None:
     start, stop, step = (-1, -2, -1) if rows == 1 else (-rows, np.iinfo(np.int32).max, 1)
     last = ops.slice(head.op.input_value(0), *(np.array([value]) for value in (start, stop, step, 1)))
     head.op.input(0).replace_source_output(last.output(0))
+
+
+def fixed_copy(graph: Graph, shapes: Mapping[str, Sequence[int]], tokens: int) -> Any:
+    """Return a model without a cache, whose inputs have these shapes, or else one row of so many tokens."""
+    is_decoder = graph.is_stateful and "logits" in graph.outputs
+    model = without_cache(graph, ops.parameter([1], ov.Type.i32)) if is_decoder else graph.model
+    for index, (name, node) in enumerate(graph.inputs.items()):
+        dims = Port(node, 0).dims or ()
+        guessed = [
+            size or (tokens if axis and axis == len(dims) - 1 - (dims[-1] is not None) else 1)
+            for axis, size in enumerate(dims)
+        ]
+        model.get_parameters()[index].set_partial_shape(ov.PartialShape([*shapes.get(name, guessed)]))
+    model.validate_nodes_and_infer_types()
+    return model
 
 
 def without_cache(graph: Graph, last: Any) -> Any:

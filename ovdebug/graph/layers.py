@@ -185,5 +185,15 @@ def inside_attention(graph: Graph) -> set[Node]:
     return found | {node for node in mask if node}
 
 
+def outer_modules(graph: Graph) -> list[Layer]:
+    """Return each block's own modules. A tap within one could keep a plugin's rewriting from finding its ops."""
+    own = (
+        x
+        for x in find_layers(graph)
+        if x.kind == "layer" and not (x.shared or x.chosen or x.name.endswith(INPUT_SUFFIX))
+    )
+    return [x for x in own if not block(x.name) or x.name.removeprefix(block(x.name)).count(".") <= 1]
+
+
 def computes(node: Node) -> bool:
     return node.role == "data" and node.type not in ("Parameter", "Result", "ReadValue", "Assign")

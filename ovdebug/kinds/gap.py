@@ -31,6 +31,9 @@ class Gap:
         """An output that the reference lacks is left out."""
         return cls(np.array([_distance(a, e) for a, e in zip(actual, expected, strict=True) if e is not None]))
 
+    def of_first(self, count: int) -> "Gap":
+        return Gap(self.distances[:count], self.steps and self.steps[:count])
+
     @property
     def kl(self) -> float | None:
         return None if self.steps is None else float(np.mean([step.kl for step in self.steps]))

@@ -107,6 +107,8 @@ class Feature:
     is_room: bool = False
     # Whether undoing it may bring a fault of its own, so that it is tried alone and only as a cure.
     is_trade: bool = False
+    # Whether it is of the request itself, so that undoing it is no workaround.
+    is_condition: bool = False
 
     @classmethod
     def of_properties(cls, phrase: str, changes: dict[str, Any], **more: Any) -> "Feature":

@@ -65,6 +65,19 @@ class OtherResult:
     adds_up: bool = False
 
 
+@dataclass(frozen=True)
+class OtherLogits:
+    """Of the NPU's LLM mode, when it is made to take the reference's tokens."""
+
+    gap: str
+
+
+@dataclass(frozen=True)
+class NotCompiled:
+    error: str
+    platform: str
+
+
 class Promise(Enum):
     """What a call may expect of its result, whatever the model."""
 
@@ -110,7 +123,7 @@ class Symptom:
     """What is `seen` of a result that could not be judged is the reason. `step` counts a reply's tokens."""
 
     sign: Sign
-    seen: Crashed | Raised | CutShort | OtherToken | OtherScore | OtherResult | Broken | str
+    seen: Crashed | Raised | CutShort | OtherToken | OtherScore | OtherResult | OtherLogits | NotCompiled | Broken | str
     step: int | None = None
     # Whether rounding may explain even a wrong result, by sending a token to another expert.
     may_be_routing: bool = False

@@ -48,9 +48,14 @@ class Export:
         return read_json(self.folder / "config.json")
 
     @property
+    def text_config(self) -> dict[str, Any]:
+        """That of its language model."""
+        return self.config.get("text_config") or self.config
+
+    @property
     def context_length(self) -> int | None:
         """How many positions the model was made for, where its config says."""
-        config = self.config.get("text_config") or self.config
+        config = self.text_config
         return next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
 
     @property

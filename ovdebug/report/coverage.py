@@ -79,6 +79,8 @@ _WHY: dict[Reason, str] = {
     Missed.UNLIKELY_TOKENS: "From token {step} on, the loop feeds tokens that its logits make very unlikely. Unless it "
     "forces them, look at how it chooses.",
     Missed.FAILED: "The model was not compared with the reference. {error}",
+    Missed.NO_HARDWARE: "{what} compiles for the NPU {platform}. This machine has no NPU, so nothing was run. To try "
+    "the plugin on the CPU, pass NPUW_DEVICES=CPU in the place of NPU_PLATFORM.",
     Missed.EMPTY: "The call returned nothing, so there was no result to check.",
     Missed.UNJUDGED: "The reply was not compared with the baseline's: {why}.",
     Missed.SAMPLER: "How tokens were chosen with {settings} was not checked, since the reply cannot be followed "

@@ -36,13 +36,18 @@ class Decoder:
         portable: bool = False,
         emulate: str | None = None,
         shifting: bool = False,
+        hosted: bool = False,
     ) -> None:
         head = sliceable_head(graph, (point.port for point in points))
         if head and not is_npu(device):
             slice_head(head)
         self._prepare(graph, device, properties)
-        self._request = TappedRequest(graph, points, device, portable=portable, emulate=emulate, shifting=shifting)
-        self._request.compile(plugin_properties(device, properties, npu_llm=True))
+        self._request = TappedRequest(
+            graph, points, device, portable=portable, emulate=emulate, shifting=shifting, hosted=hosted
+        )
+        # The LLM mode fixes the shapes of the tokens by itself.
+        fixed = {"encoder_hidden_states"} & {*graph.inputs} if is_npu(device) else ()
+        self._request.compile_when_fed(plugin_properties(device, properties, npu_llm=True), fixed)
         self.properties = settings_in_force(graph.model, self._request.compiled, device, properties)
         variables = [node.op.get_variable_id() for node in graph.nodes if node.type == "ReadValue"]
         # The NPU keeps its cache to itself, and other state, such as a recurrent layer's, has no token axis.
@@ -109,7 +114,7 @@ class Decoder:
         """Forget the tokens from `length` on. Only zero is allowed without `can_truncate`."""
         self._change_shapes(length)
         if length == 0:
-            self._request.native.reset_state()
+            self._request.reset()
         else:
             for state in self._request.native.query_state():
                 state.state = to_tensor(_values(state)[:, :, :length])

@@ -11,7 +11,7 @@ import openvino as ov
 import openvino.opset13 as ops
 
 from ovdebug.checks.precision import HALF_CACHE_PRECISIONS
-from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.errors import BuildFailed, OvdebugError
 from ovdebug.graph.ir import Graph, core
 from ovdebug.releases.release import FIRST_WITH_TAPS, Release, loaded
 from ovdebug.runners import npu
@@ -34,7 +34,8 @@ _VIRTUAL = ("AUTO", "HETERO", "MULTI", "BATCH")
 
 
 def is_npu(device: str) -> bool:
-    return "NPU" in device
+    """Whether it prefers the NPU. AUTO:-NPU does not."""
+    return "NPU" in device and executing_devices(device)[0].startswith("NPU")
 
 
 def executing_devices(device: str) -> list[str]:
@@ -44,7 +45,7 @@ def executing_devices(device: str) -> list[str]:
         return [device]
     left_out = re.findall(r"-([A-Z]+(?:\.\d+)?)", members)
     named = [one for one in re.findall(r"[A-Z]+(?:\.\d+)?", members) if one not in left_out]
-    present = [one for one in core().available_devices if not is_npu(one) and one not in left_out] if not named else []
+    present = [one for one in core().available_devices if "NPU" not in one and one not in left_out] if not named else []
     return named or sorted(present, key=lambda one: one == "CPU")
 
 
@@ -78,9 +79,12 @@ def under_emulation(properties: Properties, emulate: str | None) -> dict[str, An
 def check_device(device: str, properties: Properties) -> str:
     """Return a device's name as OpenVINO spells it, or refuse with the devices that are present."""
     name = device.strip().upper()
-    if name == "CPU" or (name == "NPU" and "NPUW_DEVICES" in properties):
+    if name == "CPU" or (name == "NPU" and "NPUW_DEVICES" in npu.flattened(properties)):
         return name
     present = core().available_devices
+    if name == "NPU" and name not in present and "NPU_PLATFORM" in npu.flattened(properties):
+        npu.require_compiler()
+        return name
     known = {*present, *(one.partition(".")[0] for one in present), *(f"{one}.0" for one in present)}
     wanted = executing_devices(name) if re.fullmatch(r"[A-Z]+(\.\d+)?(:[A-Z0-9.,() -]+)?", name) else [name]
     if absent := [one for one in wanted if one not in known]:
@@ -110,6 +114,7 @@ def plugin_properties(
     result = {key: value for key, value in properties.items() if key not in PIPELINE_PROPERTIES}
     if not is_npu(device):
         return result
+    result = npu.flattened(result)
     if copy_of is not None:
         return npu.copy_properties(copy_of, result, npu.find_hardware(result))
     return npu.llm_properties(result) if npu_llm else npu.plain_properties(result)
@@ -124,9 +129,7 @@ def compile_model(model: Any, device: str, properties: Properties, name: object)
     try:
         return core().compile_model(model, device, dict(properties))
     except (RuntimeError, TypeError) as error:
-        raise OvdebugError(
-            f"Cannot compile {name} for {device}: {native_reason(error)}. Check the device and the properties."
-        ) from error
+        raise BuildFailed(f"Cannot compile {name} for {device}", error) from error
 
 
 def effective_properties(compiled: Any, given: Properties) -> dict[str, str]:
@@ -152,7 +155,8 @@ def predicted_properties(model: Any, device: str, given: Properties) -> dict[str
     with the same options.
     """
     if is_npu(device):
-        with_limits = NPU_LIMITS | dict(given) | npu.limits_of_blob(given)
+        limits = NPU_LIMITS if model.get_sinks() else {}
+        with_limits = limits | npu.flattened(given) | npu.limits_of_blob(given)
         return {key: property_text(value) for key, value in with_limits.items() if key not in _OBJECTS}
     # HETERO compiles parts of the model, which lose its options.
     has_options = model.has_rt_info(["runtime_options"]) and not device.startswith("HETERO")

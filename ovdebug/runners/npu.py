@@ -6,6 +6,7 @@ All of it follows the sources of GenAI and of the plugin. It has run only with t
 import io
 import os
 import re
+import sys
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,11 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import openvino as ov
+
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.graph.ir import core, dims_of
 
 # The limits of GenAI's NPU pipeline, with its defaults.
 NPU_LIMITS = {"MAX_PROMPT_LEN": 1024, "MIN_RESPONSE_LEN": 128}
+# The LLM mode of an embedding model.
+TEXT_EMBED = "NPUW_TEXT_EMBED"
+_BY_DEVICE = "DEVICE_PROPERTIES"
 BLOB_KEYS = ("BLOB_PATH", "EXPORT_BLOB")
 _CONFIGS = [f"{plus}{model}_CONFIG" for model in ("PREFILL", "GENERATE", "SHARED_HEAD") for plus in ("", "++")]
 # GenAI's short names, each with the plugin's own.
@@ -32,6 +38,8 @@ _PLACING = ("NPUW_ONLINE_AVOID", "NPUW_PLAN", "NPUW_SUBMODEL_DEVICE")
 # A tapped copy has one part and no KV cache, needs every row of its outputs, and is of no use in the user's caches.
 _NOT_FOR_A_COPY = (
     *_PLACING,
+    TEXT_EMBED,
+    "NPUW_WHISPER",
     "KV_CACHE_PRECISION",
     "NPUW_SLICE_OUT",
     "NPUW_SPATIAL",
@@ -80,6 +88,38 @@ def find_hardware(properties: Mapping[str, Any]) -> Hardware | None:
         return None
 
 
+def require_compiler() -> None:
+    try:
+        core().get_property("NPU", "NPU_COMPILER_VERSION")
+    except RuntimeError as error:
+        advice = "Only OpenVINO's wheel for Windows has it. To try the plugin on the CPU, pass NPUW_DEVICES=CPU"
+        if sys.platform == "win32" and not ov.__file__.isascii():
+            advice = (
+                f"It does not load from a path with other than ASCII letters. Install OpenVINO outside {sys.prefix}"
+            )
+        raise OvdebugError(f"There is no NPU here, and the NPU's compiler does not load. {advice}.") from error
+
+
+def flattened(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the properties with those that are meant for the NPU alone, which override the others."""
+    nested = properties.get(_BY_DEVICE)
+    if not isinstance(nested, Mapping):
+        return dict(properties)
+    return {key: value for key, value in properties.items() if key != _BY_DEVICE} | dict(nested.get("NPU", {}))
+
+
+def changing(properties: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what to pass so that changes take effect: under the name and in the place that win, and with no blob."""
+    given = flattened(properties)
+    changes = {**changes} | {own: value for key, value in changes.items() if (own := f"NPUW_LLM_{key}") in given}
+    if imported_blob(given):
+        changes = limits_of_blob(given) | {"BLOB_PATH": None} | changes
+    if not isinstance(nested := properties.get(_BY_DEVICE), Mapping) or "NPU" not in nested:
+        return changes
+    inner = {key: value for key, value in {**nested["NPU"], **changes}.items() if value is not None}
+    return {key: None for key in changes if key in properties} | {_BY_DEVICE: {**nested, "NPU": inner}}
+
+
 def imported_blob(properties: Mapping[str, Any]) -> Path | None:
     """Return the file that GenAI would import in place of compiling. With EXPORT_BLOB, it writes that file instead."""
     exports = str(properties.get("EXPORT_BLOB")).upper() in ("YES", "TRUE", "ON", "1")
@@ -103,6 +143,7 @@ def without_blob(properties: Mapping[str, Any]) -> dict[str, Any]:
 
 def npu_limits(properties: Mapping[str, Any]) -> tuple[int, int]:
     """Return the longest prompt that the NPU takes, and the length of prompt and reply together."""
+    properties = flattened(properties)
     if limits := limits_of_blob(properties):
         return limits["MAX_PROMPT_LEN"], sum(limits.values())
     prompt, reply = _compiled_limits(properties).values()

@@ -18,13 +18,12 @@ from ovdebug.runners.devices import (
     Properties,
     in_use,
     is_npu,
-    plugin_properties,
     settings_in_force,
     under_emulation,
 )
 from ovdebug.runners.paged import PagedDecoder
-from ovdebug.runners.request import TappedRequest, Visit
-from ovdebug.runners.static import StaticDecoder
+from ovdebug.runners.request import Visit, open_stateless
+from ovdebug.runners.static import StaticDecoder, of_tokens
 from ovdebug.traces.trace import Trace, TraceEntry
 
 Expected = dict[Point, dict[Layer, np.ndarray]]
@@ -65,7 +64,7 @@ Observer = Callable[[ForwardPass, Expected, Point, np.ndarray], None]
 class Probe:
     """Points are known by `key`, which outlives a probe. `stepwise` is for a model that keeps a cache.
 
-    `cuts` leaves all other layers uncut.
+    `cuts` leaves all other layers uncut. Without any, a decoder can run on an NPU `as_genai` runs it, in the LLM mode.
 
     On the CPU in f32, where a small correction is not rounded away, it can also add to a layer's values.
     """
@@ -78,6 +77,7 @@ class Probe:
         emulate: str | None,
         stepwise: bool,
         cuts: Collection[str] | None = None,
+        as_genai: bool = False,
     ) -> None:
         self.graph, properties = graph, under_emulation(properties, emulate)
         self.points = [point for point in float_points(graph) if point.token_axis is not None or not stepwise]
@@ -88,7 +88,8 @@ class Probe:
         shifting = device == "CPU" and properties == FULL_PRECISION and not emulate
         if not stepwise:
             self._model = _WholeModel(graph, self.points, device, properties, emulate, shifting)
-        elif is_npu(device):
+        elif is_npu(device) and not as_genai:
+            self.points = of_tokens(graph, self.points)
             self._model = StaticDecoder(graph, self.points, device, properties)
         elif properties.get("ATTENTION_BACKEND") == "PA":
             self._model = PagedDecoder(graph, self.points, device, properties, portable=True, emulate=emulate)
@@ -145,15 +146,14 @@ class _WholeModel:
         shifting: bool,
     ) -> None:
         self._outputs = len(graph.outputs)
-        self.request = TappedRequest(graph, points, device, portable=True, emulate=emulate, shifting=shifting)
-        self.request.compile(plugin_properties(device, properties))
+        self.request = open_stateless(graph, points, device, properties, emulate, shifting)
         self.properties = in_use(settings_in_force(graph.model, self.request.compiled, device, properties), graph)
 
     def shift(self, shifts: Mapping[Point, np.ndarray]) -> None:
         self.request.shifts = shifts
 
     def truncate(self, length: int) -> None:
-        self.request.native.reset_state()
+        self.request.reset()
 
     def forward(
         self, feed: Mapping[str, np.ndarray], visit: Visit | None, preset: Mapping[Point, np.ndarray]

@@ -53,7 +53,7 @@ def open_reference(
 
 def can_read_at_once(export: Export) -> bool:
     """Whether one pass over several tokens gives what single steps do. Some rotary tables change with its length."""
-    config = export.config.get("text_config") or export.config
+    config = export.text_config
     rotary = config.get("rope_parameters") or config.get("rope_scaling") or {}
     return rotary.get("rope_type", rotary.get("type")) not in _BY_LENGTH and not is_hybrid(Graph.read(export.xml))
 

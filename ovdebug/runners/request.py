@@ -1,17 +1,19 @@
 """An inference request of our own, with taps on the CPU and cuts on any device."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import openvino as ov
 
-from ovdebug.errors import OvdebugError, native_reason
+from ovdebug.errors import BuildFailed, OvdebugError, native_reason
 from ovdebug.graph.cuts import insert_cuts
 from ovdebug.graph.inline import Switchboard, insert_tap
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.layers import Point, find_layers, group
 from ovdebug.releases.release import Release
-from ovdebug.runners.devices import Properties, compile_model, has_taps, is_cpu
+from ovdebug.runners.devices import Properties, compile_model, has_taps, is_cpu, is_npu, plugin_properties
+from ovdebug.runners.npu import TEXT_EMBED
 from ovdebug.tensors.convert import to_numpy, to_tensor
 from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.emulation import check_emulated, round_through
@@ -25,7 +27,10 @@ _F32 = np.dtype(np.float32)
 
 
 class TappedRequest:
-    """Edits a graph's model so that its points can be visited, then compiles and runs it."""
+    """Edits a graph's model so that its points can be visited, then compiles and runs it.
+
+    Taps also run in an NPU's model that is `hosted`: one that its plugin has the CPU execute.
+    """
 
     def __init__(
         self,
@@ -37,9 +42,10 @@ class TappedRequest:
         emulate: str | None = None,
         masked: bool = False,
         shifting: bool = False,
+        hosted: bool = False,
     ) -> None:
         self.graph, self.points, self.device = graph, list(points), device
-        self.portable = portable or not has_taps(device)
+        self.portable = portable or not has_taps("CPU" if hosted else device)
         self._emulate = check_emulation(emulate, device)
         self._board = Switchboard()
         self._visit: Visit | None = None
@@ -57,6 +63,11 @@ class TappedRequest:
         self._bound: dict[Point, Replacement | None] = {}
         # What `shifting` cuts add to their values, in every pass until it is changed.
         self.shifts: Mapping[Point, np.ndarray] = {}
+        self.compiled: Any = None
+        self.native: Any = None
+        # What `compile_when_fed` was given, and the shapes that it has last compiled for.
+        self._fixing: tuple[Properties, Collection[str]] = {}, ()
+        self._fixed: dict[str, tuple[int, ...]] = {}
 
     def compile(self, properties: Properties, model: Any = None) -> None:
         """Compile the edited model, or a reshaped copy of it."""
@@ -64,13 +75,47 @@ class TappedRequest:
             model = self.graph.model
             model.validate_nodes_and_infer_types()
         self.compiled = compile_model(model, self.device, properties, self.graph.path)
-        self.native = self.compiled.create_infer_request()
         self._inputs = self.compiled.inputs
         self._types = {name: node.op.get_element_type() for name, node in self.graph.inputs.items()}
-        self._bound = {}
+        self._is_stateful = self.graph.is_stateful
+        self._new_request()
+
+    def compile_when_fed(self, properties: Properties, names: Collection[str]) -> None:
+        """An NPU takes fixed shapes only. So compile for those that these inputs have, whenever they change."""
+        self._fixing = properties, names
+        if not names:
+            self.compile(properties)
+
+    def reset(self) -> None:
+        """Forget all state. An NPU's request keeps some of it through `reset_state`."""
+        if self.native is not None:
+            self._new_request() if is_npu(self.device) and self._is_stateful else self.native.reset_state()
+
+    def _new_request(self) -> None:
+        self.native, self._bound = None, {}
         # The tensors of the inputs that must stay where they are, by index.
         self._resident: dict[int, Any] = {}
-        self._is_stateful = self.graph.is_stateful
+        try:
+            self.native = self.compiled.create_infer_request()
+        except RuntimeError as error:
+            raise BuildFailed(f"Cannot run {self.graph.path} on {self.device}", error) from error
+
+    def _fix_shapes(self, feed: Mapping[str, np.ndarray]) -> None:
+        properties, names = self._fixing
+        if (shapes := {name: feed[name].shape for name in names}) == self._fixed:
+            return
+        model, places = self.graph.model.clone(), {name: index for index, name in enumerate(self.graph.inputs)}
+        try:
+            # One value stands for any shape, until each cut's own is known.
+            idle = {cut.value: [1] * len(point.dims or ()) for point, cut in self.cuts.items()}
+            model.reshape(
+                {at: ov.PartialShape([*x]) for at, x in (idle | {places[x]: shapes[x] for x in names}).items()}
+            )
+            model.reshape({cut.value: model.output(cut.own).get_partial_shape() for cut in self.cuts.values()})
+        except RuntimeError as error:
+            raise BuildFailed(f"Cannot give {self.graph.path} fixed shapes", error, "Use the CPU") from error
+        self.compile(properties, model)
+        self._fixed = shapes
 
     def run(
         self,
@@ -96,6 +141,7 @@ class TappedRequest:
         self, feed: Mapping[str, np.ndarray], replaced: Mapping[Point, Replacement], visit: Visit | None = None
     ) -> None:
         """Run one pass."""
+        self._fix_shapes(feed)
         self._visit, self._board.listener = visit, self._listen
         try:
             for index, (name, element) in enumerate(self._types.items()):
@@ -155,6 +201,22 @@ class TappedRequest:
         changed = self._visit(point, seen) if self._visit and point.layers else None
         result = rounded if changed is None else changed
         return {} if result is None else {0: result}
+
+
+def open_stateless(
+    graph: Graph,
+    points: Sequence[Point],
+    device: str,
+    properties: Properties,
+    emulate: str | None = None,
+    shifting: bool = False,
+) -> TappedRequest:
+    """Return a request with cuts, for a model that is no decoder. An embedding model has the LLM mode's defaults."""
+    is_open = is_npu(device) and any(node.op.get_partial_shape().is_dynamic for node in graph.inputs.values())
+    options = plugin_properties(device, properties, copy_of=graph.model if TEXT_EMBED in properties else None)
+    request = TappedRequest(graph, points, device, portable=True, emulate=emulate, shifting=shifting)
+    request.compile_when_fed(options, [*graph.inputs] * is_open)
+    return request
 
 
 def declared(values: np.ndarray, element: str) -> np.ndarray:

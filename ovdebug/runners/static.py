@@ -11,9 +11,9 @@ import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 
-from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.errors import BuildFailed, OvdebugError, OvdebugWarning
 from ovdebug.graph.ir import Graph, dims_of
-from ovdebug.graph.language import without_cache
+from ovdebug.graph.language import SHORTEST_COPY, TOKEN_AXES, fed_length, without_cache
 from ovdebug.graph.layers import Point
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import Properties, effective_properties, plugin_properties
@@ -22,7 +22,6 @@ from ovdebug.runners.request import Replacement, TappedRequest, Visit
 from ovdebug.tensors.convert import to_tensor
 
 NOTE = "Layers come from a static-shape copy of the IR without a KV cache, not from the NPU's LLM mode or its blob."
-_SHORTEST = 64
 
 
 class StaticDecoder(Decoder):
@@ -30,7 +29,7 @@ class StaticDecoder(Decoder):
 
     def __init__(self, graph: Graph, points: Sequence[Point], device: str, properties: Properties) -> None:
         self._prepare(graph, device, properties)
-        if unknown := [point for point in points if point.token_axis is None]:
+        if unknown := sorted({*points} - {*of_tokens(graph, points)}, key=points.index):
             raise OvdebugError(
                 f"{unknown[0].layers[0].name} has no token axis, so {device} cannot show it. Use the CPU."
             )
@@ -51,12 +50,16 @@ class StaticDecoder(Decoder):
         visit: Visit | None = None,
         preset: Mapping[Point, np.ndarray] | None = None,
     ) -> np.ndarray:
-        start, end = self.length, self.length + feed["input_ids"].shape[1]
-        if end > self._size:
-            self._grow(end)
-        for name, row in self._rows.items():
-            row[0, end - feed[name].shape[1] : end] = feed[name][0]
-        inputs = {**feed, **self._rows}
+        start, end = self.length, self.length + fed_length(feed)
+        inputs = {name: feed[name] for name in self.graph.inputs}
+        size = self._size if end <= self._size else self._size_for(end)
+        for name in inputs.keys() & TOKEN_AXES.keys():
+            new = np.moveaxis(feed[name], TOKEN_AXES[name], 0)
+            self._rows[name] = rows = np.concatenate([self._rows.get(name, new)[: end - len(new)], new])
+            padded = np.concatenate([rows, np.zeros((size - end, *rows.shape[1:]), rows.dtype)])
+            inputs[name] = np.ascontiguousarray(np.moveaxis(padded, 0, TOKEN_AXES[name]))
+        if size > self._size:
+            self._grow(size, inputs)
         self._request.native.set_input_tensor(len(self._model.inputs) - 1, to_tensor([end - 1], "i32"))
         for point, values in (preset or {}).items():
             self._replace(point, start, values)
@@ -74,8 +77,6 @@ class StaticDecoder(Decoder):
             kept = mask.copy()
             kept.reshape(-1)[length:] = False
             self._replaced[point] = kept, values
-        for row in self._rows.values():
-            row[0, length:] = 0
 
     def cache(self, names: Sequence[str]) -> dict[str, np.ndarray]:
         points = {layer.name: point for point in self._request.points for layer in point.layers}
@@ -102,22 +103,34 @@ class StaticDecoder(Decoder):
         mask = [size if axis == point.token_axis else 1 for axis, size in enumerate(shape)]
         return np.zeros(mask, bool), np.zeros(shape, np.float32)
 
-    def _grow(self, needed: int) -> None:
-        """Compile for the next power of two: a step costs as much as the whole padded length."""
-        old, self._size = self._size, min(max(_SHORTEST, 1 << (needed - 1).bit_length()), self.capacity or needed)
-        rows = [name for name in self.graph.inputs if name != "beam_idx"]
-        shapes = {i: [1, self._size] if name in rows else [1] for i, name in enumerate(self.graph.inputs)}
+    def _size_for(self, needed: int) -> int:
+        """Return the next power of two: a step costs as much as the whole padded length."""
+        return max(min(max(SHORTEST_COPY, 1 << (needed - 1).bit_length()), self.capacity or needed), needed)
+
+    def _grow(self, size: int, inputs: Mapping[str, np.ndarray]) -> None:
+        old, self._size = self._size, size
+        shapes = {index: [*values.shape] for index, values in enumerate(inputs.values())}
         for point, cut in self._request.cuts.items():
             for index in (cut.flag, cut.value):
                 shapes[index] = _shape(dims_of(self._model.input(index)) or (), point.token_axis, self._size)
         model = self._model.clone()
-        model.reshape({index: ov.PartialShape(shape) for index, shape in shapes.items()})
+        try:
+            model.reshape({index: ov.PartialShape(shape) for index, shape in shapes.items()})
+        except RuntimeError as error:
+            raise BuildFailed(f"Cannot give {self.graph.path} fixed shapes", error, "Use the CPU") from error
         self._request.compile(self._options, model)
-        earlier = {name: self._rows.get(name, np.zeros((1, 0), np.int64)) for name in rows}
-        self._rows = {name: np.pad(row, ((0, 0), (0, self._size - old))) for name, row in earlier.items()}
         for point, (mask, values) in self._replaced.items():
             self._replaced[point] = grown = self._blank(point)
             grown[0][_rows(point, 0, old)], grown[1][_rows(point, 0, old)] = mask, values
+
+
+def of_tokens(graph: Graph, points: Sequence[Point]) -> list[Point]:
+    """Return those that have a row for each token. The keys of Whisper's cross-attention have the sound's."""
+    reached = {node for name, node in graph.inputs.items() if name != "encoder_hidden_states"}
+    for node in graph.nodes:
+        if any(port.node in reached for port in node.inputs):
+            reached.add(node)
+    return [point for point in points if point.token_axis is not None and point.port.node in reached]
 
 
 def _shape(dims: Sequence[int | None], token_axis: int | None, tokens: int) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Native, Setup
 from ovdebug.files import read_text
+from ovdebug.runners.devices import is_npu
 
 GRAPH = "graph.pbtxt"
 _OPTIONS = "LLMCalculatorOptions"
@@ -47,7 +48,7 @@ def read_graph(path: Path) -> tuple[Setup, list[str]]:
         *(key for key in properties if key not in (*kept, "CACHE_DIR")),
     ]
     kept.pop("CACHE_DIR", None)
-    if options.get("pipeline_type") == "LM" or "NPU" in device:
+    if options.get("pipeline_type") == "LM" or is_npu(device.upper()):
         return Setup("LLMPipeline", str(model), device, kept), lacking
     return Setup(
         "ContinuousBatchingPipeline",

@@ -1,6 +1,7 @@
 """Two runs side by side: how they were set up, which limits that calls for, and what they returned."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ _FIELDS = ("producer", "model", "device", "backend", "weights", "emulate")
 def roundings(run: Run) -> tuple[list[object], list[object]]:
     """Return the types that a run's values pass through, and those of its cache."""
     properties = run.properties
-    if "NPU" in (run.device or ""):  # It does not tell, so its coarsest are assumed.
+    if re.match(r"(\w+:)?NPU", run.device or ""):  # It does not tell, so its coarsest are assumed.
         properties = {precision.PRECISION: "f16", precision.GROUP: "32"}
     types = [properties.get(precision.PRECISION), run.emulate]
     types += ["i8"] if precision.quantises_activations(properties, run.weights) else []

@@ -10,12 +10,12 @@ import numpy as np
 from ovdebug.cases import folder as cases
 from ovdebug.cases.secrets import without_secrets
 from ovdebug.diagnosis.bundles.archive import CASE, TRACE, TRACE_BYTES, Bundle, hashes, write_bundle
-from ovdebug.diagnosis.calls.search import Searched
 from ovdebug.diagnosis.diagnoser import Diagnoser
 from ovdebug.diagnosis.findings import Rank
 from ovdebug.diagnosis.outputs.bug_report import environment_of
 from ovdebug.diagnosis.outputs.private import redacted
 from ovdebug.diagnosis.result import Diagnosis, Reply
+from ovdebug.diagnosis.search import Searched
 from ovdebug.diagnosis.steps.steps import Sample
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import IR, STEPPER, Setup, Workload

@@ -8,9 +8,10 @@ from ovdebug.cases.folder import Entry
 from ovdebug.cases.keywords import IgnoredKeyword
 from ovdebug.checks.coverage import CALL, Compared, Coverage, Missed, NoOracle, Reason
 from ovdebug.diagnosis.calls import media
-from ovdebug.diagnosis.calls.search import Problem, crash_symptom, of_a_promise, search
+from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
+from ovdebug.diagnosis.search import crash_symptom, of_a_promise, search
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Setup, Workload
@@ -141,7 +142,7 @@ class CallCheck:
         return problem
 
     def explain(self, problem: Problem) -> Finding:
-        finding = self.placed(search(problem, self.subject.numbers.__getitem__), problem.request)
+        finding = self.placed(search(problem.inquiry(), self.subject.numbers.__getitem__), problem.request)
         return finding.adding(*[InF32()] * problem.is_in_f32, *[SamplingOff()] * problem.is_unsampled)
 
     def _check_in(self, run: _Run, index: int) -> Problem | None:

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from ovdebug.checks.coverage import SAMPLER, Coverage, Reason
 from ovdebug.diagnosis.calls.check import CallCheck
-from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.kinds.judge import Attempt
 from ovdebug.kinds.symptoms import Sign, Symptom

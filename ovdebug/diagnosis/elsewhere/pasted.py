@@ -10,12 +10,12 @@ from ovdebug.checks.causes import Cause
 from ovdebug.checks.coverage import Compared, Missed, NoOracle
 from ovdebug.checks.precision import GROUP, PRECISION, cache_types, noise, output_limit, quantises_activations
 from ovdebug.checks.sampler import Sampler
-from ovdebug.diagnosis.calls.search import of_a_promise
 from ovdebug.diagnosis.elsewhere.check import ElsewhereCheck, Verdict
 from ovdebug.diagnosis.elsewhere.hypotheses import Guess, Hypotheses, Hypothesis
 from ovdebug.diagnosis.elsewhere.reading import Choice, Given, Reading, read_reply
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.proof import test
+from ovdebug.diagnosis.search import of_a_promise
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import STEPPER, Setup
 from ovdebug.experiments.documents import digest

@@ -22,6 +22,7 @@ from ovdebug.checks.precision import (
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers, precisions
 from ovdebug.diagnosis.proof import AGAIN, Proof, test
+from ovdebug.errors import BuildFailed
 from ovdebug.experiments.data import Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.weight_check import WeightVerdict
@@ -240,7 +241,13 @@ class ModelCheck:
             own = replace(subject, kind=example.probe_kind).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
             probe = own.changed(**unquantised(subject.device, subject.properties))
             example = example if self.is_self else example.against_itself(self.lab, subject.model)
-            self.probes.append(ProbedLayers(self.lab, probe, example, "plugin", [], self.notes, self.coverage))
+            try:
+                self.probes.append(ProbedLayers(self.lab, probe, example, "plugin", [], self.notes, self.coverage))
+            except BuildFailed as error:
+                if not is_npu(subject.device):
+                    raise
+                self.notes.append(f"No layer was measured on the NPU, which takes no copy with debug outputs. {error}")
+                return
             yield self.probes[-1]
 
     def _weights(self) -> list[WeightVerdict]:
@@ -260,7 +267,8 @@ class ModelCheck:
         gap = self.example.gap(self.outputs, self.outputs_in_f32)
         if not (strays := gap.worst > output_limit(noise([self.precision]))):
             release = self.subject.release
-            where = f"{self.subject.device} in {self.precision}" + (f" under {release.name}" if release else "")
+            where = self.subject.device + f" in {self.precision}" * (not is_npu(self.subject.device))
+            where += f" under {release.name}" if release else ""
             self.agreed = (
                 f"Layers were judged on the CPU in f32. On {where}, the model gives the same outputs as there."
                 if self.probes
@@ -307,6 +315,7 @@ class TextCheck(ModelCheck):
         example, own = self.example, self.baseline.pipeline
         changes = {key: value for key, value in setup.properties.items() if self.subject.properties.get(key) != value}
         changes = {key: value for key, value in setup.properties.items() if key != BACKEND} | changes
+        changes |= dict.fromkeys(self.subject.properties.keys() - setup.properties.keys() - {BACKEND})
         baseline = replace(self.baseline, pipeline=replace(own, model=setup.model).changed(**changes))
         request, steps = replace(self.request, prompt=example.prompt_ids), len(example.tokens)
         tokens = baseline.answer(request, **GREEDY, max_new_tokens=steps, ignore_eos=True, stop_strings=set()).tokens

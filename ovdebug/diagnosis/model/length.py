@@ -28,7 +28,7 @@ class FromLength:
 def ask(check: TextCheck, findings: Sequence[Finding], shorter: int | None) -> tuple[Finding, ...]:
     """Add the length to the first numerical fault. `shorter` is that of a call which was right, if there is one."""
     fault = next((one for one in findings if one.cause in _NUMERICAL and one.rank <= Rank.UNEXPLAINED), None)
-    config = check.baseline.export.config.get("text_config") or check.baseline.export.config
+    config = check.baseline.export.text_config
     config = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
     total = len(check.example.prompt_ids) + len(check.example.tokens)
     marks = {key: config[key] for key in _KEYS if isinstance(config.get(key), int) and 1 < config[key] < total}

@@ -13,9 +13,9 @@ from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Native, Setup, Workload
-from ovdebug.graph.ir import Graph, block, upstream, within
+from ovdebug.graph.ir import Graph, upstream, within
 from ovdebug.graph.language import reads_positions
-from ovdebug.graph.layers import Layer, find_layers
+from ovdebug.graph.layers import Layer, find_layers, outer_modules
 from ovdebug.graph.states import find_states, is_hybrid
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.baseline import logits_of
@@ -24,7 +24,6 @@ from ovdebug.runners.devices import FULL_PRECISION, unquantised
 from ovdebug.runners.following import follow
 from ovdebug.runners.stepper import Stepper
 from ovdebug.traces.event import Event
-from ovdebug.traces.patterns import INPUT_SUFFIX
 from ovdebug.traces.trace import Trace
 
 _SDPA = {BACKEND: "SDPA", "scheduler_config": None}
@@ -39,7 +38,7 @@ class PagedGap:
 
 
 @dataclass(frozen=True)
-class PagedModule:
+class FirstModule:
     """The first value that differs. `step` is None in the prompt's pass."""
 
     name: str
@@ -110,7 +109,7 @@ def ask(check: ModelCheck) -> Finding | None:
     if (place := _first_difference(check, brief, paged, plain)) is None:
         return finding
     step = example.first_step + place.step if place.step else None
-    finding = replace(finding.adding(PagedModule(place.layer.name, step, place.error)), layer=place.layer.module)
+    finding = replace(finding.adding(FirstModule(place.layer.name, step, place.error)), layer=place.layer.module)
     graph = check.baseline.graph
     finding = _of_positions(graph, place, finding) or _of_a_state(check, brief, paged, place, finding) or finding
     if (scheduler := subject.properties.get("scheduler_config")) is None:
@@ -127,10 +126,7 @@ def refine(check: ModelCheck) -> None:
 
 
 def _first_difference(check: TextCheck, example: TextExample, paged: Setup, plain: Setup) -> _Place | None:
-    """Tap each block's own modules only. A tap within one could keep the rewriting from finding its ops."""
-    layers = find_layers(check.baseline.graph)
-    outer = [x for x in layers if x.kind == "layer" and not (x.shared or x.chosen or x.name.endswith(INPUT_SUFFIX))]
-    outer = [x for x in outer if not block(x.name) or x.name.removeprefix(block(x.name)).count(".") <= 1]
+    outer, layers = outer_modules(check.baseline.graph), find_layers(check.baseline.graph)
     cache = [x for x in layers if x.kind == "state" and x.name.endswith((".key", ".value"))]
     taps, asking = [x.name for x in (*outer, *cache)], Workload.of("generate", inputs=example.prompt_ids)
     try:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from ovdebug.checks.precision import AGREEMENT, SUMMED_IN_F16, noise, output_limit
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import ModelCheck
@@ -14,7 +16,7 @@ from ovdebug.traces.runs import roundings
 
 @dataclass(frozen=True)
 class Unrepeatable:
-    """The gaps from the first run to a second one, and to one in a new process."""
+    """The gaps from the first run to a second one, and between two that each had a new process."""
 
     again: Gap
     fresh: Gap
@@ -29,10 +31,16 @@ def ask(check: ModelCheck) -> Iterator[Finding]:
         return example.gap(example.measure(check.lab, check.subject, "Repeating that", attempt)[0], check.outputs)
 
     control = once_more(2)
-    check.lab.stop()
-    fresh = once_more(3)
+    first, second = (_in_a_new_process(check, attempt) for attempt in (3, 4))
+    fresh = example.gap(second, first)
     proof = test(lambda gap: gap.worst, again, ("loading the model again", fresh), (AGAIN, control), limit)
     yield Finding("state", Unrepeatable(again, fresh), proof=proof, origin="plugin", rank=Rank.STATE)
+
+
+def _in_a_new_process(check: ModelCheck, attempt: int) -> list[np.ndarray]:
+    """The check's own run is no yardstick, since others may have come before it."""
+    check.lab.stop()
+    return check.example.measure(check.lab, check.subject, "Repeating that", attempt)[0]
 
 
 def _limit(check: ModelCheck) -> float:

@@ -6,6 +6,7 @@ from typing import Literal
 
 from ovdebug.checks.precision import CACHE, PRECISION, SUMMED_IN_F16
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
+from ovdebug.diagnosis.model import llm_mode
 from ovdebug.diagnosis.model.check import BACKEND, Change, ModelCheck, TextCheck
 from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
@@ -31,7 +32,7 @@ class CostlySetting:
 class UnexplainedBySettings:
     """The `gap` is in `what`, since a run without that has only the `other`."""
 
-    what: Literal["paged attention", "NPU cache", "device", "fusions"]
+    what: Literal["paged attention", "device", "fusions"]
     device: str
     gap: Gap
     other: Gap
@@ -173,9 +174,9 @@ def _ask_of_backend(check: ModelCheck) -> Iterator[Finding]:
         finding = finding if check.found("layer") else replace(finding, proof=proof, origin="plugin", fix=fix)
         yield replace(finding, rank=rank)
     elif is_npu(device) and gap.kl is not None:
-        proof = check.proof(Change("running without the cache", floor, check.example.gap(check.repeated)))
-        facts = UnexplainedBySettings("NPU cache", device, gap, floor)
-        yield Finding("state", facts, proof=proof, origin="plugin", rank=rank)
+        finding = llm_mode.explain(check, check.example, lambda one: _worse(check, one, floor))
+        finding = finding.adding(llm_mode.RightWithoutCache(floor)) if check.is_probed else finding
+        yield replace(finding, rank=max(rank, finding.rank))
     else:
         facts = UnexplainedBySettings("fusions" if check.is_probed else "device", device, gap, floor)
         yield Finding("unknown", facts, origin="plugin", rank=Rank.SYMPTOM)

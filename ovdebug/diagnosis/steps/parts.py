@@ -24,7 +24,8 @@ from ovdebug.kinds.staged.part import Episode, PartExample, run_untouched
 from ovdebug.models.exports import part_name
 from ovdebug.references.models import ExportReference
 from ovdebug.references.reference import Reference
-from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, is_npu
+from ovdebug.runners.devices import FULL_PRECISION
+from ovdebug.runners.npu_parts import placed
 from ovdebug.runners.pipelines.ends import Pass, episodes, of_model
 from ovdebug.runners.sizes import NoRoom
 from ovdebug.traces.event import Run
@@ -100,9 +101,9 @@ def examine_parts(
 
 def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) -> MeasuredPart:
     """Run every episode untouched. The largest is looked into, unless another is far worse."""
-    graph, setup = Graph.read(xml), replace(exam.setup, device=exam.kind.device_of(exam.setup, name))
-    if graph.is_stateful and is_npu(setup.device):
-        raise OvdebugError("On an NPU, only GenAI can run this model. Its results were compared with the CPU's.")
+    graph, setup = Graph.read(xml), exam.setup
+    device = exam.kind.device_of(setup, name)
+    device, properties = placed(setup.kind, exam.export, graph.is_stateful, device, setup.properties)
     own, theirs = (of_model(side.passes, name) for side in (flow, exam.expected.flow))
     is_paired = bool(theirs) and all(one.outputs for one in theirs)
     passes = theirs if is_paired else own
@@ -117,11 +118,8 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
     grouped = episodes(passes, graph.is_stateful)
     found = [Episode.of(graph, one) for one in grouped]
     room.require_for_layers(exam.lab, xml, found[largest(grouped)].passes[0].inputs, 1)
-    properties = {
-        k: v for k, v in setup.properties.items() if k.isupper() and k not in (*PIPELINE_PROPERTIES, "CACHE_DIR")
-    }
-    subject = Setup(found[0].probe_kind, str(xml.absolute()), setup.device, properties, setup.emulate, setup.release)
-    doing = f"Running {name} on {setup.device}"
+    subject = Setup(found[0].probe_kind, str(xml.absolute()), device, properties, setup.emulate, setup.release)
+    doing = f"Running {name} on {device}"
     outputs, run = exam.lab.compute(doing, run_untouched, subject, [one.passes for one in found], 0)
     errors = [one.gap(given).worst for one, given in zip(found, outputs, strict=True)]
     shown = largest(grouped)

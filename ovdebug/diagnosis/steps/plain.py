@@ -7,7 +7,7 @@ from itertools import cycle
 import numpy as np
 
 from ovdebug.checks.coverage import MODEL, Coverage, Missed, NoOracle
-from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model import repetition
 from ovdebug.diagnosis.model.check import ModelCheck

@@ -16,7 +16,7 @@ from ovdebug.checks.logits import tie_limit
 from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.code import detokenizer
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
-from ovdebug.diagnosis.model import details, faulty_modules
+from ovdebug.diagnosis.model import details, faulty_modules, llm_mode
 from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.model.examining import Reproduce, examine_model
 from ovdebug.diagnosis.proof import AGAIN, test
@@ -34,7 +34,7 @@ from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.requests import Answer, Request
 from ovdebug.references.models import ExportReference
 from ovdebug.references.reference import Reference
-from ovdebug.runners.devices import is_cpu
+from ovdebug.runners.devices import is_cpu, is_npu
 from ovdebug.text import first_difference
 from ovdebug.tokens.logits import best_token
 from ovdebug.traces.trace import Trace
@@ -238,6 +238,8 @@ class WholeReply:
         """Ask all questions again, at the tokens around the first error."""
         facts = LateError(step, len(self.tokens), self._gap(setup, theirs))
         window = None
+        if is_npu(setup.device) and (finding := self._of_the_llm_mode(check, theirs)).confirmed:
+            return _with(result, [finding.adding(facts)])
         try:
             window = self._check_of(check, setup, max(step - _BEFORE, 0), step + _AFTER)
             late = examine_model(window, result, reproduce)
@@ -263,7 +265,15 @@ class WholeReply:
             proof = test(lambda gap: gap.worst, facts.gap, change, control, check.f32_limit)
             finding = Finding("runtime-setting", replace(facts, in_f32=in_f32), proof=proof, fix={"properties": exact})
             return _with(result, [replace(finding, setting=PRECISION, origin="plugin", rank=Rank.PRECISION)])
+        if is_npu(setup.device):
+            return _with(result, [finding.adding(facts)])
         return _with(result, [Finding("unknown", facts, rank=Rank.UNEXPLAINED)])
+
+    def _of_the_llm_mode(self, check: TextCheck, theirs: Trace) -> Finding:
+        """A look at the layers reads the reply's start as a part of the prompt, which this mode computes otherwise."""
+        tokens = self.tokens
+        example = replace(self.example, prompt_ids=self.ids, tokens=tokens, logits=[*logits_of(theirs, tokens)])
+        return llm_mode.explain(check, example, lambda gap: _first_over(gap, check.allowance, _RARE) is not None)
 
     def _is_right_beside(self, window: TextCheck, theirs: Trace) -> bool:
         """Whether the rest of the reply costs little."""

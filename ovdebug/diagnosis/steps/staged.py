@@ -7,7 +7,7 @@ import numpy as np
 
 from ovdebug.checks.coverage import ADAPTER, MODEL, Compared, Coverage, Missed, NoOracle
 from ovdebug.checks.precision import AGREEMENT
-from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.code import ending, processing, stop_tokens
 from ovdebug.diagnosis.code.examination import Examination, reference_setup
 from ovdebug.diagnosis.findings import Rank

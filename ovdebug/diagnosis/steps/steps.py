@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from ovdebug.diagnosis.calls.check import CallCheck
-from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.examining import Reproduce
 from ovdebug.diagnosis.result import Diagnosis

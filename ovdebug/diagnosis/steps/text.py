@@ -8,7 +8,7 @@ from itertools import islice
 
 from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed
 from ovdebug.diagnosis.calls import omissions, padding
-from ovdebug.diagnosis.calls.search import Problem
+from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.code import capacity, gguf, stop_tokens
 from ovdebug.diagnosis.code.adapters import AdapterCheck
 from ovdebug.diagnosis.code.merged import Merged

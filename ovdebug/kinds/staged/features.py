@@ -9,11 +9,14 @@ import numpy as np
 
 from ovdebug.checks.precision import GROUP, PRECISION, bits
 from ovdebug.experiments.data import Call, Setup
+from ovdebug.kinds import npu
 from ovdebug.kinds.judge import BACKEND, Attempt, Feature, earlier_calls, of_cache_dir, paged_attention
 from ovdebug.kinds.limits import exact_properties
 from ovdebug.kinds.staged.kind import StagedKind
+from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import EMBEDDING, RERANK
-from ovdebug.runners.devices import FULL_PRECISION, is_cpu, unquantised
+from ovdebug.runners.devices import FULL_PRECISION, is_cpu, is_npu, unquantised
+from ovdebug.runners.npu_parts import is_in_llm_mode
 from ovdebug.runners.pipelines.building import TWO_BACKENDS
 from ovdebug.traces.event import Run
 
@@ -63,6 +66,8 @@ def of_setup(kind: StagedKind, setup: Setup, run: Run, has_failed: bool) -> Iter
         origin = "application" if {*changes} & {*given} else "export"
         yield _trade("the padding of a batch", changes, cost=1, cause="preprocessing", origin=origin)
     for key in sorted(given.keys() - {"CACHE_DIR", BACKEND} - (plain.keys() - FULL_PRECISION.keys())):
+        if key.isupper() and is_npu(setup.device):
+            continue
         is_chosen = key.isupper() or key in kind.batching
         phrase, cause = (
             f"{key}={given[key]!s:.60}" if is_chosen else key,
@@ -82,6 +87,22 @@ def of_setup(kind: StagedKind, setup: Setup, run: Run, has_failed: bool) -> Iter
     if setup.release:
         undo = partial(_with_setup, replace(setup, release=None))
         yield Feature(None, f"GenAI {setup.release.name}", undo, {"release": None}, cost=8, is_trade=True)
+
+
+def of_the_npu(setup: Setup, export: Export) -> Iterator[Feature]:
+    yield from npu.given_features(setup)
+    if is_in_llm_mode(setup.kind, setup.properties):
+        yield from npu.llm_features(setup, export.text_config, None)
+
+
+def of_detecting(language: str) -> Feature:
+    """Whisper tells the language in a pass of its own, unless it is given."""
+    given = {"language": f"<|{language.strip('<|>')}|>"}
+
+    def undo(one: Attempt) -> Attempt:
+        return replace(one, call=one.call.changed(**given))
+
+    return Feature("language", "language detection", undo, {"generation": given}, cost=3, cause="state", is_trade=True)
 
 
 def exactly(attempt: Attempt, exact: dict[str, str]) -> Attempt:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ovdebug.errors import OvdebugError, ignoring, native_reason, require_hf
+from ovdebug.errors import BuildFailed, OvdebugError, ignoring, native_reason, require_hf
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.pipelines import with_copied_caches
@@ -23,7 +23,8 @@ from ovdebug.kinds.staged.kind import StagedKind
 from ovdebug.kinds.staged.registry import STAGED_KINDS
 from ovdebug.models.checkpoint import Checkpoint
 from ovdebug.models.exports import part_name
-from ovdebug.runners.devices import in_use
+from ovdebug.runners.devices import in_use, property_text
+from ovdebug.runners.npu_parts import placed
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.ends import Ends, Pass, episodes, numbered, of_model
 from ovdebug.runners.pipelines.session import TappedSession
@@ -53,10 +54,13 @@ def make_calls(bench: Bench, setup: Setup, calls: list[Call], attempt: int = 0) 
     with ExitStack() as stack:
         properties = revive(with_copied_caches(setup.properties, bench, stack))
         run = Run(setup.kind, 0, setup.model, setup.device, weights=narrowest_weights(graph), emulate=setup.emulate)
-        plugins = {key: value for key, value in properties.items() if key.isupper()}
+        plugins = placed(setup.kind, export, graph.is_stateful, setup.device, properties)[1]
         run.backend = building.asked_backend(setup.kind, setup.device, properties) if graph.is_stateful else None
         with _building(setup):
             run.properties = in_use(pipeline_settings(graph, setup.device, plugins, run.backend), graph)
+            run.properties |= {
+                key: property_text(x) for key, x in properties.items() if key.isupper() and key not in plugins
+            }
             if setup.emulate:
                 session = TappedSession(export, setup.device, (), (), setup.emulate, False)
                 pipeline = session.build(lambda x, y: kind.construct(x, setup.device, dict(y)), setup.kind, properties)
@@ -181,10 +185,7 @@ def _building(setup: Setup) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError) as error:
-        raise OvdebugError(
-            f"GenAI cannot load {setup.model} as a {setup.kind} on {setup.device}: {native_reason(error)[:300]}. "
-            "Check the device and the properties."
-        ) from error
+        raise BuildFailed(f"GenAI cannot load {setup.model} as a {setup.kind} on {setup.device}", error) from error
 
 
 @contextmanager

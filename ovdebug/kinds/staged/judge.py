@@ -33,6 +33,7 @@ from ovdebug.kinds.symptoms import Broken, CutShort, OtherResult, OtherToken, Ra
 from ovdebug.kinds.text.requests import GREEDY, are_valid
 from ovdebug.models.exports import Export, read_json
 from ovdebug.models.pipelines import SPEECH
+from ovdebug.runners.devices import is_npu
 from ovdebug.runners.prompts import non_greedy, settings_text
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Run
@@ -223,6 +224,11 @@ class StagedJudge:
             yield from features.of_resizing(attempt.setup, request.alone, self.kind.scaled(self.export, request.alone))
         if request.outcome.error and (room := self.export.context_length):
             yield from features.of_length(self.kind, room)
+        is_detected = request.outcome.language and not in_force(request.alone).get("language")
+        if is_detected and (language := self.plain(request).language):
+            yield features.of_detecting(language)
+        if is_npu(attempt.setup.device):
+            yield from features.of_the_npu(attempt.setup, self.export)
         yield from features.of_setup(self.kind, attempt.setup, request.run, crashed or bool(request.outcome.error))
 
     def in_f32(self, attempt: Attempt) -> tuple["StagedJudge", Attempt] | None:

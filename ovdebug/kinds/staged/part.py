@@ -98,7 +98,7 @@ class PartExample(Episode):
 def run_untouched(
     bench: Bench, setup: Setup, episodes: list[list[ForwardPass]], attempt: int = 0
 ) -> tuple[list[list[np.ndarray]], Run]:
-    probe = open_probe(bench, replace(setup, cuts=()))
+    probe = open_probe(bench, replace(setup, cuts=()), as_genai=True)
     run = Run("infer", 0, setup.model, setup.device, weights=narrowest_weights(probe.graph), emulate=setup.emulate)
     run.properties = probe.properties
     return [probe.run(passes) for passes in episodes], run

@@ -1,7 +1,7 @@
 """How a user's call differs from the same request in the baseline, and how each difference is undone."""
 
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import defaults
 from ovdebug.experiments.documents import digest
 from ovdebug.graph.states import is_hybrid
+from ovdebug.kinds import npu
 from ovdebug.kinds.judge import BACKEND, Attempt, Feature, earlier_calls, of_cache_dir, paged_attention
 from ovdebug.kinds.text.baseline import PLAIN_SCHEDULER, Baseline, scheduler_of
 from ovdebug.kinds.text.requests import SPECULATION, Request, requests, with_settings
@@ -31,8 +32,8 @@ _SETTING_CALLS = ("set_generation_config", "set_chat_template")
 
 
 def of_calls(attempt: Attempt, request: Request, baseline: Baseline) -> Iterator[Feature]:
-    def as_ids(one: Attempt) -> Attempt:
-        ids = np.array([baseline.ids(request)], np.int64)
+    def as_ids(one: Attempt, given: Sequence[int] = ()) -> Attempt:
+        ids = np.array([given or baseline.ids(request)], np.int64)
         config = one.call.arguments.get("generation_config")
         config = config[min(one.row, len(config) - 1)] if isinstance(config, list) else config
         listed = one.setup.kind != "LLMPipeline" and one.call.method == "generate"
@@ -81,6 +82,9 @@ def of_calls(attempt: Attempt, request: Request, baseline: Baseline) -> Iterator
         yield Feature("streamer", "a streamer that ends a reply", undo, {"streamer": None}, cost=3)
     if attempt.earlier or Workload(attempt.after).asking:
         yield earlier_calls(first_turn)
+    if request.rows == 1 and len(ids := baseline.ids(request)) == 1:
+        undo, phrase = partial(as_ids, given=ids * 2), "a prompt of one token"
+        yield Feature("prompt", phrase, undo, None, cost=9, cause="state", is_condition=True)
     if "adapters" in attempt.setup.properties:
         same = request.adapters or Native("AdapterConfig", {"adapters": []})
         undo = partial(Attempt.with_calls, change=partial(with_settings, adapters=same))
@@ -121,6 +125,16 @@ def of_setup(setup: Setup, request: Request, baseline: Baseline, paged: bool) ->
         yield from _of_scheduler(setup, baseline)
     if paged and not baseline.tapped and setup.kind == "LLMPipeline":
         yield paged_attention()
+
+
+def of_the_npu(attempt: Attempt, baseline: Baseline, reply: int) -> Iterator[Feature]:
+    """The calls are made again, so other limits must hold the longest prompt. `reply` is the length of this call's."""
+    asked = requests(attempt.setup, attempt.workload, baseline.own, [])
+    replies = [one.settings["max_new_tokens"] for one in asked]
+    reply = max(reply, *(one if one < sys.maxsize else 0 for one in replies))
+    lengths = npu.Lengths(max(len(baseline.ids(one)) + reply * one.call * one.in_chat for one in asked), reply)
+    yield from npu.given_features(attempt.setup)
+    yield from npu.llm_features(attempt.setup, baseline.export.text_config, lengths)
 
 
 def _of_scheduler(setup: Setup, baseline: Baseline) -> Iterator[Feature]:

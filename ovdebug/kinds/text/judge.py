@@ -127,6 +127,10 @@ class TextJudge:
     def features(self, attempt: Attempt, request: Request, crashed: bool) -> Iterator[Feature]:
         yield from features.of_calls(attempt, request, self.baseline)
         yield from features.of_setup(attempt.setup, request, self.baseline, self._is_paged(request, crashed))
+        if is_npu(attempt.setup.device):
+            yield from features.of_the_npu(
+                attempt, self.baseline, len((request.answer and request.answer.tokens) or [0])
+            )
 
     def in_f32(self, attempt: Attempt) -> tuple["TextJudge", Attempt] | None:
         if attempt.setup.emulate or (exact := exact_properties(attempt.setup)) is None:

@@ -9,10 +9,22 @@ from ovdebug.checks.precision import AGREEMENT
 from ovdebug.diagnosis.calls.check import ScriptDied, ScriptDiffers
 from ovdebug.diagnosis.calls.omissions import LostPart
 from ovdebug.diagnosis.calls.padding import Padded
-from ovdebug.diagnosis.calls.search import Searched
 from ovdebug.diagnosis.code.stop_tokens import LostStop
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.kinds.symptoms import Broken, Crashed, CutShort, OtherResult, OtherScore, OtherToken, Raised, Sign, Symptom
+from ovdebug.diagnosis.search import Searched
+from ovdebug.kinds.symptoms import (
+    Broken,
+    Crashed,
+    CutShort,
+    NotCompiled,
+    OtherLogits,
+    OtherResult,
+    OtherScore,
+    OtherToken,
+    Raised,
+    Sign,
+    Symptom,
+)
 from ovdebug.models.pipelines import SPEECH, VISION_LANGUAGE
 from ovdebug.report.findings.promises import promise_words
 from ovdebug.report.findings.ties import TIE_ADVICE
@@ -30,6 +42,7 @@ _WORKAROUNDS = {
     "release": "Use the installed release of GenAI.",
     "model": "Save the model once with enable_save_ov_model=True, and load that folder.",
 }
+_LISTED = 5
 _RUN_AGAIN = "Run the script again. If it answers as it did, diagnose on its machine: what differs is not in the case."
 _NOT_FINITE = "a batch's padding makes values that are not finite"
 _EXPORT_AGAIN = "Generate one prompt a call, and export the model again: the fault is in the IR."
@@ -46,15 +59,22 @@ def _searched(facts: Searched, finding: Finding) -> Words:
         which = "it" if len(facts.needed) == 1 else "any one of them"
         evidence.append(f"It needs {joined(facts.needed)}: without {which}, it is gone.")
     if facts.innocent:
-        evidence.append(f"It stays without {joined(facts.innocent, 'or')}.")
+        evidence.append(f"It stays without {_some(facts.innocent)}.")
     if facts.untried:
-        evidence.append(f"It could not be tried without {joined(facts.untried, 'or')}.")
+        evidence.append(f"It could not be tried without {_some(facts.untried)}.")
     if facts.cure:
-        evidence.append(f"With your calls as they are, but without {facts.cure}, the {_noun(facts)} is right.")
+        outcome = {NotCompiled: "it compiles", OtherLogits: "the logits are right"}.get(type(facts.symptom.seen))
+        outcome = outcome or f"the {_noun(facts)} is right"
+        evidence.append(f"With your calls as they are, but without {facts.cure}, {outcome}.")
     if finding.setting == "scheduler_config" and finding.cause == "capacity":
         advice = "Raise cache_size, num_kv_blocks or max_num_batched_tokens in the SchedulerConfig."
         return Words("the scheduler's limits leave no room for this request", tuple(evidence), advice)
     return Words(_summary(facts, finding), tuple(evidence), _advice(facts, finding))
+
+
+def _some(phrases: tuple[str, ...]) -> str:
+    rest = [f"any one of {len(phrases) - _LISTED + 1} other settings"]
+    return joined(phrases if len(phrases) <= _LISTED else [*phrases[: _LISTED - 1], *rest], "or")
 
 
 def _noun(facts: Searched) -> str:
@@ -71,10 +91,17 @@ def _summary(facts: Searched, finding: Finding) -> str:
     }.get(sign, f"the {noun} is wrong")
     if isinstance(facts.symptom.seen, Broken) and facts.repeats:
         return promise_words(facts.symptom.seen).summary + (f", with {joined(facts.named)}" if facts.named else "")
+    if isinstance(seen := facts.symptom.seen, NotCompiled):
+        what = f"the model does not compile for the NPU {seen.platform}".strip()
+        return what + (f" with {joined(facts.named)}" if facts.named else "")
+    if isinstance(seen, OtherLogits):
+        what = "the NPU's LLM mode gives wrong logits"
     if facts.named:
         return f"{what} with {joined(facts.named)}"
     if finding.cause == "pipeline":
         return f"{what} in a {facts.pipeline}"
+    if facts.repeats and finding.origin == "plugin":
+        return f"{what}, and no setting that was tried cures that"
     return f"{what}, even with every feature off" if facts.repeats else f"{what}, but not every time"
 
 
@@ -88,6 +115,8 @@ def _advice(facts: Searched, finding: Finding) -> str:
         return f"{workaround} If GenAI's message does not point at your arguments, report it.".strip()
     if facts.named:
         return f"{workaround} {REPORT_IT}".strip()
+    if sign == Sign.WRONG and finding.origin == "plugin":
+        return f"Use the CPU or the GPU, or another release of OpenVINO. {REPORT_IT}"
     if sign == Sign.CRASH:
         return f"Check the model's files and the free memory. {REPORT_IT}"
     if sign == Sign.ERROR and facts.repeats:
@@ -132,6 +161,10 @@ def symptom_text(symptom: Symptom) -> str:
             return f"It gives a beam a log-probability of {claimed:.4g}. The baseline gives it {actual:.4g}."
         case Broken() as broken:
             return " ".join(promise_words(broken).evidence)
+        case OtherLogits(gap):
+            return f"Against the reference, on the same tokens: {gap}."
+        case NotCompiled(error):
+            return f"OpenVINO says: {error}."
         case OtherResult(difference):
             return f"Your call against the baseline: {difference}."
     return f"{symptom.seen}."

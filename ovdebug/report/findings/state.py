@@ -6,7 +6,7 @@ from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.cache import CachedDecoding, WrongAtOnce
 from ovdebug.diagnosis.model.check import BACKEND
 from ovdebug.diagnosis.model.length import FromLength
-from ovdebug.diagnosis.model.paging import CuredByPrefixCaching, LostState, PagedGap, PagedModule, WrongRotation
+from ovdebug.diagnosis.model.paging import CuredByPrefixCaching, FirstModule, LostState, PagedGap, WrongRotation
 from ovdebug.diagnosis.model.repetition import Unrepeatable
 from ovdebug.diagnosis.model.settings import UnexplainedBySettings
 from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe, words_for
@@ -16,12 +16,12 @@ _USE_SDPA = f'Pass {BACKEND}="SDPA"'
 
 @describe.register
 def _unrepeatable(facts: Unrepeatable, finding: Finding) -> Words:
-    cause = "State leaks from one request to the next" if finding.confirmed else "A kernel may not be deterministic"
+    cause = "State leaks from one request to the next" if finding.confirmed else "Loading the model again does not help"
     return Words(
         f"the same request gives other {'outputs' if facts.again.kl is None else 'logits'} when it is repeated",
         (
             f"Between two runs on the same input: {facts.again}.",
-            f"Between the first and one in a new process: {facts.fresh}.",
+            f"Between two runs that each had a new process: {facts.fresh}.",
         ),
         f"{cause}. {REPORT_IT}",
     )
@@ -84,12 +84,6 @@ def _not_a_setting(facts: UnexplainedBySettings, finding: Finding) -> Words:
         if finding.origin:
             return words
         return replace(words.adding("The faulty layer may be the cause."), advice="Fix the layer, and diagnose again.")
-    if facts.what == "NPU cache":
-        return Words(
-            "cached decoding on the NPU differs from a full recompute",
-            (f"In the NPU's LLM mode: {gap}.", f"In a static-shape copy without a cache: {other}."),
-            f"The fault is in the LLM mode's cache, padding or partitioning. {REPORT_IT}",
-        )
     if facts.what == "device":
         evidence = (f"Against the same IR on the CPU in f32: {gap}, which no setting explains.",)
         return Words(f"{facts.device} gives other values than the CPU", evidence, REPORT_IT)
@@ -110,9 +104,9 @@ def _paged(facts: PagedGap, finding: Finding) -> Words:
 
 
 @amend.register
-def _paged_module(facts: PagedModule, words: Words, finding: Finding) -> Words:
+def _paged_module(facts: FirstModule, words: Words, finding: Finding) -> Words:
     when = "in the prompt" if facts.step is None else f"at token {facts.step}; the tokens before are right"
-    found = f"Inside the pipeline, {facts.name} is the first to differ, by {facts.error:.2g} (relative L2), {when}."
+    found = f"{facts.name} is the first module to differ, by {facts.error:.2g} (relative L2), {when}."
     return replace(words.adding(found), summary=f"{words.summary}, from {finding.layer} on")
 
 

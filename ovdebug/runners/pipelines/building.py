@@ -16,7 +16,7 @@ from ovdebug.graph.inline import extension
 from ovdebug.models.exports import MAIN_IR
 from ovdebug.models.pipelines import EMBEDDING, RERANK, SPEECH, STAGED, VISION_LANGUAGE
 from ovdebug.releases import genai
-from ovdebug.runners.devices import NPU_LIMITS, is_npu
+from ovdebug.runners.devices import NPU_LIMITS, executing_devices, is_npu
 from ovdebug.traces.event import Run
 
 TEXT_KINDS = ("LLMPipeline", "ContinuousBatchingPipeline")
@@ -49,7 +49,9 @@ def asked_backend(kind: str, device: str, properties: Mapping[str, Any]) -> str 
         raise OvdebugError(f"ATTENTION_BACKEND is {backend!r}. Choose PA or SDPA.")
     if kind == "ContinuousBatchingPipeline":
         return "PA"
-    if kind not in TWO_BACKENDS or is_npu(device):
+    # A draft model that is only data tells its device. One that GenAI has loaded does not.
+    draft = getattr(properties.get("draft_model"), "fields", {}).get("device")
+    if kind not in TWO_BACKENDS or is_npu(device) or draft == "NPU":
         return "SDPA"
     return backend or ("PA" if "scheduler_config" in properties or speculates(properties) else None)
 
@@ -67,6 +69,11 @@ def warn_once(run: Run, note: str) -> None:
 
 def construct(pipeline_class: Any, kind: str, device: str, folder: Path, properties: Mapping[str, Any]) -> Any:
     """Call a pipeline's constructor. GenAI's own errors pass through."""
+    if kind in TWO_BACKENDS and properties.get("ATTENTION_BACKEND") == "SDPA" and "-NPU" in device:
+        raise OvdebugError(
+            f"With SDPA, GenAI takes {device} for the NPU, since the name has those letters. "
+            f"Name the devices that you want: AUTO:{','.join(executing_devices(device))}."
+        )
     options = {key: int(value) if key in NPU_LIMITS else value for key, value in properties.items()}
     if kind == "ContinuousBatchingPipeline":
         scheduler = options.pop("scheduler_config", genai.SchedulerConfig())

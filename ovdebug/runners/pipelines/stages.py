@@ -10,6 +10,7 @@ from ovdebug.errors import OvdebugError, native_reason
 from ovdebug.graph.layers import Point
 from ovdebug.models.exports import part_name
 from ovdebug.releases import genai
+from ovdebug.runners import static
 from ovdebug.runners.decoder import Decoder
 from ovdebug.runners.devices import (
     FULL_PRECISION,
@@ -17,15 +18,15 @@ from ovdebug.runners.devices import (
     describe_build,
     has_taps,
     is_npu,
-    plugin_properties,
 )
+from ovdebug.runners.npu_parts import placed
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.conversation import brought_to
 from ovdebug.runners.pipelines.ends import Ends, Pass, episodes, of_model
 from ovdebug.runners.pipelines.session import TappedSession
 from ovdebug.runners.pipelines.tapped import TappedModel
-from ovdebug.runners.request import TappedRequest
+from ovdebug.runners.request import TappedRequest, open_stateless
 
 _REFUSAL = "The pipeline has finished and this is a replay, so an edit cannot reach it. Assign on the CPU."
 
@@ -34,12 +35,12 @@ class StagesSession(TappedSession):
     """The pipeline runs untapped. A twin on the CPU makes the same calls, and says what each model is fed."""
 
     def build(self, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
-        device, is_stateful = self._device, any(model.graph.is_stateful for model in self._models)
+        device = self._device
         if not has_taps("CPU"):
             raise OvdebugError(f"A {kind} can be tapped from OpenVINO 2026.2 on. Upgrade, or use `ovdebug diagnose`.")
-        if "adapters" in properties or building.speculates(properties) or (is_npu(device) and is_stateful):
+        if "adapters" in properties or building.speculates(properties):
             raise OvdebugError(
-                f"The models of this {kind} cannot be run outside it, with adapters, a draft model or an NPU's cache. "
+                f"The models of this {kind} cannot be run outside it, with adapters or a draft model. "
                 "Tap it on the CPU, without a draft model, or use `ovdebug diagnose`."
             )
         self._describe(kind, properties)
@@ -54,7 +55,7 @@ class StagesSession(TappedSession):
         except RuntimeError as error:
             raise OvdebugError(f"GenAI cannot build a {kind} on {device}: {native_reason(error)}.") from error
         own = {key: value for key, value in properties.items() if key not in (*PIPELINE_PROPERTIES, "CACHE_DIR")}
-        self._properties = {key: value for key, value in own.items() if key.isupper()}
+        self._kind, self._properties = kind, own
         self._ends, self._kept = Ends(self._export), ExitStack()
         settings = {key: value for key, value in own.items() if key.islower()} | FULL_PRECISION
         self._twin = self._kept.enter_context(self._ends.pipeline(kind, settings))
@@ -118,10 +119,14 @@ class StagesSession(TappedSession):
                 model.listen(len(model.points) + 1 + index, [request.output(index).copy()])
 
     def _runner(self, model: TappedModel) -> Decoder | TappedRequest:
-        name, device = part_name(model.path), self._device
-        if name not in self._runners and model.graph.is_stateful:
-            self._runners[name] = Decoder(model.graph, model.points, device, self._properties, portable=True)
-        elif name not in self._runners:
-            self._runners[name] = request = TappedRequest(model.graph, model.points, device, portable=True)
-            request.compile(plugin_properties(device, self._properties))
+        if (name := part_name(model.path)) not in self._runners:
+            graph, points = model.graph, model.points
+            device, properties = placed(self._kind, self._export, graph.is_stateful, self._device, self._properties)
+            if not graph.is_stateful:
+                self._runners[name] = open_stateless(graph, points, device, properties)
+            elif is_npu(device):
+                building.warn_once(self.run, static.NOTE)
+                self._runners[name] = static.StaticDecoder(graph, points, device, properties)
+            else:
+                self._runners[name] = Decoder(graph, points, device, properties, portable=True)
         return self._runners[name]

@@ -23,7 +23,7 @@ def main() -> int:
         [(x := tensors[f"step{step}_input{i}"]).reshape(x.shape[x.ndim - rank :]) for i, rank in enumerate(ranks)]
         for step in range(case["steps"])
     ]
-    if "NPU" in device:
+    if "NPU" in device.replace("-NPU", ""):
         model.reshape({index: ov.PartialShape(list(values.shape)) for index, values in enumerate(steps[0])})
     properties = case["properties"] if device == case["device"] else {}
     request = ov.Core().compile_model(model, device, properties).create_infer_request()

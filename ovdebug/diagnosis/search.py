@@ -1,14 +1,16 @@
 """The smallest set of features that brings a fault back, and the workaround."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
-from ovdebug.kinds.judge import EARLIER_CALLS, Answered, Attempt, CallJudge, Feature
+from ovdebug.kinds.judge import EARLIER_CALLS, Attempt, Feature
+from ovdebug.kinds.npu import on_the_cpu
 from ovdebug.kinds.symptoms import Broken, Crashed, Sign, Symptom
+from ovdebug.runners.devices import is_npu
 
 # Each costs a build. Where none of the latest calls is enough alone, all the earlier ones are named.
 _SINGLE_CALLS_TRIED = 4
@@ -34,79 +36,104 @@ class Searched:
     cure: str | None = None
 
 
+@dataclass(frozen=True)
+class OnTheCpu:
+    """How the calls go there that go wrong on an NPU."""
+
+    is_right: bool
+
+
 @dataclass(frozen=True, eq=False)
-class Problem:
-    """A request with a symptom, in the attempt that shows it."""
+class Inquiry:
+    """A symptom in the attempt that shows it. `symptom_in` runs an attempt anew: it gets what to say, and a repeat."""
 
-    judge: CallJudge
     attempt: Attempt
-    request: Answered
     symptom: Symptom
-    is_in_f32: bool = False
-    # Whether it is not the user's own request, but the same with sampling off.
-    is_unsampled: bool = False
-
-    def observe(self, attempt: Attempt, doing: str, repeat: int = 0) -> Symptom | None:
-        """Run an attempt in a new pipeline, and judge the request in question."""
-        try:
-            found = self.judge.make(doing, attempt.setup, attempt.workload, repeat)
-            return self.judge.symptom(next(x for x in found if (x.place, x.row) == (len(attempt.before), attempt.row)))
-        except WorkerDied as death:
-            return crash_symptom(death)
-        except OvdebugError as error:
-            return Symptom(Sign.UNJUDGED, str(error))  # It cannot be built, which says nothing of the fault.
+    features: Sequence[Feature]
+    symptom_in: Callable[[Attempt, str, int], Symptom | None]
+    in_chat: bool = False
+    # The prompt of a batch.
+    row: int | None = None
 
     def shows(self, attempt: Attempt, doing: str, repeat: int = 0) -> bool | None:
         """Whether an attempt still has the fault. None is for one that does not tell."""
-        if (seen := self.observe(attempt, doing, repeat)) is None:
+        if (sign := self._sign(attempt, doing, repeat)) is None:
             return False
-        if seen.sign == self.symptom.sign or (seen.sign, self.symptom.sign) == (Sign.WRONG, Sign.TIE):
+        if sign == self.symptom.sign or (sign, self.symptom.sign) == (Sign.WRONG, Sign.TIE):
             return True
-        return None if seen.sign in _INCONCLUSIVE else False
+        return None if sign in _INCONCLUSIVE else False
 
-    def is_cured_by(self, feature: Feature) -> bool:
-        seen = self.observe(feature.undo(self.attempt), f"Trying your calls without {feature.phrase}")
-        return seen is None or seen.sign == Sign.TIE != self.symptom.sign
+    def is_right(self, attempt: Attempt, doing: str) -> bool:
+        sign = self._sign(attempt, doing, 0)
+        return sign is None or sign == Sign.TIE != self.symptom.sign
+
+    def _sign(self, attempt: Attempt, doing: str, repeat: int) -> Sign | None:
+        try:
+            symptom = self.symptom_in(attempt, doing, repeat)
+        except WorkerDied:
+            return Sign.CRASH
+        except OvdebugError:
+            return Sign.UNJUDGED  # It cannot be built, which says nothing of the fault.
+        return symptom.sign if symptom else None
 
 
 def crash_symptom(death: WorkerDied, call: int | None = None) -> Symptom:
     return Symptom(Sign.CRASH, Crashed(death.how, call, tuple(death.last_words[-1:])), death.step)
 
 
-def search(problem: Problem, number: Callable[[int], int]) -> Finding:
+def search(inquiry: Inquiry, number: Callable[[int], int]) -> Finding:
     """`number` gives the number that the user knows one of the workload's calls by."""
-    whole, request, symptom = problem.attempt, problem.request, problem.symptom
-    every, smallest = [*problem.judge.features(whole, request, symptom.sign == Sign.CRASH)], whole
+    whole, symptom, smallest = inquiry.attempt, inquiry.symptom, inquiry.attempt
     needed, innocent, untried = list[Feature](), list[Feature](), list[Feature]()
-    for feature in (one for one in every if not one.is_trade):
+    for feature in (one for one in inquiry.features if not one.is_trade):
         trial = feature.undo(smallest)
         # Where a change of adapters is needed, so are the adapters.
         if trial.digest == smallest.digest or any(one.setting == feature.setting for one in needed):
             continue
-        outcome = problem.shows(trial, f"Trying without {feature.phrase}")
+        outcome = inquiry.shows(trial, f"Trying without {feature.phrase}")
         (untried if outcome is None else innocent if outcome else needed).append(feature)
         smallest = trial if outcome else smallest
     calls, trigger = smallest.earlier, None
-    if len(calls) > 1 and not request.in_chat:
+    if len(calls) > 1 and not inquiry.in_chat:
         latest = calls[::-1][:_SINGLE_CALLS_TRIED]
-        place = next((x for x in latest if problem.shows(smallest.keeping(x), "Trying with one earlier call")), None)
+        place = next((x for x in latest if inquiry.shows(smallest.keeping(x), "Trying with one earlier call")), None)
         trigger = None if place is None else number(calls.index(place))
-    # The control: a change that should not help does not. Without one to make, the fault must at least repeat.
-    control = f"doing without {innocent[0].phrase}" if innocent else AGAIN
-    repeats = bool(innocent) or bool(problem.shows(whole, "Running your calls again", repeat=1))
-    needed, trades = (needed, [one for one in every if one.is_trade]) if repeats else ([], [])
-    cure = next(filter(problem.is_cured_by, sorted([*needed, *trades], key=lambda one: one.cost)), None)
-    if cure and cure.is_trade:
-        needed.append(cure)
-    elif not needed:
-        innocent += trades
+    repeats = bool(innocent) or bool(inquiry.shows(whole, "Running your calls again", repeat=1))
+    cure, needed = None, needed if repeats else []
+    for feature in sorted((x for x in inquiry.features if repeats and (x.is_trade or x in needed)), key=_by_cost):
+        trial, doing = feature.undo(whole), f"Trying your calls without {feature.phrase}"
+        if not feature.is_condition and inquiry.is_right(trial, doing):
+            cure = feature
+            needed += [feature] * feature.is_trade
+            break
+        if feature.is_trade:
+            (innocent if inquiry.shows(trial, doing) else untried).append(feature)
     phrases = _phrases(needed), _phrases(innocent), _phrases(untried)
-    facts = Searched(symptom, whole.setup.kind, request.row if request.rows > 1 else None, repeats, *phrases, trigger)
-    if not needed:
-        return _without_a_cause(facts)
-    tried = cure or min(needed, key=lambda one: one.cost)
-    proof = test(bool, True, (f"doing without {tried.phrase}", cure is None), (control, repeats))
-    return replace(_finding(facts, needed, cure), proof=proof)
+    facts = Searched(symptom, whole.setup.kind, inquiry.row, repeats, *phrases, trigger)
+    if needed:
+        # The control: a change that should not help does not. Without one to make, the fault must at least repeat.
+        tried, control = cure or min(needed, key=_by_cost), f"doing without {innocent[0].phrase}" if innocent else AGAIN
+        proof = test(bool, True, (f"doing without {tried.phrase}", cure is None), (control, repeats))
+        finding = replace(_finding(facts, needed, cure), proof=proof)
+    else:
+        finding = _without_a_cause(facts)
+    return _with_its_owner(inquiry, finding) if repeats and is_npu(whole.setup.device) else finding
+
+
+def _by_cost(feature: Feature) -> int:
+    return feature.cost
+
+
+def _with_its_owner(inquiry: Inquiry, finding: Finding) -> Finding:
+    """GenAI's code is the same for both devices, but for what it refuses to do on an NPU."""
+    if finding.origin == "application" or isinstance(inquiry.symptom.seen, Broken):
+        return finding
+    on_cpu, doing = on_the_cpu(inquiry.attempt), "Making the same calls on the CPU"
+    if not inquiry.is_right(on_cpu, doing):
+        is_wrong = inquiry.shows(on_cpu, doing)
+        return finding.adding(OnTheCpu(False)) if is_wrong else replace(finding, origin=None)
+    is_refusal = inquiry.symptom.sign == Sign.ERROR and finding.origin is None
+    return replace(finding.adding(OnTheCpu(True)), origin=None if is_refusal else "plugin")
 
 
 def _phrases(features: Iterable[Feature]) -> tuple[str, ...]:
@@ -115,7 +142,8 @@ def _phrases(features: Iterable[Feature]) -> tuple[str, ...]:
 
 def _finding(facts: Searched, needed: list[Feature], cure: Feature | None) -> Finding:
     # An earlier call goes without saying beside what only acts between calls.
-    named = sorted([one for one in needed if one.setting != EARLIER_CALLS] or needed, key=lambda one: one.cost)
+    others = [one for one in needed if one.setting != EARLIER_CALLS]
+    named = sorted(needed if all(one.is_condition or one.is_trade for one in others) else others, key=_by_cost)
     lead, sign, settings = cure or named[0], facts.symptom.sign, [one.setting for one in needed]
     finding = Finding(
         next((one.cause for one in named if one.cause != "state"), "state"),
