@@ -1,5 +1,6 @@
 """Reading text, and writing files whole or not at all, under names that every operating system accepts."""
 
+import ctypes
 import hashlib
 import io
 import json
@@ -31,6 +32,16 @@ _PLAIN_NAME = re.compile(r"(?!(con|prn|aux|nul|com\d|lpt\d)(\.|$))[a-z0-9_]([a-z
 def is_remote(path: str) -> bool:
     """Looking at a network path would already send something."""
     return re.match(r"[\\/]{2}", path) is not None
+
+
+def native_path(path: Path) -> Path:
+    """On Windows, some pipelines open only paths within the code page. A folder's short name has only ASCII."""
+    if sys.platform != "win32" or str(path).isascii():
+        return path
+    folder, name = (path, "") if path.is_dir() else (path.parent, path.name)
+    short = ctypes.create_unicode_buffer(1 << 15)
+    ctypes.windll.kernel32.GetShortPathNameW(str(folder.absolute()), short, len(short))
+    return Path(short.value or folder, name)
 
 
 def cache_root() -> Path:

@@ -21,7 +21,7 @@ assert kernel.GenerateConsoleCtrlEvent(0, 0)
 def python(*args, timeout=600, executable=sys.executable, **kwargs):
     command = [executable, *map(str, args)]
     kwargs["env"] = {"PYTHONIOENCODING": "utf-8", **kwargs.get("env", os.environ)}
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=timeout, check=False, **kwargs)
+    done = subprocess.run(command, capture_output=True, timeout=timeout, check=False, **{"encoding": "utf-8"} | kwargs)
     logging.getLogger(__name__).warning("%s", done.stderr[-2000:])  # pytest shows it beside a failure.
     return done
 

@@ -10,12 +10,12 @@ import openvino as ov
 import openvino.opset13 as ops
 
 
-def twin(export, folder):
+def twin(export, folder, without=None):
     """Copy an export's small files and link its weights, which a plant replaces and never edits."""
     folder.mkdir(parents=True)
-    for path in export.iterdir():
+    for path in {*export.iterdir()} - {without}:
         if path.is_dir():
-            twin(path, folder / path.name)
+            twin(path, folder / path.name, without)
             continue
         try:
             (os.link if path.suffix == ".bin" else shutil.copyfile)(path, folder / path.name)
@@ -26,11 +26,10 @@ def twin(export, folder):
 
 def edit_graph(export, folder, edit, name="openvino_model"):
     """Return a copy of an export with `edit(model)` applied."""
-    twin(export, folder)
+    twin(export, folder, export / f"{name}.bin")  # Windows keeps a link's name while the file is mapped.
     model = ov.Core().read_model(export / f"{name}.xml")
     edit(model)
     model.validate_nodes_and_infer_types()
-    (folder / f"{name}.bin").unlink()
     ov.save_model(model, folder / f"{name}.xml", compress_to_fp16=False)
     return folder
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from ovdebug.errors import require_hf
 from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.files import native_path
 from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome
 from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position
@@ -93,7 +94,7 @@ class Image(StagedKind):
         plugins = {key: value for key, value in properties.items() if key not in ("reshape", "devices")}
         if "reshape" not in properties and len({*devices}) == 1:
             return super().construct(folder, device, plugins)
-        pipeline = genai.Text2ImagePipeline(folder)
+        pipeline = genai.Text2ImagePipeline(native_path(folder))
         if "reshape" in properties:
             pipeline.reshape(*properties["reshape"])
         pipeline.compile(*(check_device(one, plugins) for one in devices), **plugins)

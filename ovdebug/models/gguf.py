@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from ovdebug.errors import OvdebugError, native_reason
-from ovdebug.files import link_or_copy
+from ovdebug.files import link_or_copy, native_path
 from ovdebug.models.gguf_names import name_modules
 from ovdebug.models.integrity import require_data
 from ovdebug.releases.release import loaded, name_of
@@ -44,7 +44,7 @@ def convert_gguf(path: Path, folder: Path) -> None:
     try:
         for part in parts:
             link_or_copy(part.resolve(), folder / part.name)
-        openvino_genai.LLMPipeline(twin, "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
+        openvino_genai.LLMPipeline(native_path(twin), "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
     except (OSError, RuntimeError, IndexError) as error:
         raise OvdebugError(
             f"GenAI cannot read {path}: {native_reason(error)}. Check that the file is whole, and that GenAI takes "

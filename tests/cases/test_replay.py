@@ -155,6 +155,8 @@ def test_a_template_that_is_assigned_is_replayed(template, is_early, tiny, case)
 def test_a_stopped_clock_prints_what_genai_prints(start, tiny):
     tokenizer = genai.Tokenizer(tiny)
     template = start + "{% set f = '%a %e %B %y %j %z %Z %%d %-d' %}{{ strftime_now(f) + '.' }}" + DATED
+    if sys.platform == "win32":  # GenAI dies there of a directive that the C runtime lacks.
+        template = template.replace(" %-d", "")
     messages, clock = [{"role": "user", "content": PROMPT}], now()
     expected = tokenizer.apply_chat_template(messages, True, template)
     rendered = [render_prompt(tokenizer, Chat(messages, template=template, clock=x), True) for x in (clock, now())]

@@ -93,7 +93,7 @@ def test_a_cache_longer_than_the_window_in_2026_3(tmp_path):
 
 
 def test_what_is_wrong_on_the_cpu_too_is_not_the_npus(tiny, tmp_path):
-    broken = plants.edit_graph(tiny, tmp_path / "model", plants.only_in_decode(-3))
+    broken = plants.edit_graph(tiny, tmp_path / "model", plants.corrupt_cache(1, -3))
     result = od.diagnose(broken, PROMPT, tiny, device="NPU", max_new_tokens=4, **SMALL)
     assert result.findings[0].origin == "export", str(result)
 

@@ -31,6 +31,8 @@ FAULTY = "model.layers.2.mlp.up_proj"
 @pytest.fixture(scope="module")
 def browser():
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None and sys.platform == "win32":
+        pytest.skip("Wine has no browser")
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
     from playwright.sync_api import sync_playwright

@@ -11,6 +11,7 @@ import pytest
 import ovdebug as od
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.lab import open_lab
+from ovdebug.files import native_path
 from ovdebug.runners import npu
 from ovdebug.runners.devices import compile_model, npu_limits, plugin_properties
 from tests import models, plants
@@ -49,7 +50,7 @@ def tokens(model, device="NPU", **options):
 @pytest.fixture(scope="module")
 def blob(tmp_path_factory):
     """The blob of a model other than `tiny`, so that tokens tell which of the two ran. It holds its weights."""
-    path = tmp_path_factory.mktemp("blob") / "other.blob"
+    path = native_path(tmp_path_factory.mktemp("blob")) / "other.blob"
     exporting = {"BLOB_PATH": str(path), "EXPORT_BLOB": True, "CACHE_MODE": "OPTIMIZE_SPEED"}
     genai.LLMPipeline(models.tiny("qwen3"), "NPU", **UNSPLIT, **exporting)
     return str(path)
@@ -212,7 +213,7 @@ def test_the_stepper_runs_the_blob_that_genai_imports_and_has_its_limits(tiny, b
 
 
 def test_a_blob_that_cannot_be_imported_is_refused_with_the_fix(tiny, tmp_path):
-    given = UNSPLIT | {"BLOB_PATH": str(tmp_path / "model.blob")}
+    given = UNSPLIT | {"BLOB_PATH": str(native_path(tmp_path) / "model.blob")}
     with pytest.raises(od.OvdebugError, match=r"Cannot read the blob.*EXPORT_BLOB"):
         od.Stepper(tiny, "NPU", **given)
     genai.LLMPipeline(tiny, "NPU", EXPORT_BLOB=True, **given)

@@ -16,6 +16,8 @@ from tests.commands import ROOT
 
 PYTHON = "3.11"
 USER = "Jörg 模型"
+# The tests open models with GenAI itself too, which takes only the letters of the code page in some paths.
+_MODELS = "Jörg's files"
 # What the tests need besides ovdebug.
 _TOOLS = (
     "hypothesis",
@@ -29,6 +31,7 @@ _TOOLS = (
     "build",
     "polygraphy",
     "tomli",
+    "mypy",
 )
 # Rust's standard library wants a function that Wine 8 has only under its older name.
 _FORWARD = "LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
@@ -43,17 +46,21 @@ def _drive():
 
 
 def _venv():
-    return _drive() / "users" / USER / "my venv"
+    """The NPU's compiler loads only from a path in ASCII."""
+    return _drive() / "my venv"
 
 
 def environment():
-    own = {key: value for key, value in os.environ.items() if key not in ("OVDEBUG_CACHE", "HOME", "TMPDIR")}
+    own = {key: value for key, value in os.environ.items() if key not in ("TMPDIR", "VIRTUAL_ENV")}
     return own | {
         "WINEPREFIX": str(home() / "wine"),
         "WINEDEBUG": "-all",
         # NumPy needs Microsoft's C runtime, which comes with this Python. The others would open a window.
         "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
         "USER": USER,
+        "OVDEBUG_CACHE": rf"C:\{_MODELS}",
+        "PYTEST_DEBUG_TEMPROOT": rf"C:\{_MODELS}",
+        "LOGNAME": "tests",
         "HOME": str(home()),
         "LC_ALL": "C.UTF-8",
     }
@@ -89,10 +96,10 @@ def prepare():
         made.touch()
     wanted = hashlib.sha256(repr([ROOT, _TOOLS, (ROOT / "pyproject.toml").read_bytes()]).encode()).hexdigest()
     if made.read_text() != wanted:
-        if python("-m", "pip", "install", "--quiet", "--editable", f"Z:{ROOT}[media]", *_TOOLS):
+        if python("-m", "pip", "install", "--quiet", "--no-compile", "--editable", f"Z:{ROOT}[media]", *_TOOLS):
             sys.exit("Windows' pip could not install ovdebug.")
         made.write_text(wanted)
-    theirs = _drive() / "users" / USER / "AppData" / "Local" / "ovdebug" / "Cache" / hub.cache_folder().name
+    theirs = _drive() / _MODELS / hub.cache_folder().name
     if not theirs.is_symlink():
         theirs.parent.mkdir(parents=True, exist_ok=True)
         theirs.symlink_to(hub.cache_folder())
@@ -109,5 +116,5 @@ def _install_python():
     (definition := home() / "forward.def").write_text(_FORWARD)
     library = _drive() / "windows" / "system32" / "bcryptprimitives.dll"
     subprocess.run(["ld", "-m", "i386pep", "--shared", "-e", "0", definition, "-o", library], check=True)
-    if wine(_drive() / "Python" / "python.exe", "-m", "venv", rf"C:\users\{USER}\{_venv().name}"):
+    if wine(_drive() / "Python" / "python.exe", "-m", "venv", rf"C:\{_venv().name}"):
         sys.exit("Windows' Python could not make a virtual environment.")

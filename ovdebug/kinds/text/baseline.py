@@ -154,7 +154,8 @@ def open_baseline(lab: Lab, setup: Setup, name: str, portable: bool) -> Baseline
     backend = asked_backend(setup.kind, setup.device, setup.properties)
     pipeline = replace(setup, kind="LLMPipeline", model=str(export.xml)).changed(**dict.fromkeys(FEATURES))
     pipeline = pipeline.changed(generation_config=None)
-    pipeline = pipeline.changed(ATTENTION_BACKEND="PA") if backend == "PA" else pipeline
+    if backend != asked_backend(pipeline.kind, pipeline.device, pipeline.properties):
+        pipeline = pipeline.changed(ATTENTION_BACKEND=backend)
     tapped = has_taps(setup.device, setup.release) and not portable
     if tapped and is_hybrid(graph) and not scheduler_of(setup).fields.get("enable_prefix_caching"):
         # A hybrid's states take another path without prefix caching, so that is part of what runs the model.

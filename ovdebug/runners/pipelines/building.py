@@ -12,6 +12,7 @@ from typing import Any
 import openvino as ov
 
 from ovdebug.errors import OvdebugError, OvdebugWarning
+from ovdebug.files import native_path
 from ovdebug.graph.inline import extension
 from ovdebug.models.exports import MAIN_IR
 from ovdebug.models.pipelines import EMBEDDING, RERANK, SPEECH, STAGED, VISION_LANGUAGE
@@ -74,6 +75,7 @@ def construct(pipeline_class: Any, kind: str, device: str, folder: Path, propert
             f"With SDPA, GenAI takes {device} for the NPU, since the name has those letters. "
             f"Name the devices that you want: AUTO:{','.join(executing_devices(device))}."
         )
+    folder = native_path(folder)
     options = {key: int(value) if key in NPU_LIMITS else value for key, value in properties.items()}
     if kind == "ContinuousBatchingPipeline":
         scheduler = options.pop("scheduler_config", genai.SchedulerConfig())
