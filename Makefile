@@ -7,7 +7,7 @@ ON_GPU := $(BIN)/python -m tests.soft_gpu $(BIN)/python -m pytest tests/gpu
 export OPENVINO_TELEMETRY_OPTOUT := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo models test test-gpu test-all lint bench accuracy
+.PHONY: demo models test test-gpu test-windows test-pythons test-all lint bench accuracy
 
 demo: $(READY)
 	$(BIN)/python samples/demo.py
@@ -23,6 +23,15 @@ test: models
 # The GPU plugin's own kernels, run by the CPU.
 test-gpu: models
 	$(ON_GPU) -m "not slow" $(ARGS)
+
+# The tests that need no torch, with Windows' Python and wheels under Wine. ARGS="-m portable" is the short set.
+test-windows: models
+	$(BIN)/python -m tests.soft_windows -m pytest --without-torch --timeout 900 -p no:cacheprovider -m "not slow" $(ARGS)
+
+# The short set on the oldest and the newest Python, from a wheel.
+test-pythons: models
+	$(BIN)/python -m tests.pythons 3.10 -m portable $(ARGS)
+	$(BIN)/python -m tests.pythons 3.14 -m portable $(ARGS)
 
 test-all: models
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)

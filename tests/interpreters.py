@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import venv
+from importlib import metadata
 
 import tomli
 
@@ -18,10 +19,17 @@ from tests.commands import ROOT, ovdebug, python
 from tests.models import copy_of
 
 FLOOR = "2025.4"
+_FOR_SOME = ("build", "ipython", "mypy", "pandas", "pexpect", "polygraphy", "scipy")
 
 
 def interpreter_of(folder):
     return folder / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
+
+
+def beside_ovdebug():
+    """Return what the tests need in a Python without torch. The models in the cache are those of this OpenVINO."""
+    pinned = [f"{name}=={metadata.version(name)}" for name in ("openvino", "openvino-genai", "openvino-tokenizers")]
+    return [*pinned, "huggingface_hub", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "tomli", *_FOR_SOME]
 
 
 def from_conda(package, version):
@@ -30,7 +38,18 @@ def from_conda(package, version):
     if not (done := folder / ".installed").exists():
         shutil.rmtree(folder, ignore_errors=True)
         place = ["--prefix", folder, "--channel", "conda-forge"]
-        subprocess.run(["micromamba", "create", "--quiet", "--yes", *place, f"{package}={version}"], check=True)
+        subprocess.run(
+            [
+                "micromamba",
+                "create",
+                "--quiet",
+                "--yes",
+                *place,
+                f"{package}={version}",
+                *["pip"] * (package == "python"),
+            ],
+            check=True,
+        )
         done.touch()
     return folder
 

@@ -1,4 +1,7 @@
-"""`--without-torch`: where torch is not installed, a test that has failed for want of it counts as skipped."""
+"""`--without-torch`: where torch is not installed, a test that has failed for want of it counts as skipped.
+
+One that is marked `portable` needs none, and is not excused.
+"""
 
 import re
 
@@ -22,7 +25,8 @@ def _excused(config, report, place):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    return _excused(item.config, (yield), item.path)
+    report = yield
+    return report if item.get_closest_marker("portable") else _excused(item.config, report, item.path)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ import io
 import os
 import re
 import shutil
+import sys
 from dataclasses import replace
 
 import ml_dtypes

@@ -13,26 +13,12 @@ import threading
 from ovdebug.files import cache_root
 from ovdebug.models import hub
 from tests.commands import ROOT
+from tests.interpreters import beside_ovdebug
 
 PYTHON = "3.11"
 USER = "Jörg 模型"
 # The tests open models with GenAI itself too, which takes only the letters of the code page in some paths.
 _MODELS = "Jörg's files"
-# What the tests need besides ovdebug.
-_TOOLS = (
-    "hypothesis",
-    "huggingface_hub",
-    "ipython",
-    "pandas",
-    "pytest",
-    "pytest-timeout",
-    "pytest-xdist",
-    "scipy",
-    "build",
-    "polygraphy",
-    "tomli",
-    "mypy",
-)
 # Rust's standard library wants a function that Wine 8 has only under its older name.
 _FORWARD = "LIBRARY bcryptprimitives.dll\nEXPORTS\nProcessPrng = advapi32.SystemFunction036\n"
 
@@ -94,9 +80,11 @@ def prepare():
     if not (made := home() / "made").is_file():
         _install_python()
         made.touch()
-    wanted = hashlib.sha256(repr([ROOT, _TOOLS, (ROOT / "pyproject.toml").read_bytes()]).encode()).hexdigest()
+    wanted = hashlib.sha256(repr([ROOT, beside_ovdebug(), (ROOT / "pyproject.toml").read_bytes()]).encode()).hexdigest()
     if made.read_text() != wanted:
-        if python("-m", "pip", "install", "--quiet", "--no-compile", "--editable", f"Z:{ROOT}[media]", *_TOOLS):
+        if python(
+            "-m", "pip", "install", "--quiet", "--no-compile", "--editable", f"Z:{ROOT}[media]", *beside_ovdebug()
+        ):
             sys.exit("Windows' pip could not install ovdebug.")
         made.write_text(wanted)
     theirs = _drive() / _MODELS / hub.cache_folder().name
