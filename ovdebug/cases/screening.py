@@ -128,9 +128,11 @@ def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[NotRe
     found, refused = [], []
     for pipeline, build in builds.items():
         is_missing = not (build.setup.model or _model_of(build) in moved)
-        if why := _refusal(build) or (_why_missing(build) * is_missing):
+        is_replaced = bool(build.error) and pipeline != [*builds][-1]
+        # Why GenAI could not build for an NPU is found by building it again.
+        is_retried = not is_replaced and build.setup.device == "NPU" and build.setup.kind in KINDS
+        if why := _refusal(replace(build, error=None) if is_retried else build) or (_why_missing(build) * is_missing):
             numbers = tuple(number for number, entry in calls[pipeline] if entry.method.startswith(NUMBERED))
-            is_replaced = bool(build.error) and pipeline != [*builds][-1]
             refused.append(NotReplayed(pipeline, build.setup.kind, numbers, why, is_replaced))
         else:
             found.append(_Screen(case, moved, model).pipeline(build, calls[pipeline]))

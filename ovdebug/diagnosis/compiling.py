@@ -2,6 +2,7 @@
 
 import re
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -40,6 +41,11 @@ class OpenShapes:
 
 
 @dataclass(frozen=True)
+class QuotedOp:
+    """The op is the one in OpenVINO's message."""
+
+
+@dataclass(frozen=True)
 class FirstOp:
     """So many ops compile, and with the next they do not. The compiler has `said` why."""
 
@@ -56,7 +62,7 @@ def explain(lab: Lab, judge: CallJudge, setup: Setup, workload: Workload, error:
 
     def symptom_in(attempt: Attempt, doing: str, repeat: int) -> Symptom | None:
         try:
-            judge.make(doing, attempt.setup, attempt.workload, repeat)
+            judge.make(doing, attempt.setup, workload, repeat)
         except BuildFailed as other:
             is_same = _gist(other.reason) == _gist(error.reason)
             return (
@@ -65,7 +71,7 @@ def explain(lab: Lab, judge: CallJudge, setup: Setup, workload: Workload, error:
         return None
 
     symptom = Symptom(Sign.WRONG, NotCompiled(error.reason, platform))
-    attempt, tried = Attempt.of(setup, workload, workload.asking[0], 0), [*features.given_features(setup)]
+    attempt, tried = Attempt.of_a_build(setup), [*features.given_features(setup)]
     if "platform" in error.reason or symptom_in(features.on_the_cpu(attempt), "Trying it on the CPU", 0):
         raise error
     # A setting can get around an op, but the op is the cause. So the defaults are tried last.
@@ -77,7 +83,17 @@ def explain(lab: Lab, judge: CallJudge, setup: Setup, workload: Workload, error:
     elif setup.kind in TEXT_KINDS or is_in_llm_mode(setup.kind, setup.properties):
         tried += features.llm_features(setup, judge.export.text_config, None)
         finding = search(Inquiry(attempt, symptom, tried, symptom_in), int)
+    if not finding.op:
+        finding = _with_the_op_named_in(error.reason, judge.export.irs, finding)
     return replace(finding, cause="compile", rank=Rank.BLOCKING)
+
+
+def _with_the_op_named_in(reason: str, irs: Sequence[Path], finding: Finding) -> Finding:
+    """Where the plugin's own rewriting fails, it may quote an op of the model."""
+    if named := re.search(r"While validating node '\S+ (\S+) ", reason):
+        for node in (node for xml in irs for node in Graph.read(xml).nodes if node.name == named[1]):
+            return replace(finding.adding(QuotedOp()), op=(Op(node.name, node.type),), layer=node.module or None)
+    return finding
 
 
 def _gist(reason: str) -> str:

@@ -184,12 +184,12 @@ class Diagnoser:
         try:
             found = steps.calls.run()
         except BuildFailed as error:
-            if not (is_npu(subject.setup.device) and subject.workload.asking):
+            if not is_npu(subject.setup.device):
                 raise
             if isinstance(
                 why := compiling.explain(self.lab, steps.judge, subject.setup, subject.workload, error), Coverage
             ):
-                self.coverage += map(why.at, subject.numbers)
+                self.coverage += map(why.at, subject.numbers or [None])
                 return False
             found = why
         self.results += [self._with(found)] if found else []

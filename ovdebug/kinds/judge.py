@@ -61,6 +61,11 @@ class Attempt:
         after = calls[place + 1 :] if calls[place].method == "add_request" else ()
         return cls(setup, calls[:place], calls[place], after, row)
 
+    @classmethod
+    def of_a_build(cls, setup: Setup) -> "Attempt":
+        """Return one of which only the setup is in question."""
+        return cls(setup, (), Call("generate"), (), 0)
+
     @property
     def workload(self) -> Workload:
         return Workload((*self.before, self.call, *self.after))

@@ -59,7 +59,7 @@ def given_features(setup: Setup) -> Iterator[Feature]:
 def llm_features(setup: Setup, config: Mapping[str, Any], lengths: Lengths | None) -> Iterator[Feature]:
     """`config` is the language model's. The likeliest come first, since each costs a compilation."""
     given, (longest, cache) = npu.flattened(setup.properties), npu.npu_limits(setup.properties)
-    window = config.get("sliding_window") if config.get("use_sliding_window", True) else None
+    window = config.get("sliding_window", config.get("window_size")) if config.get("use_sliding_window", True) else None
     if lengths and isinstance(window, int) and window < cache and (limits := _limits_within(window, lengths)):
         yield _feature(setup, f"a static cache ({cache:,} tokens) longer than the model's window ({window:,})", limits)
     if given.get(_HINT, given.get(f"NPUW_LLM_{_HINT}")) != "STATIC":

@@ -50,8 +50,12 @@ def subjects_of_case(lab: Lab, asked: Arguments, release: Release | None) -> tup
         release = replace(release, converts=False)  # The script died under this release, and its tokenizer may be why.
     if release is None and case.release and case.release != loaded():
         coverage.append(Coverage.of(CALL, Compared.OTHER_RELEASE, theirs=name_of(case.release), ours=name_of(loaded())))
-    # A pipeline without calls is of interest only if the script died while it was built.
-    wanted = [x for x in found if only in (None, *x.numbers) and (x.numbers or not (x.built and x.built.finished))]
+    # A pipeline without calls is of interest only if the script died or failed while it was built.
+    wanted = [
+        x
+        for x in found
+        if only in (None, *x.numbers) and (x.numbers or not (x.built and x.built.finished) or x.built.error)
+    ]
     subjects = []
     for subject in (_subject(lab, case, one, asked, release) for one in wanted):
         if subject.setup.kind != COMPILED:

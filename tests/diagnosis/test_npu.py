@@ -93,7 +93,9 @@ def test_a_cache_longer_than_the_window_in_2026_3(tmp_path):
 
 
 def test_what_is_wrong_on_the_cpu_too_is_not_the_npus(tiny, tmp_path):
-    broken = plants.edit_graph(tiny, tmp_path / "model", plants.corrupt_cache(1, -3))
+    broken = plants.edit_graph(
+        tiny, tmp_path / "model", plants.behind_output("model.layers.1.mlp", plants.only_in_decode(-3))
+    )
     result = od.diagnose(broken, PROMPT, tiny, device="NPU", max_new_tokens=4, **SMALL)
     assert result.findings[0].origin == "export", str(result)
 
@@ -110,8 +112,8 @@ def with_a_draft(model, device, draft):
     return pipe.generate(PROMPT, max_new_tokens=6, num_assistant_tokens=3)
 
 
-def about_a_picture():
-    pipe = genai.VLMPipeline(models.tiny("llava"), "NPU", DEVICE_PROPERTIES={"NPU": SMALL})
+def about_a_picture(properties=SMALL):
+    pipe = genai.VLMPipeline(models.tiny("llava"), "NPU", DEVICE_PROPERTIES={"NPU": properties})
     return pipe.generate("Hi", images=[ov.Tensor(staged_models.picture()[None])], max_new_tokens=4)
 
 
@@ -170,9 +172,26 @@ def test_a_decoders_layers_are_tapped_on_the_npu_as_on_the_cpu(kind):
     np.testing.assert_allclose(ours, first_rows("CPU", F32 | {"KV_CACHE_PRECISION": "f32"}), atol=0.02)
 
 
-def test_a_default_that_keeps_a_model_from_compiling_is_named(tiny):
-    finding = plugins_fault(od.diagnose(tiny, PROMPT, device="NPU", NPUW_DEVICES="CPU"), "does not compile")
+def test_a_default_that_keeps_a_scripts_model_from_compiling_is_named(tiny, diagnosed):
+    def script():
+        with pytest.raises(RuntimeError):
+            genai.LLMPipeline(tiny, "NPU", NPUW_DEVICES="CPU")
+
+    finding = plugins_fault(diagnosed(script)[1], "does not compile")
     assert (finding.cause, finding.fix) == ("compile", {"properties": {"NPUW_ONLINE_PIPELINE": "NONE"}})
+
+
+def test_a_setting_that_breaks_the_reply_is_the_one_finding(tiny, diagnosed):
+    key = "NPUW_LLM_MAX_GENERATION_TOKEN_LEN"
+    got, result = diagnosed(last_reply, tiny, "NPU", SMALL | {key: 8}, 5)
+    assert (plugins_fault(result, key).fix, len(result.findings)) == ({"properties": {key: None}}, 1)
+    assert got != last_reply(tiny, "CPU", CPU, 5) == last_reply(tiny, "NPU", SMALL, 5)
+
+
+def test_a_fault_of_a_vlms_language_model_gets_a_fix_where_its_properties_are(diagnosed):
+    key = "NPUW_LLM_ENABLE_BLOCK_BASED_KV_CACHE"
+    finding = plugins_fault(diagnosed(about_a_picture, CHUNKED | {key: "YES"})[1], key)
+    assert finding.fix == {"properties": {"DEVICE_PROPERTIES": {"NPU": CHUNKED}}}
 
 
 def compiled(folder, middle, shape=(1, 8), *flags):

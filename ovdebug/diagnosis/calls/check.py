@@ -260,6 +260,9 @@ class CallCheck:
                 self.coverage.append(
                     Coverage.of(CALL, NoOracle.STOPPED if ending == "stopped" else Missed.VANISHED).at(call)
                 )
+        if observed.built and observed.built.error:
+            difference = f"the script could not build its pipeline ({observed.built.error})"
+            self.coverage.append(Coverage.of(CALL, Missed.SCRIPT_DIFFERS, difference=difference))
         self.findings += map(_of_a_late_read, observed.overwritten)
         for call, entry in zip(self.subject.numbers, observed.entries, strict=True):
             found = media.ask(entry) if self.subject.only in (None, call) else ()

@@ -14,10 +14,11 @@ from ovdebug.checks.precision import PRECISION, token_limit
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
 from ovdebug.diagnosis.model.paging import FirstModule
-from ovdebug.diagnosis.search import Inquiry, search
+from ovdebug.diagnosis.proof import AGAIN, test
+from ovdebug.diagnosis.search import Inquiry, OnTheCpu, search
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
-from ovdebug.experiments.data import Call, Setup
+from ovdebug.experiments.data import Setup
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.language import fed_length
 from ovdebug.graph.layers import Point, group, outer_modules
@@ -39,6 +40,7 @@ Feed = dict[str, np.ndarray]
 
 class Blind(Enum):
     NOT_ON_THE_CPU = auto()
+    OTHERWISE_ON_THE_CPU = auto()
     NO_TAPS = auto()
     TAPS_CURE = auto()
     NONE_OFF = auto()
@@ -83,21 +85,29 @@ def explain(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool]
     if "NPUW_WHISPER" not in setup.properties:
         tried += features.llm_features(setup, find_export(Path(setup.model)).text_config, lengths)
     symptom = Symptom(Sign.WRONG, OtherLogits(str(gap_of(setup, "Reading the logits"))))
-    finding = search(Inquiry(Attempt(setup, (), Call("generate"), (), 0), symptom, tried, symptom_in), int)
+    finding = search(Inquiry(Attempt.of_a_build(setup), symptom, tried, symptom_in), int)
+    if not finding.confirmed and OnTheCpu(True) in finding.also:
+        # No setting cures it, but the mode itself is the cause.
+        control = next((f"doing without {one}" for one in finding.facts.innocent), AGAIN)
+        finding = replace(
+            finding, cause="state", proof=test(bool, True, ("running it on the CPU", False), (control, True))
+        )
     finding = replace(finding, rank=Rank.STATE if finding.confirmed else Rank.SYMPTOM)
     try:
-        return _with_module(check, example, is_wrong, gap_of, finding)
+        return _with_module(check, example, is_wrong, finding)
     except OvdebugError as error:
         return finding.adding(NoModule(Blind.NO_TAPS, str(error)))
 
 
-def _with_module(
-    check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool], gap_of: Callable[..., Gap], finding: Finding
-) -> Finding:
+def _with_module(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool], finding: Finding) -> Finding:
     setup = check.subject
     hosted = setup.changed(**npu.changing(setup.properties, {"NPUW_DEVICES": "CPU", PRECISION: "f32"}))
-    if not is_wrong(gap := gap_of(hosted, "Trying the plugin's models on the CPU")):
+    own, outputs = (example.measure(check.lab, x, "Trying the plugin's models on the CPU")[0] for x in (setup, hosted))
+    if not is_wrong(gap := example.gap(outputs)):
         return finding.adding(NoModule(Blind.NOT_ON_THE_CPU))
+    is_finite = example.gap(own).finite
+    if is_finite != gap.finite or (is_finite and example.gap(outputs, own).distance > gap.distance / 2):
+        return finding.adding(NoModule(Blind.OTHERWISE_ON_THE_CPU))
     finding = finding.adding(InTheRewriting())
     steps = next(n for n in range(1, len(gap.distances) + 1) if is_wrong(gap.of_first(n)))
     feeds = [example.inputs_at(step) for step in range(steps)]

@@ -17,6 +17,7 @@ from ovdebug.diagnosis.model import details, length
 from ovdebug.diagnosis.model.cache import depends_on_split
 from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.model.examining import examine_model
+from ovdebug.diagnosis.model.near_ties import PartedReplies
 from ovdebug.diagnosis.result import Diagnosis, Reply
 from ovdebug.diagnosis.steps.questions import open_check, question_key, question_of, text_examples
 from ovdebug.diagnosis.steps.reply import WholeReply, read_together
@@ -33,7 +34,7 @@ from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.kinds.text.requests import Answer, Request, requests
 from ovdebug.references.models import ExportReference
-from ovdebug.runners.devices import FULL_PRECISION
+from ovdebug.runners.devices import FULL_PRECISION, is_npu
 from ovdebug.runners.prompts import settings_text
 from ovdebug.subjects.replies import Pasted
 from ovdebug.text import first_difference
@@ -111,6 +112,11 @@ class TextSteps(Steps[TextJudge]):
             finding = padding.refine(judge.baseline, problem.attempt, request, finding)
         if problem.symptom.sign == Sign.WRONG and finding.cause == "pipeline" and finding.setting != "batch":
             finding = omissions.refine(judge, request, finding)
+        if finding.confirmed and is_npu(self.subject.setup.device):
+            # The baseline has the NPU's settings too, so its reply parts from the reference's for the same reason.
+            result = replace(
+                result, findings=tuple(x for x in result.findings if not isinstance(x.facts, PartedReplies))
+            )
         if any(one.rank < finding.rank for one in result.findings):
             return result, finding
         baseline, seen = judge.baseline, problem.symptom.seen

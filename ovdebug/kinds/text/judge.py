@@ -29,6 +29,8 @@ from ovdebug.runners.devices import has_taps, is_cpu, is_npu
 from ovdebug.runners.pipelines.building import asked_backend
 from ovdebug.text import first_difference
 
+# For a script that did not get past its build.
+_ANY_CALL = Workload.of("generate", inputs="Hi", max_new_tokens=1)
 _LOSSY = {"use_cache_eviction": "Cache eviction", "use_sparse_attention": "Sparse attention"}
 
 
@@ -49,7 +51,7 @@ class TextJudge:
         return self.baseline.export
 
     def make(self, doing: str, setup: Setup, workload: Workload, attempt: int = 0) -> list[Request]:
-        trace = self.baseline.lab.run(doing, setup, workload, attempt=attempt)
+        trace = self.baseline.lab.run(doing, setup, workload if workload.asking else _ANY_CALL, attempt=attempt)
         found = requests(setup, workload, self.baseline.own, answers(trace))
         sampled = SampledRun(sum(one.is_sampled for one in found))
         return [
@@ -63,7 +65,7 @@ class TextJudge:
         ]
 
     def unanswered(self, setup: Setup, workload: Workload, call: int) -> tuple[Attempt, Request]:
-        workload = workload if workload.asking else Workload.of("generate", inputs="Hi", max_new_tokens=1)
+        workload = workload if workload.asking else _ANY_CALL
         place, got = workload.asking[call], []
         # A chat's history is made of the earlier replies.
         if call and workload.calls[place].method == "generate":

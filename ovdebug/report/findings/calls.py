@@ -101,7 +101,7 @@ def _summary(facts: Searched, finding: Finding) -> str:
     if finding.cause == "pipeline":
         return f"{what} in a {facts.pipeline}"
     if facts.repeats and finding.origin == "plugin":
-        return f"{what}, and no setting that was tried cures that"
+        return what if isinstance(seen, OtherLogits) else f"{what} on the NPU"
     return f"{what}, even with every feature off" if facts.repeats else f"{what}, but not every time"
 
 

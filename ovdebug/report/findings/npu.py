@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ovdebug.diagnosis.compiling import FirstOp, OpenShapes
+from ovdebug.diagnosis.compiling import FirstOp, OpenShapes, QuotedOp
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.llm_mode import Blind, InTheRewriting, NoModule, RightWithoutCache
 from ovdebug.diagnosis.search import OnTheCpu
@@ -11,6 +11,7 @@ from ovdebug.text import counted
 
 _NO_MODULE = {
     Blind.NOT_ON_THE_CPU: "With NPUW_DEVICES=CPU in f32 it is right, and only the CPU can show this mode's layers.",
+    Blind.OTHERWISE_ON_THE_CPU: "Only the CPU can show this mode's layers, and there it is wrong in another way.",
     Blind.NO_TAPS: "This mode's layers could not be read.",
     Blind.TAPS_CURE: "With debug outputs between the modules, this mode is right.",
     Blind.NONE_OFF: "No module's output is further off than rounding explains.",
@@ -42,6 +43,12 @@ def _open_shapes(facts: OpenShapes, words: Words, finding: Finding) -> Words:
     words = words.adding("With the shapes of your inputs as its fixed shapes, it compiles.")
     advice = f"Call model.reshape({facts.shapes!r}) before compile_model."
     return Words(f"{words.summary}, since its shapes are not fixed", words.evidence, advice)
+
+
+@amend.register
+def _quoted_op(facts: QuotedOp, words: Words, finding: Finding) -> Words:
+    [op] = finding.op or ()
+    return replace(words, summary=f"{words.summary}: OpenVINO's message names the {op.type} {op.name}")
 
 
 @amend.register

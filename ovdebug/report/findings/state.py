@@ -1,5 +1,6 @@
 """Faults in what a model keeps between steps, and in how it is run."""
 
+import math
 from dataclasses import replace
 
 from ovdebug.diagnosis.findings import Finding
@@ -106,7 +107,8 @@ def _paged(facts: PagedGap, finding: Finding) -> Words:
 @amend.register
 def _paged_module(facts: FirstModule, words: Words, finding: Finding) -> Words:
     when = "in the prompt" if facts.step is None else f"at token {facts.step}; the tokens before are right"
-    found = f"{facts.name} is the first module to differ, by {facts.error:.2g} (relative L2), {when}."
+    how = f"by {facts.error:.2g} (relative L2)" if math.isfinite(facts.error) else "with NaN or Inf"
+    found = f"{facts.name} is the first module to differ, {how}, {when}."
     return replace(words.adding(found), summary=f"{words.summary}, from {finding.layer} on")
 
 
