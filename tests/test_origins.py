@@ -78,7 +78,7 @@ def test_a_card_names_an_original_only_if_that_has_the_same_weights(front, name,
 
 def test_a_models_own_code_runs_only_when_it_is_trusted(tiny, tmp_path, monkeypatch):
     source, mark = models.copy_of(models.tiny(variant="source"), tmp_path / "own"), tmp_path / "ran"
-    (source / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\n{OWN_CODE}")
+    (source / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\n{OWN_CODE}", "utf-8")
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
     (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | own))
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))

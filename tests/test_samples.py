@@ -93,7 +93,7 @@ def test_the_demo_finds_and_mends_the_fault_as_the_readme_shows(tmp_path):
 def test_the_demo_fails_where_the_script_has_no_fault(tmp_path):
     """That the script is right with its workaround is also what the README shows."""
     script = (ROOT / "samples" / "change_adapter.py").read_text(encoding="utf-8")
-    (tmp_path / "change_adapter.py").write_text(f"import sys; sys.argv.append('--no-prefix-cache')\n{script}")
+    (tmp_path / "change_adapter.py").write_text(f"import sys; sys.argv.append('--no-prefix-cache')\n{script}", "utf-8")
     demo = shutil.copy(ROOT / "samples" / "demo.py", tmp_path)
     with pytest.raises(SystemExit, match="the script is right, so this release may not have the fault"):
         runpy.run_path(demo, run_name="__main__")

@@ -34,8 +34,8 @@ APP = """
 @pytest.fixture
 def write_app(tiny, tmp_path):
     def write(ending=""):
-        (tmp_path / "helper.py").write_text(f"MODEL = {str(tiny)!r}")
-        (tmp_path / "app.py").write_text(textwrap.dedent(APP) + ending)
+        (tmp_path / "helper.py").write_text(f"MODEL = {str(tiny)!r}", "utf-8")
+        (tmp_path / "app.py").write_text(textwrap.dedent(APP) + ending, "utf-8")
         return "app.py"
 
     return write

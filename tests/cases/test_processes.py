@@ -37,7 +37,7 @@ def write(path, model, text):
 def test_a_package_runs_as_with_python_m(tiny, tmp_path):
     write(tmp_path / "desk" / "engine.py", tiny, "")
     main = "import json, sys\nfrom .engine import ask\nprint(json.dumps([ask(), sys.argv[1:], __package__]))"
-    (tmp_path / "desk" / "__main__.py").write_text(main)
+    (tmp_path / "desk" / "__main__.py").write_text(main, "utf-8")
     done = ovdebug("capture", "case", "-m", "desk", "--tap", cwd=tmp_path)
     assert json.loads(done.stdout) == [llm(tiny, **F32).generate(PROMPT, max_new_tokens=5), ["--tap"], "desk"]
     assert od.diagnose(tmp_path / "case").healthy
@@ -84,7 +84,7 @@ def test_a_server_that_is_stopped_in_mid_reply_did_not_crash(how, verdict, tiny,
     ],
 )
 def test_an_empty_capture_says_why(text, why, tiny, tmp_path):
-    (tmp_path / "app.py").write_text(text.format(model=str(tiny)))
+    (tmp_path / "app.py").write_text(text.format(model=str(tiny)), "utf-8")
     assert why in ovdebug("capture", tmp_path / "case", tmp_path / "app.py").stderr
     with pytest.raises(od.OvdebugError, match=why):
         od.diagnose(tmp_path / "case")

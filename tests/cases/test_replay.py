@@ -344,7 +344,7 @@ def test_a_capture_that_lost_calls_says_so_although_nothing_more_can_be_written(
         moment,
         "pipe.generate('Lost', max_new_tokens=1)",
     ]
-    (tmp_path / "app.py").write_text("\n".join(lines))
+    (tmp_path / "app.py").write_text("\n".join(lines), "utf-8")
     done = ovdebug("capture", case, tmp_path / "app.py")
     assert (done.returncode, "wrote" in done.stderr, "(1 pipeline, 1 call)" in done.stderr) == (0, False, True)
     assert "could not write" in read_case(case).failure
@@ -353,7 +353,7 @@ def test_a_capture_that_lost_calls_says_so_although_nothing_more_can_be_written(
 
 def test_a_script_that_leaves_between_calls_has_lost_nothing(tiny, case, tmp_path):
     script = f"import os, openvino_genai\nopenvino_genai.LLMPipeline({str(tiny)!r}, 'CPU')\nos._exit(0)"
-    (tmp_path / "app.py").write_text(script)
+    (tmp_path / "app.py").write_text(script, "utf-8")
     ovdebug("capture", case, tmp_path / "app.py")
     assert (read_case(case).failure, len(read_case(case).entries)) == (None, 1)
 

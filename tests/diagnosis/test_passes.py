@@ -63,7 +63,8 @@ def test_keywords_that_genai_ignores_are_findings_with_the_right_name_and_line(t
     script = tmp_path / "app.py"
     script.write_text(
         f"import openvino_genai\npipe = openvino_genai.LLMPipeline({str(tiny)!r}, 'CPU', **{F32})\n"
-        "pipe.generate('Hi', max_new_tokens=3, max_tokens=1, stop=['e'], system_prompt='Be brief.')\n"
+        "pipe.generate('Hi', max_new_tokens=3, max_tokens=1, stop=['e'], system_prompt='Be brief.')\n",
+        "utf-8",
     )
     ovdebug("capture", tmp_path / "case", script)
     found = {one.setting: one for one in od.diagnose(tmp_path / "case").findings}

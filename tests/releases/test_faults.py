@@ -41,7 +41,8 @@ def test_the_reasoning_parser_of_2026_2_needs_an_opening_tag_although_told_other
         "import openvino_genai as g\n"
         "config = g.GenerationConfig(max_new_tokens=8)\n"
         "config.parsers = [g.ReasoningParser(False, False, close_tag='ou')]\n"
-        f"g.LLMPipeline({str(tiny)!r}, 'CPU', **{EXACT}).generate([{PROMPT!r}], config)\n"
+        f"g.LLMPipeline({str(tiny)!r}, 'CPU', **{EXACT}).generate([{PROMPT!r}], config)\n",
+        "utf-8",
     )
     assert ovdebug("capture", "--release", "2026.2", tmp_path / "case", tmp_path / "app.py").returncode == 0
     assert [one.setting for one in od.diagnose(tmp_path / "case", release="2026.2").findings] == ["parsers"]

@@ -181,7 +181,8 @@ def test_a_damaged_journal_is_refused(tiny, prompts, tmp_path):
 def test_taps_and_a_trace_of_a_loop(tiny, prompts, right, tmp_path):
     (script := tmp_path / "app.py").write_text(
         "from pathlib import Path\nfrom tests.loops import *\n"
-        f"print(one_by_one(request_for(Path({str(tiny)!r})), {prompts[1]}))"
+        f"print(one_by_one(request_for(Path({str(tiny)!r})), {prompts[1]}))",
+        "utf-8",
     )
     options = "--tap", UP, "--preview", "--record", tmp_path / "trace"
     done = ovdebug("capture", *options, tmp_path / "case", script, env=os.environ | {"PYTHONPATH": str(ROOT)})
