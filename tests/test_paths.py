@@ -1,5 +1,6 @@
 """Paths and consoles as Windows has them. Each test holds on other systems too."""
 
+import gc
 import json
 import os
 import sys
@@ -12,6 +13,7 @@ from ovdebug.files import writing
 from tests import models, plants, staged_models
 from tests.commands import assert_refused, ovdebug, python, strict_json
 from tests.models import F32_FLAG
+from tests.resources import linux_only, mapped_files
 
 SCRIPT = """
 import sys, openvino_genai as genai
@@ -93,3 +95,11 @@ def test_a_file_that_is_in_use_is_replaced_whole_or_not_at_all(tmp_path):
         assert_refused(done, "held.npy", "has it open")
     assert (held.sum(), np.load(tmp_path / "held.npy").sum()) == (0, 0 if sys.platform == "win32" else 4)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["held.npy", "new.npy"]
+
+
+@linux_only
+def test_a_diagnosis_lets_go_of_the_models_files(tiny, tmp_path):
+    model = plants.scaled(tiny, tmp_path / "model", "model.layers.2.mlp.up_proj", -3)
+    gc.collect()
+    result = od.diagnose(model, "Hi", tiny, max_new_tokens=2)
+    assert result.findings and not [path for path in mapped_files() if str(model) in path]

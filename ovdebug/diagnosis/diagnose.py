@@ -8,12 +8,13 @@ from typing import Any
 from ovdebug.diagnosis.bundles.archive import check_target
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.lab import open_lab
+from ovdebug.experiments.lab import Lab, open_lab
 from ovdebug.files import StrPath, check_new_folder
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
 from ovdebug.releases.choosing import choose_release
 from ovdebug.releases.processes import trusting
+from ovdebug.releases.release import Release
 from ovdebug.subjects.arguments import Arguments
 from ovdebug.traces.trace import Trace
 
@@ -118,23 +119,31 @@ def diagnose(
     is_confined = asked.is_case or asked.is_received
     with trusting(trust_remote_code), open_lab(progress, confined=is_confined, converts=is_elsewhere) as lab:
         lab.start()
-        if asked.is_received:
-            from ovdebug.diagnosis.bundles.receiving import examine_received
+        chosen = choose_release(release, python, not inputs, lab.progress)
+        return _in_the_lab(lab, asked, chosen, fix, bundle, private)
 
-            return examine_received(lab, asked)
-        # This process loads OpenVINO only now, while the worker does the same.
-        from ovdebug.diagnosis.running import run_diagnosis
 
-        diagnoser, result = run_diagnosis(lab, asked, choose_release(release, python, not inputs, lab.progress))
-        if fix is not None:
-            from ovdebug.diagnosis.outputs.fix import write_fixed
+def _in_the_lab(
+    lab: Lab, asked: Arguments, release: Release | None, fix: StrPath | None, bundle: StrPath | None, private: bool
+) -> Diagnosis:
+    """What maps the model's files is let go as this returns, before the lab is closed."""
+    if asked.is_received:
+        from ovdebug.diagnosis.bundles.receiving import examine_received
 
-            result = write_fixed(diagnoser, result, Path(fix))
-        if bundle is None:
-            return result
-        from ovdebug.diagnosis.bundles.sending import send
+        return examine_received(lab, asked)
+    # This process loads OpenVINO only now, while the worker does the same.
+    from ovdebug.diagnosis.running import run_diagnosis
 
-        return replace(result, bundled=send(diagnoser, result, Path(bundle), private))
+    diagnoser, result = run_diagnosis(lab, asked, release)
+    if fix is not None:
+        from ovdebug.diagnosis.outputs.fix import write_fixed
+
+        result = write_fixed(diagnoser, result, Path(fix))
+    if bundle is None:
+        return result
+    from ovdebug.diagnosis.bundles.sending import send
+
+    return replace(result, bundled=send(diagnoser, result, Path(bundle), private))
 
 
 def _check_fix(folder: Path, reproducer: StrPath | None) -> None:

@@ -1,5 +1,6 @@
 """Runs experiments in a worker process, and remembers what came out."""
 
+import gc
 import shutil
 import tempfile
 from collections import deque
@@ -163,6 +164,7 @@ class Lab:
 
     def close(self) -> None:
         self.stop()
+        gc.collect()  # Windows lets nobody replace or remove a file that a graph still maps.
         for folder in self._twins:
             discard(folder)
 

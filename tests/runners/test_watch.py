@@ -67,7 +67,7 @@ WAYS = {
     "call": lambda compiled, x: compiled(x)[0],
     "new_request": lambda compiled, x: compiled.infer_new_request([x])[0],
     "wait": by_wait(lambda request: request.wait()),
-    "wait_for": by_wait(lambda request: request.wait_for(60_000)),
+    "wait_for": by_wait(lambda request: any(request.wait_for(100) for _ in range(600))),
     "callback": by_callback,
     "queue": by_queue,
     "bare_queue": by_queue_without_callback,

@@ -44,6 +44,7 @@ def environment():
         # NumPy needs Microsoft's C runtime, which comes with this Python. The others would open a window.
         "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
         "USER": USER,
+        "HF_HUB_ETAG_TIMEOUT": "600",  # Windows' sockets refuse a far longer one.
         "OVDEBUG_CACHE": rf"C:\{_MODELS}",
         "PYTEST_DEBUG_TEMPROOT": rf"C:\{_MODELS}",
         "LOGNAME": "tests",
