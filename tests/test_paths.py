@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import ovdebug as od
 from ovdebug.files import writing
@@ -50,8 +51,8 @@ def test_a_script_is_captured_diagnosed_and_sent_from_such_a_profile(tiny, home)
 def test_what_genai_opens_only_by_the_code_page_is_diagnosed_there_too(kind, home):
     export = None if kind == "gguf" else staged_models.tiny(kind)
     given = [models.gguf(home / "m.gguf") if kind == "gguf" else models.copy_of(export, home / "m")]
-    np.save(home / "p.npy", staged_models.picture())
-    given += {"gguf": ["-n", 2], "llava": ["--image", home / "p.npy", "-n", 2]}.get(
+    Image.fromarray(staged_models.picture()).save(home / "p.png")
+    given += {"gguf": ["-n", 2], "llava": ["--image", home / "p.png", "-n", 2]}.get(
         kind, ["--generation=num_inference_steps=2"]
     )
     done = ovdebug("diagnose", *given, "-p", "sky", F32_FLAG)
@@ -60,7 +61,7 @@ def test_what_genai_opens_only_by_the_code_page_is_diagnosed_there_too(kind, hom
 
 @pytest.mark.parametrize("page", ["cp1252", "cp932"])
 def test_output_in_a_code_page_loses_nothing_and_json_stays_json(page, tiny):
-    asking = ["run", tiny, "-p", "Grüße, 世界 \U0001f600", "-n", 2]
+    asking = ["diagnose", tiny, "-p", "Grüße, 世界 \U0001f600", "-n", 2]
     how = {"env": os.environ | {"PYTHONIOENCODING": page}, "encoding": page}
     assert json.loads(ovdebug(*asking, "--json", **how).stdout)["prompt"] == asking[3]
     said = ovdebug("show", "Grüße 世界.npy", **how)

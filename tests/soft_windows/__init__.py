@@ -37,7 +37,8 @@ def _venv():
 
 
 def environment():
-    own = {key: value for key, value in os.environ.items() if key not in ("TMPDIR", "VIRTUAL_ENV")}
+    dropped = ("TMPDIR", "VIRTUAL_ENV", "PYTHONDONTWRITEBYTECODE")
+    own = {key: value for key, value in os.environ.items() if key not in dropped}
     return own | {
         "WINEPREFIX": str(home() / "wine"),
         "WINEDEBUG": "-all",
