@@ -57,7 +57,8 @@ def head(path: Path) -> str:
 
 def read_column(path: Path) -> View:
     """Read the numbers below a plugin's header line."""
-    parts = [numerals.parse(block, line)[0] for block, line in _blocks(path, 1)]
+    # A dump may be cut short inside its last number.
+    parts = [numerals.parse(block.rstrip("eE+-"), line)[0] for block, line in _blocks(path, 1)]
     return View.of_array(numerals.joined(parts)) if parts else no_values()
 
 

@@ -39,10 +39,11 @@ def test_a_file_without_its_data_is_named_as_such(tmp_path, suffix, content, cau
     "name", ["npy", "npz", "safetensors", "printed", "gpu-text", "gpu-binary", "ieb-text", "ieb-binary", "npuw-data"]
 )
 def test_a_truncated_file_is_named_as_such(tmp_path, name):
-    path = mutations.SAMPLES[name](tmp_path)
-    path.write_bytes(path.read_bytes()[:-30])
-    with pytest.raises(od.OvdebugError, match="cut short"):
-        od.load(path)
+    whole = (path := mutations.SAMPLES[name](tmp_path)).read_bytes()
+    for lost in range(30, 42 if name.endswith("text") else 31):
+        path.write_bytes(whole[:-lost])
+        with pytest.raises(od.OvdebugError, match="cut short"):
+            od.load(path)
 
 
 def huge_npy(folder):
