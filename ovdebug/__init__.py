@@ -30,6 +30,7 @@ def unload_ipython_extension(shell: object) -> None:
 
 # Results show themselves without importing what renders them. The two are joined here.
 _display.render_with(
+    check=lambda result: import_module("ovdebug.report.sweep").check_text(result),
     html=lambda result: import_module("ovdebug.report.html.notebook").fragment(result),
     text=lambda result: import_module("ovdebug.report.diagnosis").text_of(result),
     words=lambda result: import_module("ovdebug.report.diagnosis").words_of(result),

@@ -20,6 +20,7 @@ from .runners.pytorch.modules import watch_module as watch_module
 from .runners.pytorch.stepper import run_transformers as run_transformers
 from .runners.stepper import Stepper as Stepper
 from .runners.watch import watch as watch
+from .sweep.check import check_model as check_model
 from .tensors.convert import to_numpy as to_numpy
 from .tensors.convert import to_tensor as to_tensor
 from .tensors.description import tensor_type as tensor_type

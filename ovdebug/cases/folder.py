@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ovdebug.cases.endings import Ending, ending_of
+from ovdebug.cases.secrets import without_secrets
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import ASKING, Call, Native, Setup
+from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.documents import read_document, write_document
 from ovdebug.files import make_private_folder, read_text, write_text, writing
 from ovdebug.releases.release import Number, number_in
@@ -155,6 +156,13 @@ class Seal:
             self._file.close()
             if is_noted:
                 self._path.unlink()
+
+
+def entries_of(setup: Setup, workload: Workload) -> list[Entry]:
+    """Return those of calls that ovdebug makes itself. They have no results."""
+    built = {"kind": setup.kind, "model": setup.model, "device": setup.device, "properties": setup.properties}
+    calls = [Call(BUILD, without_secrets(built)), *workload.calls]
+    return [Entry(0, one.method, one.arguments, finished=True) for one in calls]
 
 
 def is_case(path: Path) -> bool:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug import __version__, telemetry
-from ovdebug.cli import cache, capture, compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
+from ovdebug.cli import cache, capture, check, compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
 from ovdebug.cli.streams import outlive_readers
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.files import advice_on
@@ -33,6 +33,7 @@ for command in (
     debug.debug,
     diagnose.diagnose,
     diagnose.bisect,
+    check.check,
     recipe.recipe,
     env.env,
     cache.cache,

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ovdebug.checks.comparison import Comparison
     from ovdebug.diagnosis.result import Diagnosis
     from ovdebug.report.html.content import Page
+    from ovdebug.sweep.result import CheckResult
     from ovdebug.traces.results import Diff
 
 
@@ -25,6 +26,12 @@ def write_diagnosis(path: Path, result: "Diagnosis", private: bool) -> None:
     from ovdebug.report.html.diagnoses import diagnosis_page
 
     _write(path, diagnosis_page(redacted(result) if private else result), private)
+
+
+def write_check(path: Path, result: "CheckResult") -> None:
+    from ovdebug.report.html.diagnoses import check_page
+
+    _write(path, check_page(result))
 
 
 def write_diff(path: Path, result: "Diff") -> None:

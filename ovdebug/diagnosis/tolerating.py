@@ -35,4 +35,5 @@ def _judged(finding: Finding, max_kl: float) -> Finding:
         return finding
     gap = finding.facts.gap
     allowed = Allowed(MAX_ERROR, False) if gap.kl is None else Allowed(max_kl, True)
-    return replace(finding.adding(allowed), is_tolerated=gap.loss <= allowed.limit)
+    also = (*(one for one in finding.also if not isinstance(one, Allowed)), allowed)
+    return replace(finding, also=also, is_tolerated=gap.loss <= allowed.limit)

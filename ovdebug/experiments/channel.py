@@ -5,6 +5,7 @@ import os
 import queue
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,10 @@ class WorkerDied(OvdebugError):
         super().__init__(f"The worker died of {self.how}. It was at this: {doing}. `ovdebug diagnose` finds out more.")
 
 
+class OutOfTime(BaseException):
+    """A lab's deadline has passed. Like Ctrl-C, it is no outcome of the experiment that it ends."""
+
+
 class Channel:
     """Starts a worker, which loads OpenVINO while the caller goes on."""
 
@@ -46,7 +51,9 @@ class Channel:
         self._lines: queue.SimpleQueue[str] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def ask(self, doing: str, order: list[Any], advance: Callable[[float, str], object]) -> tuple[Any, list[str]]:
+    def ask(
+        self, doing: str, order: list[Any], advance: Callable[[float, str], object], deadline: float
+    ) -> tuple[Any, list[str]]:
         """Return a job's result and its warnings. If the worker dies or a build fails, that is the result."""
         process = self._process
         assert process.stdin is not None
@@ -54,7 +61,7 @@ class Channel:
         with suppress(OSError):  # A worker that is dead already is found out below.
             print(json.dumps(str(self._job)), file=process.stdin, flush=True)
         reached = {"call": None, "step": None}
-        for message in map(json.loads, iter(self._next_line, "")):
+        for message in map(json.loads, iter(lambda: self._next_line(deadline), "")):
             if "done" in message:
                 result = read_document(path := self._job.with_name("result.json"), ours)
                 path.with_suffix(".safetensors").unlink(missing_ok=True)
@@ -86,8 +93,9 @@ class Channel:
                 self._lines.put(line)
         self._lines.put("")
 
-    def _next_line(self) -> str:
+    def _next_line(self, deadline: float) -> str:
         """Return an empty line once the worker has ended."""
-        while True:
+        while time.monotonic() < deadline:
             with suppress(queue.Empty):
                 return self._lines.get(timeout=_WAIT_SECONDS)
+        raise OutOfTime

@@ -1,6 +1,7 @@
 """Runs experiments in a worker process, and remembers what came out."""
 
 import gc
+import math
 import shutil
 import tempfile
 from collections import deque
@@ -11,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ovdebug.errors import BuildFailed
 from ovdebug.experiments.bench import Bench, free
-from ovdebug.experiments.channel import Channel, WorkerDied
+from ovdebug.experiments.channel import Channel, OutOfTime, WorkerDied
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
 from ovdebug.experiments.documents import digest, qualified
 from ovdebug.experiments.identity import reading_once
@@ -39,6 +40,8 @@ class Lab:
     def __init__(self, scratch: Path, progress: Progress, confined: bool, converts: bool) -> None:
         self.scratch, self.progress, self._confined, self._converts = scratch, progress, confined, converts
         self.kept: list[Any] = []
+        # The monotonic time at which a job in a worker is given up.
+        self._deadline = math.inf
         # What jobs in a worker have warned of.
         self.warnings: list[str] = []
         # The release that runs an IR whose setup names none, as a reference's does. None is the installed one.
@@ -126,6 +129,17 @@ class Lab:
             raise result
         return result
 
+    @contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """Leave the block at a monotonic time, if a worker is still busy then. The workers end with it."""
+        outer, self._deadline = self._deadline, min(deadline, self._deadline)
+        try:
+            yield
+        except OutOfTime:
+            self.stop()
+        finally:
+            self._deadline = outer
+
     def announce(self, line: str) -> None:
         if line not in self._said:
             self.progress(line)
@@ -186,7 +200,7 @@ class Lab:
             self._ask(self._last, doing, [qualified(free)])
         self._last = release
         self._used.add(release)
-        answer = self.start(release).ask(doing, order, Pace(doing, self.progress))
+        answer = self.start(release).ask(doing, order, Pace(doing, self.progress), self._deadline)
         if isinstance(answer[0], WorkerDied):
             self._workers.pop(release).close()
         return answer
@@ -197,7 +211,7 @@ class Lab:
             self._workers.pop(release).close()
             self.start(release)
         self._used.clear()
-        answer = self.start_source().ask(doing, order, Pace(doing, self.progress))
+        answer = self.start_source().ask(doing, order, Pace(doing, self.progress), self._deadline)
         if isinstance(answer[0], WorkerDied):
             self.stop_source()
         return answer

@@ -38,6 +38,8 @@ from ovdebug.traces.event import Event, Hook, Run, Tokens
 SCORES = "scores"
 # Where a run's `generation` has each prompt's further sequences.
 OTHERS = "other_sequences"
+# Where it has the text that its streamer was given.
+STREAMED = "streamed"
 _CACHED_FILES = (".blob", ".cl_cache")
 # A pipeline compiles the same program with or without these.
 _NOT_COMPILED_IN = ("CACHE_DIR", "ATTENTION_BACKEND", "tokenizer", "enable_save_ov_model")
@@ -259,6 +261,8 @@ class _Replay:
         run.sequences = [Tokens(ids, tokens) for ids, tokens in zip(fed, replies.tokens or (), strict=False)]
         run.text = replies.texts
         run.generation = run.generation | ({OTHERS: replies.others} if any(replies.others) else {})
+        if hasattr(call.streamer, "seen"):
+            run.generation = run.generation | {STREAMED: "".join(call.streamer.seen)}
         return run, replies.scores
 
     def _read(self, handle: Any, run: Run) -> None:

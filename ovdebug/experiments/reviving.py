@@ -123,11 +123,12 @@ class _TokenStreamer(genai.StreamerBase):
 
 
 def _streamer(takes: str, status: str, writes: int) -> Any:
-    """Return a streamer that ends the reply where the user's did."""
-    seen = []
+    """Return a streamer that ends the reply where the user's did. One that takes text keeps it as `seen`."""
+    seen = list[Any]()
 
     def write(chunk: Any) -> Any:
         seen.append(chunk)
         return genai.StreamingStatus.__members__[status if len(seen) >= writes else "RUNNING"]
 
+    vars(write)["seen"] = seen
     return write if takes == "text" else _TokenStreamer(write)

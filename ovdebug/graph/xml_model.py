@@ -90,6 +90,14 @@ class XmlModel:
         if precise:
             _mark_precise(layer)
 
+    def add_floor(self, source: End) -> None:
+        """Give a port's readers its values rounded down."""
+        layer = self._add_layer("Floor", "opset1", "ovdebug.floor")
+        ET.SubElement(layer, "input").append(_port_like(source[1], 0))
+        ET.SubElement(layer, "output").append(output := _port_like(source[1], 1))
+        self._redirect(source, (layer, output))
+        self._connect(source, layer, 0)
+
     def keep_precise(self, node: Node) -> None:
         """Mark an op as one that plugins leave in f32."""
         _mark_precise(self._layer(node))

@@ -63,7 +63,7 @@ def llm_features(setup: Setup, config: Mapping[str, Any], lengths: Lengths | Non
     if lengths and isinstance(window, int) and window < cache and (limits := _limits_within(window, lengths)):
         yield _feature(setup, f"a static cache ({cache:,} tokens) longer than the model's window ({window:,})", limits)
     if given.get(_HINT, given.get(f"NPUW_LLM_{_HINT}")) != "STATIC":
-        chunk, phrase = int(given.get(_CHUNK, _DEFAULT_CHUNK)), f"the dynamic prefill ({_HINT}=DYNAMIC)"
+        chunk, phrase = prefill_chunk(setup), f"the dynamic prefill ({_HINT}=DYNAMIC)"
         if lengths and 0 < chunk < min(longest, lengths.prompt):
             phrase = f"a prompt ({lengths.prompt:,} tokens) that is read in chunks of {chunk:,}"
         yield _feature(setup, phrase, {_HINT: "STATIC"})
@@ -73,6 +73,11 @@ def llm_features(setup: Setup, config: Mapping[str, Any], lengths: Lengths | Non
     yield from (_feature(setup, *one) for one in changes)
     if lengths and sum((least := _least_limits(lengths)).values()) < cache:
         yield _feature(setup, f"a static cache of {cache:,} tokens", least)
+
+
+def prefill_chunk(setup: Setup) -> int:
+    """Return how many tokens of a prompt the dynamic prefill reads at once. Zero is for all."""
+    return int(npu.flattened(setup.properties).get(_CHUNK, _DEFAULT_CHUNK))
 
 
 def on_the_cpu(attempt: Attempt) -> Attempt:

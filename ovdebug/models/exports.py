@@ -20,6 +20,10 @@ from ovdebug.text import listing
 MAIN_IR = "openvino_model.xml"
 # A diffusion model has this file, and a folder for each of its parts.
 DIFFUSION_INDEX = "model_index.json"
+_BOUNDARY_KEYS = (
+    *("sliding_window", "window_size", "original_max_position_embeddings"),
+    *("attention_chunk_size", "chunk_size", "mamba_chunk_size"),
+)
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -57,6 +61,14 @@ class Export:
         """How many positions the model was made for, where its config says."""
         config = self.text_config
         return next((config[key] for key in _CONTEXT_KEYS if isinstance(config.get(key), int)), None)
+
+    @property
+    def boundaries(self) -> dict[str, int]:
+        """The lengths past which its config has it compute otherwise: windows, chunks and a rotary switch."""
+        config = self.text_config
+        config = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
+        config |= {} if config.get("use_sliding_window", True) else {"sliding_window": None}
+        return {key: config[key] for key in _BOUNDARY_KEYS if isinstance(config.get(key), int) and config[key] > 1}
 
     @property
     def has_tokenizer(self) -> bool:

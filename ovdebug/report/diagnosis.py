@@ -42,16 +42,16 @@ def diagnosis_text(result: Diagnosis) -> str:
     findings = sorted(result.findings, key=lambda one: one.expected)
     if result.verdict == "faulty":
         first, *findings = findings
-        sections = [f"Cause: {_headline(first)}", _stages(result), _texts(result), _body(first)]
+        sections = [f"Cause: {headline_of(first)}", _stages(result), _texts(result), body_of(first)]
     else:
-        gaps = (_wrap(line, "  - ", "    ") for line in result.gaps)
-        sections = ["\n".join([_wrap(verdicts.headline(result), "", ""), *gaps]), _stages(result), _texts(result)]
-    headlines = [f"{'Expected:' if one.expected else 'Also'} {_headline(one)}" for one in findings]
-    sections += [f"{head}\n{_body(one)}" for head, one in zip(headlines[:_IN_FULL], findings, strict=False)]
+        gaps = (wrap(line, "  - ", "    ") for line in result.gaps)
+        sections = ["\n".join([wrap(verdicts.headline(result), "", ""), *gaps]), _stages(result), _texts(result)]
+    headlines = [f"{'Expected:' if one.expected else 'Also'} {headline_of(one)}" for one in findings]
+    sections += [f"{head}\n{body_of(one)}" for head, one in zip(headlines[:_IN_FULL], findings, strict=False)]
     sections.append("\n".join(headlines[_IN_FULL:]))
     if mended := result.mended:
-        lines = [_wrap(line, "  - ", "    ") for line in mended.evidence]
-        sections.append("\n".join([_wrap(mended.summary, "Fixed: ", "  "), *lines]))
+        lines = [wrap(line, "  - ", "    ") for line in mended.evidence]
+        sections.append("\n".join([wrap(mended.summary, "Fixed: ", "  "), *lines]))
     if result.trials:
         sections.append(_trials(result.trials))
     sections.append(_footer(result))
@@ -65,7 +65,7 @@ def bisection_text(result: Bisection) -> str:
         head += f" It could not be judged in between, under {listing(result.skipped)}."
     starts = [f"  {one.release:<10}{one.verdict:<9}" for one in result.tried]
     rows = [
-        _wrap(one.why, start, " " * len(start)) if one.why else start.rstrip()
+        wrap(one.why, start, " " * len(start)) if one.why else start.rstrip()
         for one, start in zip(result.tried, starts, strict=True)
     ]
     return "\n\n".join([head, "\n".join(rows), diagnosis_text(result.diagnosis)])
@@ -79,23 +79,23 @@ def _footer(result: Diagnosis) -> str:
     lines = [] if result.verdict == "faulty" else _extent(result)
     lines += [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
     lines += [f"note: {note}" for note in result.notes if result.verdict == "faulty" or note not in result.gaps]
-    return "\n".join(_wrap(line, "", "  ") for line in lines)
+    return "\n".join(wrap(line, "", "  ") for line in lines)
 
 
 def _extent(result: Diagnosis) -> list[str]:
     return [f"checked: {verdicts.extent(result)}", f"not checked: {verdicts.beyond(result)}"]
 
 
-def _headline(finding: Finding) -> str:
+def headline_of(finding: Finding) -> str:
     return visible(f"{finding.cause}, {'confirmed' if finding.confirmed else 'not confirmed'}: {finding.summary}")
 
 
-def _body(finding: Finding) -> str:
-    lines = [_wrap(line, "  - ", "    ") for line in grounds(finding)]
+def body_of(finding: Finding) -> str:
+    lines = [wrap(line, "  - ", "    ") for line in grounds(finding)]
     where = "" if finding.call is None else f", in call {finding.call}"
     where += f", at {visible(finding.line)}" if finding.line else ""
     lines += [f"  Origin: {finding.origin or 'not known'}{where}"] if finding.origin or where else []
-    return "\n".join([*lines, _wrap(finding.advice, "  Do: ", "      ")])
+    return "\n".join([*lines, wrap(finding.advice, "  Do: ", "      ")])
 
 
 def _stages(result: Diagnosis) -> str:
@@ -104,11 +104,11 @@ def _stages(result: Diagnosis) -> str:
     width = max(len(one.name) for one in result.stages)
     starts = [f"  {one.name:<{width}}  {one.verdict.replace('wrong', 'WRONG'):<11}  " for one in result.stages]
     rows = [
-        _wrap(x.detail, start, " " * len(start)) or start.rstrip()
+        wrap(x.detail, start, " " * len(start)) or start.rstrip()
         for x, start in zip(result.stages, starts, strict=True)
     ]
     if result.actual is None:  # Otherwise the reply is shown below.
-        rows.append(_wrap(f"Against the reference, you get: {result.outcome}.", "  ", "  "))
+        rows.append(wrap(f"Against the reference, you get: {result.outcome}.", "  ", "  "))
     return "\n".join(rows)
 
 
@@ -120,13 +120,13 @@ def _texts(result: Diagnosis) -> str:
         why = f"With {result.actual.chosen_by}, it is not the reference's greedy reply. " * bool(
             result.actual.chosen_by
         )
-        return f"  your reply {_marked(result.actual, step)}\n{_wrap(why + ending, '  ', '  ')}".rstrip("\n")
+        return f"  your reply {_marked(result.actual, step)}\n{wrap(why + ending, '  ', '  ')}".rstrip("\n")
     if step is None:
         same = f"The {min(len(result.actual.tokens), len(result.expected.tokens))} tokens are the same. {ending}"
-        return f"  both       {_marked(result.actual, None)}\n{_wrap(same, '  ', '  ')}"
+        return f"  both       {_marked(result.actual, None)}\n{wrap(same, '  ', '  ')}"
     sides = ((result.actual.run or "model", result.actual), (result.expected.run or "reference", result.expected))
     lines = [f"  {label:<10} {_marked(reply, step)}" for label, reply in sides]
-    return "\n".join([*lines, _wrap(f"They differ from token {step} on, marked >>>. {ending}", "  ", "  ")])
+    return "\n".join([*lines, wrap(f"They differ from token {step} on, marked >>>. {ending}", "  ", "  ")])
 
 
 def _marked(reply: Reply, step: int | None) -> str:
@@ -159,7 +159,7 @@ def _settings(result: Diagnosis) -> dict[str, str]:
     return {key: value for key, value in result.properties.items() if key not in hidden}
 
 
-def _wrap(text: str, first: str, rest: str) -> str:
+def wrap(text: str, first: str, rest: str) -> str:
     return textwrap.fill(
         visible(text),
         _WIDTH,

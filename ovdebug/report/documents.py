@@ -13,6 +13,7 @@ from ovdebug.checks.coverage import Coverage
 from ovdebug.diagnosis.bisection import Bisection
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.result import Diagnosis
+from ovdebug.sweep.result import CheckResult, FoundFault
 from ovdebug.traces.checking import CheckHook
 from ovdebug.traces.results import Diff
 from ovdebug.traces.trace import Trace
@@ -51,6 +52,11 @@ def plain(value: Any) -> Any:
             return _attributes(value, "cause", "summary", "evidence", "advice", "confirmed", "expected") | _fields(
                 value
             )
+        case CheckResult():
+            return _attributes(value, "verdict", "healthy") | _fields(value)
+        case FoundFault():
+            found = _fields(value)
+            return found.pop("finding") | found
         case Coverage():
             return _attributes(value, "call", "step", "checked", "why")
         case Bisection():

@@ -30,10 +30,10 @@ from ovdebug.traces.trace import Trace
 LONGEST_REPLY = 256
 
 
-def subject_of_flags(lab: Lab, asked: Arguments, release: Release | None, trace: Trace | None) -> Subject:
-    """A `trace` that is the reference brings its prompt, and the length of its reply."""
-    describe, device = Describer(lab.kept), check_device(asked.device or "CPU", asked.properties)
-    properties = describe_properties(describe, asked.properties, device)
+def setup_of_flags(lab: Lab, asked: Arguments, release: Release | None) -> tuple[Setup, str | None]:
+    """Return the pipeline that a user means, and the original model where its name tells that."""
+    device = check_device(asked.device or "CPU", asked.properties)
+    properties = describe_properties(Describer(lab.kept), asked.properties, device)
     model, kind, source = asked.model, IR if asked.inputs else TEXT, None
     emulate = check_emulation(asked.emulate, device, release)
     if not isinstance(model, Export) and is_gguf(Path(model)) and Path(model).is_file() and asked.weights is None:
@@ -44,6 +44,13 @@ def subject_of_flags(lab: Lab, asked: Arguments, release: Release | None, trace:
         path, source = export.xml if kind in (IR, TEXT) else export.folder, export.hub_id
     if kind not in (EMBEDDING, RERANK):
         refuse_settings(asked.name, properties)
+    return Setup(kind, str(path.absolute()), device, properties, emulate, release), source
+
+
+def subject_of_flags(lab: Lab, asked: Arguments, release: Release | None, trace: Trace | None) -> Subject:
+    """A `trace` that is the reference brings its prompt, and the length of its reply."""
+    setup, source = setup_of_flags(lab, asked, release)
+    describe, kind = Describer(lab.kept), setup.kind
     if kind != TEXT and (asked.sweep or (asked.portable and kind != IR)):
         raise OvdebugError(f"--sweep and --portable are for text. {asked.name} is for {kind}.")
     known = trace.run.prompt if trace and isinstance(trace.run.prompt, str) else None
@@ -63,7 +70,6 @@ def subject_of_flags(lab: Lab, asked: Arguments, release: Release | None, trace:
         asked.inputs or {},
         trace.steps[-1] + 1 if trace else LONGEST_REPLY,
     )
-    setup = Setup(kind, str(path.absolute()), device, properties, emulate, release)
     workload = Workload(tuple(KINDS[kind].ask(given, setup)))
     # A call that is made twice in a row has one number.
     keys = [digest(workload.calls[place]) for place in workload.asking]

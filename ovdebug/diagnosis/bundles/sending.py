@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from ovdebug.cases import folder as cases
-from ovdebug.cases.secrets import without_secrets
 from ovdebug.diagnosis.bundles.archive import CASE, TRACE, TRACE_BYTES, Bundle, hashes, write_bundle
 from ovdebug.diagnosis.diagnoser import Diagnoser
 from ovdebug.diagnosis.findings import Rank
@@ -123,12 +122,9 @@ def _any_tokenizer_takes(request: Request) -> bool:
 
 def _write_case(folder: Path, subject: Subject, result: Diagnosis, environment: dict[str, Any]) -> str:
     """Write the calls that were asked about, and say which those are. The script's arguments stay out."""
-    setup, writer, said = subject.setup, cases.CaseWriter(folder), "every call with its prompts"
+    writer, said = cases.CaseWriter(folder), "every call with its prompts"
     if subject.observed is None or subject.observed.case is None:
-        built = {"kind": setup.kind, "model": setup.model, "device": setup.device, "properties": setup.properties}
-        built = without_secrets(built)
-        calls = [(cases.BUILD, built), *((one.method, one.arguments) for one in subject.workload.calls)]
-        entries = [cases.Entry(0, method, arguments, finished=True) for method, arguments in calls]
+        entries = cases.entries_of(subject.setup, subject.workload)
     elif subject.only is None:
         entries = (case := cases.read_case(subject.observed.case)).entries
         writer.note(**({"failure": case.failure} if case.failure else {}))

@@ -97,31 +97,38 @@ class CallCheck:
     coverage: list[Coverage] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     _runs: list[_Run] = field(default_factory=list)
+    _making: tuple[Setup, Workload] = field(init=False)
     _same_history: bool = True
 
     def run(self) -> Finding | None:
         """Make the calls. Return a finding only if the process dies in them."""
         subject, judge = self.subject, self.judge
-        setup, workload = subject.setup, subject.workload
         try:
-            self.asked = judge.make("Running your calls", setup, workload)
-            setup, greedy, lossy = judge.comparable(setup, workload, self.asked)
-            own = self.asked if setup == subject.setup else judge.make("Running them without losses", setup, workload)
-            self._runs = [_Run(judge, setup, workload, own)]
-            if digest(greedy) != digest(workload):
-                workload = greedy
-                self._runs.append(
-                    _Run(judge, setup, greedy, judge.make("Running them with sampling off", setup, greedy))
-                )
-            self.judged = self._runs[-1].requests
+            self.make()
         except WorkerDied as death:
             call = None if death.call is None else subject.numbers[death.call]
-            attempt, request = judge.unanswered(setup, workload, death.call or 0)
+            attempt, request = judge.unanswered(*self._making, death.call or 0)
             finding = self.explain(Problem(judge, attempt, request, crash_symptom(death, call)))
             return finding if death.call is not None else replace(finding, call=None)
-        self.coverage += [one.at(subject.numbers[one.call or 0]) for one in lossy if subject.wants(one.call or 0)]
         self._ask_of_the_script()
         return None
+
+    def make(self) -> None:
+        subject, judge = self.subject, self.judge
+        self.asked = self._made("Running your calls", subject.setup, subject.workload).requests
+        setup, greedy, lossy = judge.comparable(subject.setup, subject.workload, self.asked)
+        if setup == subject.setup:
+            self._runs = [_Run(judge, setup, subject.workload, self.asked)]
+        else:
+            self._runs = [self._made("Running them without losses", setup, subject.workload)]
+        if digest(greedy) != digest(subject.workload):
+            self._runs.append(self._made("Running them with sampling off", setup, greedy))
+        self.judged = self._runs[-1].requests
+        self.coverage += [one.at(subject.numbers[one.call or 0]) for one in lossy if subject.wants(one.call or 0)]
+
+    def _made(self, doing: str, setup: Setup, workload: Workload) -> _Run:
+        self._making = setup, workload
+        return _Run(self.judge, setup, workload, self.judge.make(doing, setup, workload))
 
     def check(self, index: int) -> Problem | None:
         """Judge one request. Return a fault that is still to be explained."""

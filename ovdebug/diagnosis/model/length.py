@@ -10,7 +10,6 @@ from ovdebug.experiments.data import REFERENCE, Setup, Workload
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.baseline import follow_ids, logits_of
 
-_KEYS = ("sliding_window", "original_max_position_embeddings", "attention_chunk_size", "chunk_size")
 # The lengths that are tried in one round, for which each side is loaded once.
 _TRIED = 6
 _DOING = "Looking for the length at which it goes wrong"
@@ -28,10 +27,8 @@ class FromLength:
 def ask(check: TextCheck, findings: Sequence[Finding], shorter: int | None) -> tuple[Finding, ...]:
     """Add the length to the first numerical fault. `shorter` is that of a call which was right, if there is one."""
     fault = next((one for one in findings if one.cause in _NUMERICAL and one.rank <= Rank.UNEXPLAINED), None)
-    config = check.baseline.export.text_config
-    config = config | (config.get("rope_parameters") or config.get("rope_scaling") or {})
     total = len(check.example.prompt_ids) + len(check.example.tokens)
-    marks = {key: config[key] for key in _KEYS if isinstance(config.get(key), int) and 1 < config[key] < total}
+    marks = {key: value for key, value in check.baseline.export.boundaries.items() if value < total}
     if fault is None or not (marks or shorter):
         return tuple(findings)
     if (right := _longest_right(check, fault, [*marks.values()], shorter is not None)) is None:

@@ -17,7 +17,7 @@ from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.code import detokenizer
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
 from ovdebug.diagnosis.model import details, faulty_modules, llm_mode
-from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
 from ovdebug.diagnosis.model.examining import Reproduce, examine_model
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.diagnosis.result import Diagnosis
@@ -103,11 +103,11 @@ class WholeReply:
         if gap.worst <= check.f32_limit:
             return self._with_tie(check, result, theirs)
         if check.is_compressed and not self.reference.trace:
-            result = _costing(result, gap) if count > known else result
+            result = costing(result, gap) if count > known else result
             # The weights' rounding would hide a fault of the logits, but not one of a layer.
             result = self._with_layers(check, result) if count > known else result
             theirs = self.read_by(own)
-        if (error := self._first_error(check, theirs)) is None:
+        if (error := self.first_error(check, theirs)) is None:
             return result if check.is_compressed else self._with_tie(check, result, theirs)
         return self._located(check, result, *error, theirs, reproduce)
 
@@ -194,7 +194,7 @@ class WholeReply:
         # A token that is further behind is the calls' to explain.
         return _with(result, [tie]) if seen.lead <= seen.limit else result
 
-    def _first_error(self, check: TextCheck, theirs: Trace) -> tuple[Setup, int] | None:
+    def first_error(self, check: ModelCheck, theirs: Trace) -> tuple[Setup, int] | None:
         """Return the run that is wrong, and where. One that passes only under a wide limit must be right in f32 too."""
         gap = self._gap(check.subject, theirs)
         if not gap.finite:
@@ -315,7 +315,7 @@ def read_together(replies: Sequence[WholeReply], check: TextCheck) -> None:
             reply.follow(setup)
 
 
-def _costing(result: Diagnosis, gap: Gap) -> Diagnosis:
+def costing(result: Diagnosis, gap: Gap) -> Diagnosis:
     """Measure what the weights' rounding costs on a longer reply than it was found on."""
     findings = (
         replace(one, facts=replace(one.facts, gap=gap))

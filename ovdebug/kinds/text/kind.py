@@ -15,7 +15,7 @@ from ovdebug.tokens.chat import Chat
 
 PROMPT, STOPPING, DETOKENIZER = "prompt", "stopping", "detokenizer"
 # GenAI's prompt lookup refuses to run without these. The values are those of its samples.
-_LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}
+LOOKUP = {"num_assistant_tokens": 5, "max_ngram_size": 3}
 
 
 class TextKind:
@@ -32,7 +32,7 @@ class TextKind:
             raise OvdebugError("There is no prompt. Give one with -p, a file of them with --prompts, or --input.")
         if given.batch and (len(prompts) < 2 or not all(isinstance(one, str) for one in prompts)):
             raise OvdebugError("A batch needs two prompts or more, and LLMPipeline takes none of conversations.")
-        settings = (_LOOKUP if setup.properties.get("prompt_lookup") else {}) | {
+        settings = (LOOKUP if setup.properties.get("prompt_lookup") else {}) | {
             "apply_chat_template": given.chat_template
         }
         steps = given.steps or max(given.default_steps, given.settings.get("min_new_tokens", 0))

@@ -9,7 +9,7 @@ from typing import Any
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import ASKING, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import KEPT, defaults
-from ovdebug.experiments.pipelines import OTHERS, SCORES
+from ovdebug.experiments.pipelines import OTHERS, SCORES, STREAMED
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.kinds.draws import SampledRun
 from ovdebug.runners.pipelines.building import asked_backend
@@ -43,6 +43,7 @@ class Answer:
     error: str | None = None
     # The further sequences of num_return_sequences.
     others: tuple["Answer", ...] = ()
+    streamed: str | None = field(default=None, compare=False)
 
     @property
     def sequences(self) -> tuple["Answer", ...]:
@@ -140,7 +141,13 @@ def answers(trace: Trace) -> list[list[Answer]]:
         tokens = [sequence.tokens for sequence in run.sequences]
         others = [tuple(Answer(*one) for one in row) for row in run.generation.get(OTHERS, ())]
         rows = [
-            Answer(tokens[row] if tokens else None, text, scores[row] if scores else None, None, *others[row : row + 1])
+            Answer(
+                tokens[row] if tokens else None,
+                text,
+                scores[row] if scores else None,
+                others=others[row] if others else (),
+                streamed=run.generation.get(STREAMED),
+            )
             for row, text in enumerate(run.text or ())
         ]
         found.append([Answer([], error=run.error)] if run.error else rows)

@@ -11,6 +11,7 @@ from ovdebug.diagnosis.calls.omissions import LostPart
 from ovdebug.diagnosis.calls.padding import Padded
 from ovdebug.diagnosis.code.stop_tokens import LostStop
 from ovdebug.diagnosis.findings import Finding
+from ovdebug.diagnosis.quick import Unexplained
 from ovdebug.diagnosis.search import Searched
 from ovdebug.kinds.symptoms import (
     Broken,
@@ -70,6 +71,15 @@ def _searched(facts: Searched, finding: Finding) -> Words:
         advice = "Raise cache_size, num_kv_blocks or max_num_batched_tokens in the SchedulerConfig."
         return Words("the scheduler's limits leave no room for this request", tuple(evidence), advice)
     return Words(_summary(facts, finding), tuple(evidence), _advice(facts, finding))
+
+
+@describe.register
+def _unexplained(facts: Unexplained, finding: Finding) -> Words:
+    summary = "the process crashes" if facts.symptom.sign == Sign.CRASH else "a call goes wrong"
+    if isinstance(facts.symptom.seen, Broken):
+        summary = promise_words(facts.symptom.seen).summary
+    evidence = symptom_text(facts.symptom), "Its diagnosis did not get to an end."
+    return Words(summary, evidence, "Give its case to `ovdebug diagnose`, which looks for the cause.")
 
 
 def _some(phrases: tuple[str, ...]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from ovdebug.diagnosis.result import Exhibit, StageResult, StepDetail, Trial
 from ovdebug.report.html.picture import Picture
 from ovdebug.report.html.profile import Profile
+from ovdebug.sweep.result import ConditionResult
 
 SIDES = "model", "reference"
 
@@ -73,3 +74,4 @@ class Page:
     exhibits: Sequence[Exhibit] = ()
     # The model that has the layers, of several.
     layers_of: str | None = None
+    conditions: Sequence[ConditionResult] = ()

@@ -1,13 +1,15 @@
-"""A diagnosis as the content of a page."""
+"""A diagnosis or a check as the content of a page."""
 
 import math
+from dataclasses import replace
 
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.result import Diagnosis, LayerDetail
-from ovdebug.report import verdicts
+from ovdebug.report import sweep, verdicts
 from ovdebug.report.findings.words import grounds
 from ovdebug.report.html.content import SIDES, LayerRow, Page, Statement, Text
 from ovdebug.report.html.profile import profile
+from ovdebug.sweep.result import CheckResult
 from ovdebug.tensors.view import View
 
 
@@ -41,6 +43,16 @@ def diagnosis_page(result: Diagnosis, *, with_layers: bool = True) -> Page:
         exhibits=result.exhibits,
         layers_of=result.layers_of,
     )
+
+
+def check_page(result: CheckResult) -> Page:
+    statements = [Statement(sweep.headline(result), [result.verdict], sweep.extent(result))]
+    for fault in result.findings:
+        own = _statement(fault.finding)
+        statements.append(replace(own, evidence=[*own.evidence, *sweep.about(result, fault)]))
+    run = {"model": result.model, "reference": result.reference, "device": result.device, "seed": str(result.seed)}
+    setup = {"Run": run, "Versions": result.versions}
+    return Page(result.model, result.healthy, statements, SIDES, setup, result.notes, conditions=result.conditions)
 
 
 def _statement(finding: Finding) -> Statement:

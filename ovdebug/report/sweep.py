@@ -1,0 +1,96 @@
+"""The result of `check`, as text and as JUnit's XML."""
+
+import xml.etree.ElementTree as ET
+from collections import Counter
+
+from ovdebug.report.diagnosis import body_of, headline_of, wrap
+from ovdebug.shell import command_line
+from ovdebug.sweep.result import CheckResult, ConditionResult, FoundFault
+from ovdebug.text import counted, joined, listing, visible
+
+
+def headline(result: CheckResult) -> str:
+    optional = sum(not result.counts(one.needs) for one in result.findings)
+    if result.verdict == "faulty":
+        start = f"Faulty: {counted(len(result.findings) - optional, 'fault')}."
+    elif result.verdict == "incomplete":
+        left = counted(len(result.open_conditions), "condition")
+        start = f"Incomplete: {left} got no verdict, and the others passed. --partial accepts that."
+    else:
+        start = f"Healthy {'as far as checked' if result.strict else 'with the defaults, as far as checked'}."
+    others = f" {counted(optional, 'fault')} with features that are off by default. --strict fails on those."
+    return start + others * bool(optional)
+
+
+def extent(result: CheckResult) -> list[str]:
+    """Say what was tried, and what was not."""
+    counts = Counter(one.status for one in result.conditions)
+    lines = [f"conditions: {', '.join(f'{count} {status}' for status, count in counts.most_common())}"]
+    if result.mean_kl is not None:
+        cost = f"mean KL {result.mean_kl:.2g}, top-1 agreement {result.top1_agreement:.0%}"
+        lines.append(
+            f"the weights' rounding costs: {cost}, over {result.tokens_measured} tokens of the reference's replies"
+        )
+    for status in ("not judged", "not reached", "refused"):
+        by_reason: dict[str, list[ConditionResult]] = {}
+        for one in (one for one in result.conditions if one.status == status):
+            by_reason.setdefault(one.why, []).append(one)
+        lines += [f"{status}: {_some(result, own)} ({why.rstrip('.'):.200})" for why, own in by_reason.items()]
+    return lines
+
+
+def about(result: CheckResult, fault: FoundFault) -> list[str]:
+    """Say what to avoid, and where to see it."""
+    place = result.findings.index(fault)
+    names = [*dict.fromkeys(one.name for one in result.conditions if one.finding == place)]
+    lines = [f"Seen with: {listing(names, 3)}"] * bool(names)
+    lines += [f"Avoid: {' together with '.join(fault.needs)}"] * bool(fault.needs)
+    unseen = " (its result does not show the fault)" * (fault.shown is False)
+    return [
+        *lines,
+        f"Script: {fault.script}{unseen}",
+        f"Again: {command_line(['ovdebug', 'diagnose', fault.case, *fault.flags])}",
+    ]
+
+
+def check_text(result: CheckResult) -> str:
+    sections = [wrap(headline(result), "", "")]
+    for number, fault in enumerate(result.findings, 1):
+        lines = [f"{number}. {headline_of(fault.finding)}", body_of(fault.finding)]
+        sections.append("\n".join([*lines, *(f"  {visible(line)}" for line in about(result, fault))]))
+    setup = f"{result.model}, {result.device}" + (f", under {result.release}" if result.release else "")
+    lines = [*extent(result), f"model: {setup}; seed {result.seed}, {result.seconds:.0f} s of {result.budget:g}"]
+    lines += [f"reference: {result.reference}", *(f"note: {note}" for note in result.notes)]
+    return "\n\n".join([*sections, "\n".join(wrap(line, "", "  ") for line in lines)])
+
+
+def junit(result: CheckResult, partial: bool) -> str:
+    """Return a test for each condition. Those that fail are those that make the command's exit status 1."""
+    suite = ET.Element("testsuite", name=visible(f"ovdebug check {result.model}"), time=str(result.seconds))
+    for one in result.conditions:
+        test = ET.SubElement(suite, "testcase", classname=joined(one.features) or "defaults", name=visible(one.name))
+        if one.finding is not None:
+            fault = result.findings[one.finding]
+            tag = "failure" if result.counts(fault.needs) else "skipped"
+            text = "\n".join([body_of(fault.finding), *map(visible, about(result, fault))])
+            ET.SubElement(test, tag, message=headline_of(fault.finding)).text = text
+        elif one.status != "passed":
+            tag = "error" if one in result.open_conditions and not partial else "skipped"
+            ET.SubElement(test, tag, message=visible(f"{one.status}: {one.why}"))
+    counts = {"tests": "testcase", "failures": "*/failure", "errors": "*/error", "skipped": "*/skipped"}
+    suite.attrib |= {key: str(len(suite.findall(path))) for key, path in counts.items()}
+    ET.indent(suite)
+    return ET.tostring(suite, encoding="unicode") + "\n"
+
+
+def _some(result: CheckResult, conditions: list[ConditionResult]) -> str:
+    """Name the features where all their conditions are meant, and else the conditions."""
+    counts, own = (Counter(one.features for one in every) for every in (result.conditions, conditions))
+    names = [
+        f"everything with {joined(one.features)}"
+        if one.features and own[one.features] == counts[one.features]
+        else one.name + f" with {joined(one.features)}" * bool(one.features)
+        for one in conditions
+    ]
+    unique = [*dict.fromkeys(names)]
+    return "; ".join(unique[:4]) + f"; and {len(unique) - 4} more" * (len(unique) > 4)

@@ -1,0 +1,297 @@
+"""The conditions for a language model, the likeliest first. They come from its config and its device."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ovdebug.diagnosis.quick import Aspect
+from ovdebug.errors import OvdebugError
+from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.describing import adapter_file
+from ovdebug.experiments.reviving import STREAMER
+from ovdebug.kinds.judge import BACKEND
+from ovdebug.kinds.npu import prefill_chunk
+from ovdebug.kinds.text.baseline import Baseline, scheduler_of
+from ovdebug.kinds.text.kind import LOOKUP
+from ovdebug.kinds.text.requests import requests
+from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY
+from ovdebug.runners.devices import is_cpu, is_gpu, is_npu, npu_limits
+from ovdebug.runners.pipelines.building import asked_backend, speculates
+from ovdebug.sweep import made
+from ovdebug.sweep.inputs import ODD_TEXTS, Inputs
+from ovdebug.sweep.workloads import Condition, Option, Program, Scenario
+from ovdebug.text import counted
+from ovdebug.tokens.chat import Chat
+
+_REPLY, _LONG_REPLY = 8, 32
+# Longer prompts get a build of their own, so that the others do not wait for them.
+_SHORT = 300
+# A history holds a reply as text, which may take so many times its tokens.
+_RESPELT = 4
+_SPLIT = 40
+
+SDPA = Option("ATTENTION_BACKEND=SDPA", {BACKEND: "SDPA"})
+_NO_PREFIX_CACHE = Option("a scheduler_config without the prefix cache", scheduler={"enable_prefix_caching": False})
+_SPLIT_PROMPT = Option("a prompt split by max_num_batched_tokens", scheduler={"max_num_batched_tokens": _SPLIT})
+_PROMPT_LOOKUP = Option("prompt_lookup", {"prompt_lookup": True}, settings=LOOKUP)
+_SAMPLING = Option("sampling", settings=dict.fromkeys(("do_sample", "top_k", "top_p", "temperature", "rng_seed")))
+_STOPS = Option("stop_strings", settings={"stop_strings": None, "include_stop_str_in_output": None})
+_STREAMER = Option("a streamer", settings={"streamer": None})
+_NGRAMS = Option("no_repeat_ngram_size", settings={"no_repeat_ngram_size": None})
+_PENALTY = Option("repetition_penalty", settings={"repetition_penalty": None})
+_BEAMS = Option("beam search", settings={"num_beams": None})
+
+
+def _call(inputs: Any, reply: int = _REPLY, **settings: Any) -> Call:
+    return Call("generate", {"inputs": inputs, "max_new_tokens": reply, **settings})
+
+
+@dataclass(eq=False)
+class TextPlan:
+    """An adapter and a draft model are written into `folder`."""
+
+    baseline: Baseline
+    setup: Setup
+    folder: Path
+    seed: int
+    inputs: Inputs = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.inputs = Inputs(np.random.default_rng(self.seed))
+        self._ids = cache(partial(self.inputs.ids, self.baseline.tokenizer))
+
+    def of_the_export(self) -> list[Scenario]:
+        """Layers and weights on one question, and past the config's first lengths if rounding hides the logits."""
+        marks = sorted({*self.baseline.export.boundaries.values()}) if self.baseline.needs.is_rounded else []
+        conditions = [Condition("each layer and weight", "export", [_call(self._question)])]
+        conditions += [
+            Condition(f"each layer past {counted(mark, 'token')}", "export", [_call(self._ids(mark + mark // 4 + 2))])
+            for mark in marks
+            if mark <= _SHORT
+        ]
+        return [self._scenario((), conditions, None)]
+
+    def of_defaults(self) -> list[Scenario]:
+        lengths = [*self._lengths(self.setup)]
+        short, long = ([x for x in lengths if (_longest(x) > _SHORT) == wanted] for wanted in (False, True))
+        first = Condition("a plain question", "calls", [_call(self._question, _LONG_REPLY)])
+        conditions = [first, *short, *self._sequences, *self._texts]
+        return [
+            self._scenario((), conditions, Aspect.CALLS | Aspect.LOGITS | Aspect.TEXT),
+            *([self._scenario((), long)] if long else []),
+        ]
+
+    def of_options(self, reply: Sequence[int]) -> list[Scenario]:
+        """`reply` is that to the plain question, of which stop strings are taken."""
+        settings, options = [*self._settings(reply)], [x for x in self._options() if self._is_free(x)]
+        pairs = [pair for pair in combinations(options, 2) if _go_together(*pair)]
+        scenarios = [self._scenario((), [*settings, self._cancelled(False)], Aspect.CALLS)]
+        for chosen in [*((one,) for one in options), *pairs]:
+            setup = Program(self.setup, chosen, (), {}).setup
+            new = self._boundaries(setup).keys() - self._boundaries(self.setup).keys()
+            lengths = [x for x in self._lengths(setup) if x.group in new or _longest(x) <= 2 * _SPLIT]
+            conditions = [*lengths, *self._sequences, self._cancelled(SDPA in chosen)]
+            conditions = [*conditions, *settings] if len(chosen) == 1 else [*conditions[-8:], *settings[:2]]
+            if self._adapter in chosen:
+                conditions = [*self._adapters, *conditions]
+            scenarios.append(self._scenario(chosen, conditions, Aspect.CALLS | Aspect.LOGITS | Aspect.ADAPTERS))
+        return scenarios
+
+    def _scenario(
+        self, options: tuple[Option, ...], conditions: Sequence[Condition], aspects: Aspect | None = Scenario.aspects
+    ) -> Scenario:
+        common: dict[str, Any] = {"ignore_eos": True} | ({"do_sample": False} if self.baseline.own["do_sample"] else {})
+        common |= LOOKUP if self.setup.properties.get("prompt_lookup") else {}
+        scenario = Scenario(options, conditions, aspects, common)
+        return replace(scenario, conditions=[x for x in conditions if self._fits(scenario.program(self.setup, [x]))])
+
+    def _fits(self, program: Program) -> bool:
+        """Whether the model's positions and the device's limits hold its calls, and the template takes them."""
+        setup, context = program.setup, self.baseline.export.context_length or math.inf
+        longest, room = npu_limits(setup.properties) if is_npu(setup.device) else (context, context)
+        asked = requests(setup, program.workload, self.baseline.own, [])
+        if is_npu(setup.device) and any(one.rows > 1 or one.has_beams for one in asked):
+            return False
+        history = 0
+        for one in asked:
+            try:
+                prompt, reply = history + len(self.baseline.ids(one)), one.settings["max_new_tokens"]
+            except OvdebugError:
+                return one.prompt == self._question
+            if prompt > min(longest, context) or prompt + reply > min(room, context):
+                return False
+            history = prompt + _RESPELT * reply if one.in_chat else 0
+        return True
+
+    @cached_property
+    def _question(self) -> str:
+        return self.inputs.sentence()
+
+    def _boundaries(self, setup: Setup) -> dict[str, int]:
+        """Return the lengths at which something changes, by a phrase for each."""
+        found = {f"{key}={value}": value for key, value in self.baseline.export.boundaries.items()}
+        if is_npu(setup.device):
+            longest, chunk = npu_limits(setup.properties)[0], prefill_chunk(setup)
+            found |= {f"the prefill chunk of {chunk}": chunk} if 0 < chunk < longest else {}
+            found[f"MAX_PROMPT_LEN={longest}"] = longest
+        elif asked_backend(setup.kind, setup.device, setup.properties) != "SDPA":
+            size = 16 if is_gpu(setup.device) else 32
+            found[f"a cache block of {size}"] = size
+            if (split := scheduler_of(setup).fields.get("max_num_batched_tokens", 256)) < 1 << 20:
+                found[f"max_num_batched_tokens={split}"] = split
+        found["the whole numbers of bf16"] = 256
+        return found | ({} if is_cpu(setup.device) else {"the whole numbers of f16": 2048})
+
+    def _lengths(self, setup: Setup) -> Iterator[Condition]:
+        """The reply to a prompt just below a boundary crosses it. A fault of a window grows far beyond that."""
+        wanted = dict.fromkeys((1, 2, 3), "")
+        for phrase, mark in sorted(self._boundaries(setup).items(), key=lambda item: item[1]):
+            far = [2 * mark + 3] if mark in self.baseline.export.boundaries.values() and mark <= _SHORT else []
+            wanted = dict.fromkeys([mark - 1, mark, mark + 1, *far], phrase) | wanted
+        for length in sorted(x for x in wanted if x <= (self.baseline.export.context_length or math.inf)):
+            name = f"a prompt of {counted(length, 'token')}" + (f", for {wanted[length]}" if wanted[length] else "")
+            yield Condition(name, wanted[length] or "short prompts", [_call(self._ids(length))])
+        if is_npu(setup.device):
+            longest, room = npu_limits(setup.properties)
+            calls = [_call(self._ids(longest), room - longest)]
+            yield Condition("a reply that fills the static cache", f"MAX_PROMPT_LEN={longest}", calls)
+
+    @cached_property
+    def _sequences(self) -> list[Condition]:
+        start, sentence = self._ids(70), self.inputs.sentence
+        others = [np.concatenate([start[:, :-3], self._ids(9)], 1), start[:, :64]]
+        found = {
+            "the same call again": [_call(self._ids(45))] * 2,
+            "prompts that share their start": [*map(_call, (start, *others))],
+            "a batch of unequal rows": [_call([self.inputs.text(2), "Hi", sentence()])],
+        }
+        if self.baseline.tokenizer.chat_template:
+            turns = [_call(text) for text in (sentence(), "Go on.", "Why?")]
+            found["a chat of three turns"] = [Call("start_chat"), *turns, Call("finish_chat")]
+            found["a call after a chat"] = [_call(self._ids(12))]
+        return [Condition(name, "calls", calls) for name, calls in found.items()]
+
+    def _cancelled(self, in_chat: bool) -> Condition:
+        """Under paged attention a streamer may cancel too late, and then a chat's history is not known."""
+        streamer, text = Native(STREAMER, {"takes": "text", "status": "CANCEL", "writes": 1}), self._question
+        calls = [_call(text, _LONG_REPLY, streamer=streamer), _call(text)]
+        if in_chat and self.baseline.tokenizer.chat_template:
+            calls += [Call("start_chat"), _call("Hi"), *calls, Call("finish_chat")]
+        return Condition("a call after a cancelled one", "calls", calls, (_STREAMER,))
+
+    @cached_property
+    def _texts(self) -> list[Condition]:
+        tokenizer, texts = self.baseline.tokenizer, dict(ODD_TEXTS)
+        if end := tokenizer.get_eos_token():
+            texts["a special token in the text"] = f"Is {end} a word?"
+        found = {name: [_call(text, 4)] for name, text in texts.items()}
+        if tokenizer.chat_template:
+            spaces = next(iter(ODD_TEXTS.values()))
+            found["a text without the template"] = [_call(spaces, 4, apply_chat_template=False)]
+        if tokenizer.chat_template and not (self.setup.release and self.setup.release.number < FIRST_WITH_CHAT_HISTORY):
+            for name, system in (("a system message", "Be brief."), ("an empty system message", "")):
+                chat = Chat([{"role": "system", "content": system}, {"role": "user", "content": "Hi"}])
+                found[name] = [_call(chat, 4), Call("finish_chat")]
+        return [Condition(name, "texts", calls) for name, calls in found.items()]
+
+    def _settings(self, reply: Sequence[int]) -> Iterator[Condition]:
+        def condition(name: str, *options: Option, **settings: Any) -> Condition:
+            return Condition(name, "settings", [_call(self._question, _LONG_REPLY, **settings)], options)
+
+        sampled = {"do_sample": True, "top_k": 8, "top_p": 0.9, "temperature": 0.7, "rng_seed": self.seed}
+        streamer, stops = Native(STREAMER, {"takes": "text"}), self._stop_strings(reply)
+        yield condition("sampling of the likeliest token", _SAMPLING, **sampled | {"top_k": 1, "top_p": 1.0})
+        yield condition("streaming", _STREAMER, streamer=streamer)
+        yield condition("seeded sampling", _SAMPLING, **sampled)
+        for name, stop in stops.items():
+            yield condition(f"a stop string {name}", _STOPS, stop_strings={stop}, include_stop_str_in_output=False)
+        stopping = {"stop_strings": {[*stops.values()][-1]}, "include_stop_str_in_output": True}
+        yield condition("streaming up to a stop string", _STOPS, _STREAMER, streamer=streamer, **stopping)
+        yield condition("a ban on repeated tokens", _NGRAMS, no_repeat_ngram_size=1)
+        yield condition("a repetition penalty", _PENALTY, repetition_penalty=1.3)
+        if not speculates(self.setup.properties):
+            yield Condition("two beams", "settings", [_call(self._question, num_beams=2)], (_BEAMS,))
+
+    def _stop_strings(self, reply: Sequence[int]) -> dict[str, str]:
+        """Take each from where the reply first has it, and not from its start."""
+        pieces = [self.baseline.vocabulary.text([token]) for token in reply]
+        found = {}
+        for name, cut in (
+            ("that is one token", lambda at: pieces[at]),
+            ("that starts inside a token", lambda at: pieces[at][max(len(pieces[at]) // 2, 1) :]),
+            ("over two tokens", lambda at: pieces[at - 1] + pieces[at]),
+        ):
+            texts = ((cut(at), "".join(pieces[:at])) for at in range(3, len(pieces)))
+            usable = (x for x, before in texts if x.isascii() and x.isprintable() and x.strip() and x not in before)
+            found[name] = next(usable, "e")
+        return found
+
+    def _options(self) -> list[Option]:
+        device, folder = self.setup.device, self.folder / made.DRAFT
+        own = {key: x for key, x in self.setup.properties.items() if key.isupper() and key != BACKEND}
+        draft = Option(
+            "a draft_model",
+            {"draft_model": Native("draft_model", {"model": str(folder), "device": device, "properties": own})},
+            settings={"num_assistant_tokens": 4},
+            prepare=cache(partial(made.write_draft, folder, self.baseline.export, self.baseline.graph)),
+        )
+        if not is_npu(device):
+            return [self._adapter, _NO_PREFIX_CACHE, draft, SDPA, _SPLIT_PROMPT, _PROMPT_LOOKUP]
+        chunks = {"MAX_PROMPT_LEN": 2 * prefill_chunk(self.setup)}
+        is_whole = 0 < npu_limits(self.setup.properties)[0] <= prefill_chunk(self.setup)
+        settings = [chunks] * is_whole + [{"PREFILL_HINT": "STATIC"}, {"GENERATE_HINT": "BEST_PERF"}]
+        settings.append({"NPUW_LLM_ENABLE_PREFIX_CACHING": "YES"})
+        return [*(Option("{}={}".format(*next(iter(x.items()))), x) for x in settings), draft, self._adapter]
+
+    def _is_free(self, option: Option) -> bool:
+        """Whether the user's own properties leave it open."""
+        given = self.setup.properties
+        is_taken = any(key in given and key != "MAX_PROMPT_LEN" for key in option.properties)
+        fields = scheduler_of(self.setup).fields
+        is_taken |= any(not fields.get(key, key != "enable_prefix_caching") for key in option.scheduler)
+        return not is_taken and _go_together(Option("", given), option)
+
+    @cached_property
+    def _adapter(self) -> Option:
+        folder = self.folder / made.ADAPTER
+        config = adapter_file(str(folder / made.ADAPTER_FILE))
+        return Option(
+            "an adapter",
+            {"adapters": _scaled(config, made.ADAPTER_SCALE)},
+            settings={"adapters": None},
+            prepare=cache(partial(made.write_adapter, folder, self.baseline.graph, self.seed)),
+        )
+
+    @cached_property
+    def _adapters(self) -> list[Condition]:
+        on, off = self._adapter.properties["adapters"], Native("AdapterConfig", {"adapters": []})
+        first, second, third = map(self._ids, (50, 51, 20))
+        found = {
+            "an adapter that is turned off": [_call(first, adapters=on), _call(first, adapters=off)],
+            "an adapter that is turned on": [_call(second, adapters=off), _call(second, adapters=on)],
+            "an adapter without a given alpha": [_call(third, adapters=_scaled(on, 1.0))],
+        }
+        return [Condition(name, "adapters", calls) for name, calls in found.items()]
+
+
+def _scaled(config: Native, alpha: float) -> Native:
+    return config.changed(adapters=[one | {"alpha": alpha} for one in config.fields["adapters"]])
+
+
+def _longest(condition: Condition) -> int:
+    return max(int(np.size(call.arguments.get("inputs", ()))) for call in condition.calls)
+
+
+def _go_together(one: Option, other: Option) -> bool:
+    """SDPA has neither a scheduler nor guessed tokens, and GenAI takes one way of guessing."""
+    both = {**one.properties, **other.properties}
+    is_paged = one.scheduler or other.scheduler or "scheduler_config" in both or speculates(both)
+    return not (is_paged and both.get(BACKEND) == "SDPA") and not (
+        speculates(one.properties) and speculates(other.properties)
+    )
