@@ -71,7 +71,7 @@ def explain(lab: Lab, judge: CallJudge, setup: Setup, workload: Workload, error:
         return None
 
     symptom = Symptom(Sign.WRONG, NotCompiled(error.reason, platform))
-    attempt, tried = Attempt.of_a_build(setup), [*features.given_features(setup)]
+    attempt, tried = Attempt.of_a_build(setup), [*features.given_features(setup, with_sizes=True)]
     if "platform" in error.reason or symptom_in(features.on_the_cpu(attempt), "Trying it on the CPU", 0):
         raise error
     # A setting can get around an op, but the op is the cause. So the defaults are tried last.

@@ -1,5 +1,6 @@
 """The first half of a diagnosis: which calls are wrong, by their results and logits, and not yet why."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
@@ -20,7 +21,7 @@ from ovdebug.experiments.documents import digest
 from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.judge import Answered, CallJudge
 from ovdebug.kinds.staged.judge import StagedRequest
-from ovdebug.kinds.symptoms import Broken, OtherLogits, Sign, Symptom
+from ovdebug.kinds.symptoms import Broken, OtherLogits, Promise, Raised, Sign, Symptom
 from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.judge import TextJudge
@@ -33,6 +34,7 @@ from ovdebug.tokens.logits import best_token
 
 # A tokenizer and a template show in the prompt, so the reference need not answer at length.
 _TEXT_STEPS = 4
+_OF_DRAWS = (Promise.DRAWABLE, Promise.DISTRIBUTION)
 
 
 class Aspect(Flag):
@@ -70,15 +72,22 @@ class Failure:
         return self.finding.facts.symptom if isinstance(self.finding.facts, Unexplained) else None
 
     @property
+    def seen(self) -> object:
+        return self.symptom.seen if self.symptom else self.finding.facts
+
+    @property
     def broken(self) -> Broken | None:
-        seen = self.symptom.seen if self.symptom else self.finding.facts
-        return seen if isinstance(seen, Broken) else None
+        """The promise that it breaks, whatever the logits are."""
+        seen = self.seen
+        return seen if isinstance(seen, Broken) and seen.promise not in _OF_DRAWS else None
 
     @property
     def kind(self) -> tuple[object, ...]:
         """What failures have in common that look alike."""
         if self.broken:
             return (self.broken.promise,)
+        if isinstance(self.seen, Raised):
+            return (re.sub(r"\d+", "", self.seen.error),)
         if self.symptom:
             return self.aspect, self.symptom.sign
         return *self.finding.identity, type(self.finding.facts), getattr(self.finding.facts, "pattern", None)
@@ -121,6 +130,12 @@ class QuickCheck:
         # Tokens that spell nothing were compared all the same.
         self.gaps += [one for one in calls.coverage if one.is_gap and one.reason != Missed.EMPTY]
         return self
+
+    @property
+    def raising(self) -> list[int]:
+        """The calls in which GenAI has raised."""
+        entries = self.entries()
+        return [call for call, place in enumerate(self.workload.asking) if entries[place + 1].error]
 
     def entries(self, asked: Sequence[Answered] | None = None) -> list[Entry]:
         """Return the run as a case has it: with each error, and each reply that was streamed."""

@@ -148,6 +148,9 @@ class CallJudge(Protocol):
     def in_f32(self, attempt: Attempt) -> "tuple[CallJudge, Attempt] | None":
         """Return the same with nothing rounded or quantised, if the device can do that."""
 
+    def on_its_device(self, setup: Setup) -> "CallJudge":
+        """Return the judge of a setup that may have been moved to another device."""
+
     def against_script(self, entry: Entry, asked: Any, types: Sequence[str]) -> Symptom | None:
         """Compare a replay with what the script got, on a machine that computes in these types."""
 

@@ -2,26 +2,26 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ovdebug.checks.precision import PRECISION
 from ovdebug.experiments.data import Native, Setup
 from ovdebug.kinds.judge import BACKEND, Attempt, Feature
+from ovdebug.models.exports import MAIN_IR
 from ovdebug.runners import npu
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.npu_parts import WHISPER_DECODER
-from ovdebug.runners.pipelines.building import TWO_BACKENDS
+from ovdebug.runners.pipelines.building import TEXT_KINDS, TWO_BACKENDS
 
 _HINT, _CHUNK = "PREFILL_HINT", "NPUW_LLM_PREFILL_CHUNK_SIZE"
 _DEFAULT_CHUNK = 1024
 # The plugin rounds its limits up to this.
 _GRAIN = 64
-# These say where a model runs and how much it holds, or are features of their own.
-_KEPT = (
-    _CHUNK,
-    *("NPU_USE_NPUW", "NPUW_DEVICES", "NPU_PLATFORM", PRECISION, BACKEND, "CACHE_DIR", "WEIGHTS_PATH", "EXPORT_BLOB"),
-    *(f"{start}{key}" for start in ("", "NPUW_LLM_") for key in npu.NPU_LIMITS),
-)
+# These say where a model runs, or are features of their own.
+_KEPT = ("NPU_USE_NPUW", "NPUW_DEVICES", "NPU_PLATFORM", PRECISION, BACKEND, "CACHE_DIR", "WEIGHTS_PATH", "EXPORT_BLOB")
+# These say how much it holds and reads at once, which the calls need.
+_SIZES = (_CHUNK, *(f"{start}{key}" for start in ("", "NPUW_LLM_") for key in npu.NPU_LIMITS))
 # What the LLM mode does unless it is told not to, with the value that tells it.
 _DEFAULTS = {
     "NPUW_LLM_PREFILL_ATTENTION_HINT": ("STATIC", "the prompt's attention in several sizes"),
@@ -44,12 +44,12 @@ class Lengths:
     reply: int
 
 
-def given_features(setup: Setup) -> Iterator[Feature]:
+def given_features(setup: Setup, with_sizes: bool = False) -> Iterator[Feature]:
     """A blob comes first, since every other change compiles the IR in its place."""
     given = npu.flattened(setup.properties)
     if blob := npu.imported_blob(given):
         yield _feature(setup, f"the compiled model in BLOB_PATH ({blob})", {"BLOB_PATH": None}, 0, False)
-    ours = {*_KEPT, "BLOB_PATH", *(WHISPER_DECODER if "NPUW_WHISPER" in given else ())}
+    ours = {*_KEPT, *(() if with_sizes else _SIZES), "BLOB_PATH", *(WHISPER_DECODER if "NPUW_WHISPER" in given else ())}
     for key, value in given.items():
         is_plain = str(value) == ("STATIC" if key.endswith(_HINT) else _DEFAULTS.get(key, ("",))[0])
         if key.isupper() and key not in ours and not is_plain:
@@ -68,7 +68,7 @@ def llm_features(setup: Setup, config: Mapping[str, Any], lengths: Lengths | Non
             phrase = f"a prompt ({lengths.prompt:,} tokens) that is read in chunks of {chunk:,}"
         yield _feature(setup, phrase, {_HINT: "STATIC"})
     changes = [(f"{what} ({key})", {key: off}) for key, (off, what) in _DEFAULTS.items() if given.get(key) != off]
-    if any("experts" in key and value for key, value in config.items()):
+    if any("experts" in key and value for key, value in config.items()) and not given.items() >= _DENSE.items():
         changes.insert(0, ("running only the chosen experts", _DENSE))
     yield from (_feature(setup, *one) for one in changes)
     if lengths and sum((least := _least_limits(lengths)).values()) < cache:
@@ -93,9 +93,10 @@ def on_the_cpu(attempt: Attempt) -> Attempt:
 
 def _feature(setup: Setup, phrase: str, changes: dict[str, Any], cost: int = 2, is_trade: bool = True) -> Feature:
     def undo(one: Attempt) -> Attempt:
-        return one.with_properties(**npu.changing(one.setup.properties, changes))
+        return one.with_properties(**npu.changing(one.setup.properties, changes, is_text))
 
-    fix = {"properties": npu.changing(setup.properties, changes)}
+    is_text = setup.kind in TEXT_KINDS or Path(setup.model).name == MAIN_IR
+    fix = {"properties": npu.changing(setup.properties, changes, is_text)}
     return Feature(next(iter(changes)), phrase, undo, fix, cost=cost, cause="state", origin="plugin", is_trade=is_trade)
 
 

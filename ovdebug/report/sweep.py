@@ -6,7 +6,7 @@ from collections import Counter
 from ovdebug.report.diagnosis import body_of, headline_of, wrap
 from ovdebug.shell import command_line
 from ovdebug.sweep.result import CheckResult, ConditionResult, FoundFault
-from ovdebug.text import counted, joined, listing, visible
+from ovdebug.text import counted, joined, visible
 
 
 def headline(result: CheckResult) -> str:
@@ -42,8 +42,9 @@ def extent(result: CheckResult) -> list[str]:
 def about(result: CheckResult, fault: FoundFault) -> list[str]:
     """Say what to avoid, and where to see it."""
     place = result.findings.index(fault)
-    names = [*dict.fromkeys(one.name for one in result.conditions if one.finding == place)]
-    lines = [f"Seen with: {listing(names, 3)}"] * bool(names)
+    names = [*dict.fromkeys(one.name for one in result.conditions if one.finding == place and not one.why)]
+    alike = sum(one.finding == place and bool(one.why) for one in result.conditions)
+    lines = [f"Seen with: {'; '.join(names)}" + f" ({alike} more fail alike)" * bool(alike)] * bool(names)
     lines += [f"Avoid: {' together with '.join(fault.needs)}"] * bool(fault.needs)
     unseen = " (its result does not show the fault)" * (fault.shown is False)
     return [

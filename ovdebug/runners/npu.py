@@ -28,6 +28,7 @@ BLOB_KEYS = ("BLOB_PATH", "EXPORT_BLOB")
 _CONFIGS = [f"{plus}{model}_CONFIG" for model in ("PREFILL", "GENERATE", "SHARED_HEAD") for plus in ("", "++")]
 # GenAI's short names, each with the plugin's own.
 _RENAMED = {key: re.sub(r"^\+*", r"\g<0>NPUW_LLM_", key) for key in ("PREFILL_HINT", "GENERATE_HINT", *_CONFIGS)}
+_SHORT_NAMES = (*NPU_LIMITS, *_RENAMED)
 # A blob names its limits in plain text, just after the model's inputs and outputs.
 _BLOB_HEADER_BYTES = 1 << 16
 
@@ -108,7 +109,20 @@ def flattened(properties: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in properties.items() if key != _BY_DEVICE} | dict(nested.get("NPU", {}))
 
 
-def changing(properties: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+def unread_by_text(properties: Mapping[str, Any]) -> list[str]:
+    """Return GenAI's short names in DEVICE_PROPERTIES. A VLM reads them there, and a text pipeline does not."""
+    nested = properties.get(_BY_DEVICE)
+    return [key for key in nested.get("NPU", ()) if key in _SHORT_NAMES] if isinstance(nested, Mapping) else []
+
+
+def as_text_reads(properties: Mapping[str, Any]) -> dict[str, Any]:
+    if not (unread := unread_by_text(properties)):
+        return dict(properties)
+    kept = {key: value for key, value in properties[_BY_DEVICE]["NPU"].items() if key not in unread}
+    return {**properties, _BY_DEVICE: {**properties[_BY_DEVICE], "NPU": kept}}
+
+
+def changing(properties: Mapping[str, Any], changes: Mapping[str, Any], is_text: bool = False) -> dict[str, Any]:
     """Return what to pass so that changes take effect: under the name and in the place that win, and with no blob."""
     given = flattened(properties)
     changes = {**changes} | {own: value for key, value in changes.items() if (own := f"NPUW_LLM_{key}") in given}
@@ -116,8 +130,10 @@ def changing(properties: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[
         changes = limits_of_blob(given) | {"BLOB_PATH": None} | changes
     if not isinstance(nested := properties.get(_BY_DEVICE), Mapping) or "NPU" not in nested:
         return changes
+    outer = {key: changes.pop(key) for key in [*changes] if is_text and key in _SHORT_NAMES}
     inner = {key: value for key, value in {**nested["NPU"], **changes}.items() if value is not None}
-    return {key: None for key in changes if key in properties} | {_BY_DEVICE: {**nested, "NPU": inner}}
+    outer |= {key: None for key in changes if key in properties}
+    return outer | ({_BY_DEVICE: {**nested, "NPU": inner}} if changes else {})
 
 
 def imported_blob(properties: Mapping[str, Any]) -> Path | None:

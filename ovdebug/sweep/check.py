@@ -19,7 +19,6 @@ from ovdebug.files import StrPath, check_new_folder, make_private_folder
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.registry import KINDS
 from ovdebug.kinds.text.judge import TextJudge
-from ovdebug.kinds.text.requests import Request
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
 from ovdebug.references.models import ExportReference
@@ -30,6 +29,7 @@ from ovdebug.releases.processes import trusting
 from ovdebug.releases.release import Release
 from ovdebug.subjects.arguments import Arguments
 from ovdebug.subjects.flags import setup_of_flags
+from ovdebug.sweep.budget import Budget
 from ovdebug.sweep.findings import Findings
 from ovdebug.sweep.hunt import Hunt
 from ovdebug.sweep.made import ADAPTER, DRAFT
@@ -37,6 +37,7 @@ from ovdebug.sweep.result import CheckResult
 from ovdebug.sweep.rounding import cost_of_rounding
 from ovdebug.sweep.staged_plan import StagedPlan
 from ovdebug.sweep.text_plan import TextPlan
+from ovdebug.sweep.triage import Triage
 from ovdebug.sweep.workloads import Scenario
 
 BUDGET = 300.0
@@ -97,8 +98,10 @@ def _in_the_lab(
         raise OvdebugError("--max-kl limits the distance from the original model. Give that with --reference.")
     start, was_there = time.monotonic(), out.exists()
     machine = lab.compute("Starting", environment_of, Setup(IR, "", release=release))
-    hunt = Hunt(lab, setup, asked.name, Findings(lab, out, machine, asked.max_kl), start, start + budget, lab.progress)
-    judge, cost = hunt.judge_of(setup), None
+    time_left = Budget(lab, budget, lab.progress, start)
+    findings = Findings(lab, out, machine, asked.max_kl)
+    hunt = Hunt(setup, Triage(lab, asked.name, time_left, findings))
+    judge, cost = hunt.triage.judge_of(setup), None
     plan = (
         TextPlan(judge.baseline, setup, out, seed)
         if isinstance(judge, TextJudge)
@@ -113,13 +116,11 @@ def _in_the_lab(
         if reference and exports and not hunt.is_blocked:
             cost = _of_the_export(hunt, exports[0], reference, asked.max_kl)
         hunt.sweep(defaults[1:], reference)
-        first = hunt.first.asked[0] if hunt.first and hunt.first.asked else None
-        reply = isinstance(first, Request) and first.answer and first.answer.tokens
-        hunt.sweep(hunt.plan(plan.of_options(reply or [])))
-        hunt.explain()
+        hunt.sweep(hunt.plan(plan.of_options(hunt.answered or ())))
+        hunt.finish()
     finally:
         lab.stop()
-        _tidy(out, hunt.findings, was_there)
+        _tidy(out, findings, was_there)
     return CheckResult(
         asked.name,
         setup.device,
@@ -128,24 +129,24 @@ def _in_the_lab(
         budget,
         round(time.monotonic() - start, 1),
         False,
-        tuple(hunt.findings.found),
+        tuple(findings.found),
         tuple(hunt.results.values()),
         mean_kl=cost.kl if cost else None,
         top1_agreement=cost.top1 if cost else None,
         tokens_measured=len(cost.distances) if cost else None,
         release=release.name if release else None,
         versions=machine["versions"],
-        notes=tuple(hunt.notes),
+        notes=tuple(hunt.triage.notes),
     )
 
 
 def _of_the_export(hunt: Hunt, scenario: Scenario, reference: Reference, max_kl: float | None) -> Gap | None:
     """Diagnose each condition whole. Rounding is judged by what it costs on more text than one reply has."""
-    judge, cost = hunt.judge_of(hunt.setup), None
+    judge, cost = hunt.triage.judge_of(hunt.setup), None
     is_measured = isinstance(judge, TextJudge) and judge.baseline.needs.is_rounded
     if isinstance(judge, TextJudge) and is_measured:
-        with hunt.lab.until(hunt.deadline):
-            hunt.announce("Measuring what the weights' rounding costs")
+        with hunt.budget.share(1):
+            hunt.budget.announce("Measuring what the weights' rounding costs")
             cost = cost_of_rounding(judge.baseline, reference)
     for condition, run, result in hunt.examine(scenario, reference) if cost or not is_measured else ():
         hunt.conclude(scenario, condition, run, tolerating(costing(result, cost), max_kl) if cost else result)

@@ -3,7 +3,6 @@
 import shutil
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +21,6 @@ from ovdebug.subjects.arguments import Arguments
 from ovdebug.subjects.cases import subjects_of_case
 from ovdebug.sweep.result import FoundFault
 from ovdebug.sweep.scripts import write_script
-from ovdebug.sweep.workloads import Program
 
 
 @dataclass(eq=False)
@@ -54,11 +52,10 @@ class Findings:
         return diagnoser.result()
 
     def add(
-        self, program: Program, run: QuickCheck, failure: Failure, result: Diagnosis | None, deadline: float
+        self, needs: tuple[str, ...], run: QuickCheck, failure: Failure, result: Diagnosis | None, left: float
     ) -> int:
-        """Return the place of its finding. Without a `result`, that is what the failure has shown."""
+        """Return the place of its finding. Without a `result`, that is what was seen. `left` are the seconds."""
         finding = (result and first_fault(result)) or failure.finding
-        needs = tuple(one.name for one in program.options)
         for place, known in enumerate(self.found):
             if _cause(known.finding) == _cause(finding) and {*known.needs} <= {*needs}:
                 return place
@@ -66,11 +63,9 @@ class Findings:
         self._write_case(folder / "case", run)
         write_script(script := folder / "show.py", run, failure, finding, result)
         shown = None
-        if run.setup.release is None and (left := deadline - time.monotonic()) > 0:
+        if run.setup.release is None and left:
             with suppress(subprocess.TimeoutExpired):
-                shown = _shows(
-                    talk_to([sys.executable, script], timeout=left), bool(run.asked) and not run.entries()[-1].error
-                )
+                shown = _shows(talk_to([sys.executable, script], timeout=left), bool(run.asked) and not run.raising)
         self.found.append(FoundFault(finding, needs, str(folder / "case"), str(script), shown, self._flags(run)))
         self._setups.append(run.setup)
         return len(self.found) - 1

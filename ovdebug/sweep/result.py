@@ -13,7 +13,7 @@ Status = Literal["passed", "failed", "refused", "not judged", "not reached"]
 class ConditionResult:
     """`features` are the optional ones that it was tried with. GenAI has `refused` what it does not offer here.
 
-    One that has failed has the place of its `finding`.
+    One that has failed has the place of its `finding`, and a `why` if it only looks like that one.
     """
 
     name: str

@@ -64,7 +64,7 @@ def write_script(path: Path, run: QuickCheck, failure: Failure, finding: Finding
     lines = [source.build("pipe", setup), *(source.call("pipe", setup.kind, one) for one in before)]
     lines += [f"got = {source.result('pipe', setup.kind, last, failure.row)}", 'print("got:   ", ascii(got))']
     lines += _ending(source, run, failure, finding, result)
-    about = f"{finding.summary[:1].upper()}{finding.summary[1:]}. {finding.advice}"
+    about = f"{finding.summary[:1].upper()}{finding.summary[1:]}. {finding.advice.partition('Report it')[0]}"
     comment = textwrap.wrap(visible(about), _WIDTH, initial_indent="# ", subsequent_indent="# ")
     model = Path(setup.model)
     start = _START.format(model=str(model.parent if model.suffix == ".xml" else model))
@@ -87,9 +87,8 @@ def _ending(
     if control := _control(run, request, failure, finding, result):
         setup, call, about = control
         wanted = source.result("plain", setup.kind, call, 0)
-        if isinstance(request, Request) and not isinstance(
-            run.workload.calls[request.place].arguments["inputs"], np.ndarray
-        ):
+        inputs = (one.arguments.get("inputs") for one in (run.workload.calls[request.place], call))
+        if [isinstance(one, np.ndarray) for one in inputs] == [False, True]:
             wanted = f"plain.get_tokenizer().decode({wanted})"
         differs = "got != wanted"
         if setup.kind in (EMBEDDING, RERANK, IMAGE):
@@ -135,9 +134,10 @@ def _control(
         is_plain = failure.symptom and not (failure.broken or request.in_chat)
         return (run.judge.kind.baseline(run.setup), request.given, about) if is_plain else None
     assert isinstance(run.judge, TextJudge) and isinstance(request, Request)
-    ids, adapters = run.judge.baseline.ids(request), request.adapters
+    is_text = isinstance(request.prompt, str)
+    inputs, adapters = request.prompt if is_text else np.array([run.judge.baseline.ids(request)]), request.adapters
     if finding.cause == "input" and result and result.expected:
-        ids, about = [*result.expected.prompt_ids], "The same with the ids that the prompt should have."
+        inputs, about = np.array([result.expected.prompt_ids]), "The same with the ids that the prompt should have."
     elif adapters and failure.aspect == Aspect.ADAPTERS and (alphas := (finding.fix or {}).get("adapters")):
         adapters = adapters.changed(adapters=[{"path": path, "alpha": alpha} for path, alpha in alphas.items()])
         about = "The same with the scale that the adapter was made for."
@@ -145,12 +145,12 @@ def _control(
         not failure.symptom
         or finding.origin in ("export", "compression")
         or (request.is_sampled and request.settings["top_k"] != 1)
-        or (failure.broken and not request.is_sampled)
+        or failure.broken
     ):
         return None
     setup = Setup(TEXT, run.setup.model, "CPU", FULL_PRECISION | {BACKEND: "SDPA"}).changed(adapters=adapters)
     dropped = dict.fromkeys((*SPECULATION, "adapters", "streamer"))
-    return setup, run.workload.calls[request.place].changed(inputs=np.array([ids]), **dropped), about
+    return setup, run.workload.calls[request.place].changed(inputs=inputs, **dropped), about
 
 
 @dataclass(eq=False)
@@ -164,10 +164,14 @@ class _Source:
 
     def build(self, name: str, setup: Setup) -> str:
         limits = {k: int(x) for k, x in setup.properties.items() if k in ("MAX_PROMPT_LEN", "MIN_RESPONSE_LEN")}
-        properties = setup.properties | limits
+        properties, exact = setup.properties | limits, setup.properties.items() >= FULL_PRECISION.items()
+        if exact:
+            self.definitions["F32"] = f"F32 = {FULL_PRECISION!a}\n"
+            properties = {key: value for key, value in properties.items() if key not in FULL_PRECISION}
         if isinstance(pooling := properties.get("pooling_type"), str):
             properties["pooling_type"] = Native("TextEmbeddingPipeline.PoolingType", {"name": pooling})
-        return _invoked(f"{name} = genai.{setup.kind}", ["MODEL", ascii(setup.device), *self._keywords(properties)])
+        given = ["MODEL", ascii(setup.device), *self._keywords(properties), *["**F32"] * exact]
+        return _invoked(f"{name} = genai.{setup.kind}", given)
 
     def call(self, name: str, kind: str, call: Call) -> str:
         given, first = dict(call.arguments), []
@@ -249,4 +253,4 @@ class _Source:
 
 def _invoked(start: str, arguments: list[str]) -> str:
     line = f"{start}({', '.join(arguments)})"
-    return line if len(line) <= _WIDTH - 16 else f"{start}(\n" + "".join(f"    {one},\n" for one in arguments) + ")"
+    return line if len(line) <= _WIDTH - 6 else f"{start}(\n" + "".join(f"    {one},\n" for one in arguments) + ")"

@@ -47,7 +47,7 @@ class Shrinker:
             if option in self.program.options:
                 self._fails(self.program.without(option))
 
-    def tokens(self) -> None:
+    def prompts(self) -> None:
         base = self.program.base
         if base.kind == TEXT and is_cpu(base.device) and not (self.failure.broken or self.failure.symptom is None):
             # In f32 it shows alike on every CPU, and nothing is put down to rounding.
@@ -58,15 +58,14 @@ class Shrinker:
         if key and isinstance(self.program.calls[-1].arguments[key], list):
             self._rows(key)
         if self.failure.symptom and "stop_strings" not in self.program.calls[-1].arguments:
-            self._prompts()
-        self._replies()
+            self._lengths()
 
     def _rows(self, key: str) -> None:
         for row in range(len(self.program.calls[-1].arguments[key]))[::-1]:
             if len(rows := self.program.calls[-1].arguments[key]) > 1 and row < len(rows):
                 self._fails(self._with_last(**{key: rows[:row] + rows[row + 1 :]}))
 
-    def _prompts(self) -> None:
+    def _lengths(self) -> None:
         """Cut all prompts alike, since they may have to share their start. One token less tells of a boundary."""
         whole = self.program
         longest = max(_length(call.arguments.get(key)) for call in whole.calls for key in _PROMPTS)
@@ -83,7 +82,7 @@ class Shrinker:
                 middle = (right + wrong) // 2
                 right, wrong = (right, middle) if fails_within(middle) else (middle, wrong)
 
-    def _replies(self) -> None:
+    def replies(self) -> None:
         *before, last = self.program.calls
         symptom = self.failure.symptom
         if symptom and symptom.step is not None and symptom.step + 1 < last.arguments.get("max_new_tokens", 0):
@@ -106,7 +105,7 @@ class Shrinker:
         except OvdebugError:
             return False
         known, last = self.failure, len(program.workload.asking) - 1
-        for failure in run.failures:
+        for failure in run.failures if {*run.raising} <= {last} else ():
             if failure.kind == known.kind and failure.call == last and failure.in_the_result >= known.in_the_result:
                 self.program, self.failure, self.run = program, failure, run
                 return True

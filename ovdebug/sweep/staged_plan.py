@@ -8,7 +8,7 @@ import numpy as np
 
 from ovdebug.diagnosis.quick import Aspect
 from ovdebug.experiments.data import Call, Setup
-from ovdebug.kinds.judge import BACKEND
+from ovdebug.kinds.judge import BACKEND, Answered
 from ovdebug.models.exports import Export, read_json
 from ovdebug.models.pipelines import EMBEDDING, IMAGE, RERANK, SPEECH, VISION_LANGUAGE
 from ovdebug.runners.devices import is_npu
@@ -44,7 +44,7 @@ class StagedPlan:
     def of_defaults(self) -> list[Scenario]:
         return [self._scenario((), self._with_options(False))]
 
-    def of_options(self, reply: Sequence[int]) -> list[Scenario]:
+    def of_options(self, answered: Sequence[Answered]) -> list[Scenario]:
         setup = self.setup
         has_sdpa = setup.kind == VISION_LANGUAGE and BACKEND not in setup.properties and not is_npu(setup.device)
         return [self._scenario((), self._with_options(True)), *[self._scenario((SDPA,), self._conditions)] * has_sdpa]
@@ -94,7 +94,8 @@ def _hearing(inputs: Inputs, export: Export) -> dict[str, list[Call]]:
     }
     known = read_json(export.folder / "generation_config.json").get("lang_to_id") or {}
     if len(known) > 1:
-        first, second = (str(one) for one in inputs.random.choice(sorted(known, key=known.__getitem__)[:8], 2, replace=False))
+        commonest = sorted(known, key=known.__getitem__)[:8]
+        first, second = map(str, inputs.random.choice(commonest, 2, replace=False))
         found["a change of language"] = [call(3, language=first), call(3, language=second), call(3)]
     return found
 

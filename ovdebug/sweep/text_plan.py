@@ -1,7 +1,7 @@
 """The conditions for a language model, the likeliest first. They come from its config and its device."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import combinations
@@ -15,11 +15,11 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import adapter_file
 from ovdebug.experiments.reviving import STREAMER
-from ovdebug.kinds.judge import BACKEND
+from ovdebug.kinds.judge import BACKEND, Answered
 from ovdebug.kinds.npu import prefill_chunk
 from ovdebug.kinds.text.baseline import Baseline, scheduler_of
 from ovdebug.kinds.text.kind import LOOKUP
-from ovdebug.kinds.text.requests import requests
+from ovdebug.kinds.text.requests import Request, requests
 from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY
 from ovdebug.runners.devices import is_cpu, is_gpu, is_npu, npu_limits
 from ovdebug.runners.pipelines.building import asked_backend, speculates
@@ -35,6 +35,12 @@ _SHORT = 300
 # A history holds a reply as text, which may take so many times its tokens.
 _RESPELT = 4
 _SPLIT = 40
+# Each makes a stop string of a token and the one before it.
+_STOP_STRINGS: dict[str, Callable[[str, str], str]] = {
+    "that is one token": lambda _, piece: piece,
+    "that starts inside a token": lambda _, piece: piece.strip()[1:],
+    "over two tokens": lambda before, piece: before + piece,
+}
 
 SDPA = Option("ATTENTION_BACKEND=SDPA", {BACKEND: "SDPA"})
 _NO_PREFIX_CACHE = Option("a scheduler_config without the prefix cache", scheduler={"enable_prefix_caching": False})
@@ -87,9 +93,9 @@ class TextPlan:
             *([self._scenario((), long)] if long else []),
         ]
 
-    def of_options(self, reply: Sequence[int]) -> list[Scenario]:
-        """`reply` is that to the plain question, of which stop strings are taken."""
-        settings, options = [*self._settings(reply)], [x for x in self._options() if self._is_free(x)]
+    def of_options(self, answered: Sequence[Answered]) -> list[Scenario]:
+        """Stop strings are taken from the replies that were `answered` with the defaults."""
+        settings, options = [*self._settings(answered)], [x for x in self._options() if self._is_free(x)]
         pairs = [pair for pair in combinations(options, 2) if _go_together(*pair)]
         scenarios = [self._scenario((), [*settings, self._cancelled(False)], Aspect.CALLS)]
         for chosen in [*((one,) for one in options), *pairs]:
@@ -98,8 +104,7 @@ class TextPlan:
             lengths = [x for x in self._lengths(setup) if x.group in new or _longest(x) <= 2 * _SPLIT]
             conditions = [*lengths, *self._sequences, self._cancelled(SDPA in chosen)]
             conditions = [*conditions, *settings] if len(chosen) == 1 else [*conditions[-8:], *settings[:2]]
-            if self._adapter in chosen:
-                conditions = [*self._adapters, *conditions]
+            conditions += self._adapters * (self._adapter in chosen)
             scenarios.append(self._scenario(chosen, conditions, Aspect.CALLS | Aspect.LOGITS | Aspect.ADAPTERS))
         return scenarios
 
@@ -200,37 +205,36 @@ class TextPlan:
                 found[name] = [_call(chat, 4), Call("finish_chat")]
         return [Condition(name, "texts", calls) for name, calls in found.items()]
 
-    def _settings(self, reply: Sequence[int]) -> Iterator[Condition]:
-        def condition(name: str, *options: Option, **settings: Any) -> Condition:
-            return Condition(name, "settings", [_call(self._question, _LONG_REPLY, **settings)], options)
+    def _settings(self, answered: Sequence[Answered]) -> Iterator[Condition]:
+        def condition(name: str, *options: Option, inputs: Any = self._question, **settings: Any) -> Condition:
+            return Condition(name, "settings", [_call(inputs, _LONG_REPLY, **settings)], options)
 
         sampled = {"do_sample": True, "top_k": 8, "top_p": 0.9, "temperature": 0.7, "rng_seed": self.seed}
-        streamer, stops = Native(STREAMER, {"takes": "text"}), self._stop_strings(reply)
-        yield condition("sampling of the likeliest token", _SAMPLING, **sampled | {"top_k": 1, "top_p": 1.0})
+        streamer = Native(STREAMER, {"takes": "text"})
+        yield condition("sampling of the likeliest token", _SAMPLING, do_sample=True, top_k=1)
         yield condition("streaming", _STREAMER, streamer=streamer)
         yield condition("seeded sampling", _SAMPLING, **sampled)
-        for name, stop in stops.items():
-            yield condition(f"a stop string {name}", _STOPS, stop_strings={stop}, include_stop_str_in_output=False)
-        stopping = {"stop_strings": {[*stops.values()][-1]}, "include_stop_str_in_output": True}
-        yield condition("streaming up to a stop string", _STOPS, _STREAMER, streamer=streamer, **stopping)
-        yield condition("a ban on repeated tokens", _NGRAMS, no_repeat_ngram_size=1)
+        for name, cut in _STOP_STRINGS.items():
+            stopping = self._stopping(answered, cut)
+            yield condition(f"a stop string {name}", _STOPS, include_stop_str_in_output=False, **stopping)
+        stopping |= {"include_stop_str_in_output": True, "streamer": streamer}
+        yield condition("streaming up to a stop string", _STOPS, _STREAMER, **stopping)
+        yield condition("a ban on repeated tokens", _NGRAMS, inputs=self._ids(20), no_repeat_ngram_size=1)
         yield condition("a repetition penalty", _PENALTY, repetition_penalty=1.3)
         if not speculates(self.setup.properties):
             yield Condition("two beams", "settings", [_call(self._question, num_beams=2)], (_BEAMS,))
 
-    def _stop_strings(self, reply: Sequence[int]) -> dict[str, str]:
-        """Take each from where the reply first has it, and not from its start."""
-        pieces = [self.baseline.vocabulary.text([token]) for token in reply]
-        found = {}
-        for name, cut in (
-            ("that is one token", lambda at: pieces[at]),
-            ("that starts inside a token", lambda at: pieces[at][max(len(pieces[at]) // 2, 1) :]),
-            ("over two tokens", lambda at: pieces[at - 1] + pieces[at]),
-        ):
-            texts = ((cut(at), "".join(pieces[:at])) for at in range(3, len(pieces)))
-            usable = (x for x, before in texts if x.isascii() and x.isprintable() and x.strip() and x not in before)
-            found[name] = next(usable, "e")
-        return found
+    def _stopping(self, answered: Sequence[Answered], cut: Callable[[str, str], str]) -> dict[str, Any]:
+        """Return a prompt, and the longest stop string that its reply has for the first time past its start."""
+        found: dict[str, Any] = {"e": self._question}
+        for one in (x for x in answered if isinstance(x, Request) and x.rows == 1 and not x.in_chat):
+            pieces = [self.baseline.vocabulary.text([token]) for token in (one.answer and one.answer.tokens) or ()]
+            for at in range(2, len(pieces)):
+                stop = cut(*pieces[at - 1 : at + 1])
+                if stop.isascii() and stop.isprintable() and stop.strip() and stop not in "".join(pieces[:at]):
+                    found[stop] = np.array([self.baseline.ids(one)])
+        stop = max([*found][::-1], key=len)
+        return {"inputs": found[stop], "stop_strings": {stop}}
 
     def _options(self) -> list[Option]:
         device, folder = self.setup.device, self.folder / made.DRAFT
@@ -270,11 +274,13 @@ class TextPlan:
 
     @cached_property
     def _adapters(self) -> list[Condition]:
+        """They come last, since a change of adapters may reach later calls."""
         on, off = self._adapter.properties["adapters"], Native("AdapterConfig", {"adapters": []})
-        first, second, third = map(self._ids, (50, 51, 20))
+        first, second, third, fourth = map(self._ids, (50, 51, 20, 21))
         found = {
             "an adapter that is turned off": [_call(first, adapters=on), _call(first, adapters=off)],
             "an adapter that is turned on": [_call(second, adapters=off), _call(second, adapters=on)],
+            "a call after one without the adapter": [_call(third, adapters=off), _call(fourth)],
             "an adapter without a given alpha": [_call(third, adapters=_scaled(on, 1.0))],
         }
         return [Condition(name, "adapters", calls) for name, calls in found.items()]

@@ -31,7 +31,7 @@ class Option:
     def applied_to(self, setup: Setup) -> Setup:
         if self.scheduler:
             setup = setup.changed(scheduler_config=scheduler_of(setup).changed(**self.scheduler))
-        return setup.changed(**npu.changing(setup.properties, self.properties)) if self.properties else setup
+        return setup.changed(**npu.changing(setup.properties, self.properties, True)) if self.properties else setup
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ class Program:
     def with_calls(self, calls: Sequence[Call]) -> "Program":
         """Return it with these calls, and without the options that none of them uses."""
         given = {key for call in calls for key in call.arguments}
-        used = (one for one in self.options if one.is_built_in or given >= {*one.settings})
+        used = (one for one in self.options if one.is_built_in or given & {*one.settings})
         return replace(self, options=tuple(used), calls=tuple(calls))
 
     def without(self, option: Option) -> "Program":

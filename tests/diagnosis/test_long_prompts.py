@@ -120,8 +120,7 @@ def test_a_module_s_rounding_does_not_confirm_a_fault_that_is_smaller(tmp_path):
 
 @pytest.mark.parametrize(("norm", "factor"), [("model.layers.0.input_layernorm", 1.001), ("model.norm", 2)])
 def test_f16_constants_neither_excuse_a_fault_nor_get_attention_blamed(norm, factor, tmp_path):
-    half = plants.twin(models.tiny(), tmp_path / "f16")
-    (half / "openvino_model.bin").unlink()
+    half = plants.twin(models.tiny(), tmp_path / "f16", models.tiny() / "openvino_model.bin")
     ov.save_model(ov.Core().read_model(models.tiny() / "openvino_model.xml"), half / "openvino_model.xml")
     broken = plants.edit_graph(half, tmp_path / "m", inside(norm, 100, 100, factor))
     assert [one[:2] for one in said(diagnose(broken))] == [("layer", norm)]

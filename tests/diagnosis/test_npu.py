@@ -246,3 +246,43 @@ def test_an_op_in_a_language_model_is_named_with_its_module(tiny, tmp_path):
     given = {"NPU_PLATFORM": "4000", "NPUW_ONLINE_PIPELINE": "NONE", "MAX_PROMPT_LEN": 64, "MIN_RESPONSE_LEN": 64}
     finding = plugins_fault(od.diagnose(broken, PROMPT, device="NPU", **given), "Multinomial")
     assert finding.layer.startswith("model.layers.1.mlp")
+
+
+def test_a_sampled_prompt_of_one_token_is_not_blamed_for_the_draws_that_test_it(tiny, diagnosed):
+    def reply(device, properties):
+        pipe = genai.LLMPipeline(tiny, device, **properties)
+        return pipe.generate(ov.Tensor(np.array([[40]])), max_new_tokens=6, ignore_eos=True, do_sample=True).tokens
+
+    got, result = diagnosed(reply, "NPU", SMALL)
+    assert got == reply("CPU", CPU) and result.healthy, str(result)
+
+
+def test_what_a_text_pipeline_ignores_in_device_properties_is_neither_a_limit_nor_a_fix(diagnosed):
+    model, nested = architectures.model("lfm2"), {"DEVICE_PROPERTIES": {"NPU": CHUNKED}}
+    got, result = diagnosed(last_reply, model, "NPU", nested, 129)
+    finding = plugins_fault(result, "129 tokens", "chunks of 64")
+    assert finding.fix == {"properties": {"PREFILL_HINT": "STATIC"}}
+    assert (
+        got != last_reply(model, "CPU", CPU, 129) == last_reply(model, "NPU", nested | finding.fix["properties"], 129)
+    )
+    assert any("ignores MAX_PROMPT_LEN" in note for note in result.notes)
+
+
+@pytest.mark.parametrize("given", [{"NPUW_LLM_PREFILL_CHUNK_SIZE": 50}, {"MAX_PROMPT_LEN": -5}])
+def test_a_size_that_is_refused_is_the_users_to_correct(tiny, given, tmp_path):
+    with pytest.raises(RuntimeError), od.capture(tmp_path / "case"):
+        last_reply(tiny, "NPU", SMALL | given, 5)
+    finding = od.diagnose(tmp_path / "case").findings[0]
+    assert (finding.cause, finding.origin, finding.setting) == ("compile", "application", *given)
+
+
+def test_a_long_reply_that_the_static_cache_has_ended_is_named(tiny, diagnosed):
+    got, result = diagnosed(last_reply, tiny, "NPU", SMALL, 120, steps=100)
+    assert 32 < len(got[0]) < 100
+    assert [(one.cause, one.setting) for one in result.findings] == [("capacity", "MIN_RESPONSE_LEN")]
+
+
+def test_the_cpu_is_not_called_wrong_for_differing_from_a_wrong_npu(diagnosed):
+    two_faults = CHUNKED | {"NPUW_LLM_MAX_GENERATION_TOKEN_LEN": 8, "GENERATE_HINT": "BEST_PERF"}
+    _, result = diagnosed(last_reply, architectures.model("lfm2"), "NPU", two_faults, 65)
+    assert {one.origin for one in result.findings} == {"plugin"} and "go wrong too" not in str(result)

@@ -26,5 +26,6 @@ class Problem:
         return Inquiry(self.attempt, self.symptom, features, self._symptom_in, request.in_chat, row)
 
     def _symptom_in(self, attempt: Attempt, doing: str, repeat: int) -> Symptom | None:
-        found = self.judge.make(doing, attempt.setup, attempt.workload, repeat)
-        return self.judge.symptom(next(x for x in found if (x.place, x.row) == (len(attempt.before), attempt.row)))
+        judge = self.judge.on_its_device(attempt.setup)
+        found = judge.make(doing, attempt.setup, attempt.workload, repeat)
+        return judge.symptom(next(x for x in found if (x.place, x.row) == (len(attempt.before), attempt.row)))

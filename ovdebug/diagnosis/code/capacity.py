@@ -38,7 +38,7 @@ def ask(check: TextCheck) -> Iterator[Finding]:
     total = prompt + len(tokens)
     if (
         is_npu(setup.device)
-        and check.request.is_cut_short(tokens)
+        and (check.captured or check.request).is_cut_short(tokens)
         and total >= (room := npu_limits(setup.properties)[1])
     ):
         facts = OverCapacity(setup.device, room, prompt, len(tokens))

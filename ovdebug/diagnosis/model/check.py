@@ -289,6 +289,8 @@ class TextCheck(ModelCheck):
     given: frozenset[str]
     # The steps of GenAI's that the user's reply did without.
     unused: frozenset[str] = frozenset()
+    # A script's own request, with its own limits.
+    captured: Request | None = None
 
     @property
     def tokens(self) -> list[int]:

@@ -117,6 +117,7 @@ def open_check(
         # A lone prompt's limit is ovdebug's, not the user's.
         given=frozenset(given | limits if subject.observed else given - {"max_new_tokens"}),
         unused=subject.observed.unused if subject.observed else frozenset(),
+        captured=replace(request, settings=dict(settings)) if subject.observed else None,
     )
     whole = Coverage.of(PROMPT, Compared.WHOLE, against=reference.description)
     entry = Coverage.of(PROMPT, NoOracle.SELF_REFERENCE) if check.is_self else whole

@@ -111,6 +111,9 @@ class PlainJudge:
     def in_f32(self, attempt: Attempt) -> None:
         return None
 
+    def on_its_device(self, setup: Setup) -> "PlainJudge":
+        return self
+
     def against_script(self, entry: Entry, asked: Inference, types: Sequence[str]) -> Symptom | None:
         if entry.error and entry.finished:
             return Symptom(Sign.ERROR, Raised(entry.error))

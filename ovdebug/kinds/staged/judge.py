@@ -222,7 +222,9 @@ class StagedJudge:
         yield from features.of_calls(self.kind, attempt, request.alone)
         if attempt.setup.release:
             yield from features.of_resizing(attempt.setup, request.alone, self.kind.scaled(self.export, request.alone))
-        if request.outcome.error and (room := self.export.context_length):
+        longest = max((len(text.encode()) for text in request.alone.arguments.get("texts", ())), default=0)
+        longest += len(request.alone.arguments.get("query", "").encode())
+        if request.outcome.error and (room := self.export.context_length) and longest > room // 2:
             yield from features.of_length(self.kind, room)
         is_detected = request.outcome.language and not in_force(request.alone).get("language")
         if is_detected and (language := self.plain(request).language):
@@ -234,6 +236,9 @@ class StagedJudge:
     def in_f32(self, attempt: Attempt) -> tuple["StagedJudge", Attempt] | None:
         exact = exact_properties(attempt.setup)
         return None if exact is None else (replace(self, limit=None, is_exact=True), features.exactly(attempt, exact))
+
+    def on_its_device(self, setup: Setup) -> "StagedJudge":
+        return self
 
     def against_script(self, entry: Entry, asked: StagedRequest, types: Sequence[str]) -> Symptom | None:
         if not entry.finished or asked.outcome.error:

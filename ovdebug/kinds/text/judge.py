@@ -21,7 +21,7 @@ from ovdebug.kinds.judge import Attempt, Feature
 from ovdebug.kinds.limits import exact_properties
 from ovdebug.kinds.symptoms import Broken, OtherResult, Promise, Raised, Sign, Symptom
 from ovdebug.kinds.text import captured, features, promises, stopping
-from ovdebug.kinds.text.baseline import FEATURES, Baseline, scheduler_of
+from ovdebug.kinds.text.baseline import FEATURES, Baseline, open_baseline, scheduler_of
 from ovdebug.kinds.text.choices import ChoiceCheck
 from ovdebug.kinds.text.requests import UNSAMPLED, Answer, Request, answers, are_valid, requests, with_settings
 from ovdebug.models.exports import Export
@@ -139,6 +139,11 @@ class TextJudge:
             return None
         return TextJudge(self.baseline.changed(**exact), self.setup, True), attempt.with_properties(**exact)
 
+    def on_its_device(self, setup: Setup) -> "TextJudge":
+        if setup.device == self.setup.device:
+            return self
+        return TextJudge(open_baseline(self.baseline.lab, setup, self.export.name, False), setup)
+
     def against_script(self, entry: Entry, asked: Request, types: Sequence[str]) -> Symptom | None:
         if entry.finished and entry.error and asked.answer and not asked.answer.error:
             return Symptom(Sign.ERROR, Raised(entry.error))
@@ -216,6 +221,8 @@ class TextJudge:
         """Ask the request's ids again with each seed, in the user's pipeline."""
         assert request.made is not None
         setup, ids = request.made[0], self.baseline.ids(request)
+        # A prompt of one token after other calls is a condition that the user's call may not have had.
+        ids = ids * 2 if len(ids) == 1 else ids
         length = min(draws.LENGTH, (self.export.context_length or math.inf) - len(ids) + 1)
         changes: dict[str, Any] = {
             "structured_output_config": None,

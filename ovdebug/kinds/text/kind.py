@@ -1,16 +1,20 @@
 """The steps and calls of a text pipeline."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from ovdebug.checks.coverage import MODEL, SAMPLER
-from ovdebug.errors import OvdebugError
+from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.kind import Given, PipelineStep
 from ovdebug.kinds.text.baseline import open_baseline
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY, Release
+from ovdebug.runners import npu
+from ovdebug.text import listing
 from ovdebug.tokens.chat import Chat
 
 PROMPT, STOPPING, DETOKENIZER = "prompt", "stopping", "detokenizer"
@@ -52,7 +56,10 @@ class TextKind:
         return call
 
     def prepared(self, setup: Setup, calls: Sequence[Call]) -> Setup:
-        return setup
+        if unread := npu.unread_by_text(setup.properties):
+            note = f"{setup.kind} ignores {listing(unread)} inside DEVICE_PROPERTIES. Give that as a keyword."
+            warnings.warn(note, OvdebugWarning, stacklevel=2)
+        return replace(setup, properties=npu.as_text_reads(setup.properties))
 
     def open(self, lab: Lab, setup: Setup, name: str, portable: bool) -> TextJudge:
         return TextJudge(open_baseline(lab, setup, name, portable), setup)

@@ -12,7 +12,7 @@ from ovdebug.diagnosis.calls.padding import Padded
 from ovdebug.diagnosis.code.stop_tokens import LostStop
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.quick import Unexplained
-from ovdebug.diagnosis.search import Searched
+from ovdebug.diagnosis.search import OnTheCpu, Searched
 from ovdebug.kinds.symptoms import (
     Broken,
     Crashed,
@@ -112,7 +112,10 @@ def _summary(facts: Searched, finding: Finding) -> str:
         return f"{what} in a {facts.pipeline}"
     if facts.repeats and finding.origin == "plugin":
         return what if isinstance(seen, OtherLogits) else f"{what} on the NPU"
-    return f"{what}, even with every feature off" if facts.repeats else f"{what}, but not every time"
+    if not facts.repeats:
+        return f"{what}, but not every time"
+    is_npu = any(isinstance(one, OnTheCpu) for one in finding.also)
+    return f"{what}, and no single change cures it" if is_npu else f"{what}, even with every feature off"
 
 
 def _advice(facts: Searched, finding: Finding) -> str:
