@@ -20,11 +20,12 @@ LENIENT_CONFIGS = (
 _COMMON = ("generation_config", "streamer")
 _MEDIA = ("image", "images", "video", "videos", "videos_metadata", "audios", "audio_streamer", "audio_chunk_frames")
 # For each pipeline's `generate`: the config that gets its keywords, and the keywords that it reads itself.
+# `whole` and `samples` are in the calls that ovdebug has made.
 _GENERATE = {
     "LLMPipeline": ("GenerationConfig", ("inputs", *_COMMON)),
     "ContinuousBatchingPipeline": ("GenerationConfig", ("inputs", *_COMMON, *_MEDIA)),
-    VISION_LANGUAGE: ("GenerationConfig", ("prompt", "history", *_COMMON, *_MEDIA)),
-    SPEECH: ("WhisperGenerationConfig", ("raw_speech_input", *_COMMON)),
+    VISION_LANGUAGE: ("GenerationConfig", ("prompt", "history", "whole", *_COMMON, *_MEDIA)),
+    SPEECH: ("WhisperGenerationConfig", ("raw_speech_input", "samples", *_COMMON)),
     IMAGE: ("ImageGenerationConfig", ("prompt", "callback", "SD_GENERATION_CONFIG")),
 }
 # GenAI's names, each with those of OpenAI, transformers, diffusers, vLLM and llama.cpp. The first that applies wins.

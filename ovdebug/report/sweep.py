@@ -8,17 +8,20 @@ from ovdebug.shell import command_line
 from ovdebug.sweep.result import CheckResult, ConditionResult, FoundFault
 from ovdebug.text import counted, joined, visible
 
+_NAMED = 5
+
 
 def headline(result: CheckResult) -> str:
     optional = sum(not result.counts(one.needs) for one in result.findings)
+    defaults = "" if result.strict else " with GenAI's defaults"
     if result.verdict == "faulty":
-        start = f"Faulty: {counted(len(result.findings) - optional, 'fault')}."
+        start = f"Faulty: {counted(len(result.findings) - optional, 'fault')}{defaults}."
     elif result.verdict == "incomplete":
         left = counted(len(result.open_conditions), "condition")
-        start = f"Incomplete: {left} got no verdict, and the others passed. --partial accepts that."
+        start = f"Incomplete: {left}{defaults} got no verdict. --partial accepts that."
     else:
-        start = f"Healthy {'as far as checked' if result.strict else 'with the defaults, as far as checked'}."
-    others = f" {counted(optional, 'fault')} with features that are off by default. --strict fails on those."
+        start = f"Healthy{defaults}, as far as checked."
+    others = f" Features that are off by default have {counted(optional, 'fault')}, on which --strict fails."
     return start + others * bool(optional)
 
 
@@ -85,13 +88,12 @@ def junit(result: CheckResult, partial: bool) -> str:
 
 
 def _some(result: CheckResult, conditions: list[ConditionResult]) -> str:
-    """Name the features where all their conditions are meant, and else the conditions."""
-    counts, own = (Counter(one.features for one in every) for every in (result.conditions, conditions))
-    names = [
-        f"everything with {joined(one.features)}"
-        if one.features and own[one.features] == counts[one.features]
-        else one.name + f" with {joined(one.features)}" * bool(one.features)
-        for one in conditions
-    ]
-    unique = [*dict.fromkeys(names)]
-    return "; ".join(unique[:4]) + f"; and {len(unique) - 4} more" * (len(unique) > 4)
+    """Name the features where every condition that has them is meant, and else the conditions."""
+    others = [{*one.features} for one in result.conditions if one not in conditions]
+    names: dict[str, set[str] | None] = {}
+    for one in sorted(conditions, key=lambda one: len(one.features)):
+        if not any(named and named <= {*one.features} for named in names.values()):
+            is_whole = one.features and not any({*one.features} <= other for other in others)
+            name = ("everything" if is_whole else one.name) + f" with {joined(one.features)}" * bool(one.features)
+            names[name] = {*one.features} if is_whole else None
+    return "; ".join([*names][:_NAMED]) + f"; and {len(names) - _NAMED} more" * (len(names) > _NAMED)

@@ -95,4 +95,9 @@ def _shows(done: "subprocess.CompletedProcess[str]", has_result: bool) -> bool:
 
 def _cause(finding: Finding) -> tuple[object, ...]:
     seen = getattr(getattr(finding.facts, "symptom", None), "seen", finding.facts)
-    return *finding.identity, getattr(seen, "promise", None), getattr(finding.facts, "pattern", None)
+    return (
+        *finding.identity,
+        type(seen) if finding.cause == "unknown" else None,
+        getattr(seen, "promise", None),
+        getattr(finding.facts, "pattern", None),
+    )

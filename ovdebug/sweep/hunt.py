@@ -15,7 +15,7 @@ from ovdebug.sweep.budget import Budget
 from ovdebug.sweep.findings import first_fault
 from ovdebug.sweep.result import ConditionResult
 from ovdebug.sweep.triage import Ruling, Sighting, Triage
-from ovdebug.sweep.workloads import Condition, Scenario
+from ovdebug.sweep.workloads import Condition, Option, Scenario
 from ovdebug.text import counted, joined
 
 # With less than this share of the budget left, what has failed goes before further optional features.
@@ -35,6 +35,7 @@ class Hunt:
     # The requests of the first build.
     answered: Sequence[Answered] | None = None
     is_blocked: bool = False
+    _refused: dict[Option, Ruling] = field(default_factory=dict)
 
     @property
     def budget(self) -> Budget:
@@ -79,6 +80,9 @@ class Hunt:
     def _try(self, scenario: Scenario, reference: Reference | None) -> None:
         conditions, features = [*scenario.conditions], joined([one.name for one in scenario.options])
         assert scenario.aspects is not None
+        if refusal := next((self._refused[one] for one in scenario.options if one in self._refused), None):
+            self._mark(scenario, conditions, refusal)
+            return
         while conditions:
             self.budget.announce(
                 f"Trying {counted(len(conditions), 'condition')}" + f" with {features}" * bool(features)
@@ -92,10 +96,12 @@ class Hunt:
                 return
             self.answered = self.answered or run.asked
             conditions = self._note(scenario, conditions, run)
+            self.triage.working = [{*one.features} for one in self.results.values() if one.status == "passed"]
 
     def _could_not(self, scenario: Scenario, conditions: Sequence[Condition], error: OvdebugError) -> None:
         if isinstance(error, BuildFailed) and scenario.options:
-            self._mark(scenario, conditions, Ruling("refused", error.reason))
+            self._mark(scenario, conditions, refusal := Ruling("refused", error.reason))
+            self._refused |= dict.fromkeys(scenario.options if len(scenario.options) == 1 else (), refusal)
         elif self.answered is not None:
             self._mark(scenario, conditions, Ruling("not judged", str(error)))
         elif isinstance(error, BuildFailed) and is_npu(self.setup.device):

@@ -79,6 +79,8 @@ class Triage:
     budget: Budget
     findings: Findings
     waiting: list[Sighting] = field(default_factory=list)
+    # The features with which a condition has passed.
+    working: list[set[str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     _known: list[_Known] = field(default_factory=list)
     _judge: tuple[str, CallJudge] | None = None
@@ -142,11 +144,12 @@ class Triage:
                 return None
             known.diagnosed += 1
         run, result = self._diagnosed(shrinker, shrinker.run, 1 / 2)
-        return result and self._learn(sighting, shrinker, run, result)
+        return self._learn(sighting, shrinker, run, result) if result else None
 
     def _explain(self, sighting: Sighting, shrinker: Shrinker, share: float) -> Ruling:
         (needs, has_history), seen = _shape(shrinker.program), shrinker.failure.seen
-        if isinstance(seen, Raised) and needs and not has_history:
+        # GenAI raises alike for its faults and for features that it does not take. Those never work.
+        if isinstance(seen, Raised) and needs and not has_history and not any(needs <= one for one in self.working):
             self._known.append(_Known(sighting, needs, False, Ruling("refused", seen.error)))
             return self._known[-1].ruling
         return self._learn(sighting, shrinker, *self._diagnosed(shrinker, sighting.run, share))

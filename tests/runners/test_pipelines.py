@@ -189,10 +189,11 @@ def test_prefix_caching_can_stay_on_and_then_refuses_edits(tiny):
         pipe.generate(PROMPT, max_new_tokens=1)
 
 
-def test_the_weights_are_not_copied_and_no_symlink_is_needed(tiny, monkeypatch):
+def test_the_weights_are_not_copied_and_no_symlink_is_needed(tiny, monkeypatch, tmp_path):
     from ovdebug.runners.pipelines import shadow
 
     monkeypatch.delattr(os, "symlink")
+    tiny = models.copy_of(tiny, tmp_path / "on the same drive")
     folder = shadow.shadow_of(tiny)
     assert (folder / "openvino_model.bin").samefile(tiny / "openvino_model.bin")
     assert not (folder / "openvino_model.xml").samefile(tiny / "openvino_model.xml")

@@ -213,6 +213,7 @@ def test_inferences_of_any_model_are_judged_however_they_are_started(plain, tmp_
         queue.wait_all()
     result = od.diagnose(tmp_path / "case")
     assert (len(got), result.verdict, result.calls_checked) == (4, "healthy", 6), result
+    del compiled, request, queue  # Windows lets nobody write to a file that is mapped.
     weights = np.fromfile(plain.with_suffix(".bin"), np.float32)
     (weights * 2).tofile(plain.with_suffix(".bin"))
     assert od.diagnose(tmp_path / "case").verdict == "faulty"
