@@ -17,6 +17,7 @@ from ovdebug.sweep.text_plan import SDPA
 from ovdebug.sweep.workloads import Condition, Option, Scenario
 
 _REPLY = 8
+_QUERY = "What is the story about?"
 # So many of the first conditions are held against the original model, stage by stage.
 _AGAINST_THE_ORIGINAL = 3
 _TIMES = Option("return_timestamps", settings={"return_timestamps": None})
@@ -100,23 +101,26 @@ def _hearing(inputs: Inputs, export: Export) -> dict[str, list[Call]]:
     return found
 
 
-def _batches(inputs: Inputs) -> dict[str, list[str]]:
-    return {
+def _batches(inputs: Inputs, export: Export) -> dict[str, list[str]]:
+    """The texts are so short that the model's positions hold two of them."""
+    found = {
         "one text": [inputs.sentence()],
         "a batch that needs padding": ["Hi", inputs.text(3), inputs.sentence()],
         "spaces, CJK and emoji": [*ODD_TEXTS.values()],
         "a batch of 17": [inputs.sentence() for _ in range(17)],
         "a short text after a long one": ["a"],
     }
+    longest = export.context_length and export.context_length // 3
+    return {name: [one[:longest] for one in texts] for name, texts in found.items()}
 
 
 def _embedding(inputs: Inputs, export: Export) -> dict[str, list[Call]]:
-    found = {name: [Call("embed_documents", {"texts": texts})] for name, texts in _batches(inputs).items()}
-    return found | {"the same query again": [Call("embed_query", {"texts": [inputs.sentence()]})] * 2}
+    found = {name: [Call("embed_documents", {"texts": texts})] for name, texts in _batches(inputs, export).items()}
+    return found | {"the same query again": [Call("embed_query", {"texts": [_QUERY]})] * 2}
 
 
 def _ranking(inputs: Inputs, export: Export) -> dict[str, list[Call]]:
-    return {name: [Call("rerank", {"query": inputs.sentence(), "texts": x})] for name, x in _batches(inputs).items()}
+    return {name: [Call("rerank", {"query": _QUERY, "texts": x})] for name, x in _batches(inputs, export).items()}
 
 
 def _drawing(inputs: Inputs, export: Export) -> dict[str, list[Call]]:

@@ -227,8 +227,11 @@ class TextPlan:
     def _stopping(self, answered: Sequence[Answered], cut: Callable[[str, str], str]) -> dict[str, Any]:
         """Return a prompt, and the longest stop string that its reply has for the first time past its start."""
         found: dict[str, Any] = {"e": self._question}
+        vocabulary, tokenizer = self.baseline.vocabulary, self.baseline.tokenizer
         for one in (x for x in answered if isinstance(x, Request) and x.rows == 1 and not x.in_chat):
-            pieces = [self.baseline.vocabulary.text([token]) for token in (one.answer and one.answer.tokens) or ()]
+            tokens = (one.answer and one.answer.tokens) or ()
+            # A special token is no text.
+            pieces = [vocabulary.text([x]) if tokenizer.decode([x]) else "\0" for x in tokens]
             for at in range(2, len(pieces)):
                 stop = cut(*pieces[at - 1 : at + 1])
                 if stop.isascii() and stop.isprintable() and stop.strip() and stop not in "".join(pieces[:at]):

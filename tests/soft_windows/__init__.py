@@ -46,6 +46,7 @@ def environment():
         "WINEDLLOVERRIDES": "ucrtbase=n,b;mscoree,mshtml,winemenubuilder.exe,winedbg.exe=",
         "USER": USER,
         "HF_HUB_ETAG_TIMEOUT": "600",  # Windows' sockets refuse a far longer one.
+        "HF_HUB_DISABLE_SYMLINKS": "1",  # Wine says that it has made one, and has not.
         "OVDEBUG_CACHE": rf"C:\{_MODELS}",
         "PYTEST_DEBUG_TEMPROOT": rf"C:\{_MODELS}",
         "LOGNAME": "tests",

@@ -1,0 +1,162 @@
+"""`check` is given a model and a device, and nothing of the fault. Plain GenAI, in each script, says what is right."""
+
+import xml.etree.ElementTree as ET
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import openvino.opset13 as ops
+import pytest
+
+import ovdebug as od
+from ovdebug.report.sweep import junit
+from ovdebug.sweep.text_plan import TextPlan
+from tests import architectures, models, plants, staged_models
+from tests.commands import assert_refused, ovdebug, python, strict_json
+from tests.diagnosis.test_npu import CHUNKED, NPU
+from tests.models import F32
+
+# No test may depend on how fast this machine is.
+ENOUGH = 3600
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    """Return `check_model` with only these builds of optional features, by a word of each."""
+    every = TextPlan.of_options
+
+    def run(model, *arguments, builds=(), **keywords):
+        def some(plan, answered):
+            names = {x: "".join(y.name for y in x.options) or "default" for x in every(plan, answered)}
+            return [x for x, name in names.items() if len(x.options) < 2 and any(word in name for word in builds)]
+
+        monkeypatch.setattr(TextPlan, "of_options", some)
+        return od.check_model(model, *arguments, out=tmp_path / "out", budget=ENOUGH, **keywords)
+
+    return run
+
+
+def found(result, *words):
+    [fault] = [one for one in result.findings if all(word in one.finding.summary for word in words)]
+    assert fault.shown and "ovdebug" not in "".join(imports_of(fault.script)), str(result)
+    return fault
+
+
+def imports_of(script):
+    return [
+        line for line in Path(script).read_text(encoding="utf-8").splitlines() if line.startswith(("import", "from"))
+    ]
+
+
+def calls_of(fault):
+    return Path(fault.script).read_text(encoding="utf-8").count("pipe.generate(")
+
+
+def test_genais_own_faults_are_listed_with_what_to_avoid_and_fail_only_a_strict_check(tiny, check):
+    result = check(tiny, builds=["default", "adapter", "draft"], **F32)
+    assert found(result, "no_repeat_ngram_size").needs == ("no_repeat_ngram_size",)
+    assert found(result, "stop string", "stays").needs == ("stop_strings",)
+    assert found(result, "lora_alpha").needs == ("an adapter",)
+    assert found(result, "draft_model").needs == ("a draft_model", "sampling")
+    cached = found(result, "prefix cache", "change of adapters")
+    assert (cached.needs, calls_of(cached)) == (("an adapter",), 2)
+    assert all(one.shown and one.needs for one in result.findings) and result.healthy, str(result)
+    assert [one.status for one in result.conditions if "beam search" in one.features] == ["passed", "passed", "refused"]
+    assert od.diagnose(cached.case).findings[0].identity == cached.finding.identity
+    assert not ET.fromstring(junit(result, False)).findall("*/failure")
+
+    strict = replace(result, strict=True)
+    failed = sum(one.status == "failed" for one in result.conditions)
+    assert (strict.verdict, len(ET.fromstring(junit(strict, False)).findall("*/failure"))) == ("faulty", failed)
+
+
+def test_the_state_that_granite_loses_without_the_prefix_cache_is_one_finding(check):
+    result = check(architectures.model("granitemoehybrid"), builds=["without the prefix cache"], **F32)
+    [fault] = (one for one in result.findings if one.finding.cause == "state")
+    assert fault.finding.confirmed and fault.shown and "prefix cache" in fault.needs[0] and calls_of(fault) == 1
+
+
+def test_two_faults_of_the_npu_are_told_apart(check):
+    result = check(architectures.model("lfm2"), "NPU", **CHUNKED)
+    assert found(result, "chunks of 64").finding.fix == {"properties": {"PREFILL_HINT": "STATIC"}}
+    assert calls_of(found(result, "an earlier call", "one token")) == 2
+    assert (result.verdict, len(result.findings)) == ("faulty", 2)
+
+
+@pytest.mark.slow
+def test_whisper_keeps_an_earlier_language_on_the_npu(check):
+    assert (
+        found(check(od.export(models.WHISPER), "NPU", **NPU), "language", "an earlier call").finding.origin == "plugin"
+    )
+
+
+def test_a_crash_is_a_finding_and_the_other_conditions_are_still_judged(tiny, check, tmp_path):
+    """One crash is planted. The other is GenAI's own, where SDPA gets a ChatHistory after a text."""
+
+    def at_position_256(inputs):
+        return ops.equal(ops.reduce_max(inputs["position_ids"], [0, 1]), np.int64(256))
+
+    model = plants.edit_graph(tiny, tmp_path / "m", plants.crash_when(at_position_256))
+    result = check(model, ATTENTION_BACKEND="SDPA", **F32)
+    planted, real = found(result, "crashes, even with"), found(result, "crashes with", "ChatHistory")
+    assert (len(result.findings), result.verdict) == (2, "faulty")
+    assert {one.status for one in result.conditions if one.finding is None} == {"passed"}
+    assert python(planted.script, tiny).returncode == 0 != python(real.script, tiny).returncode
+
+
+def test_a_tokenizer_that_loses_the_start_token_is_found_by_a_text(check, tmp_path):
+    fault = found(check(models.gguf(tmp_path / "m.gguf", adds_start=True), **F32), "start token")
+    assert (fault.finding.origin, fault.needs) == ("genai", ())
+
+
+def test_a_fault_of_the_export_needs_the_reference(tiny, check, tmp_path):
+    result = check(plants.scaled(tiny, tmp_path / "m", "model.layers.2.mlp.up_proj", -3), reference=tiny, **F32)
+    [fault] = result.findings
+    assert (fault.finding.layer, fault.finding.origin) == ("model.layers.2.mlp.up_proj", "export")
+    again = strict_json(ovdebug("diagnose", fault.case, *fault.flags, "--json"))
+    assert again["findings"][0]["layer"] == fault.finding.layer
+
+
+@pytest.mark.parametrize(("limit", "causes"), [(None, []), (0.001, ["weight-compression"])])
+def test_what_rounding_costs_is_measured_and_gated(tiny, check, limit, causes, tmp_path):
+    result = check(models.tiny(variant="int4"), reference=tiny, max_kl=limit, **F32)
+    assert [one.finding.cause for one in result.findings] == causes and result.healthy == (not causes), str(result)
+    assert 0.001 < result.mean_kl < 0.3 and result.top1_agreement < 1 and result.tokens_measured > 100
+    assert (tmp_path / "out").exists() == bool(causes)
+
+
+def test_an_encoder_that_reads_its_padding_is_shrunk_to_two_texts(check, tmp_path):
+    def without_mask(model):
+        mask = next(port for port in model.inputs if port.any_name == "attention_mask")
+        readers, ones = mask.get_target_inputs(), ops.maximum(mask, np.int64(1))
+        for reader in readers:
+            reader.replace_source_output(ones.output(0))
+
+    assert check(staged_models.tiny("embed"), **F32).healthy
+    [fault] = check(plants.edit_graph(staged_models.tiny("embed"), tmp_path / "m", without_mask), **F32).findings
+    [call] = (line for line in Path(fault.script).read_text().splitlines() if "pipe.embed_documents" in line)
+    assert fault.finding.setting == "batch" and fault.shown and call.count("', '") == 1
+
+
+@pytest.mark.portable
+def test_what_was_not_reached_is_named_and_is_no_pass(tiny, tmp_path):
+    reports = ["--junit", tmp_path / "junit.xml", "--html", tmp_path / "page.html"]
+    done = ovdebug("check", tiny, "--budget", 0.001, "--json", *reports, cwd=tmp_path)
+    result = strict_json(done)
+    assert (done.returncode, result["verdict"], result["findings"]) == (1, "incomplete", [])
+    assert {one["status"] for one in result["conditions"]} == {"not reached"}
+    suite, defaults = ET.parse(tmp_path / "junit.xml").getroot(), sum(not x["features"] for x in result["conditions"])
+    assert (int(suite.get("tests")), int(suite.get("errors"))) == (len(result["conditions"]), defaults)
+    assert "a prompt of 33 tokens" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["junit.xml", "page.html"]
+    done = ovdebug("check", tiny, "--budget", 0.001, "--partial", cwd=tmp_path)
+    assert done.returncode == 0 and "not reached: a plain question" in done.stdout
+
+
+def test_bad_arguments_are_refused_before_any_work(tiny, tmp_path):
+    (tmp_path / "notes.xml").write_text("mine")
+    assert_refused(ovdebug("check", tiny, "--out", tmp_path), "not empty")
+    assert_refused(ovdebug("check", tiny, "--junit", tmp_path / "notes.xml"), "no JUnit report")
+    assert_refused(ovdebug("check", tiny, "--budget", 0, cwd=tmp_path), "--budget")
+    assert_refused(ovdebug("check", tiny, "--max-kl", 0.1, cwd=tmp_path), "--reference")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
