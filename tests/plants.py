@@ -202,6 +202,24 @@ def crash_when(condition):
     return edit
 
 
+def hang_when(condition):
+    """Go round a loop for hours where `condition(inputs)` holds."""
+
+    def edit(model):
+        rounds = ops.select(condition({x.any_name: x for x in model.inputs}), np.int32(2**31 - 1), np.int32(1))
+        loop, value = (
+            ops.loop(ops.reshape(rounds, [1], False), ops.constant(np.array([True]))),
+            ops.parameter([1], np.float32),
+        )
+        loop.set_function(body := ov.Model([ops.constant(np.array([True])), ops.sin(value)], [value]))
+        loop.set_special_body_ports([-1, 0])
+        loop.set_merged_input(value, ops.constant(np.zeros(1, np.float32)).output(0), body.results[1].output(0))
+        zero = loop.get_iter_value(body.results[1].output(0), -1)
+        behind_output("model.norm", lambda x: ops.add(x, zero))(model)
+
+    return edit
+
+
 def damage_cache(cache, weight):
     """Reverse a weight's rows in the compiled model that holds it."""
     [blob] = [path for path in cache.glob("*.blob") if weight.tobytes() in path.read_bytes()]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal
 
-Ending = Literal["crashed", "stopped", "vanished"]
+Ending = Literal["crashed", "stopped", "hung", "vanished"]
 
 _CRASHED, _STOPPED = "entries/crashed", "entries/stopped"
 _open: dict[Path, BinaryIO] = {}

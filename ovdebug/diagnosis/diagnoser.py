@@ -83,6 +83,8 @@ class Diagnoser:
         if self.reference and (count := len({subject.setup.model for subject in subjects})) > 1:
             raise OvdebugError(f"The case has {count} models, and a reference is for one. Choose a call with --call.")
         for subject in subjects:
+            entries = subject.observed.entries if subject.observed else ()
+            self.lab.patience.ends_hangs |= any(one.ending == "hung" for one in entries)
             self._blank = Diagnosis(subject.name, "none was reached", subject.setup.device, versions=versions())
             try:
                 if steps := self._open(subject):

@@ -21,7 +21,7 @@ from ovdebug.experiments.documents import digest
 from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.judge import Answered, CallJudge
 from ovdebug.kinds.staged.judge import StagedRequest
-from ovdebug.kinds.symptoms import Broken, OtherLogits, Promise, Raised, Sign, Symptom
+from ovdebug.kinds.symptoms import Broken, Crashed, OtherLogits, Promise, Raised, Sign, Symptom
 from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.judge import TextJudge
@@ -82,6 +82,10 @@ class Failure:
         return seen if isinstance(seen, Broken) and seen.promise not in _OF_DRAWS else None
 
     @property
+    def has_hung(self) -> bool:
+        return isinstance(self.seen, Crashed) and self.seen.has_hung
+
+    @property
     def kind(self) -> tuple[object, ...]:
         """What failures have in common that look alike."""
         if self.broken:
@@ -89,7 +93,7 @@ class Failure:
         if isinstance(self.seen, Raised):
             return (re.sub(r"\d+", "", self.seen.error),)
         if self.symptom:
-            return self.aspect, self.symptom.sign
+            return self.aspect, self.symptom.sign, self.has_hung
         return *self.finding.identity, type(self.finding.facts), getattr(self.finding.facts, "pattern", None)
 
 
@@ -147,6 +151,8 @@ class QuickCheck:
             elif answer and answer.streamed is not None:
                 result = Native("DecodedResults", {"texts": [answer.text]})
                 entries[one.place + 1] = replace(entry, result=result, streamed=answer.streamed)
+        if any(one.has_hung for one in self.failures):
+            entries[-1] = replace(entries[-1], finished=False, ending="hung")
         return entries
 
     def _subject(self, only: int | None, asked: Sequence[Answered] = ()) -> Subject:

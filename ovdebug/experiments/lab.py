@@ -1,7 +1,6 @@
 """Runs experiments in a worker process, and remembers what came out."""
 
 import gc
-import math
 import shutil
 import tempfile
 from collections import deque
@@ -12,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from ovdebug.errors import BuildFailed
 from ovdebug.experiments.bench import Bench, free
-from ovdebug.experiments.channel import Channel, OutOfTime, WorkerDied
+from ovdebug.experiments.channel import Channel, OutOfTime, Patience, WorkerDied
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Setup, Workload
 from ovdebug.experiments.documents import digest, qualified
 from ovdebug.experiments.identity import reading_once
@@ -40,8 +39,7 @@ class Lab:
     def __init__(self, scratch: Path, progress: Progress, confined: bool, converts: bool) -> None:
         self.scratch, self.progress, self._confined, self._converts = scratch, progress, confined, converts
         self.kept: list[Any] = []
-        # The monotonic time at which a job in a worker is given up.
-        self._deadline = math.inf
+        self.patience = Patience()
         # What jobs in a worker have warned of.
         self.warnings: list[str] = []
         # The release that runs an IR whose setup names none, as a reference's does. None is the installed one.
@@ -132,13 +130,14 @@ class Lab:
     @contextmanager
     def until(self, deadline: float) -> Iterator[None]:
         """Leave the block at a monotonic time, if a worker is still busy then. The workers end with it."""
-        outer, self._deadline = self._deadline, min(deadline, self._deadline)
+        outer = self.patience.deadline
+        self.patience.deadline = min(deadline, outer)
         try:
             yield
         except OutOfTime:
             self.stop()
         finally:
-            self._deadline = outer
+            self.patience.deadline = outer
 
     def announce(self, line: str) -> None:
         if line not in self._said:
@@ -200,7 +199,7 @@ class Lab:
             self._ask(self._last, doing, [qualified(free)])
         self._last = release
         self._used.add(release)
-        answer = self.start(release).ask(doing, order, Pace(doing, self.progress), self._deadline)
+        answer = self.start(release).ask(doing, order, Pace(doing, self.progress), self.patience)
         if isinstance(answer[0], WorkerDied):
             self._workers.pop(release).close()
         return answer
@@ -211,7 +210,7 @@ class Lab:
             self._workers.pop(release).close()
             self.start(release)
         self._used.clear()
-        answer = self.start_source().ask(doing, order, Pace(doing, self.progress), self._deadline)
+        answer = self.start_source().ask(doing, order, Pace(doing, self.progress), Patience(self.patience.deadline))
         if isinstance(answer[0], WorkerDied):
             self.stop_source()
         return answer

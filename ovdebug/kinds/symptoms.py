@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
+from ovdebug.experiments.channel import HANG
+
 
 class Sign(Enum):
     CRASH = auto()
@@ -23,6 +25,10 @@ class Crashed:
     # None is while the pipeline was built.
     call: int | None
     last_words: tuple[str, ...]
+
+    @property
+    def has_hung(self) -> bool:
+        return self.how.startswith(HANG)
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,7 @@ def _in_the_lab(
         else StagedPlan(judge.export, setup, seed)
     )
     make_private_folder(out)
+    lab.patience.ends_hangs = True
     # The steps of each run would drown what is being tried.
     lab.progress = lambda _: None
     try:

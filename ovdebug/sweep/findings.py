@@ -99,5 +99,6 @@ def _cause(finding: Finding) -> tuple[object, ...]:
         *finding.identity,
         type(seen) if finding.cause == "unknown" else None,
         getattr(seen, "promise", None),
+        getattr(seen, "has_hung", None),
         getattr(finding.facts, "pattern", None),
     )

@@ -135,7 +135,7 @@ class Hunt:
                 cut = program.with_calls(program.calls[: places[failure.call] + 1])
                 asked = [one for one in run.asked if one.call <= failure.call]
                 own = len(cut.calls) - ends[at] + len(conditions[at].calls)
-                up_to_it = replace(run, workload=cut.workload, asked=asked)
+                up_to_it = replace(run, workload=cut.workload, asked=asked, failures=[failure])
                 self.triage.waiting.append(Sighting(scenario, conditions[at], cut, up_to_it, own, failure))
                 self._mark(scenario, [conditions[at]], Ruling("failed"))
         if run.died_building:

@@ -103,7 +103,7 @@ class TextPlan:
             new = self._boundaries(setup).keys() - self._boundaries(self.setup).keys()
             lengths = [x for x in self._lengths(setup) if x.group in new or _longest(x) <= 2 * _SPLIT]
             conditions = [*lengths, *self._sequences, self._cancelled(SDPA in chosen)]
-            conditions = [*conditions, *settings] if len(chosen) == 1 else [*conditions[-8:], *settings[:2]]
+            conditions = [*conditions, *settings] if len(chosen) == 1 else [*conditions[-9:], *settings[:2]]
             conditions += self._adapters * (self._adapter in chosen)
             scenarios.append(self._scenario(chosen, conditions, Aspect.CALLS | Aspect.LOGITS | Aspect.ADAPTERS))
         return scenarios
@@ -133,6 +133,11 @@ class TextPlan:
                 return False
             history = prompt + _RESPELT * reply if one.in_chat else 0
         return True
+
+    @property
+    def _takes_histories(self) -> bool:
+        is_old = self.setup.release and self.setup.release.number < FIRST_WITH_CHAT_HISTORY
+        return bool(self.baseline.tokenizer.chat_template) and not is_old
 
     @cached_property
     def _question(self) -> str:
@@ -180,6 +185,10 @@ class TextPlan:
             turns = [_call(text) for text in (sentence(), "Go on.", "Why?")]
             found["a chat of three turns"] = [Call("start_chat"), *turns, Call("finish_chat")]
             found["a call after a chat"] = [_call(self._ids(12))]
+        if self._takes_histories:
+            history = Chat([{"role": "user", "content": sentence()}])
+            plain = _call(sentence(), apply_chat_template=False)
+            found["a ChatHistory after a plain text"] = [plain, _call(history), Call("finish_chat")]
         return [Condition(name, "calls", calls) for name, calls in found.items()]
 
     def _cancelled(self, in_chat: bool) -> Condition:
@@ -199,7 +208,7 @@ class TextPlan:
         if tokenizer.chat_template:
             spaces = next(iter(ODD_TEXTS.values()))
             found["a text without the template"] = [_call(spaces, 4, apply_chat_template=False)]
-        if tokenizer.chat_template and not (self.setup.release and self.setup.release.number < FIRST_WITH_CHAT_HISTORY):
+        if self._takes_histories:
             for name, system in (("a system message", "Be brief."), ("an empty system message", "")):
                 chat = Chat([{"role": "system", "content": system}, {"role": "user", "content": "Hi"}])
                 found[name] = [_call(chat, 4), Call("finish_chat")]

@@ -157,7 +157,7 @@ class Triage:
     def _diagnosed(self, shrinker: Shrinker, run: QuickCheck, share: float) -> tuple[QuickCheck, Diagnosis | None]:
         """`run` stands in where nothing smaller was seen to fail."""
         whole, result = shrinker.run or run, None
-        for step, part in ((shrinker.prompts, 1 / 4), (shrinker.replies, 1 / 8)):
+        for step, part in ((shrinker.prompts, 1 / 4), (shrinker.replies, 1 / 8)) * (not shrinker.failure.has_hung):
             with self.budget.share(share * part):
                 step()
         run = shrinker.run or run

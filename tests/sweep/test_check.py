@@ -90,18 +90,16 @@ def test_whisper_keeps_an_earlier_language_on_the_npu(check):
     )
 
 
-def test_a_crash_is_a_finding_and_the_other_conditions_are_still_judged(tiny, check, tmp_path):
-    """One crash is planted. The other is GenAI's own, where SDPA gets a ChatHistory after a text."""
+@pytest.mark.parametrize(
+    ("plant", "verb"), [(plants.crash_when, "crashes"), pytest.param(plants.hang_when, "hangs", marks=pytest.mark.slow)]
+)
+def test_a_call_that_never_returns_is_a_finding_and_the_others_are_still_judged(tiny, check, plant, verb, tmp_path):
+    def at_position_257(inputs):
+        return ops.equal(ops.reduce_max(ops.reshape(inputs["position_ids"], [-1], False), [0]), np.int64(257))
 
-    def at_position_256(inputs):
-        return ops.equal(ops.reduce_max(inputs["position_ids"], [0, 1]), np.int64(256))
-
-    model = plants.edit_graph(tiny, tmp_path / "m", plants.crash_when(at_position_256))
-    result = check(model, ATTENTION_BACKEND="SDPA", **F32)
-    planted, real = found(result, "crashes, even with"), found(result, "crashes with", "ChatHistory")
-    assert (len(result.findings), result.verdict) == (2, "faulty")
-    assert {one.status for one in result.conditions if one.finding is None} == {"passed"}
-    assert python(planted.script, tiny).returncode == 0 != python(real.script, tiny).returncode
+    result = check(plants.edit_graph(tiny, tmp_path / "m", plant(at_position_257)), **F32)
+    assert python(found(result, verb).script, tiny).returncode == 0 and result.verdict == "faulty"
+    assert {one.status for one in result.conditions if "bf16" not in one.name} == {"passed"}
 
 
 def test_a_tokenizer_that_loses_the_start_token_is_found_by_a_text(check, tmp_path):

@@ -265,7 +265,7 @@ class CallCheck:
                 self.findings.append(Finding("crash", ScriptDied(), call=call, rank=Rank.SYMPTOM))
             elif ending:
                 self.coverage.append(
-                    Coverage.of(CALL, NoOracle.STOPPED if ending == "stopped" else Missed.VANISHED).at(call)
+                    Coverage.of(CALL, Missed.VANISHED if ending == "vanished" else NoOracle.STOPPED).at(call)
                 )
         if observed.built and observed.built.error:
             difference = f"the script could not build its pipeline ({observed.built.error})"

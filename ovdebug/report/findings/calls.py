@@ -75,11 +75,15 @@ def _searched(facts: Searched, finding: Finding) -> Words:
 
 @describe.register
 def _unexplained(facts: Unexplained, finding: Finding) -> Words:
-    summary = "the process crashes" if facts.symptom.sign == Sign.CRASH else "a call goes wrong"
+    summary = _ending(facts.symptom) if facts.symptom.sign == Sign.CRASH else "a call goes wrong"
     if isinstance(facts.symptom.seen, Broken):
         summary = promise_words(facts.symptom.seen).summary
     evidence = symptom_text(facts.symptom), "Its diagnosis did not get to an end."
     return Words(summary, evidence, "Give its case to `ovdebug diagnose`, which looks for the cause.")
+
+
+def _ending(symptom: Symptom) -> str:
+    return "a call hangs" if isinstance(symptom.seen, Crashed) and symptom.seen.has_hung else "the process crashes"
 
 
 def _some(phrases: tuple[str, ...]) -> str:
@@ -94,7 +98,7 @@ def _noun(facts: Searched) -> str:
 def _summary(facts: Searched, finding: Finding) -> str:
     noun, sign = _noun(facts), facts.symptom.sign
     what = {
-        Sign.CRASH: "the process crashes",
+        Sign.CRASH: _ending(facts.symptom),
         Sign.ERROR: "generate fails" if noun == "reply" else "the call fails",
         Sign.SHORT: "the reply is cut short" if noun == "reply" else "the call returns nothing",
         Sign.TIE: f"the {noun} changes",
