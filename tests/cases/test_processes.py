@@ -30,7 +30,7 @@ def ask(**more):
 
 def write(path, model, text):
     path.parent.mkdir(exist_ok=True)
-    path.write_text(ENGINE.format(model=str(model), properties=F32, prompt=PROMPT) + textwrap.dedent(text))
+    path.write_text(ENGINE.format(model=str(model), properties=F32, prompt=PROMPT) + textwrap.dedent(text), "utf-8")
     return path
 
 

@@ -14,7 +14,7 @@ from tests.models import F32
 def test_a_fault_is_named_and_no_other_stage_is_blamed(fault, tmp_path):
     result = fault.diagnose(staged_faults.subject(fault.kind, tmp_path), tmp_path / "model", **F32)
     [finding] = result.findings
-    assert fault.is_named_by(finding), str(finding)
+    assert fault.is_named_by(finding), str(result)
     assert finding.confirmed
     assert [stage.name for stage in result.stages if stage.verdict == "wrong"] == [fault.stage]
     assert (finding.file is None) == (fault.cause in ("layer", "overflow") or fault.place == "picture size")
