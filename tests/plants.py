@@ -18,7 +18,9 @@ def twin(export, folder, without=None):
             twin(path, folder / path.name, without)
             continue
         try:
-            (os.link if path.suffix == ".bin" else shutil.copyfile)(path, folder / path.name)
+            (os.link if path.suffix == ".bin" and "tokenizer" not in path.name else shutil.copyfile)(
+                path, folder / path.name
+            )
         except OSError:
             shutil.copyfile(path, folder / path.name)
     return folder
@@ -36,7 +38,7 @@ def edit_graph(export, folder, edit, name="openvino_model"):
 
 def edit_json(export, folder, name, **changes):
     twin(export, folder)
-    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_bytes()) | changes))
     return folder
 
 

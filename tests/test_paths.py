@@ -76,6 +76,10 @@ def test_a_path_beyond_260_characters(tiny, tmp_path):
         pytest.skip("long paths are turned off")
     model = models.copy_of(tiny, deep / "model")
     assert ovdebug("run", model, "-p", "Hi", "-n", 2, "--tap", "**", "--record", deep / "trace").returncode == 0
+    try:
+        deep.resolve()
+    except OSError:
+        pytest.skip("Wine 8 cannot resolve such a path")
     assert ovdebug("diagnose", model, "--reference", deep / "trace", "-n", 2).stdout.startswith("Healthy")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from ovdebug.cases.capture import Capture
 from ovdebug.cases.children import own_recording
 from ovdebug.cases.patching import PACKAGE
+from ovdebug.releases.processes import here
 
 
 def run_script(script: str, arguments: Sequence[str]) -> None:
@@ -46,7 +47,8 @@ def _become(first: str, arguments: Sequence[str], folder: Path) -> types.ModuleT
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins)
     sys.argv = [first, *arguments]
-    sys.path[: 0 if getattr(sys.flags, "safe_path", False) else 1] = [str(folder)]
+    # Under another release, the first path is not that of this process's own script, but the release's.
+    sys.path[: 0 if here.release or getattr(sys.flags, "safe_path", False) else 1] = [str(folder)]
     show = sys.excepthook
     sys.excepthook = lambda kind, error, traceback: show(
         kind, error.with_traceback(_without_our_frames(traceback)), error.__traceback__

@@ -33,7 +33,7 @@ def choose_release(
 
 def _interpreter(given: StrPath, with_genai: bool, progress: Callable[[str], object]) -> Release:
     # A virtual environment's interpreter is a link, which must not be followed.
-    inside = (str(Path(given, folder, "python")) for folder in ("bin", "Scripts"))
+    inside = (str(Path(given, name)) for name in ("bin/python", "Scripts/python.exe", "python.exe"))
     if not (found := next(filter(None, map(shutil.which, (str(given), *inside))), None)):
         raise OvdebugError(f"{given} is no program. Give --python an interpreter, such as venv/bin/python.")
     python = str(Path(found).absolute())

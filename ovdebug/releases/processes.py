@@ -9,13 +9,13 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ovdebug.files import StrPath
+from ovdebug.files import StrPath, native_path
 from ovdebug.releases.release import Release
 
 _PR_SET_PDEATHSIG = 1
@@ -66,6 +66,8 @@ def home() -> Home:
 
 def command(release: Release | None, function: str, tokenizers: Path | None, lend_all: bool = False) -> list[str]:
     """Return the command that calls a `module:function` under a release, or with None at home."""
+    if release and release.folder:  # GenAI 2025.2 loads its tokenizer's library only from a path in ASCII.
+        release = replace(release, folder=str(native_path(Path(release.folder))))
     place = {
         "home": asdict(home()),
         "release": release and asdict(release),

@@ -15,7 +15,7 @@ _SETTINGS = (".xml", ".json", ".jinja")
 
 
 def shadow_of(folder: Path, stem: str | None = None) -> Path:
-    """Return a new folder with the same files, or those of one `stem`. Every XML is a copy. The caller removes it."""
+    """Return a new folder with the same files, or those of one `stem`. XMLs and tokenizers are copies. The caller removes it."""
     nested = folder.glob("*/*") if stem is None and (folder / DIFFUSION_INDEX).is_file() else ()
     files = [x for x in (*folder.iterdir(), *nested) if x.is_file() and x.suffix.lower() in (".bin", *_SETTINGS)]
     files = [path for path in files if stem in (None, path.stem)]
@@ -46,9 +46,10 @@ def remove(shadow: Path) -> None:
 
 def _mirror(source: Path, target: Path) -> None:
     target.parent.mkdir(exist_ok=True)
-    if target.suffix.lower() != ".xml":
+    # Windows keeps a link for as long as its file is mapped, and a tokenizer stays so.
+    if target.suffix.lower() != ".xml" and "tokenizer" not in target.name:
         if link(source, target):
             return
-        if target.suffix == ".bin" and "tokenizer" not in target.name and source.stat().st_size >= _COPIED_BELOW:
+        if target.suffix == ".bin" and source.stat().st_size >= _COPIED_BELOW:
             raise OSError(f"no link can be made to {source.name}")
     shutil.copyfile(source, target)
