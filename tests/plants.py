@@ -18,9 +18,8 @@ def twin(export, folder, without=None):
             twin(path, folder / path.name, without)
             continue
         try:
-            (os.link if path.suffix == ".bin" and "tokenizer" not in path.name else shutil.copyfile)(
-                path, folder / path.name
-            )
+            is_weights = path.suffix == ".bin" and "tokenizer" not in path.name
+            (os.link if is_weights else shutil.copyfile)(path, folder / path.name)
         except OSError:
             shutil.copyfile(path, folder / path.name)
     return folder

@@ -6,6 +6,7 @@ import os
 import pytest
 
 import ovdebug as od
+from ovdebug.errors import require_hf
 from ovdebug.models.origins import original_of
 from tests import models, plants
 from tests.commands import assert_refused, ovdebug, strict_json
@@ -46,12 +47,14 @@ def test_an_id_that_is_an_export_runs_as_it_is_against_the_original_that_its_car
     alone = strict_json(ovdebug(*command, env=environment))
     assert (alone["healthy"], any("--reference some-owner/tiny" in one for one in alone["notes"])) == (True, True)
     assert_refused(ovdebug(*command, "--weights", "int8", env=environment), "exported already")
+    require_hf("An original", "torch")
     put_in_cache(tmp_path / "hub", "some-owner/tiny", models.tiny(variant="source"))
     assert strict_json(ovdebug(*command, env=environment))["findings"][0]["layer"] == UP
     assert not (tmp_path / "hub" / "exports").exists()
 
 
 def test_a_folder_that_the_config_names_is_the_reference_unless_it_is_another_model(tiny, tmp_path):
+    require_hf("An original", "torch")
     damaged = plants.scaled(tiny, tmp_path / "damaged", UP, 5)
     named = plants.edit_json(
         damaged, tmp_path / "named", "config.json", _name_or_path=str(models.tiny(variant="source"))

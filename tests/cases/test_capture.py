@@ -65,7 +65,7 @@ def test_the_scripts_output_and_exit_status_stay_as_they_were(ending, write_app,
 
 
 def test_a_script_that_dies_natively_leaves_what_it_did(write_app, tmp_path):
-    ending = "import os\npipe.generate('Last', max_new_tokens=9, streamer=lambda text: os.abort())"
+    ending = "import signal as s\npipe.generate('Last', max_new_tokens=9, streamer=lambda _: s.raise_signal(s.SIGSEGV))"
     result = ovdebug("capture", "case", write_app(ending), cwd=tmp_path, input="\n")
     assert result.returncode == python("app.py", cwd=tmp_path, input="\n").returncode not in (0, 1)
     assert calls(tmp_path / "case")[-2:] == [("generate", True), ("generate", False)]

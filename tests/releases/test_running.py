@@ -124,7 +124,7 @@ def test_a_tokenizer_that_crashed_the_script_is_the_finding(tiny, tmp_path):
     crashed = on_the_floor("capture", tmp_path / "case", ROOT / "samples" / "system_message.py", tiny)
     assert crashed.returncode not in (0, 1, 2)
     [finding] = od.diagnose(tmp_path / "case", python=floor()).findings
-    assert (finding.cause, finding.setting, finding.confirmed) == ("crash", "tokenizer", True)
+    assert (finding.cause, finding.setting, finding.confirmed) == ("crash", "tokenizer", True), str(finding)
 
 
 def test_a_system_message_reaches_a_release_without_chat_history():

@@ -153,8 +153,9 @@ class StagedSteps(Steps[StagedJudge]):
             return self._follow(question)
         except WorkerDied:
             raise
-        except OvdebugError:
-            coverage = Coverage.of(MODEL, Missed.FAILED, error=f"GenAI raises on the CPU too: {error}.")
+        except OvdebugError as other:
+            why = f"GenAI raises on the CPU too: {error}." + f" {other}" * (error not in str(other))
+            coverage = Coverage.of(MODEL, Missed.FAILED, error=why)
             return Examined(question, replace(self.blank, coverage=(coverage,)))
 
     def _follow(self, question: Question) -> Examined:

@@ -15,7 +15,7 @@ _SETTINGS = (".xml", ".json", ".jinja")
 
 
 def shadow_of(folder: Path, stem: str | None = None) -> Path:
-    """Return a new folder with the same files, or those of one `stem`. XMLs and tokenizers are copies. The caller removes it."""
+    """Return a new folder with the same files, or those of one `stem`. The caller removes it."""
     nested = folder.glob("*/*") if stem is None and (folder / DIFFUSION_INDEX).is_file() else ()
     files = [x for x in (*folder.iterdir(), *nested) if x.is_file() and x.suffix.lower() in (".bin", *_SETTINGS)]
     files = [path for path in files if stem in (None, path.stem)]
