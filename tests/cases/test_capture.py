@@ -65,9 +65,11 @@ def test_the_scripts_output_and_exit_status_stay_as_they_were(ending, write_app,
 
 
 def test_a_script_that_dies_natively_leaves_what_it_did(write_app, tmp_path):
-    ending = "import signal as s\npipe.generate('Last', max_new_tokens=9, streamer=lambda _: s.raise_signal(s.SIGSEGV))"
+    ending = "import os\npipe.generate('Last', max_new_tokens=9, streamer=lambda text: os.abort())"
     result = ovdebug("capture", "case", write_app(ending), cwd=tmp_path, input="\n")
-    assert result.returncode == python("app.py", cwd=tmp_path, input="\n").returncode not in (0, 1)
+    # On Windows, an abort that has a handler ends with 3.
+    plain = 3 if sys.platform == "win32" else python("app.py", cwd=tmp_path, input="\n").returncode
+    assert result.returncode == plain not in (0, 1)
     assert calls(tmp_path / "case")[-2:] == [("generate", True), ("generate", False)]
     [finding] = strict_json(ovdebug("diagnose", tmp_path / "case", "--json"))["findings"]
     assert (finding["cause"], finding["call"], finding["confirmed"]) == ("crash", 1, False)

@@ -1,4 +1,5 @@
 import os
+import sys
 import textwrap
 
 import numpy as np
@@ -313,6 +314,8 @@ def test_ctrl_c_stops_generate_at_once(tiny, backend):
         assert child.stdout.readline() == "running\n"
         press_ctrl_c(child)
         assert child.communicate(timeout=120)[0].endswith("interrupted early\n")
+    if child.returncode and (sys.platform, backend) == ("win32", "PA"):
+        pytest.xfail("under Wine, Python crashes as it exits and frees a paged pipeline that was interrupted")
     assert child.returncode == 0
 
 

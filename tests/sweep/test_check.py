@@ -70,6 +70,7 @@ def test_genais_own_faults_are_listed_with_what_to_avoid_and_fail_only_a_strict_
     assert (strict.verdict, len(ET.fromstring(junit(strict, False)).findall("*/failure"))) == ("faulty", failed)
 
 
+@pytest.mark.slow
 def test_the_state_that_granite_loses_without_the_prefix_cache_is_one_finding(check):
     result = check(architectures.model("granitemoehybrid"), builds=["without the prefix cache"], **F32)
     [fault] = (one for one in result.findings if one.finding.cause == "state")
@@ -115,7 +116,9 @@ def test_a_fault_of_the_export_needs_the_reference(tiny, check, tmp_path):
     assert again["findings"][0]["layer"] == fault.finding.layer
 
 
-@pytest.mark.parametrize(("limit", "causes"), [(None, []), (0.001, ["weight-compression"])])
+@pytest.mark.parametrize(
+    ("limit", "causes"), [pytest.param(None, [], marks=pytest.mark.slow), (0.001, ["weight-compression"])]
+)
 def test_what_rounding_costs_is_measured_and_gated(tiny, check, limit, causes, tmp_path):
     result = check(models.tiny(variant="int4"), reference=tiny, max_kl=limit, **F32)
     assert [one.finding.cause for one in result.findings] == causes and result.healthy == (not causes), str(result)
@@ -123,6 +126,7 @@ def test_what_rounding_costs_is_measured_and_gated(tiny, check, limit, causes, t
     assert (tmp_path / "out").exists() == bool(causes)
 
 
+@pytest.mark.slow
 def test_an_encoder_that_reads_its_padding_is_shrunk_to_two_texts(check, tmp_path):
     def without_mask(model):
         mask = next(port for port in model.inputs if port.any_name == "attention_mask")

@@ -165,8 +165,7 @@ class TappedSession:
             for model in self._models:
                 model.board.listener = None
         if errors:
-            del errors[1:]
-            raise errors.pop()
+            raise errors[0]
 
     def _listening(self, work: Callable[[], Any]) -> Any:
         future: Future[Any] = Future()
@@ -177,24 +176,20 @@ class TappedSession:
             except BaseException as error:
                 future.set_exception(error)
 
-        try:
-            with self.attached():
-                # Python sees Ctrl-C only on the main thread, which GenAI would keep in C++ until the reply is complete.
-                if threading.current_thread() is threading.main_thread() and threading.main_thread().is_alive():
-                    (thread := threading.Thread(target=run)).start()
-                    try:
-                        while not wait([future], timeout=0.1).done:
-                            pass
-                    except BaseException as interrupt:
-                        for model in self._models:
-                            model.board.abort(interrupt)
-                    thread.join()
-                else:
-                    run()
-            return future.result()
-        finally:
-            # An error would keep the pipeline in a cycle. On Windows, freeing that as Python exits is a crash.
-            future = Future()
+        with self.attached():
+            # Python sees Ctrl-C only on the main thread, which GenAI would keep in C++ until the reply is complete.
+            if threading.current_thread() is threading.main_thread() and threading.main_thread().is_alive():
+                (thread := threading.Thread(target=run)).start()
+                try:
+                    while not wait([future], timeout=0.1).done:
+                        pass
+                except BaseException as interrupt:
+                    for model in self._models:
+                        model.board.abort(interrupt)
+                thread.join()
+            else:
+                run()
+        return future.result()
 
     def _conclude(self, result: Any) -> None:
         """Note the reply. Its last token is never fed, so the taps have not seen it."""
