@@ -8,6 +8,7 @@ import shutil
 import pytest
 
 import ovdebug as od
+from tests import models
 from tests.commands import ROOT, ovdebug, python
 
 EXPECTED = {
@@ -97,3 +98,12 @@ def test_the_demo_fails_where_the_script_has_no_fault(tmp_path):
     demo = shutil.copy(ROOT / "samples" / "demo.py", tmp_path)
     with pytest.raises(SystemExit, match="the script is right, so this release may not have the fault"):
         runpy.run_path(demo, run_name="__main__")
+
+
+@pytest.mark.parametrize("script", sorted((ROOT / "samples" / "faults").glob("*.py")), ids=lambda path: path.stem)
+def test_a_known_fault_shows_in_its_script(script, tiny, tmp_path):
+    done = python(script, tiny, models.lora(tmp_path / "a.safetensors", models.tiny(variant="source")))
+    said = {"history_after_text": "", "turn_after_cancel": "token_idx < seq_len"}.get(script.stem, "wanted:")
+    assert done.returncode != 0 and said in done.stdout + done.stderr
+    assert ("Traceback" in done.stderr) == (script.stem == "turn_after_cancel")
+    assert script.name in (ROOT / "docs" / "known-faults.md").read_text(encoding="utf-8")

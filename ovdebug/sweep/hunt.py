@@ -20,7 +20,7 @@ from ovdebug.text import counted, joined
 
 # With less than this share of the budget left, what has failed goes before further optional features.
 _FOR_DIAGNOSES = 0.6
-# What optional features may take of the time that is left, so that a call that hangs leaves some.
+# What optional features may take of the time that is left, while a failure waits for its diagnosis.
 _AT_ONCE = 2 / 3
 _LATE, _UNBUILT = Ruling("not reached", "the time was up"), Ruling("not reached", "the pipeline cannot be built")
 
@@ -53,7 +53,7 @@ class Hunt:
                 self._settle(self.triage.new_kinds())
             if self.is_blocked or not self.budget.left:
                 return
-            with self.budget.share(1 if scenario.is_default else _AT_ONCE):
+            with self.budget.share(_AT_ONCE if self.triage.waiting and not scenario.is_default else 1):
                 self._try(scenario, reference)
             if scenario.is_default:
                 self._settle(self.triage.new_kinds())
