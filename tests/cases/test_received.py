@@ -83,6 +83,7 @@ def test_it_loads_no_library_and_writes_nothing_outside_the_scratch_folder(case,
         ({"properties": {"x": {"$": "ovdebug.experiments.lab:Lab"}}}, "00000.json"),
     ],
 )
+@pytest.mark.slow
 def test_a_setup_that_cannot_be_trusted_is_refused(case, tiny, change, message):
     edit(case, 0, lambda entry: entry["arguments"].update({"model": str(tiny)} | change))
     with pytest.raises(od.OvdebugError, match=message):

@@ -359,6 +359,7 @@ def test_a_script_that_leaves_between_calls_has_lost_nothing(tiny, case, tmp_pat
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.slow
 def test_a_vision_model_is_replayed_with_its_tokenizers_template_and_the_scripts_day(backend, case, tmp_path):
     folder, source = staged_models.tiny("llava"), tmp_path / "hf"
     template = "{{ strftime_now('%A %d') }}" + genai.Tokenizer(folder).chat_template

@@ -2,6 +2,7 @@
 
 import numpy as np
 import openvino_genai as genai
+import pytest
 
 import ovdebug as od
 from tests import plants
@@ -50,6 +51,7 @@ def test_against_a_trace_it_is_named_by_the_tokens_that_went_to_it(tmp_path):
     assert (finding.layer, finding.expert, finding.confirmed) == (EXPERTS, 3, True)
 
 
+@pytest.mark.slow
 def test_a_tie_in_a_router_is_shown_with_its_margin_and_blames_nobody(tmp_path):
     """Three experts score alike, but for a last digit that puts them in one order here and in the other there."""
     gate = "model.layers.1.mlp.gate"

@@ -53,6 +53,7 @@ def change_adapter(model, work, size, before=(), **properties):
     return pipe.generate(prompt, max_new_tokens=8, adapters=genai.AdapterConfig())
 
 
+@pytest.mark.slow
 def test_the_prefix_cache_ignores_a_change_of_adapter(tmp_path):
     """A fault of GenAI 2026.4.1 itself, with nothing planted."""
     assert ovdebug("capture", "case", ROOT / "samples" / "change_adapter.py", cwd=tmp_path).returncode == 0
@@ -90,6 +91,7 @@ def test_a_fault_that_a_coarse_cache_would_excuse_is_found_at_full_precision(tin
 
 
 @pytest.mark.parametrize("has_source", [False, True])
+@pytest.mark.slow
 def test_a_template_that_loses_earlier_answers_is_found_in_the_second_turn(has_source, tiny, tmp_path):
     forgetful = "{% if message['role'] != 'assistant' %}{{ message['content'] }}{% endif %}"
     broken = plants.with_template(
@@ -103,6 +105,7 @@ def test_a_template_that_loses_earlier_answers_is_found_in_the_second_turn(has_s
     assert has_source or od.diagnose(tmp_path / "case", call=0).healthy
 
 
+@pytest.mark.slow
 def test_positions_that_count_a_batchs_padding_are_found(tmp_path):
     broken = plants.edit_graph(od.export(models.DISTILGPT2), tmp_path / "m", plants.positions_from_the_masks_length)
     arguments = ["-p", "The sky is", "-p", LONG, "-n", 6, "--backend", "SDPA", F32_FLAG, "--json"]
@@ -197,6 +200,7 @@ def test_a_call_that_fails_only_after_another_names_that(tiny, tmp_path):
     assert (finding.call, finding.origin, finding.fix) == (1, "genai", {"fresh_pipeline": True})
 
 
+@pytest.mark.slow
 def test_system_and_messages_say_a_conversation_without_a_script(tiny, tmp_path):
     from transformers import AutoTokenizer
 
@@ -237,6 +241,7 @@ def as_objects(tiny, work):
 @pytest.mark.parametrize(
     "name", ["history", "messages", "draft", "draft's path", "lookup", "adapter", "tokenizer", "grammar"]
 )
+@pytest.mark.slow
 def test_genais_objects_work_as_arguments_too(name, tiny, tiny_reference, tmp_path):
     arguments = as_objects(tiny, tmp_path)[name]
     result = od.diagnose(tiny, reference=tiny_reference, max_new_tokens=6, **F32, **arguments)
@@ -281,6 +286,7 @@ def odd_limits(model, work):
 
 
 @pytest.mark.parametrize("script", [only_a_temperature, a_dropped_handle, ids_in_a_chat, odd_limits])
+@pytest.mark.slow
 def test_less_usual_scripts_are_healthy_too(script, tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         script(tiny, tmp_path)

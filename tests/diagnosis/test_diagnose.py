@@ -104,6 +104,7 @@ def test_an_overflow_that_is_harmless_in_f32_is_predicted_and_then_reproduced(ti
 
 
 @pytest.mark.parametrize(("weights", "factor"), [("fp32", 0.5), ("int4", 0.9)])
+@pytest.mark.slow
 def test_a_corrupt_cache_is_a_fault_of_state(weights, factor, tiny_reference, tmp_path):
     broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", plants.corrupt_cache(1, factor))
     found = said(diagnose(broken, tiny_reference, ATTENTION_BACKEND="SDPA"))
@@ -327,6 +328,7 @@ def test_several_wrong_weights_are_told_apart(edit, first, tiny, tiny_reference,
         ("fp32", "fp32", {"emulate": "f16"}, set()),
     ],
 )
+@pytest.mark.slow
 def test_a_sparse_or_coarse_reference_gets_no_healthy_layer_blamed(subject, reference, options, causes, tmp_path):
     options = {"taps": ["**", "**:input"]} | F32 | options
     with od.record(tmp_path) as hook, od.Stepper(models.tiny(variant=reference), hooks=hook, **options) as stepper:

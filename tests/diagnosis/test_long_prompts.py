@@ -88,6 +88,7 @@ def test_rounded_weights_are_confirmed_as_the_cause():
     [("fp32", 40, 90, 1.05), ("int8", 40, 90, 1.5), ("int8", 16, 202, -5), ("int8", 100, 100, 30), ("int4", 0, 0, 3)],
     ids=["small", "some tokens", "all of the middle", "one token", "the first token"],
 )
+@pytest.mark.slow
 def test_a_fault_that_spares_the_last_tokens_is_named(weights, first, last, factor, tmp_path):
     broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", at_positions(first, last, factor))
     assert said(diagnose(broken))[0] == ("layer", MLP, True)
@@ -104,6 +105,7 @@ def test_a_fault_that_spares_the_last_tokens_is_named(weights, first, last, fact
     ],
     ids=["four tokens", "one token", "up to the end", "the last norm", "a norm that adds one"],
 )
+@pytest.mark.slow
 def test_rounding_does_not_hide_a_fault_in_the_middle(
     family, weights, reference, module, first, last, factor, tmp_path
 ):
@@ -238,6 +240,7 @@ def test_a_corrupt_cache_is_still_told_from_a_layer(tmp_path):
     assert said(diagnose(broken, ATTENTION_BACKEND="SDPA")) == [("state", "model.layers.1.self_attn", True)]
 
 
+@pytest.mark.slow
 def test_a_nan_in_the_middle_is_named(tmp_path):
     broken = plants.edit_graph(models.tiny(), tmp_path / "m", at_positions(70, 70, np.nan))
     assert said(diagnose(broken))[0] == ("overflow", MLP, True)

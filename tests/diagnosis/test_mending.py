@@ -36,6 +36,7 @@ def text_of(folder):
     return genai.LLMPipeline(folder, "CPU", **F32).generate(PROMPT, max_new_tokens=6)
 
 
+@pytest.mark.slow
 def test_a_fault_that_goes_when_it_is_looked_at_is_located_and_mended(folded, tiny, tmp_path):
     before = {path.name: path.read_bytes() for path in folded.iterdir()}
     against = ["--reference", models.tiny(variant="source"), F32_FLAG, "--fix", tmp_path / "fix"]

@@ -282,6 +282,7 @@ def test_a_long_reply_that_the_static_cache_has_ended_is_named(tiny, diagnosed):
     assert [(one.cause, one.setting) for one in result.findings] == [("capacity", "MIN_RESPONSE_LEN")]
 
 
+@pytest.mark.slow
 def test_the_cpu_is_not_called_wrong_for_differing_from_a_wrong_npu(diagnosed):
     two_faults = CHUNKED | {"NPUW_LLM_MAX_GENERATION_TOKEN_LEN": 8, "GENERATE_HINT": "BEST_PERF"}
     _, result = diagnosed(last_reply, architectures.model("lfm2"), "NPU", two_faults, 65)

@@ -85,6 +85,7 @@ def test_a_damaged_model_cache_is_not_answered_with_the_backend_in_use(precision
     assert "SDPA" not in finding.advice
 
 
+@pytest.mark.slow
 def test_a_row_that_is_all_masked(precision, tiny, tmp_path):
     broken, prompts = plants.edit_graph(tiny, tmp_path / "m", plants.unguarded_softmax), [PROMPT, STORY]
     assert said(first(broken, tiny, prompts, max_new_tokens=2, **precision)) == (

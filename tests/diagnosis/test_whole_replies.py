@@ -81,6 +81,7 @@ def test_the_users_limit_is_kept_and_said(tiny, ids, tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["fp32", "int8", "int4"])
+@pytest.mark.slow
 def test_a_fault_of_three_late_tokens_is_named_also_beside_rounded_weights(weights, ids, tmp_path):
     broken = plants.edit_graph(models.tiny(variant=weights), tmp_path / "m", late(ids, 0.3, last=ONSET + 2))
     case, _ = captured(broken, ids, tmp_path, **F32)
@@ -145,6 +146,7 @@ def test_a_penalty_of_the_export_that_acts_only_late_is_confirmed(tiny, ids, tmp
     assert f"Token {step} is" in finding.evidence[1]
 
 
+@pytest.mark.slow
 def test_a_limit_of_the_export_that_cuts_a_reply_late_is_found_unless_someone_chose_it(tiny, tmp_path):
     model = plants.edit_json(tiny, tmp_path / "m", "generation_config.json", max_new_tokens=40)
     with od.capture(tmp_path / "case"):
@@ -157,6 +159,7 @@ def test_a_limit_of_the_export_that_cuts_a_reply_late_is_found_unless_someone_ch
     assert od.diagnose(tmp_path / "case", call=0).healthy
 
 
+@pytest.mark.slow
 def test_a_bundles_other_calls_meet_the_reference_where_it_arrives(tiny, ids, tmp_path):
     broken = plants.edit_graph(tiny, tmp_path / "m", late(ids, 3))
     with od.capture(tmp_path / "case"):
@@ -188,6 +191,7 @@ def test_each_of_several_returned_sequences_is_followed(tiny, ids, tmp_path):
         {"do_sample": True, "temperature": 3.0, "rng_seed": 1},
     ],
 )
+@pytest.mark.slow
 def test_a_vlms_reply_is_followed_past_where_a_greedy_one_ends(settings, tmp_path):
     llava, asked = staged_models.tiny("llava"), {"image": ov.Tensor(staged_models.picture()[None])}
     first = od.Stepper(llava).start("What?", images=staged_models.picture()).step().token_id

@@ -32,6 +32,7 @@ def all_are_right(result):
     return {stage.verdict for stage in result.stages} == {"right"} and blame(result) == []
 
 
+@pytest.mark.slow
 def test_the_default_pooling_is_wrong_for_minilm_and_the_reranker_is_right(capture):
     case = capture("search_texts")
     done = ovdebug("diagnose", case, "--call", 0, "--reference", models.MINILM, "--json")
@@ -44,6 +45,7 @@ def test_the_default_pooling_is_wrong_for_minilm_and_the_reranker_is_right(captu
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl"])
+@pytest.mark.slow
 def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_path):
     for number in range(2):
         Image.fromarray(staged_models.picture(number, 60 + 30 * number)).save(tmp_path / f"{number}.png")
@@ -54,6 +56,7 @@ def test_a_chat_with_a_picture_in_each_turn_gets_no_blame(family, capture, tmp_p
     assert {one.call for one in result.coverage if one.step == "vision encoder" and one.checked} == {0, 1}
 
 
+@pytest.mark.slow
 def test_a_transcript_of_two_windows_gets_no_blame(capture, tmp_path):
     spoken = as_sound(staged_models.speech(tmp_path / "a.wav", "two sentences"))
     soundfile.write(tmp_path / "b.wav", [*spoken, *[0.0] * 440_000, *spoken], 16_000)

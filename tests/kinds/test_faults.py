@@ -11,6 +11,7 @@ from tests.models import F32
 
 
 @pytest.mark.parametrize("fault", staged_faults.FAULTS, ids=lambda fault: f"{fault.kind}: {fault.name}")
+@pytest.mark.slow
 def test_a_fault_is_named_and_no_other_stage_is_blamed(fault, tmp_path):
     result = fault.diagnose(staged_faults.subject(fault.kind, tmp_path), tmp_path / "model", **F32)
     [finding] = result.findings

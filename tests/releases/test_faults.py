@@ -1,6 +1,7 @@
 """Faults of earlier releases of GenAI themselves, with nothing planted. Each needs a release or a model of its own."""
 
 import numpy as np
+import pytest
 
 import ovdebug as od
 from ovdebug.runners.media import as_sound
@@ -28,6 +29,7 @@ def test_2025_2_shrinks_a_picture_without_smoothing_it():
     assert {one.name: one.verdict for one in result.stages}["picture"] == "not checked"
 
 
+@pytest.mark.slow
 def test_2026_2_makes_one_word_of_a_chinese_sentence(tmp_path):
     spoken = staged_models.speech(tmp_path / "a.wav", "chinese")
     settings = {"language": "<|zh|>", "word_timestamps": True}

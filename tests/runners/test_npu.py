@@ -113,6 +113,7 @@ def test_an_untappable_pipeline_gives_its_tokens_and_a_replay_gives_the_layers(
     assert "replay" in od.Trace(tmp_path).run.notes[0]
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_found_through_the_npu_plugin(tiny, tmp_path):
     assert od.diagnose(tiny, PROMPT, device="NPU", max_new_tokens=4, **UNSPLIT).findings == ()
     export, name = od.export(models.DISTILGPT2), "transformer.h.3.mlp.c_fc"
@@ -237,6 +238,7 @@ def test_no_blob_is_written(tiny, tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == {kept: b"the user's"}
 
 
+@pytest.mark.slow
 def test_an_experiment_that_changes_the_setup_does_not_get_the_blob(tiny, blob, tmp_path):
     own = Setup("LLMPipeline", str(tiny), "NPU", UNSPLIT | {"BLOB_PATH": blob})
     other_model = Setup("LLMPipeline", str(shutil.copytree(tiny, tmp_path / "copy")), "NPU", own.properties)

@@ -53,6 +53,7 @@ def test_a_long_prompt_given_twice_matches_transformers(model, blocks, backend, 
 
 @both_backends
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
+@pytest.mark.slow
 def test_every_layer_of_other_families_matches_transformers(family, backend, record_source, tmp_path):
     with od.record(tmp_path) as hook, open_llm(models.tiny(family), backend, taps=["**", "kv.**"], hooks=hook) as pipe:
         pipe.generate(PROMPT, max_new_tokens=6)

@@ -60,6 +60,7 @@ def log_line(thread, message):
     return f"[2026-03-01 09:30:00.123][{thread}][llm_calculator][debug][servable.cpp:12] {message}\r\n"
 
 
+@pytest.mark.slow
 def test_a_reply_of_transformers_is_healthy_from_a_file_as_windows_saves_it(tiny, original, tmp_path):
     text = original.tokenizer.decode(original.reply(original.ids(PROMPT), COUNT), skip_special_tokens=True)
     (tmp_path / "reply.txt").write_text(f"{text}\n\n", "utf-8-sig", newline="\r\n")
@@ -87,6 +88,7 @@ def test_a_known_fault_is_named(name, tiny, faults):
     assert (faults[name].words in top.summary, top.setting, top.confirmed) == (True, faults[name].setting, True), result
 
 
+@pytest.mark.slow
 def test_a_reply_that_nothing_explains_is_unknown_at_its_token(real):
     start = real.tokens(real.encode(real.rendered("Hi")))[:5]
     result = od.diagnose(real.model, "Hi", reply=f"{real.tokenizer.decode(start)} zebra quantum", max_new_tokens=1)
@@ -130,6 +132,7 @@ def test_json_lines_name_the_first_wrong_request(tiny, maker, faults, tmp_path):
     assert (top.call, "applied twice" in top.summary) == (1, True)
 
 
+@pytest.mark.slow
 def test_a_reply_that_the_server_ends_where_the_model_goes_on(real, tmp_path):
     start = real.reply(real.rendered(PROMPT), max_new_tokens=5)
     (tmp_path / "one.json").write_text(json.dumps(exchange(PROMPT, start, "stop")))

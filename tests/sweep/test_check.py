@@ -77,6 +77,7 @@ def test_the_state_that_granite_loses_without_the_prefix_cache_is_one_finding(ch
     assert fault.finding.confirmed and fault.shown and "prefix cache" in fault.needs[0] and calls_of(fault) == 1
 
 
+@pytest.mark.slow
 def test_two_faults_of_the_npu_are_told_apart(check):
     result = check(architectures.model("lfm2"), "NPU", **CHUNKED)
     assert found(result, "chunks of 64").finding.fix == {"properties": {"PREFILL_HINT": "STATIC"}}

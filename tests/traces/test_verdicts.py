@@ -316,6 +316,7 @@ def test_another_text_from_the_same_tokens_is_a_difference(tiny, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.float8_e5m2, ml_dtypes.bfloat16, np.float16])
+@pytest.mark.slow
 def test_a_fall_to_a_coarser_type_does_not_widen_a_recordings_tolerance(dtype, ovdebug_reference, tmp_path):
     values = np.random.default_rng(0).normal(size=64).astype(np.float32)
     ovdebug_reference.folder = tmp_path
