@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from ovdebug.diagnosis.quick import Failure, QuickCheck
+from ovdebug.diagnosis.quick import Aspect, Failure, QuickCheck
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import Setup
@@ -112,10 +112,13 @@ class Triage:
     def rule(
         self, needs: tuple[str, ...], run: QuickCheck, failure: Failure | None, result: Diagnosis | None
     ) -> Ruling:
-        """The diagnosis has the last word. Without one, the failure is a finding of its own."""
+        """The diagnosis has the last word. Without one, a wrong result is a finding of its own."""
         if result and result.verdict != "faulty":
             return Ruling("passed" if result.healthy else "not judged", " ".join(result.gaps))
         assert failure is not None
+        if result is None and failure.aspect == Aspect.LOGITS:
+            # Only the diagnosis can tell a fault from a tie between two experts.
+            return Ruling("not judged", "its logits differ from the reference's, and that was not diagnosed")
         return Ruling("failed", finding=self.findings.add(needs, run, failure, result, self.budget.left))
 
     def _covering(self, sighting: Sighting) -> _Known | None:

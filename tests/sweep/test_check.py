@@ -9,7 +9,9 @@ import openvino.opset13 as ops
 import pytest
 
 import ovdebug as od
+from ovdebug.experiments.channel import OutOfTime
 from ovdebug.report.sweep import junit
+from ovdebug.sweep.findings import Findings
 from ovdebug.sweep.text_plan import TextPlan
 from tests import architectures, models, plants, staged_models
 from tests.commands import assert_refused, ovdebug, python, strict_json
@@ -139,6 +141,17 @@ def test_an_encoder_that_reads_its_padding_is_shrunk_to_two_texts(check, tmp_pat
     [fault] = check(plants.edit_graph(staged_models.tiny("embed"), tmp_path / "m", without_mask), **F32).findings
     [call] = (line for line in Path(fault.script).read_text().splitlines() if "pipe.embed_documents" in line)
     assert fault.finding.setting == "batch" and fault.shown and call.count("', '") == 1
+
+
+def test_logits_that_differ_are_no_fault_until_they_are_diagnosed(tiny, check, tmp_path, monkeypatch):
+    def out_of_time(*_):
+        raise OutOfTime
+
+    monkeypatch.setattr(Findings, "diagnose", out_of_time)
+    model = plants.scaled(tiny, tmp_path / "m", "model.layers.2.mlp.up_proj", -3)
+    result = check(model, reference=tiny, **F32)
+    assert (result.verdict, result.findings) == ("incomplete", ())
+    assert any("was not diagnosed" in one.why for one in result.open_conditions)
 
 
 @pytest.mark.portable
