@@ -67,6 +67,11 @@ def require_hf(purpose: str, *modules: str) -> None:
     require_extra("hf", purpose, *modules)
 
 
+def gist(reason: str) -> str:
+    """Return what two occurrences of one error have in common. Ops and parts are numbered anew in each build."""
+    return re.sub(r"\d+", "", reason)
+
+
 def native_reason(error: object) -> str:
     """Return the cause in an OpenVINO exception, without the C++ source locations that wrap it."""
     lines = [line.strip() for line in str(error).splitlines()]

@@ -12,7 +12,7 @@ from ovdebug.checks.coverage import CALL, Coverage, Missed
 from ovdebug.diagnosis.findings import Finding, Op, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.diagnosis.search import Inquiry, search
-from ovdebug.errors import BuildFailed, native_reason
+from ovdebug.errors import BuildFailed, gist, native_reason
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, Setup, Workload
 from ovdebug.experiments.lab import Lab
@@ -64,7 +64,7 @@ def explain(lab: Lab, judge: CallJudge, setup: Setup, workload: Workload, error:
         try:
             judge.make(doing, attempt.setup, workload, repeat)
         except BuildFailed as other:
-            is_same = _gist(other.reason) == _gist(error.reason)
+            is_same = gist(other.reason) == gist(error.reason)
             return (
                 None if _NO_HARDWARE in other.reason else symptom if is_same else Symptom(Sign.UNJUDGED, other.reason)
             )
@@ -94,11 +94,6 @@ def _with_the_op_named_in(reason: str, irs: Sequence[Path], finding: Finding) ->
         for node in (node for xml in irs for node in Graph.read(xml).nodes if node.name == named[1]):
             return replace(finding.adding(QuotedOp()), op=(Op(node.name, node.type),), layer=node.module or None)
     return finding
-
-
-def _gist(reason: str) -> str:
-    """Names of ops and of parts are numbered anew in each build."""
-    return re.sub(r"\d+", "", reason)
 
 
 def _in_the_graph(lab: Lab, judge: CallJudge, setup: Setup, workload: Workload, finding: Finding) -> Finding | None:

@@ -1,6 +1,5 @@
 """The first half of a diagnosis: which calls are wrong, by their results and logits, and not yet why."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
@@ -14,7 +13,7 @@ from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.search import crash_symptom
 from ovdebug.diagnosis.steps.questions import open_check, question_of, text_examples
 from ovdebug.diagnosis.steps.reply import WholeReply
-from ovdebug.errors import BuildFailed
+from ovdebug.errors import BuildFailed, gist
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Native, Setup, Workload
 from ovdebug.experiments.documents import digest
@@ -91,7 +90,7 @@ class Failure:
         if self.broken:
             return (self.broken.promise,)
         if isinstance(self.seen, Raised):
-            return (re.sub(r"\d+", "", self.seen.error),)
+            return (gist(self.seen.error),)
         if self.symptom:
             return self.aspect, self.symptom.sign, self.has_hung
         return *self.finding.identity, type(self.finding.facts), getattr(self.finding.facts, "pattern", None)
@@ -119,7 +118,8 @@ class QuickCheck:
         calls = CallCheck(self._subject(only), self.judge)
         try:
             calls.make()
-            self.asked, calls.subject = calls.asked, self._subject(only, calls.asked)
+            self.asked = calls.asked
+            calls.subject = self._subject(only)
             wanted = [index for index, one in enumerate(calls.judged) if only in (None, one.call)]
             if Aspect.CALLS in aspects:
                 self._of_calls(calls, wanted)
@@ -141,10 +141,10 @@ class QuickCheck:
         entries = self.entries()
         return [call for call, place in enumerate(self.workload.asking) if entries[place + 1].error]
 
-    def entries(self, asked: Sequence[Answered] | None = None) -> list[Entry]:
+    def entries(self) -> list[Entry]:
         """Return the run as a case has it: with each error, and each reply that was streamed."""
         entries = entries_of(self.setup, self.workload)
-        for one in self.asked if asked is None else asked:
+        for one in self.asked:
             entry, answer = entries[one.place + 1], one.answer if isinstance(one, Request) else None
             if error := one.outcome.error if isinstance(one, StagedRequest) else answer and answer.error:
                 entries[one.place + 1] = replace(entry, error=error)
@@ -155,8 +155,8 @@ class QuickCheck:
             entries[-1] = replace(entries[-1], finished=False, ending="hung")
         return entries
 
-    def _subject(self, only: int | None, asked: Sequence[Answered] = ()) -> Subject:
-        built, *entries = self.entries(asked)
+    def _subject(self, only: int | None) -> Subject:
+        built, *entries = self.entries()
         numbered = tuple(entries[place] for place in self.workload.asking)
         observed = Observed(None, numbered, built, False, (), (), (), ())
         return Subject(self.judge.export.name, self.setup, self.workload, (*range(len(numbered)),), observed, only)

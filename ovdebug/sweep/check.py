@@ -144,12 +144,13 @@ def _in_the_lab(
 def _of_the_export(hunt: Hunt, scenario: Scenario, reference: Reference, max_kl: float | None) -> Gap | None:
     """Diagnose each condition whole. Rounding is judged by what it costs on more text than one reply has."""
     judge, cost = hunt.triage.judge_of(hunt.setup), None
-    is_measured = isinstance(judge, TextJudge) and judge.baseline.needs.is_rounded
-    if isinstance(judge, TextJudge) and is_measured:
+    if isinstance(judge, TextJudge) and judge.baseline.needs.is_rounded:
         with hunt.budget.share(1):
             hunt.budget.announce("Measuring what the weights' rounding costs")
             cost = cost_of_rounding(judge.baseline, reference)
-    for condition, run, result in hunt.examine(scenario, reference) if cost or not is_measured else ():
+        if cost is None:
+            return None
+    for condition, run, result in hunt.examine(scenario, reference):
         hunt.conclude(scenario, condition, run, tolerating(costing(result, cost), max_kl) if cost else result)
     return cost
 

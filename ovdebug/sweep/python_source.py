@@ -12,6 +12,7 @@ from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.reviving import STREAMER
 from ovdebug.models.pipelines import EMBEDDING, IMAGE, RERANK, SPEECH, VISION_LANGUAGE
 from ovdebug.runners.devices import FULL_PRECISION
+from ovdebug.runners.pipelines.building import with_whole_limits
 from ovdebug.tokens.chat import Chat
 
 _CONFIGURED = """
@@ -44,8 +45,7 @@ class PythonSource:
     _files: list[np.ndarray] = field(default_factory=list)
 
     def build(self, name: str, setup: Setup) -> str:
-        limits = {k: int(x) for k, x in setup.properties.items() if k in ("MAX_PROMPT_LEN", "MIN_RESPONSE_LEN")}
-        properties, exact = setup.properties | limits, setup.properties.items() >= FULL_PRECISION.items()
+        properties, exact = with_whole_limits(setup.properties), setup.properties.items() >= FULL_PRECISION.items()
         if exact:
             self.definitions["F32"] = f"F32 = {FULL_PRECISION!a}\n"
             properties = {key: value for key, value in properties.items() if key not in FULL_PRECISION}

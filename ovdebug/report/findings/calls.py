@@ -114,10 +114,10 @@ def _summary(facts: Searched, finding: Finding) -> str:
         return f"{what} with {joined(facts.named)}"
     if finding.cause == "pipeline":
         return f"{what} in a {facts.pipeline}"
-    if facts.repeats and finding.origin == "plugin":
-        return what if isinstance(seen, OtherLogits) else f"{what} on the NPU"
     if not facts.repeats:
         return f"{what}, but not every time"
+    if finding.origin == "plugin":
+        return what if isinstance(seen, OtherLogits) else f"{what} on the NPU"
     is_npu = any(isinstance(one, OnTheCpu) for one in finding.also)
     return f"{what}, and no single change cures it" if is_npu else f"{what}, even with every feature off"
 

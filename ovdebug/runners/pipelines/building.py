@@ -68,6 +68,11 @@ def warn_once(run: Run, note: str) -> None:
         warnings.warn(note, OvdebugWarning, stacklevel=2)
 
 
+def with_whole_limits(properties: Mapping[str, Any]) -> dict[str, Any]:
+    """GenAI takes the NPU's limits only as numbers, and a command line gives text."""
+    return {key: int(value) if key in NPU_LIMITS else value for key, value in properties.items()}
+
+
 def construct(pipeline_class: Any, kind: str, device: str, folder: Path, properties: Mapping[str, Any]) -> Any:
     """Call a pipeline's constructor. GenAI's own errors pass through."""
     if kind in TWO_BACKENDS and properties.get("ATTENTION_BACKEND") == "SDPA" and "-NPU" in device:
@@ -76,7 +81,7 @@ def construct(pipeline_class: Any, kind: str, device: str, folder: Path, propert
             f"Name the devices that you want: AUTO:{','.join(executing_devices(device))}."
         )
     folder = native_path(folder)
-    options = {key: int(value) if key in NPU_LIMITS else value for key, value in properties.items()}
+    options = with_whole_limits(properties)
     if kind == "ContinuousBatchingPipeline":
         scheduler = options.pop("scheduler_config", genai.SchedulerConfig())
         if "tokenizer" in options:
