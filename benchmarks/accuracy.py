@@ -1,5 +1,12 @@
 """How often `diagnose` is right: on planted faults, beside "first layer over a tolerance"; on no fault; on real ones.
 
+Faults go to random blocks with random strengths: in SmolLM2-135M as fp32, int8 and int4, in distilgpt2, and in random
+Qwen3, Gemma 3 and Phi-3 models of four blocks. No projection is scaled by less than a factor of 1.1. Each run has six
+tokens. By chance, half are in bf16, a quarter use built-in ops only, and half have a trace of transformers as their
+reference, the others the fp32 export. A plant that changes neither the text nor the logits is left out. A healthy run
+may have a near tie, and the cost of its own weights or precision. The usual method gets the best of 25 tolerances from
+1e-6 to 1. The manual's figures are for seeds 201 to 203.
+
 python -m benchmarks.accuracy [--seed N ...]
 """
 
@@ -8,7 +15,8 @@ import itertools
 import json
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -37,7 +45,7 @@ TOLERANCES = [10 ** (exponent / 4) for exponent in range(-24, 1)]
 @dataclass
 class Model:
     name: str
-    source: object
+    original: object
     export: Path
     fp32: Path
     faults: int
@@ -50,16 +58,16 @@ def all_models():
     real = [Model(f"SmolLM2 {w}", models.SMOLLM, hub.export(models.SMOLLM, w), smollm, 3, 2) for w in formats]
     real.append(Model("distilgpt2 fp32", models.DISTILGPT2, gpt2, gpt2, 4, 2))
     return real + [
-        Model(f"tiny {family} {weights}", *(models.tiny(family, one) for one in ("source", weights, "fp32")), 5, 2)
+        Model(f"tiny {family} {weights}", *(models.tiny(family, one) for one in ("original", weights, "fp32")), 5, 2)
         for family in ("qwen3", "gemma3_text", "phi3")
         for weights in formats
     ]
 
 
-def record_references(source, prompts, folder):
+def record_references(original, prompts, folder):
     for index, prompt in enumerate(prompts):
         with od.record(folder / str(index)) as hook:
-            od.run_transformers(source, prompt, STEPS, hooks=hook)
+            od.run_transformers(original, prompt, STEPS, hooks=hook)
     return [od.Trace(folder / str(index)) for index in range(len(prompts))]
 
 
@@ -111,10 +119,14 @@ def is_inherent(finding, model, bits):
 
 
 def diagnose(model, folder, trace, bits, random, **options):
-    """Half of the references are transformers' trace, which has no weights, and half are the fp32 export."""
+    """Half of the references are transformers' trace, which has no weights, and half are the fp32 export.
+
+    The usual method needs the layers' errors, also where `diagnose` has done without them.
+    """
     reference = trace if random.random() < 0.5 else model.fp32
     keywords = models.precision(bits) | {"portable": bool(random.random() < 0.25), "max_new_tokens": STEPS} | options
-    return od.diagnose(folder, trace.run.prompt, reference, **keywords)
+    ask = partial(od.diagnose, folder, trace.run.prompt, reference, **keywords)
+    return result if (result := ask()).layers else replace(result, layers=ask(thorough=True).layers)
 
 
 def described(result):
@@ -172,7 +184,7 @@ def run_model(seed, index):
     model, order = chosen[index], np.random.default_rng(seed).permutation(KINDS)
     kinds = itertools.islice(itertools.cycle(order), sum(one.faults for one in chosen[:index]), None)
     with tempfile.TemporaryDirectory() as scratch:
-        traces = record_references(model.source, random.permutation(PROMPTS)[:2].tolist(), Path(scratch))
+        traces = record_references(model.original, random.permutation(PROMPTS)[:2].tolist(), Path(scratch))
         for row in itertools.chain(planted_runs(model, traces[0], kinds, random), healthy_runs(model, traces, random)):
             print(json.dumps({"seed": seed} | {key: row[key] for key in row if key != "usual"}), flush=True)
             rows.append(row)

@@ -1,5 +1,9 @@
 """`diagnose` on a tiny model of each architecture: healthy, and with one weight 1.5 times too large.
 
+Each is a random model of four blocks, and eight tokens are diagnosed against its original: as fp32 and int8, each in
+f32 and in bf16. A blame is real if GenAI's own two backends, untapped and in f32, give that model different scores.
+These models were known while the limits were set, so a trained or deeper one may go beyond those while healthy.
+
 python -m benchmarks.architectures [NAME ...]
 """
 
@@ -51,7 +55,7 @@ def naming(result, name):
 
 def row(name):
     try:
-        healthy = [(diagnosis(name, *form, "source"), form[0]) for form in HEALTHY]
+        healthy = [(diagnosis(name, *form, "original"), form[0]) for form in HEALTHY]
         planted = [diagnosis(name, *form, "planted") for form in PLANTED]
     except od.OvdebugError as error:
         return f"| `{name}` | | refused: {error} | |"

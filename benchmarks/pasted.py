@@ -1,5 +1,9 @@
 """Replies of SmolLM2, judged by their text alone: how often a healthy one is blamed, and a known fault is named.
 
+Replies have up to 40 tokens, and are made in bf16, with int8 weights or activations, or by sampling. The prompts are
+drawn from 128 with seed 401; the limits were set on other draws. Each fault is made for three prompts in bf16, and a
+reply that it leaves unchanged is not counted. `faint` makes some in f32, and says so to `diagnose`.
+
 python -m benchmarks.pasted [--seed N] [healthy|faults|faint]
 """
 

@@ -34,9 +34,9 @@ def sdpa_stays_in_a_chat(work):
 
 
 def fp16_export_rounds_the_rotary_table(work):
-    source, export = models.with_sharp_attention(work)
+    original, export = models.with_sharp_attention(work)
     prompt = " ".join(np.random.default_rng(1).choice(scripts.PROMPTS[1].split(), 300))
-    return od.diagnose(export, prompt, source, max_new_tokens=6, **F32), ("layer", "model.rotary_emb")
+    return od.diagnose(export, prompt, original, max_new_tokens=6, **F32), ("layer", "model.rotary_emb")
 
 
 def attention_gives_nan_for_a_masked_row(work):

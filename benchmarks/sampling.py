@@ -1,5 +1,8 @@
 """The sampler's oracle on GenAI's own sampler: how often it blames a healthy reply, and finds settings that are off.
 
+Each reply has 24 tokens, and is tested as if it were a diagnosis's only one. The healthy ones have 50 random mixes of
+settings, in f32 and bf16. For a fault, GenAI is given another value than the call asks for.
+
 python -m benchmarks.sampling
 """
 

@@ -8,17 +8,17 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from benchmarks.diagnosing import diagnosing, large, largest
+from benchmarks.diagnosing import diagnosing, large, largest, mixture, replaying
 from benchmarks.growth import diffing, growth
 from benchmarks.running import capturing, leaking, running
 from benchmarks.tensors import comparing, files
 
-USUAL = (comparing, files, running, capturing, leaking, diagnosing)
+USUAL = (comparing, files, running, capturing, leaking, diagnosing, replaying)
 
 
 def main():
     warnings.simplefilter("ignore")
-    groups = {group.__name__: group for group in (*USUAL, diffing, growth, large, largest)}
+    groups = {group.__name__: group for group in (*USUAL, diffing, growth, large, mixture, largest)}
     if unknown := set(sys.argv[1:]) - set(groups):
         sys.exit(f"No group {unknown.pop()}. Choose from {', '.join(groups)}.")
     print("| Work | Ours | Baseline | Its figure | Ratio | At most | |\n|---|--:|---|--:|--:|--:|---|")

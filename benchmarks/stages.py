@@ -1,5 +1,8 @@
 """`diagnose` on each kind of pipeline that has several stages: healthy, and with one fault.
 
+The healthy runs are fp32 and int8, each in f32 and in emulated bf16. Each model has one input, and all faults were
+known while the code was written.
+
 python -m benchmarks.stages [KIND ...]
 """
 

@@ -56,8 +56,8 @@ def files(scratch):
         for name, count in (("f32", 1 << 28), ("bf16", 1 << 29), ("u4", 1 << 31))
     }
     times = in_turns(5, **{name: python(*command) for name, command in shows.items()})
-    for name in ("bf16", "u4"):
-        report(f"`show`, 1 GiB of {name}, s", times[name], "1 GiB of f32", times["f32"], "2", 2)
+    for name, limit in (("bf16", 1.5), ("u4", 2)):
+        report(f"`show`, 1 GiB of {name}, s", times[name], "1 GiB of f32", times["f32"], str(limit), limit)
     for name, command in shows.items():
         report(f"`show`, 1 GiB of {name}, extra MiB", process(*command).private - idle, "the limit", 64, "1", 1)
     od.save(scratch / "values.txt", close_pair(10**7)[0])

@@ -32,6 +32,7 @@ def unload_ipython_extension(shell: object) -> None:
 _display.render_with(
     check=lambda result: import_module("ovdebug.report.sweep").check_text(result),
     html=lambda result: import_module("ovdebug.report.html.notebook").fragment(result),
+    python=lambda finding: import_module("ovdebug.report.workarounds").python_for(finding),
     text=lambda result: import_module("ovdebug.report.diagnosis").text_of(result),
     words=lambda result: import_module("ovdebug.report.diagnosis").words_of(result),
 )

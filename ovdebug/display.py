@@ -7,7 +7,7 @@ _renderers: dict[str, Callable[[object], Any]] = {}
 
 
 def render_with(**renderers: Callable[[object], Any]) -> None:
-    """Set the functions that turn a result into `html`, `text` or `words`, and that of `check` into text."""
+    """Set the functions that turn a result into `html`, `text`, `words` or `python`, and `check`'s into text."""
     _renderers.update(renderers)
 
 

@@ -12,6 +12,14 @@ class OvdebugError(Exception):
     """Something could not be done. A mismatch is a result, never this error."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C, with the `result` of the work that was done by then."""
+
+    def __init__(self, result: Any) -> None:
+        super().__init__()
+        self.result = result
+
+
 class BuildFailed(OvdebugError):
     """A model could not be loaded or compiled, for OpenVINO's `reason`."""
 

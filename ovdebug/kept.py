@@ -1,6 +1,25 @@
 """Results that are kept between commands, in a folder of bounded size. The least recently used go first.
 
 The folder may hold the user's files too. Only what an entry's about.json lists is ever removed.
+
+How each change is noticed:
+- A file of the model or of the reference, down to two levels of sub-folders: Its size, time and content. Each command
+  reads the files once for a CRC-32, unless `OVDEBUG_KEEP=0`.
+- A Hugging Face id: Its revision, which the hub gives, or without a network its cache. A file edited inside that cache
+  is not noticed: copy the snapshot, and give the folder.
+- ovdebug or a library: Its files, or its version.
+- The day: Only where a chat template holds the date.
+
+An export of a Hugging Face id is also made once for each revision. Those of older revisions stay until you delete them.
+
+`ovdebug cache` lists the results with their prompts and sizes, beside the folders of exports and releases. What is kept
+holds your prompts, replies and activations, in a folder of your own. `ovdebug cache --clear` removes it, and
+`OVDEBUG_KEEP=0` keeps nothing.
+
+`OVDEBUG_CACHE` may be a folder that holds your files too. Each result has an `about.json` that names its folder and
+lists its files, and only those are removed or count against the limit. `ovdebug cache` names whatever else is in
+`references`, such as a result whose `about.json` is damaged. An unfinished folder that a killed process left is removed
+after a day.
 """
 
 import json

@@ -53,3 +53,7 @@ def byte_size(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count:.0f} B"
+
+
+class Told(str):
+    """A line of progress that says what a step has found, and so stays on the screen."""

@@ -2,10 +2,8 @@
 
 ovdebug capture case samples/change_adapter.py
 ovdebug diagnose case
-python samples/change_adapter.py --no-prefix-cache
 """
 
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,12 +22,10 @@ weights = {
 }
 save_file({name: values.astype(np.float32) for name, values in weights.items()}, file)
 
-properties = {"adapters": genai.AdapterConfig(genai.Adapter(file))}
-if "--no-prefix-cache" in sys.argv:  # The workaround that `diagnose` gives.
-    properties["scheduler_config"] = genai.SchedulerConfig()
-    properties["scheduler_config"].enable_prefix_caching = False
+model_path = od.export("HuggingFaceTB/SmolLM2-135M-Instruct")
+adapters = genai.AdapterConfig(genai.Adapter(file))
+pipe = genai.LLMPipeline(model_path, "CPU", adapters=adapters, INFERENCE_PRECISION_HINT="f32")
 
-pipe = genai.LLMPipeline(od.export("HuggingFaceTB/SmolLM2-135M-Instruct"), "CPU", **properties)
 prompt = "What is the capital of France?"
 print("with the adapter:", ascii(pipe.generate(prompt, max_new_tokens=7)))
 print("without it:      ", ascii(pipe.generate(prompt, max_new_tokens=7, adapters=genai.AdapterConfig())))

@@ -1,7 +1,7 @@
 """A chat with a vision-language model, with a picture in each turn.
 
 ovdebug capture case samples/chat_about_pictures.py MODEL PICTURE [PICTURE ...]
-ovdebug diagnose case --reference SOURCE
+ovdebug diagnose case --reference ORIGINAL
 """
 
 import sys

@@ -3,6 +3,7 @@
 It exits with 1 unless the script is wrong, `diagnose` confirms why, and the script is right with the workaround.
 """
 
+import re
 import subprocess
 import sys
 import tempfile
@@ -43,10 +44,13 @@ with tempfile.TemporaryDirectory() as folder:
     print("2. Find the cause.\n")
     diagnosis = run(folder, "ovdebug", "diagnose", "case", status=1)
     require(diagnosis.startswith("Cause: pipeline, confirmed"), "the cause was not confirmed")
-    require("Do: Pass a scheduler_config with enable_prefix_caching=False" in diagnosis, "the advice is another")
+    workaround = re.search(r"^import .*?^pipe = .*?$", diagnosis, re.DOTALL | re.MULTILINE)
+    require(workaround, "there is no workaround")
 
-    print("3. Run the same script with that workaround.\n")
-    replies = run(folder, "python", SCRIPT, "--no-prefix-cache")
+    print("3. Paste that workaround over the line that builds the pipeline, and run the script again.\n")
+    script = re.sub(r"(?m)^pipe = .*$", lambda _: workaround[0], SCRIPT.read_text("utf-8"))
+    Path(folder, "fixed.py").write_text(script, "utf-8")
+    replies = run(folder, "python", "fixed.py")
     require(replies.splitlines()[-1].endswith(right), "the workaround did not fix the reply")
 
 print("Fixed: that is the reply of a pipeline that never had an adapter.")

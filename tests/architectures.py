@@ -11,7 +11,7 @@ from ovdebug.models import hub
 from tests import models
 
 # Raise it when a recipe changes.
-RECIPE = 2
+RECIPE = 3
 # Longer than every window, and than the original context of llama and phi3.
 PROMPT = "Why is the sky blue? Tell me a story about the sea, the ship and the storm, then count from one to ten."
 PLANTED_EXPERT = 2
@@ -106,7 +106,7 @@ def folder_of(name):
 
 
 def model(name, variant="fp32"):
-    """Return the `source`, its `fp32` or `int8` export, or `planted`: a source with one weight divided by 1.5."""
+    """Return the `original`, its `fp32` or `int8` export, or `planted`: an original with one weight divided by 1.5."""
     prepare([name])
     return folder_of(name) / variant
 
@@ -142,7 +142,7 @@ def random_model(name, tokens):
 
 def build(name, folder, tokenizer):
     made = random_model(name, len(tokenizer))
-    for variant in ("source", "planted"):
+    for variant in ("original", "planted"):
         if variant == "planted":
             wanted = ARCHITECTURES[name].planted
             path, weight = next(one for one in made.named_parameters() if ".1." in one[0] and wanted in one[0])
@@ -151,7 +151,7 @@ def build(name, folder, tokenizer):
         made.save_pretrained(folder / variant)
         tokenizer.save_pretrained(folder / variant)
     (folder / "planted" / "module.txt").write_text(path.rpartition(".")[0])
-    models.export_source(folder / "source", folder / "fp32")
+    models.export_original(folder / "original", folder / "fp32")
     models.compress(folder / "fp32", folder / "int8", "int8_asym")
 
 

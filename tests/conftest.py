@@ -53,17 +53,17 @@ def smollm():
 
 
 @pytest.fixture(scope="session")
-def record_source(tmp_path_factory):
+def record_original(tmp_path_factory):
     """Return a function that gives transformers' trace of a prompt, recorded once."""
     import ovdebug as od
 
     traces = {}
 
-    def record(source, prompt=models.PROMPT, steps=6):
-        if (key := (str(source), prompt, steps)) not in traces:
+    def record(original, prompt=models.PROMPT, steps=6):
+        if (key := (str(original), prompt, steps)) not in traces:
             folder = tmp_path_factory.mktemp("reference") / "trace"
             with od.record(folder) as hook:
-                od.run_transformers(source, prompt, steps, taps=["**", "**:input", "kv.**"], hooks=hook)
+                od.run_transformers(original, prompt, steps, taps=["**", "**:input", "kv.**"], hooks=hook)
             traces[key] = od.Trace(folder)
         return traces[key]
 
@@ -71,5 +71,5 @@ def record_source(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_reference(record_source):
-    return record_source(models.tiny(variant="source"))
+def tiny_reference(record_original):
+    return record_original(models.tiny(variant="original"))

@@ -23,7 +23,7 @@ F32 = {"INFERENCE_PRECISION_HINT": "f32"}
 F32_FLAG = "--property=INFERENCE_PRECISION_HINT=f32"
 
 # Raise it when a tiny model's recipe changes.
-RECIPE = 3
+RECIPE = 4
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|start|>{{ message['role'] }}\n{{ message['content'] }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -78,7 +78,7 @@ def tiny_folder():
 
 
 def tiny(family="llama", variant="fp32"):
-    """Return a random-weight model: its `source` for transformers, or its `fp32`, `int8` or `int4` export."""
+    """Return a random-weight model: its `original` for transformers, or its `fp32`, `int8` or `int4` export."""
     if not tiny_folder().is_dir():
         built = python("-c", "from tests.models import build_tiny; build_tiny()", cwd=ROOT, timeout=1200)
         assert built.returncode == 0, built.stderr[-3000:]
@@ -116,11 +116,11 @@ def randomised(model):
     return model
 
 
-def export_source(source, target, task="text-generation-with-past", dtype="fp32"):
+def export_original(original, target, task="text-generation-with-past", dtype="fp32", **options):
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
 
-    main_export(str(source), target, task=task, convert_tokenizer=True, ov_config=OVConfig(dtype=dtype))
+    main_export(str(original), target, task=task, convert_tokenizer=True, ov_config=OVConfig(dtype=dtype), **options)
     return target
 
 
@@ -155,9 +155,9 @@ def build_language_model(folder, family, tokenizer):
 
     ids = {"vocab_size": len(tokenizer), "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = AutoConfig.for_model(family, **SIZES, **ids, **FAMILIES[family])
-    randomised(AutoModelForCausalLM.from_config(config)).save_pretrained(folder / "source")
-    tokenizer.save_pretrained(folder / "source")
-    export_source(folder / "source", folder / "fp32")
+    randomised(AutoModelForCausalLM.from_config(config)).save_pretrained(folder / "original")
+    tokenizer.save_pretrained(folder / "original")
+    export_original(folder / "original", folder / "fp32")
     compress(folder / "fp32", folder / "int8", "int8_asym")
     compress(folder / "fp32", folder / "int4", "int4_asym", group_size=32)
 
@@ -170,15 +170,17 @@ def build_llava(folder, tokenizer):
         hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, image_size=28, patch_size=14
     )
     config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=3, image_seq_length=4)
-    hf.LlavaForConditionalGeneration(config).save_pretrained(folder / "source")
+    hf.LlavaForConditionalGeneration(config).save_pretrained(folder / "original")
     images = hf.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size={"height": 28, "width": 28})
-    hf.LlavaProcessor(images, tokenizer, patch_size=14, chat_template=CHAT_TEMPLATE).save_pretrained(folder / "source")
-    images.save_pretrained(folder / "source")
-    export_source(folder / "source", folder / "fp32", "image-text-to-text")
+    hf.LlavaProcessor(images, tokenizer, patch_size=14, chat_template=CHAT_TEMPLATE).save_pretrained(
+        folder / "original"
+    )
+    images.save_pretrained(folder / "original")
+    export_original(folder / "original", folder / "fp32", "image-text-to-text")
 
 
 def with_sharp_attention(folder):
-    """Return a source whose attention feels a position, and whose weights fit f16; and its stock fp16 export."""
+    """Return an original whose attention feels a position, and whose weights fit f16; and its stock fp16 export."""
     import numpy as np
 
     from tests import plants
@@ -187,17 +189,17 @@ def with_sharp_attention(folder):
         for name, values in weights.items():
             weights[name] = (values * (8 if "q_proj" in name else 1)).astype(np.float16).astype(np.float32)
 
-    source = plants.edit_checkpoint(tiny(variant="source"), folder / "source", sharpen)
-    source = plants.edit_json(source, folder / "long", "config.json", max_position_embeddings=4096)
-    return source, export_source(source, folder / "fp16", dtype="fp16")
+    original = plants.edit_checkpoint(tiny(variant="original"), folder / "original", sharpen)
+    original = plants.edit_json(original, folder / "long", "config.json", max_position_embeddings=4096)
+    return original, export_original(original, folder / "fp16", dtype="fp16")
 
 
-def lora(path, source, size=0.3, seed=0):
+def lora(path, original, size=0.3, seed=0):
     """Write a random adapter of rank 4 for every k_proj and v_proj of a Llama."""
     import numpy as np
     from safetensors.numpy import save_file
 
-    config, random = json.loads((source / "config.json").read_text()), np.random.default_rng(seed)
+    config, random = json.loads((original / "config.json").read_text()), np.random.default_rng(seed)
     width = config["hidden_size"]
     shapes = {"A": (4, width), "B": (width // config["num_attention_heads"] * config["num_key_value_heads"], 4)}
     weights = {
@@ -216,8 +218,8 @@ def gguf(path, tensors_a_part=0, kind="F16", adds_start=False, family="smollm", 
     import numpy as np
     from safetensors.numpy import load_file
 
-    source, writer = tiny(variant="source"), gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_a_part)
-    words = json.loads((source / "tokenizer.json").read_text(encoding="utf-8"))["model"]
+    original, writer = tiny(variant="original"), gguf.GGUFWriter(path, "llama", split_max_tensors=tensors_a_part)
+    words = json.loads((original / "tokenizer.json").read_text(encoding="utf-8"))["model"]
     writer.add_block_count(SIZES["num_hidden_layers"])
     writer.add_context_length(SIZES["max_position_embeddings"])
     writer.add_embedding_length(SIZES["hidden_size"])
@@ -237,7 +239,7 @@ def gguf(path, tensors_a_part=0, kind="F16", adds_start=False, family="smollm", 
     writer.add_add_bos_token(adds_start)
     writer.add_chat_template(CHAT_TEMPLATE)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, SIZES["num_hidden_layers"])
-    for name, values in load_file(source / "model.safetensors").items():
+    for name, values in load_file(original / "model.safetensors").items():
         if heads := {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"}.get(name.split(".")[-2]):
             values = values.reshape(SIZES[heads], 2, -1, values.shape[1]).swapaxes(1, 2).reshape(values.shape)
         stored = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]

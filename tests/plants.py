@@ -10,12 +10,12 @@ import openvino as ov
 import openvino.opset13 as ops
 
 
-def twin(export, folder, without=None):
+def linked_copy(export, folder, without=None):
     """Copy an export's small files and link its weights, which a plant replaces and never edits."""
     folder.mkdir(parents=True)
     for path in {*export.iterdir()} - {without}:
         if path.is_dir():
-            twin(path, folder / path.name, without)
+            linked_copy(path, folder / path.name, without)
             continue
         try:
             is_weights = path.suffix == ".bin" and "tokenizer" not in path.name
@@ -27,7 +27,7 @@ def twin(export, folder, without=None):
 
 def edit_graph(export, folder, edit, name="openvino_model"):
     """Return a copy of an export with `edit(model)` applied."""
-    twin(export, folder, export / f"{name}.bin")  # Windows keeps a link's name while the file is mapped.
+    linked_copy(export, folder, export / f"{name}.bin")  # Windows keeps a link's name while the file is mapped.
     model = ov.Core().read_model(export / f"{name}.xml")
     edit(model)
     model.validate_nodes_and_infer_types()
@@ -36,7 +36,7 @@ def edit_graph(export, folder, edit, name="openvino_model"):
 
 
 def edit_json(export, folder, name, **changes):
-    twin(export, folder)
+    linked_copy(export, folder)
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_bytes()) | changes))
     return folder
 
@@ -74,7 +74,7 @@ def constants(op, port):
         node = pending.pop()
         if node.get_type_name() == "Constant":
             found.append(node)
-        pending += [source.get_node() for source in node.input_values()]
+        pending += [original.get_node() for original in node.input_values()]
     return sorted(found, key=lambda node: -int(np.prod(node.get_output_shape(0))))
 
 
@@ -100,11 +100,11 @@ def scaled(export, folder, module, factor):
     return edit_graph(export, folder, scale_weight(module, factor))
 
 
-def edit_checkpoint(source, folder, edit):
-    """Return a copy of a source with `edit(weights)` applied."""
+def edit_checkpoint(original, folder, edit):
+    """Return a copy of an original with `edit(weights)` applied."""
     from safetensors.numpy import load_file, save_file
 
-    weights = load_file(twin(source, folder) / "model.safetensors")
+    weights = load_file(linked_copy(original, folder) / "model.safetensors")
     edit(weights)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     return folder
@@ -232,7 +232,7 @@ def damage_cache(cache, weight):
 def with_template(export, folder, change):
     """Return a copy whose chat template is `change(template)`, wherever GenAI may read it from."""
     template = change((export / "chat_template.jinja").read_text())
-    twin(export, folder)
+    linked_copy(export, folder)
     (folder / "chat_template.jinja").write_text(template)
     tree = ET.parse(folder / "openvino_tokenizer.xml")
     for tag in ("chat_template", "simplified_chat_template"):
@@ -260,6 +260,19 @@ def two_steps(path, factor):
     output = ops.relu(ops.multiply(x, np.float32(factor), name="scale"), name="drop")
     output.output(0).tensor.set_names({"y"})
     ov.save_model(ov.Model([output], [x]), path, compress_to_fp16=False)
+
+
+def cached_attention(path):
+    """Write an IR that attends from `q` to the states `k` and `v`, of two heads of 16, which `beam_idx` reorders."""
+    given = {name: ops.parameter([-1, 2, -1, 16], np.float32, name=name) for name in "qkv"}
+    beams, sinks = ops.parameter([-1], np.int32, name="beam_idx"), []
+    start = ops.concat([ops.gather(ops.shape_of(given["q"]), [0], 0), np.array([2, 0, 16])], 0)
+    for name in "kv":
+        past = ops.read_value(ops.broadcast(np.float32(0), start), name, np.float32, given[name].partial_shape)
+        sinks.append(ops.assign(ops.concat([ops.gather(past, beams, 0), given[name]], 2), name))
+    y = ops.result(ops.scaled_dot_product_attention(given["q"], *(one.input_value(0) for one in sinks)))
+    ov.save_model(ov.Model([y], sinks, [*given.values(), beams]), path, False)
+    return path
 
 
 def folded_to_zero(x, first, second):

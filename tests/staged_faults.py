@@ -17,11 +17,11 @@ DOCUMENTS = ["The air scatters blue light more than red light.", "Cats sleep."]
 @dataclass
 class Subject:
     export: Path
-    source: object
+    original: object
     asked: dict
 
     def diagnose(self, model=None, **keywords):
-        return od.diagnose(model or self.export, **{"reference": self.source, **self.asked, **keywords})
+        return od.diagnose(model or self.export, **{"reference": self.original, **self.asked, **keywords})
 
 
 def subject(kind, work):
@@ -34,7 +34,7 @@ def subject(kind, work):
         return Subject(od.export(staged_models.RERANKER), staged_models.RERANKER, texts)
     asked = {"prompt": "What is this?", "images": staged_models.picture(), "max_new_tokens": 5}
     asked = {"prompt": "sky", "generation": {"num_inference_steps": 3}} if kind == "diffusion" else asked
-    return Subject(staged_models.tiny(kind), staged_models.tiny(kind, "source"), asked)
+    return Subject(staged_models.tiny(kind), staged_models.tiny(kind, "original"), asked)
 
 
 def blame(result, weights="fp32"):

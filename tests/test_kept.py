@@ -41,12 +41,12 @@ def stored(tmp_path, key, size):
 
 
 def test_the_next_question_gets_the_same_answer_without_the_reference(tiny, cache, tmp_path):
-    broken, source = plants.scaled(tiny, tmp_path / "m", UP, 1.2), tiny.parent / "source"
-    (first, reused), (second, again) = diagnose(broken, source), diagnose(broken, source)
+    broken, original = plants.scaled(tiny, tmp_path / "m", UP, 1.2), tiny.parent / "original"
+    (first, reused), (second, again) = diagnose(broken, original), diagnose(broken, original)
     assert (first.findings[0].layer, first.findings[0].confirmed, reused) == (UP, True, [])
-    assert again == ["Running", "Comparing", "Measuring", "Trying"]
+    assert again == ["Comparing", "Running", "Running", "Measuring", "Trying"]
     assert (str(second), len(second.layers)) == (str(first), len(first.layers))
-    healthy, reused = diagnose(tiny, source)
+    healthy, reused = diagnose(tiny, original)
     assert (healthy.healthy, reused) == (True, ["Running"])
 
 
@@ -61,6 +61,7 @@ def test_a_file_that_changed_in_place_is_measured_again(side, tiny, cache, tmp_p
     assert diagnose(*sides.values())[0].findings[0].layer == UP
 
 
+@pytest.mark.slow
 def test_a_template_that_holds_the_date_is_rendered_again_on_another_day(tiny, cache, tmp_path, monkeypatch):
     dated = plants.with_template(tiny, tmp_path / "m", lambda text: "{{ strftime_now('%d %b %Y') }}" + text)
     reference, reused = models.copy_of(dated, tmp_path / "reference"), []
@@ -117,15 +118,15 @@ def write_files(folder, *names):
 
 
 def test_a_checkpoint_that_was_replaced_by_one_of_the_same_size_and_date_is_run_again(tiny, cache, tmp_path):
-    source = models.copy_of(tiny.parent / "source", tmp_path / "source")
-    assert diagnose(tiny, source)[0].healthy
+    original = models.copy_of(tiny.parent / "original", tmp_path / "original")
+    assert diagnose(tiny, original)[0].healthy
 
     def triple(weights):
         weights[f"{UP}.weight"] = weights[f"{UP}.weight"] * 3
 
-    newer = plants.edit_checkpoint(source, tmp_path / "newer", triple)
-    copy_over(source / "model.safetensors", (newer / "model.safetensors").read_bytes())
-    result, reused = diagnose(tiny, source)
+    newer = plants.edit_checkpoint(original, tmp_path / "newer", triple)
+    copy_over(original / "model.safetensors", (newer / "model.safetensors").read_bytes())
+    result, reused = diagnose(tiny, original)
     assert (result.findings[0].layer, reused) == (UP, [])
 
 
@@ -203,11 +204,11 @@ def test_a_file_that_came_into_an_output_folder_meanwhile_is_not_overwritten(tmp
     assert theirs.read_bytes() == bytes(1000)
 
 
-def test_a_tokenizer_is_converted_again_once_its_source_has_changed(tiny, tmp_path, monkeypatch):
+def test_a_tokenizer_is_converted_again_once_its_original_has_changed(tiny, tmp_path, monkeypatch):
     folder = models.copy_of(tiny, tmp_path / "m")
     monkeypatch.setattr(here, "tokenizers", tmp_path)
     monkeypatch.setattr(tokenizers, "too_new", lambda *_: "2099.1")
-    monkeypatch.setattr(tokenizers, "_make_twin", lambda _, twin, __: twin.mkdir())
+    monkeypatch.setattr(tokenizers, "_make_copy", lambda _, copy, __: copy.mkdir())
     first = tokenizers.suited(folder)
     assert tokenizers.suited(folder) == first
     copy_over(folder / "tokenizer.json", (folder / "tokenizer.json").read_bytes().swapcase())

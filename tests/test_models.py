@@ -36,22 +36,22 @@ def test_the_version_is_read_from_the_exporters_refusal(refusal, version):
 @pytest.mark.slow
 def test_an_export_that_needs_another_transformers_names_it_and_then_takes_it_from_the_cache(tmp_path, monkeypatch):
     as_gemma = {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}
-    source = plants.edit_json(models.tiny(variant="source"), tmp_path / "source", "config.json", **as_gemma)
+    original = plants.edit_json(models.tiny(variant="original"), tmp_path / "original", "config.json", **as_gemma)
     kept = models.transformers_folder("5.0.0")
     monkeypatch.setenv("OVDEBUG_CACHE", str(tmp_path / "cache"))
     with pytest.raises(od.OvdebugError, match=r"only with transformers 5\.0\.0.*pip install") as refusal:
-        hub.export_folder(source, "fp32", tmp_path / "export", print)
+        hub.export_folder(original, "fp32", tmp_path / "export", print)
     assert not (tmp_path / "export").exists()
     assert str(exporters.folder_of("5.0.0")) in str(refusal.value)
     monkeypatch.setattr(exporters, "folder_of", lambda _: kept)
-    assert (hub.export_folder(source, "fp32", tmp_path / "export", print) / "openvino_model.xml").is_file()
+    assert (hub.export_folder(original, "fp32", tmp_path / "export", print) / "openvino_model.xml").is_file()
 
 
 @pytest.fixture
 def offline(tmp_path):
     """The environment of a machine whose Hugging Face cache has the tiny model as `some-owner/tiny`."""
     repository, commit = tmp_path / "hub" / "models--some-owner--tiny", "0" * 40
-    models.copy_of(models.tiny(variant="source"), repository / "snapshots" / commit)
+    models.copy_of(models.tiny(variant="original"), repository / "snapshots" / commit)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(commit)
     caches = {"HF_HUB_CACHE": str(tmp_path / "hub"), "OVDEBUG_CACHE": str(tmp_path / "exports")}
@@ -66,6 +66,7 @@ def dead_hub():
         yield {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{port.getsockname()[1]}", "NO_PROXY": "*"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_told", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["offline", "no network"])
 def test_a_cached_id_is_exported_without_the_hub(is_told, offline, dead_hub, tiny_reference):
     command = "run", "some-owner/tiny", "-p", models.PROMPT, "-n", 6, models.F32_FLAG, "--json"

@@ -39,6 +39,7 @@ def put_in_cache(cache, name, folder):
     return os.environ | {"HF_HUB_CACHE": str(cache), "OVDEBUG_CACHE": str(cache / "exports"), "HF_HUB_OFFLINE": "1"}
 
 
+@pytest.mark.slow
 def test_an_id_that_is_an_export_runs_as_it_is_against_the_original_that_its_card_names(tiny, tmp_path):
     damaged = plants.scaled(tiny, tmp_path / "damaged", UP, 5)
     (damaged / "README.md").write_text("---\nlicense: mit\nbase_model:\n- some-owner/tiny\n---\n")
@@ -48,19 +49,22 @@ def test_an_id_that_is_an_export_runs_as_it_is_against_the_original_that_its_car
     assert (alone["healthy"], any("--reference some-owner/tiny" in one for one in alone["notes"])) == (True, True)
     assert_refused(ovdebug(*command, "--weights", "int8", env=environment), "exported already")
     require_hf("An original", "torch")
-    put_in_cache(tmp_path / "hub", "some-owner/tiny", models.tiny(variant="source"))
+    put_in_cache(tmp_path / "hub", "some-owner/tiny", models.tiny(variant="original"))
     assert strict_json(ovdebug(*command, env=environment))["findings"][0]["layer"] == UP
     assert not (tmp_path / "hub" / "exports").exists()
 
 
+@pytest.mark.slow
 def test_a_folder_that_the_config_names_is_the_reference_unless_it_is_another_model(tiny, tmp_path):
     require_hf("An original", "torch")
     damaged = plants.scaled(tiny, tmp_path / "damaged", UP, 5)
     named = plants.edit_json(
-        damaged, tmp_path / "named", "config.json", _name_or_path=str(models.tiny(variant="source"))
+        damaged, tmp_path / "named", "config.json", _name_or_path=str(models.tiny(variant="original"))
     )
     assert od.diagnose(named, PROMPT, max_new_tokens=4, **F32).findings[0].layer == UP
-    other = plants.edit_json(tiny, tmp_path / "other", "config.json", _name_or_path=str(models.tiny("qwen3", "source")))
+    other = plants.edit_json(
+        tiny, tmp_path / "other", "config.json", _name_or_path=str(models.tiny("qwen3", "original"))
+    )
     assert original_of(other).folder is None
 
 
@@ -79,14 +83,15 @@ def test_a_card_names_an_original_only_if_that_has_the_same_weights(front, name,
     assert getattr(original_of(tmp_path), "name", None) == name
 
 
+@pytest.mark.slow
 def test_a_models_own_code_runs_only_when_it_is_trusted(tiny, tmp_path, monkeypatch):
-    source, mark = models.copy_of(models.tiny(variant="source"), tmp_path / "own"), tmp_path / "ran"
-    (source / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\n{OWN_CODE}", "utf-8")
+    original, mark = models.copy_of(models.tiny(variant="original"), tmp_path / "own"), tmp_path / "ran"
+    (original / "own.py").write_text(f"open({str(mark)!r}, 'w').close()\n{OWN_CODE}", "utf-8")
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
-    (source / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | own))
+    (original / "config.json").write_text(json.dumps(json.loads((original / "config.json").read_text()) | own))
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     with pytest.raises(od.OvdebugError, match="--trust-remote-code"):
-        od.diagnose(tiny, PROMPT, source, max_new_tokens=3, **F32)
+        od.diagnose(tiny, PROMPT, original, max_new_tokens=3, **F32)
     assert not mark.exists()
-    assert od.diagnose(tiny, PROMPT, source, max_new_tokens=3, trust_remote_code=True, **F32).healthy
+    assert od.diagnose(tiny, PROMPT, original, max_new_tokens=3, trust_remote_code=True, **F32).healthy
     assert mark.exists()

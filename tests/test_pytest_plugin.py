@@ -99,6 +99,7 @@ def test_a_name_cannot_be_used_twice(project):
     assert "Give each check its own name" in result.stdout.str()
 
 
+@pytest.mark.slow
 def test_a_run_fails_on_each_kind_of_regression(project, pytester, models):
     regressions = {
         "weights": ({"model": models["int4"]}, "first: step 0 model.layers.0: MISMATCH"),

@@ -87,7 +87,7 @@ def _serve(function):
 
     telemetry.opt_out()
     worker.load("ovdebug.experiments.running", "ovdebug.diagnosis.diagnoser")
-    if function.endswith("source"):
+    if function.endswith("original"):
         sys.modules["sklearn"] = None
         worker.load(*worker.TRANSFORMERS, "transformers.models.llama.modeling_llama")
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

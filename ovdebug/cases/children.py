@@ -1,4 +1,10 @@
-"""The processes that a captured script starts. Each that uses OpenVINO writes a case of its own inside the script's."""
+"""The processes that a captured script starts. Each that uses OpenVINO writes a case of its own inside the script's.
+
+A child is reached through `PYTHONPATH`. One that is started without the script's environment, or with `python -I`, is
+not seen, nor is what it captures itself. `--tap` does not reach a spawned child. A process that is killed in a call, as
+with SIGKILL or on Windows, leaves the case `incomplete`, since a lack of memory looks the same. A capture that saw no
+model run says what the likely reason is.
+"""
 
 import os
 import time

@@ -15,12 +15,12 @@ import openvino as ov
 
 from ovdebug.cases.folder import BUILD, COMPILED, Entry
 from ovdebug.cases.inferences import InferenceListener
-from ovdebug.cases.patching import PACKAGE, owner_of, patch, script_line
 from ovdebug.cases.recording import Recording
 from ovdebug.cases.secrets import without_secrets
 from ovdebug.errors import OvdebugError
 from ovdebug.runners import interception
-from ovdebug.runners.devices import effective_properties, property_text
+from ovdebug.runners.devices import effective_properties, property_name, property_text
+from ovdebug.runners.patching import is_called_by_ovdebug, patch, script_line
 from ovdebug.runners.watch import Watcher
 from ovdebug.text import visible
 from ovdebug.traces.event import Hook
@@ -71,7 +71,7 @@ class CompiledModels:
         work = partial(original, *args, **kwargs)
         with recording.own_work(), suppress(TypeError):  # OpenVINO says what is wrong with the arguments.
             bound = inspect.signature(original).bind(*args, **kwargs)
-            if not _is_called_by_ovdebug():
+            if not is_called_by_ovdebug():
                 entry = Entry(recording.new_pipeline(), BUILD, self._described(bound.arguments), line=script_line())
             if entry and self._watcher and self._taps and "model" in bound.arguments:
                 board = self._tap(bound.arguments, entry.setup.device)
@@ -87,7 +87,7 @@ class CompiledModels:
     def _described(self, given: dict[str, Any]) -> dict[str, Any]:
         model, device = given.get("model"), given.get("device_name") or "AUTO"
         path, outline = self._read.get(id(model), (_ir_path(model), None))
-        properties = {_name(key): _plain(value) for key, value in (given.get("config") or {}).items()}
+        properties = {property_name(key): _plain(value) for key, value in (given.get("config") or {}).items()}
         if properties.get("CACHE_DIR"):
             properties["CACHE_DIR"] = _absolute(properties["CACHE_DIR"])
         is_same = outline is None or outline == _outline(model)
@@ -96,18 +96,13 @@ class CompiledModels:
 
     def _tap(self, arguments: dict[str, Any], device: str) -> Any:
         """Put a tapped copy in the model's place. Where that cannot be, say why."""
-        from ovdebug.runners.watch_layers import tapped
+        from ovdebug.runners.watch_layers import tap_in_place
 
         try:
-            model = arguments["model"]
-            model = ov.Core().read_model(model) if _is_path(model) else model.clone()
-            board = tapped(model, self._taps, device)
-        except (OvdebugError, RuntimeError, AttributeError) as error:
-            print(visible(f"ovdebug: this model's layers are not tapped. {error}"), file=sys.stderr)
+            return tap_in_place(arguments, self._taps, device)
+        except OvdebugError as error:
+            print(visible(f"ovdebug: {error}"), file=sys.stderr)
             return None
-        arguments["model"] = model
-        arguments["config"] = {k: v for k, v in (arguments.get("config") or {}).items() if _name(k) != "CACHE_DIR"}
-        return board
 
     def _is_scripts(self, request: Any) -> bool:
         known = self._compiled.get(hash(request.model_outputs[0]))
@@ -116,7 +111,7 @@ class CompiledModels:
     def _build_of(self, request: Any) -> Entry | None:
         """Return the entry of a request's model in the case that is being written."""
         recording, port = self._recording(), request.model_outputs[0]
-        if (known := self._compiled.get(hash(port))) is None and not _is_called_by_ovdebug():
+        if (known := self._compiled.get(hash(port))) is None and not is_called_by_ovdebug():
             compiled = request.get_compiled_model()
             properties, devices = effective_properties(compiled, {}), compiled.get_property("EXECUTION_DEVICES")
             device = (devices if isinstance(devices, str) else devices[0]).strip("()")
@@ -129,18 +124,6 @@ class CompiledModels:
             known.recording = recording
             recording.write_whole(known.built)
         return known.built if known else None
-
-
-def _is_called_by_ovdebug() -> bool:
-    """Whether the model is one of a stepper or the like, which the script uses to look for itself."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        file = frame.f_code.co_filename
-        if owner_of(file)[0] == "user":
-            return False
-        if Path(file).is_relative_to(PACKAGE / "runners") and file != interception.__file__:
-            return True
-    return False
 
 
 def _outline(model: Any) -> object:
@@ -160,14 +143,9 @@ def _ir_path(model: Any) -> str:
     return _absolute(model) if _is_path(model) and str(model).lower().endswith(".xml") else ""
 
 
-def _name(key: Any) -> str:
-    """A key may be one of the functions in `openvino.properties`."""
-    return str(key() if callable(key) else key)
-
-
 def _plain(value: Any) -> Any:
     if isinstance(value, dict):
-        return {_name(key): _plain(item) for key, item in value.items()}
+        return {property_name(key): _plain(item) for key, item in value.items()}
     if isinstance(value, ov.properties.streams.Num):
         return {-1: "AUTO", -2: "NUMA"}.get(value.to_integer(), str(value.to_integer()))
     if isinstance(value, ov.properties.log.Level):

@@ -1,4 +1,54 @@
-"""The case format on disk. docs/cases.md describes it for other readers."""
+"""The case format on disk, version 2.
+
+Every later ovdebug opens this format, and version 1, which lacks `fingerprint`, `intact`, an entry's keys from `line`
+on, compiled models and child processes.
+
+The files:
+- `case.json`: `format` (`"ovdebug-case"`), `version`, the `script`, the `machine` as `ovdebug env --json` gives it, the
+  number of `entries` (null if the process died), a `failure` if one could not be written, and why it is `empty`.
+- `entries/00000.json`, ...: One build or call each, in order.
+- `entries/00000.safetensors`, ...: That entry's tensors, if it has any.
+- `entries/00000.jsonl`, ...: The inferences of a language model in that entry: a line with the inputs, and one with the
+  outcome.
+- `entries/crashed`, `entries/stopped`: Empty while the process runs. They get its stack at a crash or at SIGTERM.
+- `processes/*/`: A case for each child process, in order.
+- `unheard-*.txt`: Why a child's Python could not run ovdebug.
+- `entries/intact`: One byte while the capture runs, and none once it has lost an entry. It is removed when `case.json`
+  says how the capture ended.
+
+An entry's keys:
+- `pipeline`, `method`, `arguments`: The pipeline's number, and the call with its arguments by name.
+- `result`, `error`: What came back.
+- `finished`, `refused`: Whether the call ended by itself, and whether GenAI refused its arguments' types.
+- `ending`: `hung` for a call that `check` had to end. A replay of such a case ends it too.
+- `line`: The innermost line of the user's code, such as `app.py:12`.
+- `ignored`: Each keyword that GenAI did not read: the name `given`, the name to use `instead`, and its `line`.
+- `clock`: If the template prints the time: the local time with its offset and its zone, such as
+  `2026-03-01T09:30:00+01:00 CET`.
+- `streamed`, `parsers`: The text or the tokens that its streamer was given, and its parsers with their arguments.
+- `files`: For each picture or sound that was found in a `file`: its `errors` as it is, as BGR and as GRB, or its
+  `rate`.
+
+A model that the script compiled has the `kind` `CompiledModel`. Its methods are `infer`, with `inputs`, `request` and
+`state`; `infer_tokens` and optimum-intel's `generate`, each with a `.jsonl`; and the notes `unrecorded` and
+`overwritten`. A line of inputs has `ids`, `positions`, `beams`, the shape of the `mask` with its `hidden` runs, the
+`request`, the `line`, and how many tokens the script `kept` in the state. An outcome has each row's `top` ids, their
+`logits`, the `totals` of the softmax and each column's `best`; or an `error`.
+
+The method `build` has the arguments `kind`, `model`, `device` and `properties`. One from before the capture is
+`earlier`. A model in memory has an empty `model`, and a `fingerprint` of its graph and a sample of its weights. A text
+whose name suggests a secret, such as `HF_TOKEN` or `api_key`, is stored as `unknown`. `step` has the `count` of steps
+in a row, and `stop` and `cancel` the pipeline's `call` whose handle they act on; dropping a handle is a `stop`. A
+`streamer` that ended a reply has its `status`, the number of its `writes`, and whether it was `threaded`; for
+`VLMPipeline` also how many tokens were `generated`. What JSON lacks is an object with the key `$`:
+
+`$` - stands for:
+- `Native`: One of GenAI's objects: its `type` and `fields`. A config has only the fields that are not the default. The
+  type `unknown` says `what` could not be held.
+- `Chat`: A `ChatHistory`: `messages`, `tools`, `extra_context`.
+- `array`, `floats`: The tensor, or the list of floats, of this `name` in the safetensors file.
+- `set`, `tuple`, `dict`, `float`: Their `items`, or the `value` `nan` or `inf`.
+"""
 
 import json
 import threading

@@ -13,8 +13,8 @@ from transformers import GenerationConfig, GenerationMixin, PreTrainedTokenizerB
 
 from ovdebug.cases.folder import BUILD, Entry
 from ovdebug.cases.inferences import Generating, InferenceListener
-from ovdebug.cases.patching import patch, script_line
 from ovdebug.cases.recording import Recording, failed
+from ovdebug.runners.patching import patch, script_line
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.clock import now, reads_clock
 

@@ -1,4 +1,19 @@
-"""Writing down each inference of the script's own requests: the tokens of a language model, and any other's tensors."""
+"""Writing down each inference of the script's own requests: the tokens of a language model, and any other's tensors.
+
+Each inference is kept with its inputs and a sample of 32,768 values of each output. All are compared with the CPU's in
+f32, and the one that is furthest off gets every check of a plain IR. With `--reference`, eight do, and more are
+`incomplete`: choose one with `--call N`. A model with state is replayed from each reset.
+
+Each limit, and what happens beyond it:
+- 1,000 inferences or 256 MB for one model: The rest is not recorded, and the case is `incomplete`.
+- The model comes from an IR file, unedited: Save it with `ov.save_model`, and give that with `--model`.
+- A language model keeps its cache as state, and takes `input_ids`: It is judged as any other model, so its loop is not.
+- The state is reset, or cut to an earlier length: What follows a state that the script has set otherwise is
+  `incomplete`.
+
+Of a language model, a case keeps the ids and the 16 highest logits of each step. That costs little. An export without a
+tokenizer needs the `hf` extra, to make one.
+"""
 
 import itertools
 import threading
@@ -15,12 +30,12 @@ from openvino._pyopenvino import InferRequest, VariableState
 from ovdebug.cases import passes
 from ovdebug.cases.folder import INFER, INFER_TOKENS, UNRECORDED, Entry
 from ovdebug.cases.overwriting import OutputViews
-from ovdebug.cases.patching import patch, replace_member, script_line
 from ovdebug.cases.recording import Recording, error_text, failed
 from ovdebug.cases.samples import sample_of
 from ovdebug.graph.ir import port_name
 from ovdebug.graph.language import STEP_INPUTS
 from ovdebug.runners import interception
+from ovdebug.runners.patching import patch, replace_member, script_line
 from ovdebug.runners.unheard import is_busy
 from ovdebug.tensors.convert import to_numpy
 

@@ -9,16 +9,17 @@ from typing import Any
 import openvino as ov
 
 from ovdebug.experiments.describing import defaults
-from ovdebug.models.pipelines import EMBEDDING, IMAGE, RERANK, SPEECH, VISION_LANGUAGE
+from ovdebug.models.pipelines import DIFFUSING, DRAWING, EMBEDDING, RERANK, SPEAKING, SPEECH, VIDEO, VISION_LANGUAGE
 from ovdebug.releases import genai
 
 # The configs that take any keyword, in their constructor or in `update_generation_config`.
 LENIENT_CONFIGS = (
     *("GenerationConfig", "WhisperGenerationConfig", "ImageGenerationConfig", "StructuredOutputConfig"),
-    *(f"{EMBEDDING}.Config", f"{RERANK}.Config"),
+    *("SpeechGenerationConfig", f"{EMBEDDING}.Config", f"{RERANK}.Config"),
 )
 _COMMON = ("generation_config", "streamer")
 _MEDIA = ("image", "images", "video", "videos", "videos_metadata", "audios", "audio_streamer", "audio_chunk_frames")
+_OF_DRAWING = ("prompt", "callback", "SD_GENERATION_CONFIG")
 # For each pipeline's `generate`: the config that gets its keywords, and the keywords that it reads itself.
 # `whole` and `samples` are in the calls that ovdebug has made.
 _GENERATE = {
@@ -26,7 +27,12 @@ _GENERATE = {
     "ContinuousBatchingPipeline": ("GenerationConfig", ("inputs", *_COMMON, *_MEDIA)),
     VISION_LANGUAGE: ("GenerationConfig", ("prompt", "history", "whole", *_COMMON, *_MEDIA)),
     SPEECH: ("WhisperGenerationConfig", ("raw_speech_input", "samples", *_COMMON)),
-    IMAGE: ("ImageGenerationConfig", ("prompt", "callback", "SD_GENERATION_CONFIG")),
+    SPEAKING: ("SpeechGenerationConfig", ("text", "texts", "speaker_embedding")),
+    VIDEO: ("VideoGenerationConfig", ("prompt", "callback", "VIDEO_GENERATION_CONFIG")),
+    **{
+        kind: ("ImageGenerationConfig", (*_OF_DRAWING, *("image", "mask_image")[:count]))
+        for count, kind in enumerate(DRAWING)
+    },
 }
 # GenAI's names, each with those of OpenAI, transformers, diffusers, vLLM and llama.cpp. The first that applies wins.
 _ALIASES = {
@@ -36,6 +42,7 @@ _ALIASES = {
     "stop_token_ids": "stop_tokens eos_token_ids",
     "include_stop_str_in_output": "include_stop_str",
     "rng_seed": "seed random_seed",
+    "generator": "rng_seed seed",
     "temperature": "temp",
     "repetition_penalty": "repeat_penalty",
     "num_return_sequences": "n",
@@ -91,8 +98,8 @@ def split_keywords(kind: str, method: str, arguments: dict[str, Any]) -> tuple[d
     if method != "generate" or kind not in _GENERATE:
         return given, {}
     config, own = _GENERATE[kind]
-    # Only these two look for more than settings in the dictionary.
-    direct = given if kind in (VISION_LANGUAGE, IMAGE) else named
+    # Only these look for more than settings in the dictionary.
+    direct = given if kind in (VISION_LANGUAGE, *DIFFUSING) else named
     read = {key: x for key, x in given.items() if _reads(config, key) or (key in (*own, "args") and key in direct)}
     return read, {key: _instead(key, config, own) for key in given if key not in read}
 
@@ -108,7 +115,7 @@ def _reads(config: str, key: str) -> bool:
         update(**{key: ov.PartialShape([1])})
     except RuntimeError:
         return True
-    except TypeError:
+    except (TypeError, AttributeError):
         pass
     return False
 

@@ -13,14 +13,12 @@ from typing import Any
 import openvino_genai as genai
 from openvino_genai import py_openvino_genai as binding
 
-from ovdebug.cases import patching
 from ovdebug.cases.arguments import Construction, construction, named_arguments, with_model
 from ovdebug.cases.folder import BUILD, Entry
 from ovdebug.cases.keywords import LENIENT_CONFIGS, ignored_by_config, split_keywords
 from ovdebug.cases.looking import Looking, call_through
 from ovdebug.cases.media import MediaFiles
 from ovdebug.cases.parsers import Parsers
-from ovdebug.cases.patching import script_line
 from ovdebug.cases.recording import Recording
 from ovdebug.cases.secrets import without_secrets
 from ovdebug.cases.streamers import Counting, counting, make_text_streamer
@@ -30,6 +28,8 @@ from ovdebug.experiments.describing import Describer
 from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.models.tokenizers import suited
 from ovdebug.releases.processes import here
+from ovdebug.runners import patching
+from ovdebug.runners.patching import script_line
 from ovdebug.runners.pipelines.building import TEXT_KINDS
 from ovdebug.runners.pipelines.calls import LiveCall
 from ovdebug.runners.pipelines.opening import Session, note_chat

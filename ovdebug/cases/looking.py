@@ -1,4 +1,10 @@
-"""Tapping the pipelines that a script builds, in place."""
+"""Tapping the pipelines that a script builds, in place.
+
+`--tap PATTERN`, `--preview` and `--record DIR`, given before CASE, work as in `run`, and print to stderr. A trace has
+one run for each call. The prefix cache stays on, so a step 0 lacks the tokens that were cached. A tapped model is
+compiled anew, without `CACHE_DIR`, and reads each prompt whole. A pipeline that cannot be tapped runs as it is, with a
+message.
+"""
 
 import sys
 from collections.abc import Callable, Sequence

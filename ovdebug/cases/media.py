@@ -2,6 +2,11 @@
 
 Native readers such as OpenCV's open a file unseen, so the names in the script's variables count too. A file is only
 taken for the origin if its content fits.
+
+`capture` looks for the file that a picture or a sound came from, among those that Python has opened and those that the
+script's variables name. It recognises a picture or its centre by its colours at any scale, and a sound or its start by
+its loudness over time. BGR, or another sample rate than 16 kHz, is then a finding. Where no file fits, as after other
+edits, or without the `media` extra, a note says what was assumed. Samples beyond ±2 get a note.
 """
 
 import inspect

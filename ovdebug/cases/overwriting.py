@@ -15,10 +15,10 @@ import openvino as ov
 from openvino._pyopenvino import InferRequest
 
 from ovdebug.cases.folder import OVERWRITTEN, Entry
-from ovdebug.cases.patching import patch, replace_member, script_line
 from ovdebug.cases.recording import Recording
 from ovdebug.checks.sampling import spread
 from ovdebug.graph.ir import port_name
+from ovdebug.runners.patching import patch, replace_member, script_line
 from ovdebug.runners.unheard import is_busy
 
 _READING = (

@@ -2,29 +2,35 @@
 
 Methods and classes come from fixed lists, properties that hold a path or load a library are left out, and paths that
 remain are only read. Whatever is left out is named.
+
+A case that you receive is data:
+
+- Only listed methods are called and only listed classes are made. Nothing is unpickled or downloaded.
+- Extensions, and any property whose value is a path, are left out and named. Network paths are not opened.
+- `CACHE_DIR` is read through a copy in the scratch folder, unless it lies inside the case: a compiled model is code.
+- The worker's working folder is the scratch folder.
 """
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ovdebug.cases.asr import as_whisper
 from ovdebug.cases.folder import BUILD, COMPILED, NUMBERED, Case, Entry
 from ovdebug.cases.keywords import IgnoredKeyword, split_keywords
-from ovdebug.cases.memory import fingerprint_of
+from ovdebug.cases.places import Places, model_of
 from ovdebug.cases.results import sequences
-from ovdebug.errors import OvdebugError
+from ovdebug.cases.wrappers import unwrapped
 from ovdebug.experiments.data import UNKNOWN, Call, Native, Setup, Workload
 from ovdebug.experiments.describing import defaults
 from ovdebug.experiments.reviving import REVIVABLE
 from ovdebug.files import is_remote
 from ovdebug.models.exports import TOKENIZER_IRS
 from ovdebug.models.gguf import is_gguf
-from ovdebug.models.pipelines import IMAGE, INSTRUCTIONS, STAGED, VISION_LANGUAGE
+from ovdebug.models.pipelines import DIFFUSING, INSTRUCTIONS, NOT_DIAGNOSED, STAGED, VISION_LANGUAGE
 from ovdebug.releases.release import loaded
 from ovdebug.runners.pipelines.building import KINDS
 from ovdebug.tokens.chat import Chat
@@ -54,13 +60,15 @@ _STAGED_METHODS = (
     *("rerank", "start_rerank_async"),
 )
 _STAGED_ARGUMENTS = (
-    *("prompt", "history", "image", "images", "videos", "raw_speech_input", "text", "texts", "query"),
+    "videos_metadata",
+    *("prompt", "history", "image", "mask_image", "images", "videos", "raw_speech_input", "text", "texts", "query"),
     *("generation_config", "config", "system_message", "template", "chat_template", "SD_GENERATION_CONFIG"),
+    *("VIDEO_GENERATION_CONFIG", "speaker_embedding", "audios", "text_config", "talker_speech_config"),
     # As a bundle holds the calls that ovdebug has made itself.
     *("samples", "whole"),
 )
 _DEVICE_ARGUMENTS = ("device", "text_encode_device", "denoise_device", "vae_device")
-_STAGED_CONFIGS = ("GenerationConfig", "WhisperGenerationConfig", "ImageGenerationConfig")
+_STAGED_CONFIGS = tuple(f"{one}GenerationConfig" for one in ("", "Whisper", "Image", "Video", "Speech"))
 _OPTIONAL = ("generation_config", "streamer", "system_message")
 _NEVER = ("extensions", "enable_save_ov_model", "config", "tokenizer_properties", "vision_encoder_properties")
 # Such a value names no place outside the worker's own folder.
@@ -68,7 +76,6 @@ _WORD = re.compile(r"(?!.*\.\.)[\w+=,. -]*")
 _DEVICES = re.compile(r"[A-Z]*(\.\d+)?(:[A-Z0-9.,() -]+)?")
 # A call that had to be interrupted may never end by itself.
 _INTERRUPTED_LIMIT = 512
-_IN_MEMORY = "in memory:"
 
 
 @dataclass
@@ -114,7 +121,7 @@ class _Lost(Exception):
 
 def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[NotReplayed]]:
     """Return the pipelines that can be replayed, and those that cannot. `model` is where one has moved."""
-    case = replace(case, entries=as_whisper(case.entries, model))
+    case = replace(case, entries=unwrapped(case.entries, model))
     builds = {entry.pipeline: entry for entry in case.entries if entry.method == BUILD}
     calls: dict[int, list[tuple[int, Entry]]] = {pipeline: [] for pipeline in builds}
     for number, entry in _numbered(case):
@@ -124,10 +131,10 @@ def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[NotRe
         x for x, one in builds.items() if one.setup.kind == COMPILED and one.finished and not (calls[x] or one.error)
     ]
     builds = {pipeline: build for pipeline, build in builds.items() if pipeline not in idle}
-    moved = _moved({_model_of(build) for build in builds.values() if not _refusal(build)}, model)
+    places = Places.of({model_of(build) for build in builds.values() if not _refusal(build)}, model)
     found, refused = [], []
     for pipeline, build in builds.items():
-        is_missing = not (build.setup.model or _model_of(build) in moved)
+        is_missing = not (build.setup.model or model_of(build) in places.moved)
         is_replaced = bool(build.error) and pipeline != [*builds][-1]
         # Why GenAI could not build for an NPU is found by building it again.
         is_retried = not is_replaced and build.setup.device == "NPU" and build.setup.kind in KINDS
@@ -135,7 +142,7 @@ def screen(case: Case, model: Path | None) -> tuple[list[Replayable], list[NotRe
             numbers = tuple(number for number, entry in calls[pipeline] if entry.method.startswith(NUMBERED))
             refused.append(NotReplayed(pipeline, build.setup.kind, numbers, why, is_replaced))
         else:
-            found.append(_Screen(case, moved, model).pipeline(build, calls[pipeline]))
+            found.append(_Screen(case, places).pipeline(build, calls[pipeline]))
     return found, refused
 
 
@@ -151,13 +158,16 @@ def _refusal(build: Entry) -> str | None:
     if build.setup.kind.startswith("OV"):
         return "of optimum-intel's `generate`, only that of a language model with a cache in its state is followed"
     if build.setup.kind not in (*KINDS, COMPILED):
-        return "ovdebug does not know its stages. Each of its IRs can be diagnosed with --input"
+        why = NOT_DIAGNOSED.get(build.setup.kind, "ovdebug does not know its stages")
+        return f"{why}. Each of its IRs can be diagnosed with --input"
     if build.error:
         return f"building it failed ({build.error})"
     if build.arguments.get("in_chat"):
         return "its chat began before the capture did"
     # An image pipeline may compile later.
-    if not (build.setup.device or build.arguments.get("earlier") or (build.setup.kind == IMAGE and build.setup.model)):
+    if not (
+        build.setup.device or build.arguments.get("earlier") or (build.setup.kind in DIFFUSING and build.setup.model)
+    ):
         return "it was built before the capture began"
     return None
 
@@ -168,31 +178,6 @@ def _why_missing(build: Entry) -> str:
     if build.setup.kind == COMPILED:
         return "its model came from no IR file, or was edited. Save it with ov.save_model, and give that with --model"
     return "its model was given in memory. Give the folder with --model"
-
-
-def _model_of(build: Entry) -> str:
-    """Return its path, or for one in memory its fingerprint, which a case of format 1 lacks."""
-    return build.setup.model or f"{_IN_MEMORY}{build.arguments.get('fingerprint', '')}"
-
-
-def _moved(models: set[str], model: Path | None) -> dict[str, str]:
-    if model is None or not models:
-        return {}
-    in_memory = {one for one in models if one.startswith(_IN_MEMORY)}
-    absent = {one for one in models - in_memory if is_remote(one) or not Path(one).exists()}
-    same = in_memory and in_memory & {f"{_IN_MEMORY}{fingerprint_of(model)}"}
-    gone = models if len(models) == 1 else same or absent | (in_memory & {_IN_MEMORY})
-    if not gone and in_memory:
-        raise OvdebugError(
-            f"{model} is none of the models that the script gave in memory. Give the folder with the very files "
-            "that it read."
-        )
-    if len(gone) != 1:
-        raise OvdebugError(
-            f"The case has {len(models)} models, of which {len(gone)} are not here, so it is unclear which --model "
-            "stands for. Put all but one where the script had them."
-        )
-    return dict.fromkeys(gone, str(model.absolute()))
 
 
 def _well_typed(arguments: dict[str, Any]) -> bool:
@@ -210,8 +195,7 @@ def _well_typed(arguments: dict[str, Any]) -> bool:
 @dataclass
 class _Screen:
     case: Case
-    moved: dict[str, str]
-    model: Path | None
+    places: Places
     omitted: list[str] = field(default_factory=list)
 
     def pipeline(self, build: Entry, calls: list[tuple[int, Entry]]) -> Replayable:
@@ -252,8 +236,8 @@ class _Screen:
         return found
 
     def _setup(self, build: Entry) -> Setup:
-        setup, model = build.setup, self.path(_model_of(build))
-        if not setup.device and build.arguments.get("earlier") and setup.kind != IMAGE:
+        setup, model = build.setup, self.places.path(model_of(build))
+        if not setup.device and build.arguments.get("earlier") and setup.kind not in DIFFUSING:
             setup = replace(setup, device="CPU")
             self.omitted.append("the device, the properties and the calls that the pipeline had before the capture")
         elif build.arguments.get("earlier") and setup.kind != COMPILED:
@@ -274,11 +258,11 @@ class _Screen:
         given, tokenizer = setup.properties, setup.properties.get("tokenizer")
         config = given.get("generation_config") or given.get("config") or Native("GenerationConfig")
         path = str(tokenizer.fields["model"]) if tokenizer and tokenizer.type == "Tokenizer" else ""
-        if path and not self._find(path) and Path(model, TOKENIZER_IRS[0]).is_file():
-            self.moved = self.moved | {path: model}
+        if path and not self.places.find(path) and Path(model, TOKENIZER_IRS[0]).is_file():
+            self.places = replace(self.places, moved=self.places.moved | {path: model})
         if setup.kind == VISION_LANGUAGE:
             # It has its config from an entry, and takes a tokenizer only with a model in memory.
-            self.omitted += [] if self._find(path) == model else ["the property tokenizer"]
+            self.omitted += [] if self.places.find(path) == model else ["the property tokenizer"]
             return setup.changed(config=None, generation_config=None, tokenizer=None)
         return setup.changed(config=None, generation_config=None if is_gguf(Path(model)) else config)
 
@@ -295,23 +279,6 @@ class _Screen:
         self.omitted += [f"the argument {one['given']} of {label}" for one in refused]
         kept = [one for one in ignored if one not in refused and not entry.refused]
         return replace(entry, arguments=arguments), kept
-
-    def _find(self, path: str) -> str | None:
-        """Return where a model or an adapter is now: where it was, or by its name in or beside the moved model."""
-        if path in self.moved:
-            return self.moved[path]
-        name = PureWindowsPath(path).name
-        near = [self.model / name, self.model.absolute().parent / name] if self.model else []
-        places = [*([] if is_remote(path) else [Path(path)]), *near]
-        return next((str(place.absolute()) for place in places if path and place.exists()), None)
-
-    def path(self, path: Any) -> str:
-        if found := self._find(str(path)):
-            return found
-        raise OvdebugError(
-            f"The case needs {path}, which is not on this machine. Give the model's folder with --model, and put "
-            "adapters and a draft model in it or beside it. If the script exports the model, let it save that too."
-        )
 
     def _call(self, entry: Entry, label: str) -> Call:
         needed, known = _METHODS.get(entry.method), (*_OPTIONAL, *defaults("GenerationConfig"))
@@ -346,6 +313,8 @@ class _Screen:
         streamer = entry.arguments.get("streamer", Native("")).fields
         if streamer.get("status") == "CANCEL" and in_chat:
             raise _Lost("its streamer cancelled a turn of a chat")
+        if in_chat and (given.get("videos") or any(isinstance(x, list) and x for x in listed[2:])):
+            raise _Lost("it has a video in a chat")
         given |= {"max_new_tokens": int(streamer["generated"])} if streamer.get("generated") else {}
         known = {*_STAGED_ARGUMENTS, *(key for config in _STAGED_CONFIGS for key in defaults(config))}
         self.omitted += [f"the argument {key} of {label}" for key in given if key not in known]
@@ -400,9 +369,9 @@ class _Screen:
             if not _DEVICES.fullmatch(str(value.fields["device"])):
                 raise LookupError("its device is unknown")
             return value.changed(
-                model=self.path(value.fields["model"]), properties=self.properties(value.fields["properties"])
+                model=self.places.path(value.fields["model"]), properties=self.properties(value.fields["properties"])
             )
         fields = self._values(value.fields, whose)
         if value.type == "AdapterConfig":
-            fields["adapters"] = [one | {"path": self.path(one["path"])} for one in fields["adapters"]]
+            fields["adapters"] = [one | {"path": self.places.path(one["path"])} for one in fields["adapters"]]
         return Native(value.type, fields)

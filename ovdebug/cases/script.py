@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ovdebug.cases.capture import Capture
 from ovdebug.cases.children import own_recording
-from ovdebug.cases.patching import PACKAGE
 from ovdebug.releases.processes import here
+from ovdebug.runners.patching import PACKAGE
 
 
 def run_script(script: str, arguments: Sequence[str]) -> None:

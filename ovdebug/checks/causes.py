@@ -22,3 +22,12 @@ Cause = Literal[
 ]
 # Whose fault it is: the check at which the gap opens.
 Origin = Literal["export", "compression", "plugin", "genai", "application"]
+# The project that takes the bugs of each origin.
+PROJECTS: dict[Origin | None, str] = {
+    "plugin": "openvinotoolkit/openvino",
+    "genai": "openvinotoolkit/openvino.genai",
+    "export": "huggingface/optimum-intel",
+    "compression": "openvinotoolkit/nncf",
+}
+# These are what a choice costs, and nobody's bug.
+NO_BUGS: tuple[Cause, ...] = ("near-tie", "weight-compression", "runtime-setting", "capacity", "generation-config")

@@ -1,6 +1,11 @@
 """The usual slips behind a comparison that fails badly. A hint is given only where it accounts for the difference.
 
 Each slip is tried on a bounded sample, so a hint costs the same for any size and keeps no tensor alive.
+
+A failed comparison names one slip, as `hint`, if undoing it leaves no more than the tolerance or 3% of the difference:
+transposed or permuted axes (up to five), a constant scale or offset, a shift by one token, bf16 bits read as f16 or the
+reverse, or left against right padding. Above 1,024 values a slip is tried on a sample, and the hint says so. Failing
+those, the hint names the row, head or channel that holds every mismatch, which is counted in full.
 """
 
 import math

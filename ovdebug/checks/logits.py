@@ -23,6 +23,7 @@ class LogitError:
 
     `worst` is the largest error of a likely token against the other likely ones, in logits. `gain` is the share by
     which all logits are stretched, as a temperature does. `offset` is their typical magnitude over the spread.
+    `shift` is what was added to all of them, over their size. It changes no probability, and so is in no figure.
     """
 
     distance: float
@@ -33,6 +34,7 @@ class LogitError:
     same_top1: bool
     spread: float = 1.0
     offset: float = 0.0
+    shift: float = 0.0
 
     @property
     def figures(self) -> dict[str, float]:
@@ -82,6 +84,7 @@ def logit_error(actual: np.ndarray, expected: np.ndarray) -> LogitError:
         best_token(a) == best_token(e),
         spread,
         abs(float(e.mean())) / spread,
+        abs(float(error.mean())) / (spread + abs(float(e.mean()))),
     )
 
 

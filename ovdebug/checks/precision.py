@@ -1,7 +1,61 @@
 """How far two healthy runs stray, from the types that their values pass through.
 
-Every limit is a multiple of one figure, the noise: the relative error that one rounding leaves. docs/verdicts.md has
-each multiple beside what healthy models measure.
+Every limit is a multiple of the *noise*: half a step of the coarsest type that either run really uses. A model without
+a cache does not get a cache's limit, whatever its plugin reports.
+
+  Values pass through      Noise    Logits, and a layer's median token   A layer's worst token
+  f32, with an f16 cache   1.8e-4   0.37%; 1.2%                          1.2%
+  f16                      4.9e-4   0.98%; 1.2%                          3.1%
+  a u8 cache               1.5e-3   3.0%                                 9.5%
+  bf16                     3.9e-3   7.8%                                 25%
+  i8 activations           7.8e-3   16%                                  50%
+
+The last row applies where both sides have one type of quantised weights.
+
+- Errors add as a random walk, and a language model rounds about 400 values on the way to its logits: 20 times the
+  noise.
+- A sum of 4,096 terms can be as small as one of them and have the errors of all: 64 times, for the worst token.
+- Below the first row, one token in 64 of a long prompt may be four times over. Rounding tips such a token where an
+  activation switches: under emulated bf16, one of 107 was 51% off in an MLP of SmolLM2, and the next worst 4%.
+- A cache holds two of the fourteen values that a block computes, so it counts with the root of that share.
+- Quantised weights and a 4-bit cache are differences, not rounding, and widen nothing.
+- Two runs of one build on one kind of processor round alike. They get the first row, whatever their precision. A GPU
+  changes kernels as it learns the shapes, so two runs there do not round alike.
+- A GPU's kernels also keep their sums in f16, which takes SmolLM2's logits 1.8% off. `diagnose` allows up to bf16's
+  limit there, with a note, if the same device is right in f32 and the mean KL is below 0.02. An edit that cures a fault
+  may leave as much, but no more than a quarter of the fault.
+- The NPU does not tell its precisions, so f16 and i8 activations are assumed.
+
+A token's error is the relative L2 error of its row. Where channels are over ten times larger than nine tenths of the
+row, the others are also judged without them.
+
+Logits are judged as a distribution, so a constant added to all of them is no error. In units of their spread, each of
+these must be within the limit:
+
+Each figure, and what it catches:
+- The centred error: Error anywhere.
+- The largest error among either side's ten likeliest tokens, over 6.5 deviations: One wrong logit.
+- Five times the gain: A temperature.
+- The root of twice the KL divergence: Error where the probability is.
+
+Logits far from zero are rounded once more at their own magnitude, which widens the limit: fourfold for distilgpt2's.
+
+The largest figures of SmolLM2-135M, distilgpt2 and four tiny random models over 16 steps of a short prompt, against
+transformers in f32. bf16 is real, on an AMD EPYC with AVX-512; f16 is emulated.
+
+  Run                          A layer's worst token   Centred logits   Worst likely logit   Gain
+  all f32                      1.6e-5                  1.6e-5
+  f16 cache                    0.19%                   0.08%            0.18%                0.007%
+  f16                          2.3%                    0.8%             1.1%                 0.06%
+  u8 cache                     5.3%                    1.5%             3.7%                 0.24%
+  bf16                         22%                     6.7%             10%                  0.5%
+  i8 activations, u8 cache     47%                     6.5%             12%                  0.9%
+
+The last row is against the same int8 weights in f32.
+
+A deeper or less stable model may go beyond a limit while healthy. `diagnose` then tells, since it judges weights and
+graph in f32. A wide limit could also cover a small fault. So what passes only in 16 bits, or with a quantised cache,
+`diagnose` runs again on the same device in f32, unless that is an NPU. With `compare` and `--check`, do that yourself.
 """
 
 import math
@@ -69,6 +123,8 @@ def bits(name: object) -> int:
 
 
 AGREEMENT = output_limit(LEAST_NOISE)
+# Two pictures or sounds with nothing in common are 1.4 apart. Within this, most of one is still in the other.
+ALIKE = 0.5
 # Without any 16-bit type, not even in the cache. A sum of 8,192 terms in f32 is within this in the worst case.
 F32_AGREEMENT = 8192 * unit("f32")
 # The same sum where its errors add as a random walk, as they do in a layer whose siblings show no worse.

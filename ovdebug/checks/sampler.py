@@ -3,6 +3,29 @@
 The test of the draws is a likelihood ratio against rival samplers. Under a sound sampler the ratio has a mean of at
 most 1 after any number of tokens, so it ever reaches R with a chance of at most 1 / R (Ville's inequality). That
 holds although more tokens are drawn only where the first leave doubt.
+
+The baseline is made to take the reply's tokens. Its logits go through the penalties, `temperature`, `top_k`, `top_p`
+and `min_p`, which mean what they do in transformers. `presence_penalty` and `frequency_penalty` are subtracted, as in
+OpenAI's API. Before GenAI 2026.2, `top_p` counts all tokens and not only the `top_k`.
+
+1. Could each token have been drawn? One that only rounding excuses sends the call to f32, where limits are tight.
+2. Do the draws fit? They are held against rival samplers: a temperature of 1/4 to 4 times yours, and each filter or
+   penalty left out. A rival is a finding once the draws are so much likelier under it that a sound sampler gets there
+   in at most 1 of 1,000 diagnoses, counted over all rivals and sampled replies. While there is doubt, your pipeline
+   draws 4 and then 16 more replies of 32 tokens with other seeds. So a sampler that is off by little, such as a
+   temperature by a tenth, is not told apart.
+3. The same calls with sampling off are judged too, since a fault that bends the logits can hide among draws.
+
+A grammar changes each token's chance. So step 1 is left out under one, and step 2 draws without it. If the script drew
+other tokens than its replay, its own text is judged. Performance has the measured rates.
+
+A beam's score must be its tokens' log-probability, less whole multiples of `diversity_penalty`. Each token must be
+among the best few, and the beams distinct and in order. In a chat, GenAI gives no tokens for beams or for several
+sequences: the same ids are then asked outside it.
+
+A `VLMPipeline` and Whisper get the same test of their draws. Whisper with timestamps, or over 30 seconds, cannot be
+followed token by token, and sampling there is `incomplete`. Their beams are held against the baseline's with the same
+settings, and Whisper's words must also be among the best few.
 """
 
 import math

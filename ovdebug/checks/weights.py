@@ -1,16 +1,18 @@
-"""Whether stored weights are what rounding makes of their source: each the nearest value that its type has."""
+"""Whether stored weights are what rounding makes of their original: each the nearest value that its type has."""
 
 import math
 from dataclasses import dataclass
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
 from ovdebug.checks.precision import SIGMAS, unit
 from ovdebug.tensors.elements import NF4_VALUES, ElementType
+from ovdebug.tensors.threads import in_parts
 from ovdebug.tensors.view import View
 
-_PIECE = 1 << 18
+_PIECE = 1 << 17
 # Export may pass a weight through f16, and keeps scales in it.
 _ON_THE_WAY = 2 * unit("f16")
 _SMALLEST_F16 = 2.0**-24
@@ -31,7 +33,12 @@ class Rounded:
         return self.codes.element.bits <= 8
 
     def values(self, rows: slice = slice(None)) -> np.ndarray:
-        return (self.levels(rows) - self.part(self.zero_point, rows, 0)) * self.part(self.scale, rows, 1)
+        values = self.levels(rows)
+        if self.zero_point is not None:
+            values -= self.part(self.zero_point, rows, 0)
+        if self.scale is not None:
+            values *= self.part(self.scale, rows, 1)
+        return values
 
     def levels(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(self.codes.shape[0])
@@ -39,7 +46,7 @@ class Rounded:
         return self.codes.flat(start * width, stop * width).astype(np.float32).reshape(-1, *self.codes.shape[1:])
 
     def cells(self, rows: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
-        """Return the least and the greatest source that each value can be rounded from. The outermost levels clip."""
+        """Return the least and the greatest original that each value can be rounded from. The outermost levels clip."""
         element, levels = self.codes.element, self.levels(rows)
         scale, zero_point = self.part(self.scale, rows, 1), self.part(self.zero_point, rows, 0)
         values = (levels - zero_point) * scale
@@ -61,17 +68,23 @@ class Rounded:
 
     def is_plainly_within(self, rows: slice, values: np.ndarray, gap: np.ndarray) -> bool:
         """Whether whole codes are all within half a step, which is quicker to see than their cells."""
-        half = np.abs(self.part(self.scale, rows, 1)) * np.float32(0.5 + _ON_THE_WAY)
-        return self.codes.element.kind == "integer" and bool((np.abs(gap) - _ON_THE_WAY * np.abs(values) <= half).all())
+        if self.codes.element.kind != "integer":
+            return False
+        half, beyond = np.abs(self.part(self.scale, rows, 1)) * np.float32(0.5 + _ON_THE_WAY), np.abs(values)
+        beyond *= -_ON_THE_WAY
+        beyond += np.abs(gap)
+        return bool((beyond <= half).all())
 
-    def least_error(self, source: np.ndarray) -> float:
-        """Return the squared error that a source keeps if each group's levels just span it."""
-        element, shape = self.codes.element, (1,) * source.ndim if self.scale is None else self.scale.shape
+    def least_error(self, original: np.ndarray) -> float:
+        """Return the squared error that an original keeps if each group's levels just span it."""
+        element, shape = self.codes.element, (1,) * original.ndim if self.scale is None else self.scale.shape
         grouped = tuple(axis for axis, size in enumerate(shape) if size == 1)
         # In pieces: a large model's head would take gigabytes in f32.
-        parts = [np.abs(source[rows].astype(np.float32)).max(axis=grouped, keepdims=True) for rows in _pieces(source)]
+        parts = [
+            np.abs(original[rows].astype(np.float32)).max(axis=grouped, keepdims=True) for rows in _pieces(original)
+        ]
         largest = np.concatenate(parts).max(axis=grouped)
-        return float(np.mean(np.square(2 * largest / (2**element.bits - 1)))) / 12 * source.size
+        return float(np.mean(np.square(2 * largest / (2**element.bits - 1)))) / 12 * original.size
 
     def waste(self) -> float:
         """Return the error that whole codes have at these scales, over that at scales which just span the values."""
@@ -91,9 +104,9 @@ class Rounded:
 
 @dataclass(frozen=True, slots=True)
 class Misfit:
-    """How many values are not the source's, rounded, and the relative L2 error of all.
+    """How many values are not the original's, rounded, and the relative L2 error of all.
 
-    `waste` is that error over the one of scales that fit the source.
+    `waste` is that error over the one of scales that fit the original.
     """
 
     count: int
@@ -107,31 +120,38 @@ class Misfit:
         return self.waste > WASTEFUL
 
 
-def misfit(stored: Rounded, source: np.ndarray, slack: np.ndarray | float = 0.0) -> Misfit:
-    """Compare with a source in the shape of the codes, whose own values are known only to within `slack`."""
-    count, errors, sizes, unsure = 0, 0.0, 0.0, 0.0
+def misfit(stored: Rounded, original: np.ndarray, slack: np.ndarray | float = 0.0) -> Misfit:
+    """Compare with an original in the shape of the codes, whose own values are known only to within `slack`."""
+    pieces = _pieces(original)
+
+    def of_piece(rows: slice) -> tuple[float, ...]:
+        theirs, ours = original[rows].astype(np.float32), stored.values(rows)
+        gap = ours - theirs
+        sums = _squares(gap), _squares(theirs)
+        if not gap.any() or (isinstance(slack, float) and stored.is_plainly_within(rows, ours, gap)):
+            return *sums, 0, 0
+        given = slack if isinstance(slack, float) else np.broadcast_to(slack, original.shape)[rows]
+        low, high = stored.cells(rows)
+        count = np.count_nonzero(~((low - given <= theirs) & (theirs <= high + given)) & (ours != theirs))
+        return *sums, float(count), _squares(np.minimum(given, np.abs(gap)))
+
+    def of_part(begin: int, end: int) -> list[tuple[float, ...]]:
+        with np.errstate(all="ignore"):
+            return [*map(of_piece, pieces[len(pieces) * begin // original.size : len(pieces) * end // original.size])]
+
+    errors, sizes, count, unsure = map(sum, zip(*chain.from_iterable(in_parts(original.size, of_part)), strict=True))
     with np.errstate(all="ignore"):
-        for rows in _pieces(source):
-            theirs, ours = source[rows].astype(np.float32), stored.values(rows)
-            gap = ours - theirs
-            errors, sizes = errors + float(np.vdot(gap, gap)), sizes + float(np.vdot(theirs, theirs))
-            if not gap.any() or (isinstance(slack, float) and stored.is_plainly_within(rows, ours, gap)):
-                continue
-            given = slack if isinstance(slack, float) else np.broadcast_to(slack, source.shape)[rows]
-            low, high = stored.cells(rows)
-            count += int(np.count_nonzero(~((low - given <= theirs) & (theirs <= high + given)) & (ours != theirs)))
-            unsure += float(np.square(np.minimum(given, np.abs(gap))).sum())
         least = 0.0
         if stored.is_quantised:
             floating = 0.0 if stored.codes.element.kind == "integer" else unit(stored.codes.element.name) ** 2 * sizes
-            least = max(stored.least_error(source), floating) + unsure
+            least = max(stored.least_error(original), floating) + unsure
     error = math.sqrt(errors / sizes) if sizes else math.inf if errors else 0.0
-    return Misfit(count, source.size, error, math.sqrt(errors / least) if least else 0.0)
+    return Misfit(int(count), original.size, error, math.sqrt(errors / least) if least else 0.0)
 
 
-def gain(ours: np.ndarray, source: np.ndarray) -> tuple[float, float]:
-    """Return the factor that best turns a source into ours, and how far from 1 its other errors may take that."""
-    a, e = ours.astype(np.float64).ravel(), source.astype(np.float64).ravel()
+def gain(ours: np.ndarray, original: np.ndarray) -> tuple[float, float]:
+    """Return the factor that best turns an original into ours, and how far from 1 its other errors may take that."""
+    a, e = ours.astype(np.float64).ravel(), original.astype(np.float64).ravel()
     with np.errstate(all="ignore"):
         factor = (a @ e) / (e @ e)
         rest = np.linalg.norm(a - factor * e) / np.linalg.norm(a)
@@ -139,16 +159,21 @@ def gain(ours: np.ndarray, source: np.ndarray) -> tuple[float, float]:
     return float(factor), float(SIGMAS * rest / math.sqrt(e.size) + 2 * rest**2)
 
 
-def row_factors(low: np.ndarray, high: np.ndarray, source: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the least and greatest factor that puts each row of a source into its cells. They cross if none does."""
+def row_factors(low: np.ndarray, high: np.ndarray, original: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the least and greatest factor that puts each original row into its cells. They cross if none does."""
     with np.errstate(all="ignore"):
-        ends = low / source.astype(np.float64), high / source.astype(np.float64)
+        ends = low / original.astype(np.float64), high / original.astype(np.float64)
     least, greatest = (
-        np.where(source == 0, -np.inf, np.minimum(*ends)),
-        np.where(source == 0, np.inf, np.maximum(*ends)),
+        np.where(original == 0, -np.inf, np.minimum(*ends)),
+        np.where(original == 0, np.inf, np.maximum(*ends)),
     )
-    is_zero = ~source.any(axis=1)
+    is_zero = ~original.any(axis=1)
     return np.where(is_zero, 1.0, least.max(axis=1)), np.where(is_zero, 1.0, greatest.min(axis=1))
+
+
+def _squares(values: np.ndarray) -> float:
+    """BLAS would start threads of its own."""
+    return float(np.einsum("i,i", flat := values.reshape(-1), flat))
 
 
 def _pieces(values: np.ndarray | View) -> list[slice]:

@@ -9,7 +9,23 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug import __version__, telemetry
-from ovdebug.cli import cache, capture, check, compare, convert, debug, diagnose, env, layers, recipe, run, show, tokens
+from ovdebug.cli import (
+    cache,
+    capture,
+    check,
+    compare,
+    convert,
+    debug,
+    diagnose,
+    env,
+    explain,
+    layers,
+    recipe,
+    run,
+    show,
+    tokens,
+)
+from ovdebug.cli.help import GroupedCommand
 from ovdebug.cli.streams import outlive_readers
 from ovdebug.errors import OvdebugError, OvdebugWarning, native_reason
 from ovdebug.files import advice_on
@@ -23,23 +39,24 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command(context_settings=capture.SETTINGS)(capture.capture)
 for command in (
+    diagnose.diagnose,
+    explain.explain,
+    check.check,
+    diagnose.bisect,
+    recipe.recipe,
+    run.run,
+    debug.debug,
+    layers.layers,
+    tokens.tokens,
     show.show,
     compare.compare,
     convert.convert,
-    tokens.tokens,
-    layers.layers,
-    run.run,
-    debug.debug,
-    diagnose.diagnose,
-    diagnose.bisect,
-    check.check,
-    recipe.recipe,
     env.env,
     cache.cache,
 ):
-    app.command()(command)
-app.command(context_settings=capture.SETTINGS)(capture.capture)
+    app.command(cls=GroupedCommand)(command)
 
 
 def _print_version(asked: bool) -> None:
@@ -52,9 +69,9 @@ def _print_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """A debugger for OpenVINO GenAI.
+    """A debugger for OpenVINO GenAI. Start with `ovdebug capture case app.py`, then `ovdebug diagnose case`.
 
-    Exit status: 0 fine, 1 a difference or a fault was found, 2 could not run.
+    Exit status: 0 fine, 1 a fault was found or not all was compared, 2 could not run.
     """
 
 

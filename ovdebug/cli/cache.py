@@ -12,7 +12,7 @@ def cache(
     clear: Annotated[bool, typer.Option("--clear", help="Remove the kept references. Exports stay.")] = False,
     as_json: options.Json = False,
 ) -> None:
-    """List the references that are kept for the next question, or remove them."""
+    """List or remove the reference results that are kept."""
     from ovdebug import kept
     from ovdebug.report.cache import cache_document, cache_text
 

@@ -35,12 +35,14 @@ def capture(
     script: Annotated[str, typer.Argument(metavar="SCRIPT", help="A Python script that uses OpenVINO, or -m MODULE.")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[ARG]...", help="The script's own.")] = None,
     tap: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Layers to show. Repeatable.")] = None,
-    preview: Annotated[bool, typer.Option("--preview", help="Print the values of inputs, layers and logits.")] = False,
-    record: Annotated[Path | None, typer.Option(metavar="DIR", help="Record a trace: every layer, or --tap's.")] = None,
+    preview: Annotated[bool, typer.Option("--preview", help="Print values of inputs, layers and logits.")] = False,
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Record a trace of every layer, or of --tap.")
+    ] = None,
     release: options.Release = None,
     python: options.Python = None,
 ) -> None:
-    """Run a script unchanged, and write its models, calls and results to a case for `diagnose`.
+    """Run a script unchanged, and record its calls for `diagnose`.
 
     The exit status is the script's. Give ovdebug's options before CASE.
     """

@@ -25,7 +25,7 @@ def compare(
     html: options.Html = None,
     as_json: options.Json = False,
 ) -> None:
-    """Compare two tensor files, two folders of them, or two traces."""
+    """Compare two tensor files, folders or traces."""
     for path in (actual, expected):
         if not path.exists():
             raise OvdebugError(f"Cannot read {path}: No such file or directory. Check the path.")

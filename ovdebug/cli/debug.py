@@ -1,6 +1,7 @@
 """`ovdebug debug`."""
 
 from ovdebug.cli import options
+from ovdebug.cli.help import HelpAll
 from ovdebug.errors import OvdebugError
 from ovdebug.files import file_stem
 from ovdebug.report.console import progress
@@ -23,8 +24,9 @@ def debug(
     atol: options.Atol = None,
     portable: options.Portable = False,
     emulate: options.Emulate = None,
+    help_all: HelpAll = False,
 ) -> None:
-    """Step through a generation at a prompt, or by commands from a pipe."""
+    """Step through a generation interactively."""
     from ovdebug.debugger.commands import Commands
     from ovdebug.debugger.references import StepReference
     from ovdebug.debugger.terminal import converse
@@ -65,7 +67,7 @@ def _is_hub_text_model(model: str) -> bool:
         return False
     if exported := next(hub.cache_folder().glob(f"{file_stem(model)}-*"), None):
         return len(model_irs(exported)) == 1
-    path = hub.source_file(model, "config.json")
+    path = hub.original_file(model, "config.json")
     config = read_json(path) if path else {}
     # Some vision-language models call themselves causal, and tell their other half by a key.
     has_other_half = any(word in key for key in config for word in ("vision", "visual", "img", "audio"))

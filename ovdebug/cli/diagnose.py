@@ -6,22 +6,24 @@ from typing import Annotated, Any
 import typer
 
 from ovdebug.cli import options, pages
+from ovdebug.cli.help import HelpAll
+from ovdebug.errors import Interrupted
 from ovdebug.files import read_text
 from ovdebug.report.console import progress, say, show_json, show_text
 from ovdebug.text import byte_size
 
-_SUBJECTS = "A case of `capture`, an exported folder, an .xml, a .gguf or a Hugging Face id"
+_SUBJECTS = "A case, an exported folder, an .xml, a .gguf, a Hugging Face id"
 
-Prompt = Annotated[list[str] | None, typer.Option("--prompt", "-p", help="A prompt. Repeatable.")]
-Prompts = Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt a line.")]
+Prompt = Annotated[list[str] | None, typer.Option("--prompt", "-p", metavar="TEXT", help="A prompt. Repeatable.")]
+Prompts = Annotated[Path | None, typer.Option(metavar="FILE", help="A file with one prompt on each line.")]
 System = Annotated[str | None, typer.Option(metavar="TEXT", help="A system message before each prompt.")]
 Messages = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A conversation in JSON: its messages, or `messages` and `tools`.")
 ]
 Batch = Annotated[bool, typer.Option("--batch", help="Send the prompts in one call.")]
-Call = Annotated[int | None, typer.Option(metavar="N", min=0, help="Of a case: only this call, from 0.")]
+Call = Annotated[int | None, typer.Option(metavar="N", min=0, help="Check only this call of a case, counted from 0.")]
 Moved = Annotated[
-    Path | None, typer.Option("--model", metavar="DIR", help="Of a case, a bundle or a log: its model here.")
+    Path | None, typer.Option("--model", metavar="DIR", help="Where the model of a case, bundle or log is.")
 ]
 Steps = Annotated[
     int | None,
@@ -29,37 +31,33 @@ Steps = Annotated[
         "--max-new-tokens",
         "-n",
         min=1,
-        help="Compare at most so many tokens. Default: all of a case's, else up to 256. Of an IR with state: "
-        "so many inferences, by default 8.",
+        metavar="N",
+        help="Compare at most N tokens, or inferences of an IR. Default: all of a case, else 256.",
     ),
 ]
 Device = Annotated[
     str | None,
-    typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on. Default: the case's, or CPU."),
+    typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU or NPU. Default: a case's, or CPU."),
 ]
 MaxKl = Annotated[
     float | None, typer.Option(metavar="KL", help="The mean KL that the weights' rounding may cost. Default: 0.3.")
 ]
 Sweep = Annotated[str | None, typer.Option(metavar="LENGTHS", help="Stretch the prompt to these lengths: 64,256,1024.")]
-Reproducer = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Write the faulty ops, their inputs, a script and a bug report.")
-]
-Private = Annotated[
-    bool, typer.Option("--private", help="Keep prompts, values and weights out of a reproducer, a bundle or a page.")
-]
+Reproducer = Annotated[Path | None, typer.Option(metavar="DIR", help="Write a bug report with the faulty ops.")]
+Private = Annotated[bool, typer.Option("--private", help="Keep prompts, values and weights out of what is written.")]
 
 
 def diagnose(
-    model: Annotated[str, typer.Argument(metavar="SUBJECT", help=f"{_SUBJECTS}; a bundle; a server's log or JSON.")],
+    model: Annotated[str, typer.Argument(metavar="SUBJECT", help=f"{_SUBJECTS}, a bundle, or a server's log or JSON.")],
     prompt: Prompt = None,
     prompts: Prompts = None,
     system: System = None,
     messages: Messages = None,
     batch: Batch = False,
     reply: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="Judge this reply, which was made elsewhere. One a prompt.")
+        list[str] | None, typer.Option(metavar="TEXT", help="Check this reply, which was made elsewhere.")
     ] = None,
-    reply_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="The same, from a file.")] = None,
+    reply_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Read --reply from a file.")] = None,
     images: options.Images = None,
     audio: options.Audio = None,
     documents: options.Documents = None,
@@ -79,29 +77,37 @@ def diagnose(
     sweep: Sweep = None,
     reproducer: Reproducer = None,
     fix: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Write a copy of the model with the tested edit or settings.")
+        Path | None,
+        typer.Option(metavar="DIR", help="Write a copy of the model without the fault."),
     ] = None,
     portable: options.Portable = False,
     emulate: options.Emulate = None,
     partial: options.Partial = False,
     max_kl: MaxKl = None,
+    thorough: Annotated[bool, typer.Option("--thorough", help="Always run the model and measure its layers.")] = False,
     release: options.Release = None,
     python: options.Python = None,
     bundle: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Also write one ZIP file, to be diagnosed on another machine.")
+        Path | None, typer.Option(metavar="FILE", help="Write a ZIP file to diagnose on another machine.")
     ] = None,
     private: Private = False,
     html: options.Html = None,
     as_json: options.Json = False,
+    help_all: HelpAll = False,
 ) -> None:
-    """Find why a script's or a model's output is wrong, and confirm it by experiment."""
+    """Find why the output is wrong, and test the cause."""
     keywords = _keywords(**locals())
+    keywords["thorough"] |= html is not None  # A page has the map of the layers.
     keywords["reply"] = [*(reply or ()), *map(read_text, keywords.pop("reply_file") or ())]
     from ovdebug.diagnosis.diagnose import diagnose as run_diagnosis
     from ovdebug.report.diagnosis import diagnosis_text
 
-    with progress() as doing:
-        result = run_diagnosis(**keywords, progress=doing)
+    try:
+        with progress() as doing:
+            result = run_diagnosis(**keywords, progress=doing)
+    except Interrupted as interruption:
+        show_json(interruption.result) if as_json else show_text(diagnosis_text(interruption.result))
+        raise
     show_json(result) if as_json else show_text(diagnosis_text(result))
     if bundle:
         say(f"wrote {bundle} ({byte_size(bundle.stat().st_size)}). It holds:\n  - " + "\n  - ".join(result.bundled))
@@ -112,7 +118,7 @@ def diagnose(
 
 def bisect(
     model: Annotated[str, typer.Argument(metavar="SUBJECT", help=f"{_SUBJECTS}.")],
-    good: Annotated[str, typer.Option(metavar="VERSION", help="A release without the fault, earlier or later.")],
+    good: Annotated[str, typer.Option(metavar="VERSION", help="A release without the fault.")],
     bad: Annotated[str, typer.Option(metavar="VERSION", help="A release with the fault.")],
     prompt: Prompt = None,
     prompts: Prompts = None,
@@ -143,8 +149,9 @@ def bisect(
     max_kl: MaxKl = None,
     html: options.Html = None,
     as_json: options.Json = False,
+    help_all: HelpAll = False,
 ) -> None:
-    """Find the two neighbouring releases between which a fault comes or goes, and diagnose the bad one."""
+    """Find the release in which a fault comes or goes."""
     keywords = _keywords(**locals())
     from ovdebug.diagnosis.bisection import bisect as run_bisection
     from ovdebug.report.diagnosis import bisection_text
@@ -169,6 +176,7 @@ def _keywords(
     backend: str | None,
     html: Path | None,
     as_json: bool,
+    help_all: bool,
     **as_given: Any,
 ) -> dict[str, Any]:
     """Turn a command's arguments into those of its function."""
@@ -178,7 +186,7 @@ def _keywords(
         "prompt": [*(prompt or []), *(options.read_prompts(prompts) if prompts else [])],
         "generation": options.parse_generation(generation, seed),
         "messages": options.read_messages(messages) if messages else None,
-        "inputs": options.parse_pairs(inputs, "--input"),
+        "inputs": options.parse_inputs(inputs),
         "sweep": options.parse_numbers(sweep, "--sweep") if sweep is not None else (),
         **as_given,
         **options.parse_properties(properties, backend),

@@ -5,7 +5,7 @@ from ovdebug.report.console import show_json, show_text
 
 
 def env(as_json: options.Json = False) -> None:
-    """Print devices, drivers, precisions and versions for a bug report."""
+    """Print devices, drivers and versions for a bug report."""
     from ovdebug.report.tables import table
     from ovdebug.runners.environment import describe_environment
 

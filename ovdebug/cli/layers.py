@@ -21,14 +21,14 @@ def layers(
         str | None, typer.Option(metavar="PATTERN", help="Preview this layer's weight, or compare all that match.")
     ] = None,
     reference: Annotated[
-        str | None, typer.Option(metavar="REF", help="Compare --weight with that of an export or of its source.")
+        str | None, typer.Option(metavar="REF", help="An export or the original model, for --weight.")
     ] = None,
     weights: options.Weights = None,
     trust_remote_code: options.Trust = False,
     partial: options.Partial = False,
     as_json: options.Json = False,
 ) -> None:
-    """List a model's layers with their shapes, weight types and quantisation."""
+    """List a model's layers, or compare its weights."""
     from ovdebug.graph.ir import read_graphs
     from ovdebug.graph.layers import choose_among
     from ovdebug.graph.weights import find_weights
@@ -102,14 +102,14 @@ def _compare_weights(export: "Export", pattern: str, reference: str | None, part
     from ovdebug.traces.patterns import matches, select
 
     if (reference := reference or export.hub_id) is None:
-        raise OvdebugError("A pattern compares weights with their source. Add --reference REF, or name one layer.")
+        raise OvdebugError("A pattern compares weights with a reference's. Add --reference REF, or name one layer.")
     graph = Graph.read(export.xml)
     select(pattern, [*find_weights(graph), *find_vectors(graph)])
     with progress() as doing:
         doing(f"Comparing the weights with those of {reference}")
         verdicts = compare_weights(graph, Originals(resolve_reference(reference)), lambda x: matches(x, [pattern]))
     if all(one.status == "unknown" for one in verdicts):
-        raise OvdebugError(f"Nothing was compared: {reference} has none of these weights. Give this model's source.")
+        raise OvdebugError(f"Nothing was compared: {reference} has none of these weights. Give its original model.")
     document = weights_document(verdicts, partial)
     show_json(document) if as_json else show_text(weights_text(document))
     raise typer.Exit(0 if document["close"] else 1)

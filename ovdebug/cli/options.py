@@ -27,29 +27,26 @@ def _trust(is_asked: bool, context: typer.Context) -> bool:
 Trust = Annotated[
     bool, typer.Option("--trust-remote-code", callback=_trust, help="Let an original model run its own Python code.")
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, alone, on stdout.")]
-Model = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An exported folder, an .xml, or a Hugging Face id, exported if need be.")
-]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="An exported folder, an .xml, or a Hugging Face id.")]
 Weights = Annotated[
     str | None,
     typer.Option(metavar="FORMAT", help="How to export a Hugging Face id: fp32 (default), fp16, int8, int4."),
 ]
-Prompt = Annotated[str | None, typer.Option("--prompt", "-p", help="The text to answer.")]
+Prompt = Annotated[str | None, typer.Option("--prompt", "-p", metavar="TEXT", help="The prompt.")]
 Reference = Annotated[
     str | None,
     typer.Option(
         metavar="REF",
-        help="A Hugging Face id or folder, an exported folder, or a trace. "
-        "Default: the source of an id, else the same IR on the CPU at full precision.",
+        help="The original model (an id or a folder), another export, or a trace.",
     ),
 ]
-Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU, NPU and so on.")]
+Device = Annotated[str, typer.Option("--device", "-d", metavar="DEVICE", help="CPU, GPU or NPU.")]
 Property = Annotated[
     list[str] | None, typer.Option("--property", metavar="NAME=VALUE", help="A property for OpenVINO. Repeatable.")
 ]
 Inputs = Annotated[
-    list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="Run any IR once on these. Repeatable.")
+    list[str] | None, typer.Option("--input", metavar="NAME=FILE", help="An input of any IR. Repeatable.")
 ]
 Images = Annotated[
     list[Path] | None, typer.Option("--image", metavar="FILE", help="A picture for the prompt. Repeatable.")
@@ -61,26 +58,28 @@ Documents = Annotated[
 Generation = Annotated[
     list[str] | None, typer.Option(metavar="NAME=VALUE", help="An argument that you give to generate. Repeatable.")
 ]
-Seed = Annotated[int | None, typer.Option(min=0, help="The seed of a picture's noise. Default: GenAI's, 42.")]
+Seed = Annotated[
+    int | None, typer.Option(min=0, metavar="N", help="The seed of a picture's noise. Default: GenAI's, 42.")
+]
 Backend = Annotated[str | None, typer.Option(metavar="PA|SDPA", help="The pipeline's attention. Default: GenAI's.")]
 MaxNewTokens = Annotated[
-    int, typer.Option("--max-new-tokens", "-n", min=1, help="How many tokens to generate at most.")
+    int, typer.Option("--max-new-tokens", "-n", min=1, metavar="N", help="Generate at most N tokens.")
 ]
 ChatTemplate = Annotated[
-    bool, typer.Option("--chat-template/--no-chat-template", help="Wrap the prompt as a user's turn, as GenAI does.")
+    bool, typer.Option("--chat-template/--no-chat-template", help="Whether the prompt gets the chat template.")
 ]
-Portable = Annotated[bool, typer.Option("--portable", help="Use built-in ops only, as on a GPU or an NPU.")]
+Portable = Annotated[
+    bool, typer.Option("--portable", help="On the CPU, read layers in the way that a GPU or an NPU needs.")
+]
 Emulate = Annotated[str | None, typer.Option(metavar="f16|bf16", help="Round each module's output to this type.")]
 Release = Annotated[
     str | None, typer.Option(metavar="VERSION", help="Run under this release, such as 2025.2. It is installed once.")
 ]
 Python = Annotated[Path | None, typer.Option(metavar="PATH", help="Run under this interpreter's OpenVINO.")]
 Html = Annotated[Path | None, typer.Option(metavar="FILE", callback=check_path, help="Also write an HTML report.")]
-Rtol = Annotated[float | None, typer.Option(help="Relative tolerance. The default follows the type.")]
-Atol = Annotated[float | None, typer.Option(help="Absolute tolerance. The default follows the type.")]
-Partial = Annotated[
-    bool, typer.Option("--partial", help="Pass although calls, steps, runs, outputs or files were not compared.")
-]
+Rtol = Annotated[float | None, typer.Option(metavar="X", help="Relative tolerance. The default follows the type.")]
+Atol = Annotated[float | None, typer.Option(metavar="X", help="Absolute tolerance. The default follows the type.")]
+Partial = Annotated[bool, typer.Option("--partial", help="Exit with 0 although not all was compared.")]
 Dtype = Annotated[str | None, typer.Option(metavar="TYPE", help="Element type of a file that has none: f32, bf16, u4.")]
 Shape = Annotated[str | None, typer.Option(metavar="DIMS", help="Shape of a file that has none: 1,5,576.")]
 Layout = Annotated[
@@ -91,7 +90,7 @@ NameMap = Annotated[
     typer.Option(
         "--map",
         metavar="OURS=THEIRS",
-        help="Pair a name, or its leading parts, with another in the reference; or a JSON file of such pairs.",
+        help="Pair a name with the reference's, or give a JSON file of pairs.",
     ),
 ]
 
@@ -106,6 +105,20 @@ def parse_pairs(items: list[str] | None, flag: str) -> dict[str, str]:
         if pairs.setdefault(name.strip(), value.strip()) != value.strip():
             raise OvdebugError(f"{flag} gives {name} twice, with different values. Keep one.")
     return pairs
+
+
+def parse_inputs(items: list[str] | None) -> list[dict[str, str]]:
+    """Return the inputs of each inference. A name that is given once has that value in all of them."""
+    files: dict[str, list[str]] = {}
+    for item in items or []:
+        [(name, file)] = parse_pairs([item], "--input").items()
+        files.setdefault(name, []).append(file)
+    count = max(map(len, files.values()), default=0)
+    if odd := next((name for name, own in files.items() if len(own) not in (1, count)), None):
+        raise OvdebugError(
+            f"--input gives {odd} {len(files[odd])} times, for {count} inferences. Give it for each, or once."
+        )
+    return [{name: own[min(step, len(own) - 1)] for name, own in files.items()} for step in range(count)]
 
 
 def parse_name_map(items: list[str] | None) -> dict[str, str]:

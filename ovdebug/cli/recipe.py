@@ -17,9 +17,9 @@ def recipe(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A 4-bit export, or a Hugging Face id to export once.")],
     output: Annotated[Path, typer.Option(metavar="FILE.py", help="Where to write the winner's script.")],
     reference: Annotated[
-        str | None, typer.Option(metavar="REF", help="The model's source: a Hugging Face id or folder.")
+        str | None, typer.Option(metavar="REF", help="The original model: a Hugging Face id or folder.")
     ] = None,
-    budget: Annotated[float, typer.Option(metavar="PERCENT", help="How much the model may grow.")] = 7.0,
+    budget: Annotated[float, typer.Option(metavar="PERCENT", help="By how many percent the model may grow.")] = 7.0,
     prompts: Annotated[
         Path | None, typer.Option(metavar="FILE", help="One prompt a line. Every third is kept unseen, to measure on.")
     ] = None,
@@ -28,7 +28,7 @@ def recipe(
     ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Write the NNCF recipe that brings a 4-bit model nearest to its source within a size budget."""
+    """Find which weights of a 4-bit model are worth 8 bits."""
     _check_output(output)
     texts = None if prompts is None else options.read_prompts(prompts)
 

@@ -11,6 +11,7 @@ import typer
 
 from ovdebug.cli import options
 from ovdebug.cli.elsewhere import rerun
+from ovdebug.cli.help import HelpAll
 from ovdebug.errors import OvdebugError
 from ovdebug.releases.processes import ending
 from ovdebug.report.console import progress, say, show_json, show_text
@@ -35,7 +36,7 @@ def run(
     seed: options.Seed = None,
     max_new_tokens: Annotated[
         int | None,
-        typer.Option("--max-new-tokens", "-n", min=1, help="How many tokens at most. Default: 32, or a whole sound's."),
+        typer.Option("--max-new-tokens", "-n", min=1, metavar="N", help="At most N tokens. Default: 32."),
     ] = None,
     chat_template: options.ChatTemplate = True,
     device: options.Device = "CPU",
@@ -44,31 +45,35 @@ def run(
     properties: options.Property = None,
     pipeline: Annotated[bool, typer.Option("--pipeline", help="Run GenAI's LLMPipeline, not the stepper.")] = False,
     backend: options.Backend = None,
-    prefix_caching: Annotated[bool, typer.Option("--prefix-caching", help="Keep it on in the pipeline.")] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Run the pipeline untapped too, and compare.")] = False,
+    prefix_caching: Annotated[
+        bool, typer.Option("--prefix-caching", help="Keep the pipeline's prefix cache on.")
+    ] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Also run the pipeline without taps, and compare.")] = False,
     transformers: Annotated[
-        bool, typer.Option("--transformers", help="Run the source in f32, as a reference.")
+        bool, typer.Option("--transformers", help="Run the original model in f32, as a reference.")
     ] = False,
     inputs: options.Inputs = None,
     fit: Annotated[
         str | None, typer.Option(metavar="left|right", help="Pad on this side, or truncate, each --input.")
     ] = None,
-    pad: Annotated[int, typer.Option(help="The value that --fit pads with.")] = 0,
+    pad: Annotated[int, typer.Option(metavar="ID", help="The value that --fit pads with.")] = 0,
     tap: Annotated[list[str] | None, typer.Option(metavar="PATTERN", help="Layers to show. Repeatable.")] = None,
-    preview: Annotated[bool, typer.Option("--preview", help="Print the values of inputs, layers and logits.")] = False,
-    top: Annotated[int, typer.Option(min=1, help="How many of the likeliest tokens to show.")] = 3,
+    preview: Annotated[bool, typer.Option("--preview", help="Print values of inputs, layers and logits.")] = False,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many of the likeliest tokens to show.")] = 3,
     save: Annotated[Path | None, typer.Option(metavar="DIR", help="Save each tensor as DIR/step0000/NAME.npy.")] = None,
-    record: Annotated[Path | None, typer.Option(metavar="DIR", help="Record a trace: every layer, or --tap's.")] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Record a trace of every layer, or of --tap.")
+    ] = None,
     steps: Annotated[str | None, typer.Option(metavar="RANGE", help="Record only these steps: 3, 2-5, 2-.")] = None,
     statistics_only: Annotated[bool, typer.Option("--statistics-only", help="Record no values.")] = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace what --save or --record wrote before.")
     ] = False,
     check: Annotated[
-        str | None, typer.Option(metavar="REF", help="Compare with a trace, files, an export or a Hugging Face model.")
+        str | None, typer.Option(metavar="REF", help="Compare with a trace, files or another model.")
     ] = None,
     assign: Annotated[
-        bool, typer.Option("--assign", help="Go on with REF's values: at --tap, else the outputs.")
+        bool, typer.Option("--assign", help="Replace the --tap layers, or else the outputs, with --check's values.")
     ] = False,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
@@ -80,14 +85,15 @@ def run(
     release: options.Release = None,
     python: options.Python = None,
     as_json: options.Json = False,
+    help_all: HelpAll = False,
 ) -> None:
-    """Generate step by step, run any of GenAI's pipelines, or run any IR once on input files."""
+    """Run a model, and show, record or check its layers."""
     if release is not None or python is not None:
         _run_elsewhere(model, weights, release, python, not inputs, transformers)
     from ovdebug.cli import staged
     from ovdebug.graph.held import HeldEvents, HeldLayers
     from ovdebug.graph.ir import Graph, read_graphs
-    from ovdebug.kinds.kind import Given
+    from ovdebug.kinds.kind import FlagInputs
     from ovdebug.report.printers import MismatchPrinter, SetupPrinter, StepPrinter
     from ovdebug.runners.generation import Generation, generate
     from ovdebug.runners.inputs import read_inputs
@@ -102,14 +108,14 @@ def run(
     pipeline = pipeline or bool(backend) or prefix_caching or verify
     arguments, limit = options.parse_generation(generation, seed), max_new_tokens or STEPS
     prompts = [] if prompt is None else [prompt]
-    given = Given(prompts, images or (), audio, documents or (), arguments, max_new_tokens, chat_template)
+    given = FlagInputs(prompts, images or (), audio, documents or (), arguments, max_new_tokens, chat_template)
     has_more = bool(images or audio or documents or arguments)
     for wrong, message in (
         (
             bool(prompts or has_more) == bool(inputs),
             "Give either a prompt with -p, or inputs with --input NAME=FILE. Whisper takes --audio.",
         ),
-        (transformers and has_more, "--transformers runs a text model. `diagnose` runs the source of any other."),
+        (transformers and has_more, "--transformers runs a text model. `diagnose` runs the original of any other."),
         (
             {"adapters", "draft_model"} & {*options.parse_pairs(properties, "--property")},
             "`run` takes no adapters and no draft model. Use `diagnose`, or `capture` with --tap.",
@@ -120,7 +126,7 @@ def run(
         (inputs and (pipeline or transformers), "--input runs an IR alone, without a pipeline or transformers."),
         (
             transformers and (pipeline or weights or properties or emulate or portable or device != "CPU"),
-            "--transformers runs the source on the CPU in f32, and takes none of OpenVINO's options.",
+            "--transformers runs the original model on the CPU in f32, and takes none of OpenVINO's options.",
         ),
     ):
         if wrong:
@@ -161,7 +167,7 @@ def run(
                 held, checker.taps_need_partners = HeldLayers(reference, names), False
                 if isinstance(subject, str):
                     only_held = None if taps else held
-                    taps = list(dict.fromkeys([*taps, *held.source_taps]))
+                    taps = list(dict.fromkeys([*taps, *held.original_taps]))
                 else:
                     taps = [*taps, *held.taps({None: graph} if graph else read_graphs(subject), beyond=taps)]
         if save:

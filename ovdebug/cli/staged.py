@@ -10,13 +10,13 @@ from typing import Any
 from ovdebug.errors import OvdebugError, caveats
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.graph.ir import read_graphs
-from ovdebug.kinds.kind import Given
+from ovdebug.kinds.kind import FlagInputs
 from ovdebug.kinds.staged.kind import StagedKind
 from ovdebug.kinds.staged.registry import STAGED_KINDS
 from ovdebug.kinds.staged.running import run_calls
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import pipeline_of, refuse_settings
-from ovdebug.models.references import Source, resolve_reference
+from ovdebug.models.references import OriginalModel, resolve_reference
 from ovdebug.report.console import progress
 from ovdebug.report.printers import StepPrinter
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES
@@ -48,10 +48,10 @@ class StagedRun:
         """Return the reference as a trace, and the taps that it was recorded with unless some are given."""
         if isinstance(reference := resolve_reference(name), Trace):
             return reference, taps or reference.run.taps
-        if isinstance(reference, Source):
+        if isinstance(reference, OriginalModel):
             raise OvdebugError(
                 f"--check takes a trace or an export for a {self.kind.pipeline}. "
-                f"`{command_line(['ovdebug', 'diagnose', '--reference', name])}` compares with the source."
+                f"`{command_line(['ovdebug', 'diagnose', '--reference', name])}` compares with the original model."
             )
         folder, taps = Path(stack.enter_context(tempfile.TemporaryDirectory()), "trace"), taps or [*EVERY_LAYER]
         own = {key: value for key, value in settings.items() if key.islower() and key not in PIPELINE_PROPERTIES}
@@ -88,9 +88,9 @@ class StagedRun:
         return not has_nan and (tap_check is None or not tap_check.is_unexplained)
 
 
-def call_of(export: Export, given: Given, has_more: bool, settings: Mapping[str, Any]) -> StagedRun | None:
+def call_of(export: Export, given: FlagInputs, has_more: bool, settings: Mapping[str, Any]) -> StagedRun | None:
     """Return None for a text model. `has_more` says that more than a prompt is given."""
-    if (kind := STAGED_KINDS.get(pipeline_of(export, bool(given.documents)))) is not None:
+    if (kind := STAGED_KINDS.get(pipeline_of(export, bool(given.documents), len(given.images)))) is not None:
         return StagedRun(kind, export, kind.ask(given, Setup(kind.pipeline, export.name)))
     if has_more:
         raise OvdebugError(

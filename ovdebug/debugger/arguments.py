@@ -77,6 +77,14 @@ def parse_token(text: str) -> int | str:
     return int(match[1]) if match else parse_text(text)
 
 
+def parse_tokens(text: str) -> list[int] | str:
+    """Read ids, labels as `tokens` shows them, or a text."""
+    label = r"(-?[0-9]{1,18})(?:\[.*?\])?(?:\s+(?=-?[0-9])|$)"
+    if re.match(label, text) and not re.sub(label, "", text):
+        return [*map(int, re.findall(label, text))]
+    return str(parse_token(text))
+
+
 def parse_text(text: str) -> str:
     r"""Read text that may be in quotes, with the escapes that tokens are shown with: \n, \t, \\ and so on."""
     return _ESCAPE.sub(lambda match: match[0].encode().decode("unicode_escape"), unquoted(text))

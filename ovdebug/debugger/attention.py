@@ -1,4 +1,13 @@
-"""The last step's attention weights, shown against the tokens."""
+"""The last step's attention weights, shown against the tokens.
+
+A fused kernel stores no weights. So the IR's own ops compute the block's queries, keys, mask and scale again, on the
+CPU in f32, from the step's tensors and cache. That covers grouped heads, sliding windows, ALiBi and sinks, and whatever
+was assigned. The weights must then give the block's attention output as the device computed it, within the limit of the
+run's precision. Otherwise they are refused, and the device's attention is a suspect.
+
+In f32 they are within 1e-5 of transformers' eager `output_attentions`, on SmolLM2 and on tiny models of 20
+architectures. They are the export's weights: Gemma 2's export leaves out the cap on the scores, and so do they.
+"""
 
 from collections.abc import Collection
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ovdebug.debugger.arguments import parse_count, parse_text, parse_token, unquoted
+from ovdebug.debugger.expressions import Scope
 from ovdebug.debugger.references import StepReference
 from ovdebug.debugger.timeline import Timeline
 from ovdebug.errors import OvdebugError
@@ -12,7 +13,7 @@ from ovdebug.runners.step import Step
 from ovdebug.text import counted, listing
 from ovdebug.tokens.logits import best_token
 
-KINDS = ("step", "token", "text", "nan", "inf", "margin", "mismatch", "divergence")
+KINDS = ("step", "token", "text", "nan", "inf", "margin", "mismatch", "divergence", "if")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +24,7 @@ class Breakpoint:
     reason: Callable[[Step], str | None]
 
 
-def parse_breakpoint(text: str, timeline: Timeline, reference: StepReference) -> Breakpoint:
+def parse_breakpoint(text: str, timeline: Timeline, reference: StepReference, scope: Scope) -> Breakpoint:
     """Read a condition, refusing one that could never be met."""
     match text.split(maxsplit=1):
         case ["step", number] | [number] if number.isdecimal():
@@ -44,9 +45,12 @@ def parse_breakpoint(text: str, timeline: Timeline, reference: StepReference) ->
             return Breakpoint(text, lambda _: _mismatch(names, timeline, reference))
         case ["divergence"]:
             return Breakpoint(text, lambda step: _divergence(step, timeline, reference))
+        case ["if", expression]:
+            scope.check(expression)
+            return Breakpoint(text, lambda _: "it is true" if scope.holds(expression) else None)
     raise OvdebugError(
-        f"{text!r} is no condition. Use step N, token TOKEN, text TEXT, nan, margin X (above 0), mismatch [NAME] "
-        "or divergence."
+        f"{text!r} is no condition. Use step N, token TOKEN, text TEXT, nan, margin X (above 0), mismatch [NAME], "
+        "divergence or if EXPRESSION."
     )
 
 

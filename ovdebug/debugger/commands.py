@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from itertools import count
 
 import numpy as np
@@ -12,7 +12,7 @@ from ovdebug.debugger.arguments import (
     parse_count,
     parse_target,
     parse_text,
-    parse_token,
+    parse_tokens,
     plain_target,
     sliced,
     split_assignment,
@@ -36,7 +36,7 @@ from ovdebug.text import counted, listing, nearest
 from ovdebug.traces.patterns import kv_name
 
 ALIASES = {"s": "step", "n": "step", "c": "continue", "p": "print", "b": "break", "q": "quit", "h": "help", "?": "help"}
-ALIASES |= {"w": "where", "bt": "where", "exit": "quit"}
+ALIASES |= {"next": "step", "w": "where", "bt": "where", "exit": "quit"}
 _PRINTED_IN_FULL = 4
 # How many of the latest tokens `where` shows.
 _CONTEXT = 12
@@ -128,12 +128,14 @@ class Commands:
         show_text("\n".join([*lines, f"x is {timeline.current}"]))
 
     def do_force(self, text: str) -> None:
-        r"""force TOKEN
-        Run the next step, and take this token whatever the model prefers.
-        TOKEN is an id or one token's text: force 504, force " blue", force "\n". To replace the last token, go
-        `back` first.
+        r"""force TEXT | ID...
+        Run the next steps, and take these tokens whatever the model prefers.
+        For example: force 504, force 504 30, force " blue", force " is blue.\n". A breakpoint does not end it
+        early. To replace the last token, go `back` first.
         """
-        self._advance(1, self.stepper.token_id(parse_token(text)))
+        tokens = parse_tokens(text)
+        ids = self.stepper.ids_of(tokens) if isinstance(tokens, str) else [*map(self.stepper.token_id, tokens)]
+        self._advance(len(ids), ids)
 
     def do_top(self, text: str) -> None:
         """top [N]
@@ -228,10 +230,11 @@ class Commands:
           margin X         the best logit leads the next by less than X
           mismatch [NAME]  any tensor, or one of these, differs from the reference's
           divergence       the reference prefers another token
+          if EXPRESSION    the expression is true, as in: break if abs(layers.3.mlp).max() > 100
         """
         listed = self._breakpoints
         if text:
-            added = parse_breakpoint(text, self.timeline, self.reference)
+            added = parse_breakpoint(text, self.timeline, self.reference, self._scope)
             listed = {next(self._numbers): added}
             self._breakpoints |= listed
         show_text("\n".join(f"breakpoint {n}: {one.condition}" for n, one in listed.items()) or "No breakpoints.")
@@ -300,7 +303,7 @@ class Commands:
             show_text(inspect.getdoc(self._command(text)))
             return
         show_text(table([help_lines(command)[:2] for command in self.table.values()]))
-        show_text("Short forms: s, c, p, b, w, q. Tab completes commands and names. `help COMMAND` says more.")
+        show_text("Short forms: s or next, c, p, b, w, q. Tab completes commands and names. `help COMMAND` says more.")
 
     def do_quit(self, text: str) -> None:
         """quit
@@ -313,10 +316,10 @@ class Commands:
             raise OvdebugError(f"There is no command {word!r}. Closest: {nearest(word, self.table)}. `help` lists all.")
         return command
 
-    def _advance(self, steps: int, force: int | None = None) -> bool:
+    def _advance(self, steps: int, forced: Sequence[int] = ()) -> bool:
         """Run steps, and return whether a breakpoint stopped them."""
         for done in range(steps):
-            step = self.timeline.advance(force)
+            step = self.timeline.advance(forced[done] if forced else None)
             show_text(step_row(step) if done else f"{HEADER}\n{step_row(step)}")
             non_finite, self._stopped = self.timeline.non_finite, []
             reasons = self._stopped = self._reasons(step)
@@ -324,9 +327,8 @@ class Commands:
                 show_text(f"!! {non_finite}")
             if reasons:
                 show_text("\n".join(reasons))
-                return True
-            if step.is_stop:
-                break
+            if (reasons or step.is_stop) and not forced:
+                return bool(reasons)
         return False
 
     def _reasons(self, step: Step) -> list[str]:

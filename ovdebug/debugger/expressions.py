@@ -91,6 +91,16 @@ class Scope(dict[str, Any]):
         with self._explaining_errors():
             return eval(compile(self._parsed(text, "eval"), "<prompt>", "eval"), self)
 
+    def check(self, text: str) -> None:
+        """Refuse what is no expression."""
+        with self._explaining_errors():
+            self._parsed(text, "eval")
+
+    def holds(self, text: str) -> bool:
+        value = self.evaluate(text)
+        with self._explaining_errors():
+            return bool(value)
+
     def execute(self, text: str) -> Any:
         """Run a statement. Return its value if it is an expression."""
         with self._explaining_errors():

@@ -16,7 +16,7 @@ from ovdebug.models import references
 from ovdebug.models.exports import Export
 from ovdebug.report.console import progress, say
 from ovdebug.runners.following import follow
-from ovdebug.runners.pytorch.stepper import SourceStepper
+from ovdebug.runners.pytorch.stepper import OriginalStepper
 from ovdebug.runners.references import open_reference
 from ovdebug.runners.stepper import Stepper
 from ovdebug.shell import command_line
@@ -43,7 +43,7 @@ class StepReference:
 
     def __init__(
         self,
-        given: Trace | Export | references.Source | str,
+        given: Trace | Export | references.OriginalModel | str,
         rtol: float | None,
         atol: float | None,
         opening: Mapping[str, Any] | None = None,
@@ -51,18 +51,18 @@ class StepReference:
         """`opening` has the arguments of a stepper's `start`, for a model that needs more than the prompt's ids."""
         self._reference, self._rtol, self._atol = references.resolve_reference(given), rtol, atol
         self._opening = opening
-        if opening and isinstance(self._reference, references.Source):
+        if opening and isinstance(self._reference, references.OriginalModel):
             raise OvdebugError(
                 "With pictures or sound, the debugger's reference is an export or a trace. "
-                f"`{command_line(['ovdebug', 'diagnose', '--reference', given])}` compares with the source."
+                f"`{command_line(['ovdebug', 'diagnose', '--reference', given])}` compares with the original model."
             )
         self._trace = self._reference if isinstance(self._reference, Trace) else None
-        self._stepper: Stepper | SourceStepper | None = None
+        self._stepper: Stepper | OriginalStepper | None = None
         # What the reference was last fed, and its tensors at that step. Those that did not fit are None.
         self._fed: Fed = []
         self._kept: dict[str, View | None] = {}
         self._bytes = 0
-        # The keys and values that each step of a source added, by name and step.
+        # The keys and values that each step of an original added, by name and step.
         self._appended: dict[tuple[str, int], np.ndarray] = {}
         self._wanted: tuple[int, Collection[str]] = 0, ()
         self._warned = self._whole = False
@@ -71,8 +71,11 @@ class StepReference:
             if self._reference.statistics_only:
                 raise OvdebugError(f"{given} holds statistics and no values. Record it again with values.")
         else:
-            is_source = isinstance(self._reference, references.Source)
-            self.name, self.kind = self._reference.name, "transformers in f32" if is_source else "CPU at full precision"
+            is_original = isinstance(self._reference, references.OriginalModel)
+            self.name, self.kind = (
+                self._reference.name,
+                "transformers in f32" if is_original else "CPU at full precision",
+            )
 
     def reopen(self, opening: Mapping[str, Any]) -> None:
         """Start afresh next time, because the prompt has changed."""
@@ -111,8 +114,8 @@ class StepReference:
     def _computed(self, fed: Fed, actual: Mapping[str, View]) -> dict[str, Stored]:
         if self._stepper is None:
             assert not isinstance(self._reference, Trace)
-            # An export's cache can be read whole at any time. That of a source shows only in events.
-            states = [f"{KV_PREFIX}**"] if isinstance(self._reference, references.Source) else []
+            # An export's cache can be read whole at any time. That of an original shows only in events.
+            states = [f"{KV_PREFIX}**"] if isinstance(self._reference, references.OriginalModel) else []
             with progress() as doing:
                 doing(f"Loading the reference, {self.name} ({self.kind}), once")
                 self._stepper = open_reference(self._reference, [*EVERY_LAYER, *states], self._keep)
@@ -127,7 +130,7 @@ class StepReference:
         views |= {name: view for name in actual if KV_NAME.fullmatch(name) and (view := self._cache(name, len(fed)))}
         return {name: registry.shaped_like(Stored(view), actual[name]) for name, view in views.items()}
 
-    def _follow(self, stepper: Stepper | SourceStepper, fed: Fed, wanted: Collection[str]) -> None:
+    def _follow(self, stepper: Stepper | OriginalStepper, fed: Fed, wanted: Collection[str]) -> None:
         # Ctrl-C can stop the stepper anywhere, so after one it starts afresh.
         if not self._whole:
             stepper.start(**self._opening or {"prompt": fed[0]})

@@ -1,4 +1,19 @@
-"""A generation that can go forth and back, with every tensor of its last step within reach."""
+"""A generation that can go forth and back, with every tensor of its last step within reach.
+
+`compare` and `assign` take `kv.3.key`, `kv.3.*` or `kv.**`, against the reference or, one at a time, a file. Each is
+[batch, heads, tokens, head size] with all tokens so far. A trace must have been recorded with the tap `kv.**`.
+
+Assigning the cache does not run the last step again: the next one reads it. To ask whether a wrong token comes from the
+cache or from the step itself, use `back`, `assign kv.**` and `step`. Undoing a step undoes what was assigned after it.
+
+- Generation is greedy and uses SDPA attention, so it can differ from a pipeline with paged attention or sampling.
+- Up to 256 MiB of a step's layers are kept, on each side. Asking for another runs the step again. `compare` and `break
+  mismatch` hold every tensor that they cover twice, so with a long prompt give them a NAME.
+- With `ATTENTION_BACKEND=PA` the cache can be neither read nor assigned, and attention is known at step 0 only. The
+  NPU's cannot be assigned, nor can a hybrid's recurrent and convolution states.
+- `attention` shows neither Whisper's cross-attention nor the reference's weights. Where a picture adds positions to the
+  prompt, the prompt's are shown without their tokens.
+"""
 
 import re
 import signal

@@ -11,7 +11,7 @@ import openvino as ov
 from ovdebug.checks.coverage import CALL, Coverage, Missed
 from ovdebug.diagnosis.findings import Finding, Op, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
-from ovdebug.diagnosis.search import Inquiry, search
+from ovdebug.diagnosis.search import SearchTask, search
 from ovdebug.errors import BuildFailed, gist, native_reason
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, Setup, Workload
@@ -75,14 +75,14 @@ def explain(lab: Lab, judge: CallJudge, setup: Setup, workload: Workload, error:
     if "platform" in error.reason or symptom_in(features.on_the_cpu(attempt), "Trying it on the CPU", 0):
         raise error
     # A setting can get around an op, but the op is the cause. So the defaults are tried last.
-    finding = search(Inquiry(attempt, symptom, tried, symptom_in), int)
+    finding = search(SearchTask(attempt, symptom, tried, symptom_in), int)
     if finding.confirmed:
         finding = replace(finding, origin="application")
     elif located := _in_the_graph(lab, judge, setup, workload, finding):
         finding = located
     elif setup.kind in TEXT_KINDS or is_in_llm_mode(setup.kind, setup.properties):
         tried += features.llm_features(setup, judge.export.text_config, None)
-        finding = search(Inquiry(attempt, symptom, tried, symptom_in), int)
+        finding = search(SearchTask(attempt, symptom, tried, symptom_in), int)
     if not finding.op:
         finding = _with_the_op_named_in(error.reason, judge.export.irs, finding)
     return replace(finding, cause="compile", rank=Rank.BLOCKING)

@@ -35,7 +35,7 @@ def diagnose(
     images: Any = (),
     audio: Any = None,
     documents: str | Sequence[str] = (),
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None,
     call: int | None = None,
     moved_model: StrPath | None = None,
     sweep: Sequence[int] = (),
@@ -47,6 +47,7 @@ def diagnose(
     trust_remote_code: bool = False,
     partial: bool = False,
     max_kl: float | None = None,
+    thorough: bool = False,
     release: str | None = None,
     python: StrPath | None = None,
     bundle: StrPath | None = None,
@@ -60,19 +61,21 @@ def diagnose(
     where its model is now. A language model takes a `prompt` or several, each a text, a list of messages or a
     `ChatHistory`, after `system` and `messages`; `batch` sends them in one call, `generation` holds arguments for
     `generate`, and `sweep` gives prompt lengths to try. A vision-language model also takes `images`, Whisper takes
-    `audio`, and one that embeds or ranks takes `documents`. Any IR takes `inputs`. Pictures, sound and
-    inputs may be files. Another machine's bundle or trace is judged against `moved_model` and the reference here.
+    `audio`, and one that embeds or ranks takes `documents`. Any IR takes `inputs`, and one with state a list of them.
+    Pictures, sound and inputs may be files. Another machine's bundle or trace is judged against `moved_model` and the
+    reference here.
 
     A `reply` that was made elsewhere is judged in the place of one made here; give one for each prompt. So are those in
     a file of OpenAI-style requests and responses, or in Model Server's log, whose model is `moved_model`.
 
-    `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's source where the
-    model is an id or its files name one that is here, else the same IR on the CPU at full precision. A source's own
+    `reference` is a Hugging Face id or folder, an export, or a trace. Without one it is the model's original where the
+    model is an id or its files name one that is here, else the same IR on the CPU at full precision. An original's own
     code runs only with `trust_remote_code`. `device` is the CPU, or the case's. `reproducer` is a folder for a bug
     report, and `fix` one for a fixed copy of the model. `max_new_tokens` limits the tokens that are compared. Without
     it that is every token of a case, the steps of a trace, or else up to 256. `partial` lets `bisect` and the command
     line accept an incomplete verdict. The weights' rounding is a fault where its mean KL is over `max_kl`, by default
-    0.3. Other keywords are the pipeline's properties.
+    0.3. Of a language model, a `thorough` diagnosis goes on after a fault of the template, and measures every layer
+    even where the logits are right. Other keywords are the pipeline's properties.
 
     The subject runs under the installed OpenVINO, under a `release` such as "2025.2", or under another `python`.
     `bundle` is a file to write for another machine. If `private`, neither it nor a reproducer has prompts or values.
@@ -103,6 +106,7 @@ def diagnose(
         weights=weights,
         partial=partial,
         max_kl=max_kl,
+        thorough=thorough or bundle is not None,
         properties=properties,
     )
     if private and bundle is None and reproducer is None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ovdebug.checks.coverage import CALL, Coverage, Missed, completed
+from ovdebug.checks.coverage import CALL, MODEL, Coverage, Missed, completed
 from ovdebug.diagnosis import compiling
 from ovdebug.diagnosis.calls.check import CallCheck
 from ovdebug.diagnosis.calls.problem import Problem
@@ -24,16 +24,16 @@ from ovdebug.diagnosis.tolerating import tolerating
 from ovdebug.errors import BuildFailed, OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.channel import WorkerDied
-from ovdebug.experiments.data import IR, Setup
+from ovdebug.experiments.data import IR, OPTIMUM, Setup
 from ovdebug.experiments.lab import Lab
-from ovdebug.kinds.judge import CallJudge
+from ovdebug.kinds.judge import BACKEND, CallJudge
 from ovdebug.kinds.plain.kind import PlainJudge
 from ovdebug.kinds.registry import KINDS
 from ovdebug.kinds.staged.judge import StagedJudge
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.models.gguf import is_gguf
 from ovdebug.models.origins import original_of
-from ovdebug.references.models import ExportReference
+from ovdebug.references.models import DIED, RUNNING, ExportReference
 from ovdebug.references.opening import reference_of
 from ovdebug.references.reference import Reference
 from ovdebug.releases.release import Release, loaded, name_of
@@ -69,6 +69,7 @@ class Diagnoser:
     portable: bool = False
     reproduce: Reproduce | None = None
     max_kl: float | None = None
+    thorough: bool = False
     results: list[Diagnosis] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     # What each subject was compared with and judged by, and what each result is of.
@@ -90,12 +91,16 @@ class Diagnoser:
                 if steps := self._open(subject):
                     self._examine(steps)
             except WorkerDied as death:
+                reference = self.opened[-1].reference if self.opened else None
+                if death.doing.startswith(RUNNING) and reference and not reference.is_model(subject.setup.model):
+                    self.coverage.append(Coverage.of(MODEL, Missed.FAILED, error=DIED.format(death.how)))
+                    return
                 facts = WorkerCrashed(death.doing, death.how, death.step, tuple(death.last_words))
                 self.results.append(self._with(Finding("crash", facts)))
                 return
 
-    def result(self) -> Diagnosis:
-        """Whatever no check has spoken for is missed, so nothing passes by giving nothing."""
+    def result(self, ended: Missed | None = None) -> Diagnosis:
+        """What no check has spoken for is missed, so nothing passes by giving nothing, or that has `ended` early."""
         result, lab = merged(self.results or [self._blank]), self.lab
         expected = [
             (number, step)
@@ -105,15 +110,25 @@ class Diagnoser:
             for step in (CALL, *(one.name for one in KINDS[subject.setup.kind].steps))
         ]
         lacking = Missed.NOT_REACHED if all(one.expected for one in result.findings) else Missed.AFTER_FAULT
-        coverage = completed(self.coverage, expected, lacking)
+        coverage = completed([*self.coverage, *([Coverage(MODEL, ended)] if ended else [])], expected, ended or lacking)
         remarks = dict.fromkeys([*result.remarks, *lab.warnings, *([_KEPT] if lab.kept else [])])
-        result = replace(result, coverage=coverage, remarks=tuple(remarks))
+        findings = tuple(replace(one, setup=self._setup_of(one)) for one in result.findings)
+        result = replace(result, findings=findings, coverage=coverage, remarks=tuple(remarks))
         if any(subject.observed for subject in self.subjects):
-            is_judged = (Missed.NOT_REPLAYED, Missed.AFTER_FAULT, Missed.NOT_REACHED)
+            is_judged = (Missed.NOT_REPLAYED, Missed.AFTER_FAULT, Missed.NOT_REACHED, ended)
             calls = {one.call for one in coverage if one.step == CALL and one.reason not in is_judged} - {None}
             result = replace(result, calls_checked=len(calls))
         release = self.subjects[0].setup.release if self.subjects else None
         return result if release is None else self._under(release, result)
+
+    def _setup_of(self, finding: Finding) -> Setup | None:
+        """GenAI only stands in for a loop of the user's own, and a pasted reply has no script."""
+        subject = next((one for one in self.subjects if finding.call in (None, *one.numbers)), None)
+        if subject is None or not (subject.observed and subject.observed.replies):
+            return subject.setup if subject else None
+        if not isinstance(reply := subject.observed.replies[0], Looped):
+            return None
+        return replace(subject.setup.changed(**{BACKEND: None}), kind=IR if reply.settings is None else OPTIMUM)
 
     def _open(self, subject: Subject) -> Steps[Any] | None:
         """Return None where the tokenizer is found to crash this release."""
@@ -136,7 +151,8 @@ class Diagnoser:
             return None
         reference = reference or ExportReference(judge.export)
         self._blank = replace(self._blank, reference=reference.description)
-        steps = _STEPS[type(judge)](lab, subject, judge, reference, self.limit, self._blank, self.reproduce)
+        options = self.limit, self._blank, self.reproduce, self.thorough
+        steps = _STEPS[type(judge)](lab, subject, judge, reference, *options)
         self.results += steps.start()
         self._blank = steps.blank
         replies = subject.observed.replies if subject.observed else ()
@@ -146,8 +162,8 @@ class Diagnoser:
 
     def _original(self, subject: Subject) -> Reference | None:
         """Return the original model that a subject's name tells, or that its files do if it is on this machine."""
-        if subject.source:
-            return reference_of(subject.source)
+        if subject.original:
+            return reference_of(subject.original)
         path = Path(subject.setup.model)
         folder = path if path.is_dir() else path.parent
         is_named = subject.setup.kind != IR and not is_gguf(path)
@@ -168,9 +184,15 @@ class Diagnoser:
             return
         calls = steps.calls
         try:
+            if steps.answer:
+                calls.ask_of_the_script()
+                self.results.append(steps.answer)
+                self.coverage += steps.answer.coverage
+                return
             if not self._makes_calls(steps):
                 return
             questions, problems = self._judge_calls(steps)
+            self._tell_of_calls(steps, [*problems.values()])
             for examined in steps.examine(questions, problems):
                 self._add(steps, examined, problems.pop(examined.question[0], None))
                 if subject.observed and not problems and any(one.is_decisive for one in self.results[-1].findings):
@@ -179,6 +201,16 @@ class Diagnoser:
             self.results += map(self._with, calls.findings)
             self.coverage += calls.coverage
             self.lab.warnings += calls.remarks
+
+    def _tell_of_calls(self, steps: Steps[Any], problems: Sequence[Problem]) -> None:
+        found = [one for one in steps.calls.findings if not one.expected]
+        for finding in found:
+            self.lab.tell(f"Calls: {finding.summary}.")
+        for problem in problems:
+            self.lab.tell(f"Calls: number {steps.subject.numbers[problem.request.call]} is wrong. Its cause is next.")
+        is_whole = not any(one.is_gap for one in steps.calls.coverage)
+        if is_whole and not (found or problems) and steps.subject.setup.kind != IR:
+            self.lab.tell("Calls: they agree with the same model with every optional feature off.")
 
     def _makes_calls(self, steps: Steps[Any]) -> bool:
         """Return False where the process dies in them, or an NPU's model cannot be built."""
@@ -235,7 +267,7 @@ class Diagnoser:
         trusted = self.lab.trusted.name if self.lab.trusted else name_of(loaded())
         is_ir = all(one.reference.export for one in self.opened)
         theirs = {key: value for key, value in result.versions.items() if not key.startswith("openvino")}
-        reference = result.reference + f", under {trusted}" * is_ir
+        reference = result.reference + f", with OpenVINO {trusted}" * is_ir
         return replace(result, release=release.name, reference=reference, versions=theirs | self._versions)
 
 

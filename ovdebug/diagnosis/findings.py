@@ -4,9 +4,10 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import IntEnum, auto
 from typing import Any
 
-from ovdebug.checks.causes import Cause, Origin
+from ovdebug.checks.causes import NO_BUGS, PROJECTS, Cause, Origin
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.display import rendered
+from ovdebug.experiments.data import Setup
 
 
 class Rank(IntEnum):
@@ -84,6 +85,8 @@ class Finding:
     rank: Rank = field(default=Rank.BLOCKING, repr=False)
     # Whether it is rounding that costs no more than the user allows.
     is_tolerated: bool = field(default=False, repr=False)
+    # What the user's Python builds, which a workaround has to change. None where the reply was made elsewhere.
+    setup: Setup | None = field(default=None, repr=False, compare=False)
 
     @property
     def confirmed(self) -> bool:
@@ -105,6 +108,12 @@ class Finding:
         return self.cause, self.layer, self.setting, self.model
 
     @property
+    def tracker(self) -> str | None:
+        """Where to report it, if it is some project's bug."""
+        is_bug = self.origin in PROJECTS and self.cause not in NO_BUGS and self.rank != Rank.RISK
+        return f"https://github.com/{PROJECTS[self.origin]}/issues" if is_bug else None
+
+    @property
     def summary(self) -> str:
         return str(rendered("words", self).summary)
 
@@ -115,6 +124,11 @@ class Finding:
     @property
     def advice(self) -> str:
         return str(rendered("words", self).advice)
+
+    @property
+    def python(self) -> str | None:
+        """The workaround as lines to paste into the script."""
+        return "\n".join(rendered("python", self)) or None
 
     def adding(self, *facts: Any) -> "Finding":
         return replace(self, also=(*self.also, *facts))

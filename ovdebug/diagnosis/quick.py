@@ -12,12 +12,13 @@ from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.search import crash_symptom
 from ovdebug.diagnosis.steps.questions import open_check, question_of, text_examples
-from ovdebug.diagnosis.steps.reply import WholeReply
-from ovdebug.errors import BuildFailed, gist
+from ovdebug.diagnosis.steps.reply import FAR, WholeReply
+from ovdebug.errors import BuildFailed, OvdebugError, gist
 from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Native, Setup, Workload
 from ovdebug.experiments.documents import digest
 from ovdebug.experiments.lab import Lab
+from ovdebug.kinds.gap import TOLERABLE_LOSS
 from ovdebug.kinds.judge import Answered, CallJudge
 from ovdebug.kinds.staged.judge import StagedRequest
 from ovdebug.kinds.symptoms import Broken, Crashed, OtherLogits, Promise, Raised, Sign, Symptom
@@ -25,7 +26,7 @@ from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.kinds.text.requests import Request
-from ovdebug.references.models import ExportReference
+from ovdebug.references.models import DIED, RUNNING, ExportReference
 from ovdebug.references.reference import Reference
 from ovdebug.subjects.subject import Observed, Subject
 from ovdebug.text import first_difference
@@ -33,6 +34,8 @@ from ovdebug.tokens.logits import best_token
 
 # A tokenizer and a template show in the prompt, so the reference need not answer at length.
 _TEXT_STEPS = 4
+# The tokens over which a mean KL is steady enough to be held to its limit.
+_A_REPLY = 32
 _OF_DRAWS = (Promise.DRAWABLE, Promise.DISTRIBUTION)
 
 
@@ -93,7 +96,7 @@ class Failure:
             return (gist(self.seen.error),)
         if self.symptom:
             return self.aspect, self.symptom.sign, self.has_hung
-        return *self.finding.identity, type(self.finding.facts), getattr(self.finding.facts, "pattern", None)
+        return kind_of(self.finding)
 
 
 @dataclass(eq=False)
@@ -128,6 +131,8 @@ class QuickCheck:
                 sound = [x for x in judged if isinstance(x, Request) and x.answer and x.answer.tokens]
                 self._of_the_baseline(self.judge.baseline, calls.subject, sound, aspects)
         except WorkerDied as death:
+            if death.doing.startswith(RUNNING) and self.reference:
+                raise OvdebugError(DIED.format(death.how)) from death
             call = self._call if self.asked else death.call or 0
             self.failures = [Failure(call, Aspect.CALLS, _unexplained(crash_symptom(death, death.call)))]
             self.has_crashed, self.died_building = True, not self.asked and death.call is None
@@ -193,18 +198,22 @@ class QuickCheck:
         examples = text_examples(baseline, reference, questions, False, False)
         for request, question, example in zip(asked, questions, examples, strict=True):
             self._call = request.call
-            check = open_check(baseline, subject, question, example, reference, None, request.settings)
+            own = None if any(one.call == request.call for one in self.failures) else request
+            check = open_check(baseline, subject, question, example, reference, own, request.settings)
             self._add(request, Aspect.TEXT, check.findings)
 
     def _of_logits(self, baseline: Baseline, reference: Reference, asked: list[Request]) -> None:
-        for reply, check in [*self._followed(baseline, reference, asked)]:
+        followed = [*self._followed(baseline, reference, asked)]
+        steps = sum(len(check.outputs) for _, check in followed)
+        is_costly = sum(check.gap.loss * len(check.outputs) for _, check in followed) >= TOLERABLE_LOSS * steps
+        for reply, check in followed:
             self._call = reply.request.call
             try:
                 found = reply.first_error(check, reply.example.reference)
             except BuildFailed as error:
                 self.gaps.append(Coverage.of(CALL, Missed.NOT_IN_F32, error=str(error)).at(self._call))
                 continue
-            if found:
+            if found and (is_costly or not _is_slight(check, found[0])):
                 example, (setup, step) = reply.example, found
                 ours = example.measure(self.lab, setup, FOLLOWING)[0]
                 parted = first_difference(*([*map(best_token, rows)] for rows in (ours, example.logits)))
@@ -222,7 +231,7 @@ class QuickCheck:
             workload = Workload.of("generate", inputs=baseline.ids(request), at_once=True)
             example = TextExample.read(reference.record(self.lab, workload, (), tokens), len(tokens), baseline.needs)
             replies.append(WholeReply(baseline, reference, request, replace(example, tokens=tokens), None))
-        self.lab.stop_source()
+        self.lab.stop_original()
         for reply in replies:
             self._call, example, setup = reply.request.call, reply.example, baseline.follower
             outputs, run = example.measure(self.lab, setup, FOLLOWING)
@@ -233,6 +242,21 @@ class QuickCheck:
 
     def _add(self, request: Answered, aspect: Aspect, findings: Sequence[Finding]) -> None:
         self.failures += [Failure(request.call, aspect, one, request.row) for one in findings if not one.expected]
+
+
+def _is_slight(check: ModelCheck, wrong: Setup) -> bool:
+    """Whether it is right in f32, and rounding costs too much only since the reply is so short."""
+    gap, is_rounding = check.gap, check.exact not in (None, wrong)
+    return (
+        is_rounding and gap.worst <= FAR * check.allowance and gap.loss * len(check.outputs) < TOLERABLE_LOSS * _A_REPLY
+    )
+
+
+def kind_of(finding: Finding) -> tuple[object, ...]:
+    """Return what the findings of one fault have in common, whatever the prompt is."""
+    seen = getattr(getattr(finding.facts, "symptom", None), "seen", finding.facts)
+    marks = (getattr(seen, name, None) for name in ("promise", "has_hung", "pattern"))
+    return *finding.identity, type(seen) if finding.cause == "unknown" else None, *marks
 
 
 def _unexplained(symptom: Symptom) -> Finding:

@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
+from ovdebug.checks.coverage import Missed
 from ovdebug.diagnosis.diagnoser import Diagnoser
 from ovdebug.diagnosis.outputs.bug_report import Reporter
 from ovdebug.diagnosis.result import Diagnosis
-from ovdebug.errors import caveats
+from ovdebug.errors import Interrupted, caveats
 from ovdebug.experiments.lab import Lab
 from ovdebug.references.opening import reference_of
 from ovdebug.releases.release import Release
@@ -21,9 +22,8 @@ def run_diagnosis(lab: Lab, asked: Arguments, release: Release | None) -> tuple[
     reporter = None if asked.reproducer is None else Reporter(lab, Path(asked.reproducer), asked.private)
     with caveats() as warned:
         reference = None if asked.reference is None else reference_of(asked.reference)
-        diagnoser = Diagnoser(
-            lab, reference, asked.max_new_tokens, asked.portable, reporter.reproduce if reporter else None, asked.max_kl
-        )
+        options = asked.portable, reporter.reproduce if reporter else None, asked.max_kl, asked.thorough
+        diagnoser = Diagnoser(lab, reference, asked.max_new_tokens, *options)
         if asked.is_case:
             subjects, diagnoser.coverage = subjects_of_case(lab, asked, release)
         elif asked.is_transcript:
@@ -32,7 +32,12 @@ def run_diagnosis(lab: Lab, asked: Arguments, release: Release | None) -> tuple[
             subjects = [subject_of_replies(lab, asked, release)]
         else:
             subjects = [subject_of_flags(lab, asked, release, reference.trace if reference else None)]
-        diagnoser.diagnose(subjects)
+        try:
+            diagnoser.diagnose(subjects)
+        except KeyboardInterrupt:
+            if not diagnoser.opened:
+                raise
+            raise Interrupted(diagnoser.result(Missed.INTERRUPTED)) from None
     lab.warnings[:0] = warned
     result = diagnoser.result()
     return diagnoser, replace(

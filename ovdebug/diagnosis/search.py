@@ -44,7 +44,7 @@ class OnTheCpu:
 
 
 @dataclass(frozen=True, eq=False)
-class Inquiry:
+class SearchTask:
     """A symptom in the attempt that shows it. `symptom_in` runs an attempt anew: it gets what to say, and a repeat."""
 
     attempt: Attempt
@@ -81,35 +81,35 @@ def crash_symptom(death: WorkerDied, call: int | None = None) -> Symptom:
     return Symptom(Sign.CRASH, Crashed(death.how, call, tuple(death.last_words[-1:])), death.step)
 
 
-def search(inquiry: Inquiry, number: Callable[[int], int]) -> Finding:
+def search(task: SearchTask, number: Callable[[int], int]) -> Finding:
     """`number` gives the number that the user knows one of the workload's calls by."""
-    whole, symptom, smallest = inquiry.attempt, inquiry.symptom, inquiry.attempt
+    whole, symptom, smallest = task.attempt, task.symptom, task.attempt
     needed, innocent, untried = list[Feature](), list[Feature](), list[Feature]()
-    for feature in (one for one in inquiry.features if not one.is_trade):
+    for feature in (one for one in task.features if not one.is_trade):
         trial = feature.undo(smallest)
         # Where a change of adapters is needed, so are the adapters.
         if trial.digest == smallest.digest or any(one.setting == feature.setting for one in needed):
             continue
-        outcome = inquiry.shows(trial, f"Trying without {feature.phrase}")
+        outcome = task.shows(trial, f"Trying without {feature.phrase}")
         (untried if outcome is None else innocent if outcome else needed).append(feature)
         smallest = trial if outcome else smallest
     calls, trigger = smallest.earlier, None
-    if len(calls) > 1 and not inquiry.in_chat:
+    if len(calls) > 1 and not task.in_chat:
         latest = calls[::-1][:_SINGLE_CALLS_TRIED]
-        place = next((x for x in latest if inquiry.shows(smallest.keeping(x), "Trying with one earlier call")), None)
+        place = next((x for x in latest if task.shows(smallest.keeping(x), "Trying with one earlier call")), None)
         trigger = None if place is None else number(calls.index(place))
-    repeats = bool(innocent) or bool(inquiry.shows(whole, "Running your calls again", repeat=1))
+    repeats = bool(innocent) or bool(task.shows(whole, "Running your calls again", repeat=1))
     cure, needed = None, needed if repeats else []
-    for feature in sorted((x for x in inquiry.features if repeats and (x.is_trade or x in needed)), key=_by_cost):
+    for feature in sorted((x for x in task.features if repeats and (x.is_trade or x in needed)), key=_by_cost):
         trial, doing = feature.undo(whole), f"Trying your calls without {feature.phrase}"
-        if not feature.is_condition and inquiry.is_right(trial, doing):
+        if not feature.is_condition and task.is_right(trial, doing):
             cure = feature
             needed += [feature] * feature.is_trade
             break
         if feature.is_trade:
-            (innocent if inquiry.shows(trial, doing) else untried).append(feature)
+            (innocent if task.shows(trial, doing) else untried).append(feature)
     phrases = _phrases(needed), _phrases(innocent), _phrases(untried)
-    facts = Searched(symptom, whole.setup.kind, inquiry.row, repeats, *phrases, trigger)
+    facts = Searched(symptom, whole.setup.kind, task.row, repeats, *phrases, trigger)
     if needed:
         # The control: a change that should not help does not. Without one to make, the fault must at least repeat.
         tried, control = cure or min(needed, key=_by_cost), f"doing without {innocent[0].phrase}" if innocent else AGAIN
@@ -117,22 +117,22 @@ def search(inquiry: Inquiry, number: Callable[[int], int]) -> Finding:
         finding = replace(_finding(facts, needed, cure), proof=proof)
     else:
         finding = _without_a_cause(facts)
-    return _with_its_owner(inquiry, finding) if repeats and is_npu(whole.setup.device) else finding
+    return _with_its_owner(task, finding) if repeats and is_npu(whole.setup.device) else finding
 
 
 def _by_cost(feature: Feature) -> int:
     return feature.cost
 
 
-def _with_its_owner(inquiry: Inquiry, finding: Finding) -> Finding:
+def _with_its_owner(task: SearchTask, finding: Finding) -> Finding:
     """GenAI's code is the same for both devices, but for what it refuses to do on an NPU."""
-    if finding.origin == "application" or isinstance(inquiry.symptom.seen, Broken):
+    if finding.origin == "application" or isinstance(task.symptom.seen, Broken):
         return finding
-    on_cpu, doing = on_the_cpu(inquiry.attempt), "Making the same calls on the CPU"
-    if not inquiry.is_right(on_cpu, doing):
-        is_wrong = inquiry.shows(on_cpu, doing)
+    on_cpu, doing = on_the_cpu(task.attempt), "Making the same calls on the CPU"
+    if not task.is_right(on_cpu, doing):
+        is_wrong = task.shows(on_cpu, doing)
         return finding.adding(OnTheCpu(False)) if is_wrong else replace(finding, origin=None)
-    is_refusal = inquiry.symptom.sign == Sign.ERROR and finding.origin is None
+    is_refusal = task.symptom.sign == Sign.ERROR and finding.origin is None
     return replace(finding.adding(OnTheCpu(True)), origin=None if is_refusal else "plugin")
 
 

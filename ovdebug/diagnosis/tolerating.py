@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 
 from ovdebug.checks.coverage import MODEL, Coverage, Missed
+from ovdebug.checks.precision import GROUP
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.result import Diagnosis
 
-# docs/compression.md has the measurements that both rest on.
+# docs/export.md has the measurements that both rest on.
 MAX_KL = 0.3
 # For outputs that are no logits: a relative L2 error, at which two vectors have a cosine of 0.99.
 MAX_ERROR = 0.14
@@ -28,9 +29,13 @@ def tolerating(result: Diagnosis, max_kl: float | None) -> Diagnosis:
     return replace(result, findings=tuple(findings), coverage=(*result.coverage, *gaps))
 
 
+def _is_slight(finding: Finding) -> bool:
+    return finding.rank == Rank.MINOR or (finding.setting == GROUP and finding.facts.gap.kl is None)
+
+
 def _judged(finding: Finding, max_kl: float) -> Finding:
-    """A default's rounding counts with the weights' where it costs less than those do."""
-    is_default = finding.cause == "runtime-setting" and finding.rank == Rank.MINOR and finding.origin == "plugin"
+    """A default's rounding counts with the weights' where it costs less than those do, or has no KL to go by."""
+    is_default = finding.cause == "runtime-setting" and finding.origin == "plugin" and _is_slight(finding)
     if not (finding.cause == "weight-compression" or (is_default and finding.confirmed)):
         return finding
     gap = finding.facts.gap

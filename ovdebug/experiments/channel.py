@@ -44,6 +44,8 @@ class Patience:
     deadline: float = math.inf
     ends_hangs: bool = False
     longest_silence: float = 0.0
+    # The seconds of all waiting that have gone into builds.
+    building: float = 0.0
 
     @property
     def for_a_step(self) -> float:
@@ -81,6 +83,7 @@ class Channel:
         while line := self._next_line(patience, math.inf if reached["call"] is None else patience.for_a_step):
             message = json.loads(line)
             if "done" in message:
+                patience.building += message["building"]
                 result = read_document(path := self._job.with_name("result.json"), ours)
                 path.with_suffix(".safetensors").unlink(missing_ok=True)
                 return result, message["warned"]

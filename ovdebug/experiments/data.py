@@ -7,6 +7,8 @@ from ovdebug.releases.release import Release
 
 # The kinds of setup that are not one of GenAI's pipelines.
 STEPPER, IR, REFERENCE = "stepper", "IR", "reference"
+# A script may have this one too. It is replayed as another.
+OPTIMUM = "OVModelForCausalLM"
 # The calls of a text pipeline that give a reply. They are numbered from 0, as the runs of a trace are.
 ASKING = ("generate", "add_request")
 # The type of a `Native` that cannot be written down. Its field `what` says what that was.
@@ -50,6 +52,8 @@ class Hints:
 
     reply: list[int] | None = None
     blocks: int | None = None
+    # Whether the worker has room to keep the model's build too.
+    is_roomy: bool = False
 
 
 @dataclass(frozen=True)

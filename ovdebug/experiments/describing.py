@@ -87,10 +87,10 @@ class Describer:
         return Native(kind.__qualname__, fields)
 
     def fields(self, value: Any) -> dict[str, Any]:
-        """Return every field of one of GenAI's objects, without its timings."""
+        """Return every field of one of GenAI's objects, without its timings and hidden states."""
         kind = type(value)
         names = [name for name in dir(kind) if isinstance(getattr(kind, name), property) and "metrics" not in name]
-        fields = {name: self(getattr(value, name)) for name in names}
+        fields = {name: self(getattr(value, name)) for name in names if not name.endswith("hidden_states")}
         if isinstance(value, genai.CacheEvictionConfig):
             fields |= {name: getattr(value, f"get_{name}")() for name in _EVICTION_SIZES}
         return fields

@@ -15,7 +15,7 @@ from typing import Any
 from ovdebug.experiments.documents import digest
 from ovdebug.files import checksum
 from ovdebug.kept import size_limit
-from ovdebug.models.hub import is_hub_id, revision, source_file
+from ovdebug.models.hub import is_hub_id, original_file, revision
 from ovdebug.releases.processes import here
 
 _LIBRARIES = (
@@ -52,7 +52,7 @@ def key_of(models: Sequence[str], *question: Any) -> str:
 def has_dated_template(model: str) -> bool:
     """Whether the model's chat template reads the date, as Llama 3.2's does."""
     source = model if is_hub_id(model) else str(_folder(model))
-    files = filter(None, (source_file(source, name) for name in _TEMPLATE_FILES))
+    files = filter(None, (original_file(source, name) for name in _TEMPLATE_FILES))
     return any(_CLOCK.encode() in path.read_bytes() for path in files)
 
 

@@ -1,4 +1,21 @@
-"""Runs experiments in a worker process, and remembers what came out."""
+"""Runs experiments in a worker process, and remembers what came out.
+
+A `Setup` says what is built and a `Workload` what it is asked. Both are plain data, and `Lab.run` turns them into a
+`Trace`. An experiment is a changed copy, run again. The lab remembers each result, so no question depends on the order
+of the others.
+
+Runs happen in one worker process, which holds one build at a time, and of a small model its reference too. Jobs and
+results cross as JSON and safetensors files in the scratch folder. A native crash is therefore a result. An original
+model runs in a worker of its own, which for a large job ends afterwards and so gives torch's memory back. What a
+reference gave is kept between commands. A pipeline is built anew for each run unless it is tapped and has no prefix
+cache. The worker ends when its input pipe closes, so it cannot outlive its parent. The stepper, hooks and
+`open_pipeline` stay in the user's process.
+
+A `Setup` names its release, and each release has its own worker. `releases/boot.py` starts it: it puts the release's
+folder first on the path, or lends ovdebug to another interpreter. `run` and `capture` have hooks, so they start their
+whole command line again that way. Code that a worker runs takes GenAI from `releases/genai.py`, where a class that the
+release lacks is one that nothing is an instance of.
+"""
 
 import gc
 import shutil
@@ -18,11 +35,12 @@ from ovdebug.experiments.identity import reading_once
 from ovdebug.experiments.pace import Pace
 from ovdebug.kept import Label
 from ovdebug.models.hub import Progress
-from ovdebug.models.references import is_source
+from ovdebug.models.references import is_original
 from ovdebug.releases.processes import command
 from ovdebug.releases.release import Release
 from ovdebug.scratch import discard
 from ovdebug.signals import raising_on_sigterm, repeating_dropped_signals, uninterrupted
+from ovdebug.text import Told
 from ovdebug.traces.trace import Trace
 
 Arguments = ParamSpec("Arguments")
@@ -47,6 +65,12 @@ class Lab:
         # Of what outlives the lab: the label of each reference's trace, and other results by their keys.
         self.labels: dict[Path, Label] = {}
         self.fetched: dict[str, Any] = {}
+        # Whether the references' answers are kept for later commands.
+        self.keeps_answers = True
+        # Whether the job is so small that the model and its original can both stay loaded.
+        self.is_roomy = False
+        # The tokens that each build has been made to take after a prompt, with the folders of their traces.
+        self.followed: dict[str, list[tuple[list[int], Path]]] = {}
         self._results: dict[str, tuple[Any, list[str]]] = {}
         self._traces: dict[Path, str] = {}
         self._workers: dict[Release | None, Channel] = {}
@@ -55,11 +79,12 @@ class Lab:
         # Whose workers have had a job.
         self._used: set[Release | None] = set()
         self._here: Bench | None = None
-        # torch keeps its memory for as long as its process lives, so a source has a worker of its own.
-        self._source: Channel | None = None
+        # torch keeps its memory for as long as its process lives, so an original has a worker of its own.
+        self._original: Channel | None = None
         # A search goes back and forth between two releases.
         self._said = deque[str](maxlen=2)
-        self._twins: list[Path] = []
+        self._told: set[str] = set()
+        self._copies: list[Path] = []
 
     def run(
         self,
@@ -94,16 +119,16 @@ class Lab:
         if self.scratch.resolve() in trace.folder.resolve().parents:
             shutil.rmtree(trace.folder, ignore_errors=True)
 
-    def twin(self, xml: Path, alone: bool) -> Path:
+    def model_copy(self, xml: Path, alone: bool) -> Path:
         """Return a copy of an IR's XML that may be edited, beside its weights and, unless `alone`, its other files."""
-        return self.twin_folder(xml.parent, xml.stem if alone else None) / xml.name
+        return self.folder_copy(xml.parent, xml.stem if alone else None) / xml.name
 
-    def twin_folder(self, folder: Path, stem: str | None = None) -> Path:
-        """Return a twin of an export, whose files may be replaced, but not written to."""
+    def folder_copy(self, folder: Path, stem: str | None = None) -> Path:
+        """Return a copy of an export, whose files may be replaced, but not written to."""
         from ovdebug.runners.pipelines.shadow import shadow_of
 
-        self._twins.append(shadow_of(folder, stem))
-        return self._twins[-1]
+        self._copies.append(shadow_of(folder, stem))
+        return self._copies[-1]
 
     def compute(
         self,
@@ -117,8 +142,8 @@ class Lab:
             self.announce(f"{doing} (under {release.name})" if release else doing)
             if self.kept:
                 self._results[key] = self._do_here(doing, job, arguments)
-            elif any(map(_is_of_a_source, arguments)):
-                self._results[key] = self._ask_source(doing, order)
+            elif any(map(_is_of_an_original, arguments)):
+                self._results[key] = self._ask_original(doing, order)
             else:
                 self._results[key] = self._ask(release, doing, order)
         result, warned = self._results[key]
@@ -144,6 +169,12 @@ class Lab:
             self.progress(line)
             self._said.append(line)
 
+    def tell(self, line: str) -> None:
+        """Say what a step has found, once."""
+        if line not in self._told:
+            self.progress(Told(line))
+            self._told.add(line)
+
     def start(self, release: Release | None = None) -> Channel:
         """Start a release's worker if it has none."""
         if release not in self._workers:
@@ -160,32 +191,37 @@ class Lab:
         """
         while self._workers:
             self._workers.popitem()[1].close()
-        self.stop_source()
+        self._end_original()
 
-    def start_source(self) -> Channel:
-        if self._source is None:
-            serving = command(None, "ovdebug.experiments.worker:serve_source", None)
-            self._source = Channel(serving, self.scratch, self.scratch / "worker-source.log", self._confined)
-        return self._source
+    def start_original(self) -> Channel:
+        if self._original is None:
+            serving = command(None, "ovdebug.experiments.worker:serve_original", None)
+            self._original = Channel(serving, self.scratch, self.scratch / "worker-original.log", self._confined)
+        return self._original
 
-    def stop_source(self) -> None:
-        if self._source is not None:
-            self._source.close()
-            self._source = None
+    def stop_original(self) -> None:
+        """Give the original model's memory back, unless there is room for both sides."""
+        if not self.is_roomy:
+            self._end_original()
+
+    def _end_original(self) -> None:
+        if self._original is not None:
+            self._original.close()
+            self._original = None
         if self._here is not None:
             self._here.release()
 
     def close(self) -> None:
         self.stop()
         gc.collect()  # Windows lets nobody replace or remove a file that a graph still maps.
-        for folder in self._twins:
+        for folder in self._copies:
             discard(folder)
 
     def _release_of(self, arguments: Sequence[Any]) -> Release | None:
         setup = next((one for one in arguments if isinstance(one, Setup)), None)
         if setup is None or setup.release:
             return setup.release if setup else None
-        return self.trusted if setup.kind in (IR, STEPPER, REFERENCE) and not is_source(setup.model) else None
+        return self.trusted if setup.kind in (IR, STEPPER, REFERENCE) and not is_original(setup.model) else None
 
     def _do_here(self, doing: str, job: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Any, list[str]]:
         if self._here is None:
@@ -204,20 +240,22 @@ class Lab:
             self._workers.pop(release).close()
         return answer
 
-    def _ask_source(self, doing: str, order: list[Any]) -> tuple[Any, list[str]]:
-        """The two sides never hold their memory at once. New workers get ready while the source runs."""
-        for release in self._used & self._workers.keys():
+    def _ask_original(self, doing: str, order: list[Any]) -> tuple[Any, list[str]]:
+        """Large sides never hold their memory at once. New workers get ready while the original runs."""
+        for release in () if self.is_roomy else self._used & self._workers.keys():
             self._workers.pop(release).close()
             self.start(release)
-        self._used.clear()
-        answer = self.start_source().ask(doing, order, Pace(doing, self.progress), Patience(self.patience.deadline))
+            self._used.remove(release)
+        patience = Patience(self.patience.deadline)
+        answer = self.start_original().ask(doing, order, Pace(doing, self.progress), patience)
+        self.patience.building += patience.building
         if isinstance(answer[0], WorkerDied):
-            self.stop_source()
+            self._end_original()
         return answer
 
 
-def _is_of_a_source(argument: Any) -> bool:
-    return isinstance(argument, Setup) and argument.kind == REFERENCE and is_source(argument.model)
+def _is_of_an_original(argument: Any) -> bool:
+    return isinstance(argument, Setup) and argument.kind == REFERENCE and is_original(argument.model)
 
 
 @contextmanager

@@ -30,7 +30,8 @@ _GRAMMAR_PARTS = {
 # Each class with the fields that its constructor takes. The others are set afterwards.
 _CLASSES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(CONFIGS, ()),
-    **dict.fromkeys(("WhisperGenerationConfig", "ImageGenerationConfig"), ()),
+    **dict.fromkeys(("WhisperGenerationConfig", "ImageGenerationConfig", "VideoGenerationConfig"), ()),
+    **dict.fromkeys(("SpeechGenerationConfig", "OmniTalkerSpeechConfig"), ()),
     **dict.fromkeys(("TextEmbeddingPipeline.Config", "TextRerankPipeline.Config"), ()),
     **{f"StructuredOutputConfig.{name}": fields for name, fields in _GRAMMAR_PARTS.items()},
     "CacheEvictionConfig": ("start_size", "recent_size", "max_cache_size", "aggregation_mode"),

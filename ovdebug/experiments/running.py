@@ -3,9 +3,10 @@
 import math
 import shutil
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import IR, REFERENCE, STEPPER, Hints, Setup, Workload
@@ -13,20 +14,16 @@ from ovdebug.experiments.pipelines import run_pipeline, with_copied_caches
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.graph.ir import block
 from ovdebug.models.exports import Export
-from ovdebug.models.references import Source, is_source
+from ovdebug.models.references import OriginalModel, is_original
 from ovdebug.runners.following import follow
+from ovdebug.runners.one_pass import OnePass, can_read_at_once, rows_for
 from ovdebug.runners.plain import infer_in_turn
-from ovdebug.runners.pytorch.stepper import SourceStepper
-from ovdebug.runners.references import (
-    OnePass,
-    can_read_at_once,
-    infer_reference,
-    open_reference,
-    read_at_once,
-    rows_for,
-)
+from ovdebug.runners.prompts import encode_prompt
+from ovdebug.runners.pytorch.stepper import OriginalStepper
+from ovdebug.runners.references import infer_reference, open_reference, open_rounded
 from ovdebug.runners.stepper import Stepper, open_follower
 from ovdebug.runners.window import Window
+from ovdebug.tokens.chat import last_text
 from ovdebug.traces.event import Event, Hook
 from ovdebug.traces.recorder import record
 
@@ -61,9 +58,8 @@ def run(
         try:
             if workload.calls and workload.calls[0].method == "infer":
                 _infer(bench, setup, workload, taps or ())
-            elif tokens and asked.get("at_once") and (export := _one_pass_export(bench, setup)):
-                model = bench.hold((setup, rows := rows_for(tokens)), partial(OnePass.of, export, rows))
-                read_at_once(model, asked["inputs"], tokens, bench.relay)
+            elif asked.get("at_once") and (export := _one_pass_export(bench, setup)):
+                _at_once(bench, setup, export, asked, tokens)
             elif setup.kind in (STEPPER, REFERENCE):
                 _step(bench, setup, workload, taps or (), tokens, window.last if window else 0)
             else:
@@ -72,13 +68,24 @@ def run(
             bench.hooks.clear()
 
 
-def _reference(bench: Bench, setup: Setup) -> Export | Source:
-    return Source(setup.model) if is_source(setup.model) else bench.export(setup.model)
+def _reference(bench: Bench, setup: Setup) -> Export | OriginalModel:
+    return OriginalModel(setup.model) if is_original(setup.model) else bench.export(setup.model)
 
 
 def _one_pass_export(bench: Bench, setup: Setup) -> Export | None:
-    """A source reads the tokens that it is given at once anyway."""
-    return None if is_source(setup.model) or not can_read_at_once(export := bench.export(setup.model)) else export
+    """An original reads the tokens that it is given at once anyway."""
+    return None if is_original(setup.model) or not can_read_at_once(export := bench.export(setup.model)) else export
+
+
+def _at_once(bench: Bench, setup: Setup, export: Export, asked: dict[str, Any], tokens: list[int] | None) -> None:
+    prompt, with_peak, hints = asked["inputs"], bool(asked.get("with_peak")), asked.get("hints", Hints())
+    rows = rows_for(guess := tokens or hints.reply or [])
+    model = bench.hold((setup, rows, with_peak), partial(OnePass.of, export, rows, None, with_peak), hints.is_roomy)
+    ids, text = encode_prompt(export.tokenizer, prompt, asked.get("apply_chat_template", True)), last_text(prompt)
+    if tokens:
+        model.read(ids, tokens, bench.relay, text)
+    else:
+        model.reply(ids, guess, asked["max_new_tokens"], bench.relay, text)
 
 
 def _infer(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str]) -> None:
@@ -97,8 +104,10 @@ def _infer(bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str]) 
 def _step(
     bench: Bench, setup: Setup, workload: Workload, taps: Sequence[str], tokens: list[int] | None, head_rows: int
 ) -> None:
-    build: Callable[[], Stepper | SourceStepper]
-    if setup.kind == REFERENCE:
+    build: Callable[[], Stepper | OriginalStepper]
+    if setup.kind == REFERENCE and (rounding := setup.properties):
+        build = partial(open_rounded, setup.model, bench.export(rounding["model"]), rounding["names"], bench.relay)
+    elif setup.kind == REFERENCE:
         build = partial(open_reference, _reference(bench, setup), taps, bench.relay, head_rows)
     else:
         options = Reviver(bench.kept)(setup.properties) | {"emulate": setup.emulate}
@@ -107,9 +116,10 @@ def _step(
     for call in workload.calls:
         stepper.start(call.arguments["inputs"], chat_template=call.arguments.get("apply_chat_template", True))
         limit = call.arguments.get("max_new_tokens", 0)
-        if isinstance(stepper, SourceStepper):
+        if isinstance(stepper, OriginalStepper):
             guess = tokens or call.arguments.get("hints", Hints()).reply or []
-            stepper.reply(guess, len(tokens) if tokens else limit, forced=bool(tokens))
+            with stepper.noting_peak() if call.arguments.get("with_peak") else nullcontext():
+                stepper.reply(guess, len(tokens) if tokens else limit, forced=bool(tokens))
         else:
             for _ in stepper.generate(limit) if tokens is None else follow(stepper, stepper.prompt_ids, tokens):
                 pass

@@ -40,8 +40,8 @@ def ours(name: str) -> Any:
     return getattr(import_module(module), member)
 
 
-def serve_source() -> None:
-    """Serve, and first load what a source needs. That takes seconds, which pass while another worker runs."""
+def serve_original() -> None:
+    """Serve, and first load what an original needs. That takes seconds, which pass while another worker runs."""
     serve(*TRANSFORMERS)
 
 
@@ -72,7 +72,7 @@ def serve(*modules: str) -> None:
 
     bench = Bench(Path(sys.argv[1]), lambda call, step: say(call=call, step=step), advance)
     while True:
-        path = Path(jobs.get())
+        path, bench.building = Path(jobs.get()), 0.0
         try:
             job, *arguments = read_document(path, ours)
             with caveats() as warned:
@@ -84,7 +84,7 @@ def serve(*modules: str) -> None:
         except Exception as error:
             say(failed=f"{type(error).__name__}: {native_reason(error)}", where=traceback.format_exc())
         else:
-            say(done=True, warned=warned)
+            say(done=True, warned=warned, building=bench.building)
 
 
 def _until_the_parent_goes(requests: TextIO) -> "queue.SimpleQueue[str]":

@@ -100,9 +100,7 @@ def reshaped(view: View, shape: Sequence[int], layout: Sequence[int] | None = No
         )
     order = list(range(len(sizes)) if layout is None else reversed(layout))
     if order == sorted(order):
-        return View(
-            view.element, sizes, view.storage if view.is_packed else view.storage.reshape(sizes), view.is_packed
-        )
+        return View(view.element, sizes, view.memory if view.is_packed else view.memory.reshape(sizes), view.is_packed)
     stored = view.array().reshape([sizes[axis] for axis in order])
     return View(view.element, sizes, stored.transpose(np.argsort(order)))
 

@@ -1,4 +1,25 @@
-"""Folders of tensor files: which file holds which tensor at which step."""
+"""Folders of tensor files: which file holds which tensor at which step.
+
+A folder of dumps, or a file of named tensors, opens as a trace for `show`, `compare`, `--check` and `Trace`. A plugin's
+iteration is the step. Other files go by `step3/NAME.npy`, `NAME_step3.npy`, `step3.npz` or, for step 0, `NAME.npy`. Any
+other subfolder becomes part of the name. Dumps of whole runs get the limits of traces, unless a tolerance is given.
+
+GPU and CPU dumps pair by node name and port; of a node's inputs, only the first pairs across plugins. A node takes its
+module's path, and so pairs with a trace, where its name shows that it ends the module: an embedding, an RMS norm, an
+activation module, a block's second residual add, or a projection with one of the usual names (`q_proj`, `down_proj`,
+`lm_head`). The first input of a projection or a norm is `<path>:input`. Other nodes keep their names; `--map` pairs
+them.
+
+Plugins fold an operation into the node before it, and a dump does not say so:
+
+- `gate_proj` and `fc1` pair only if the activation has a file of its own.
+- On GPU, `up_proj`, `o_proj` and `down_proj` do not pair if the dump has the block's norms but lacks the multiply or
+  add that follows them. A dump of chosen layers cannot show that, so they pair, and a mismatch comes with a warning.
+
+A file whose layout is refused, or that no reader takes, is listed and makes the comparison incomplete; `--dtype` reads
+the latter as raw values. Documents, scripts, and logs or JSON files without a list of values are left out. A damaged
+file stops the comparison.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,30 @@
-"""Loading and saving a tensor in whichever format its file has."""
+"""Loading and saving a tensor in whichever format its file has.
+
+`load`, `read_tensor`, `show`, `compare` and `convert` read every format below. A file's first bytes and its suffix, in
+either case, choose the reader. A mapped file is never read into memory whole, and has no size limit.
+
+- .npy: mapped. No object arrays. bf16 or f8 from `numpy.save` needs `--dtype`, and its f8e5m2 is unreadable. Writing
+  widens bf16, f8 and packed types.
+- .npz: mapped unless compressed, and then 2 GB a tensor. No pickles, so not cross_check_tool's.
+- .safetensors: mapped from 4 MiB on. No F4, F6, complex or strings. Writing widens packed types in memory.
+- .pt, .pth or a zipped .bin: dense tensors in dicts and lists, loaded with `weights_only`.
+- Raw bytes (.bin, .raw, .f32 and the like; any file with `--dtype`): mapped, and the size must fit exactly. Packed
+  values with a `--layout` are decoded in memory.
+- Text (.txt, .csv, any other suffix): 2 GB. A .txt is written with one value a line, and a .csv as one line.
+- The GPU plugin's text (program*_dst0.txt): 2 GB. Six decimals, and integers are inexact above 2^24.
+- Its binary (*__f16__1_5_896_1__bfyx.bin) and text_raw: any plain order of axes. Blocked or padded memory is refused.
+- The CPU plugin's .ieb: as text, 2 GB and six significant digits. As binary, no packed types, and type codes as they
+  are numbered now and in early 2025. A code that fits two types takes `--dtype`, or an unambiguous .ieb beside it.
+- NPUW's .bin with its .txt: names are subgraph and port numbers, so pairing needs `--map`.
+- Polygraphy's .json: 2 GB. Names are `runner/name@iteration`, without the parts that never vary.
+- transformers' *_debug_tree_FULL_TENSORS.json: needs `use_repr=False` for tensors of over 1,000 values. It holds the
+  last forward pass, taken as step 0.
+- LiteRT-LM's .csv has six significant digits. llama.cpp's files have the last token's logits only.
+- A trace: a newer version, or a manifest that names a file outside its folder, is refused.
+
+A tensor has at most 32 axes. An empty, truncated or pickled file, a Git LFS pointer, or a header that claims more than
+the file holds gives one message and exit status 2. A failed write leaves any earlier file as it was.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from functools import cache, cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ _METADATA = "__metadata__"
 # The library reads no longer header.
 _MAX_HEADER_BYTES = 100_000_000
 _WRITE_BUFFER_BYTES = 1 << 18
+_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class Archive:
@@ -88,14 +89,14 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[st
 
     The library's writer is slow over the hundreds of small tensors that a step has.
     """
-    header: dict[str, object] = {_METADATA: metadata} if metadata else {}
+    entries = [f'"{_METADATA}":{_json(metadata)}'] if metadata else []
     # The widest types go first, which aligns every tensor.
     names, end = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name)), 0
     for name in names:
         array = arrays[name]
         start, end = end, end + array.nbytes
-        header[name] = {"dtype": _code(array.dtype), "shape": array.shape, "data_offsets": (start, end)}
-    text = json.dumps(header, ensure_ascii=False, check_circular=False, separators=(",", ":")).encode()
+        entries.append(f'{_described(name, array.dtype, array.shape)},"data_offsets":[{start},{end}]}}')
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % 8)
     if len(text) > _MAX_HEADER_BYTES:
         raise OSError("its names and strings are too long for a safetensors header")
@@ -106,18 +107,20 @@ def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], metadata: dict[st
             file.write(_stored(arrays[name]))
 
 
-@cache
-def _code(dtype: np.dtype) -> str:
-    if (name := element_type(dtype).name) not in _CODES:
-        raise OSError(f"safetensors has no type {name}")
-    return _CODES[name]
+@lru_cache(maxsize=4096)
+def _described(name: str, dtype: np.dtype, shape: tuple[int, ...]) -> str:
+    """Return the start of a tensor's entry in the header. It is the same in most steps of a trace."""
+    if (element := element_type(dtype).name) not in _CODES:
+        raise OSError(f"safetensors has no type {element}")
+    return f'{_json(name)}:{{"dtype":"{_CODES[element]}","shape":{_json(shape)}'
 
 
 def _stored(array: np.ndarray) -> Any:
     """Return the values as one little-endian buffer."""
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("<"))
-    return array.ravel().view(np.uint8)
+    # Copying a small array is quicker than making a view of it.
+    return array.tobytes() if array.nbytes < _WRITE_BUFFER_BYTES else array.ravel().view(np.uint8)
 
 
 def _read(archive: Archive, name: str, wanted: Wanted) -> Stored:

@@ -1,4 +1,23 @@
-"""Numbers as text, as programs print them and as people and spreadsheets save them."""
+"""Numbers as text, as programs print them and as people and spreadsheets save them.
+
+Values are read in row-major order, parted by any whitespace, commas or semicolons. These are understood too:
+
+- UTF-8 and UTF-16, a BOM, CRLF, blank lines, trailing separators, quotes and `#` comments.
+- Up to five title lines, which are skipped with a note.
+- pandas' `to_csv`, with or without its header and index, and with empty cells for NaN.
+- Decimal commas, where semicolons, tabs or quotes part the cells.
+- A pasted `print(array)`, `tensor([...])`, Python list or C initialiser, and `index: value` lines.
+- `nan`, `-nan(ind)`, `1.#QNAN`, `1.#INF` and the like. Whole numbers stay exact up to 64 bits, and are compared
+  exactly, also where they are printed as `1.28e+05` in full.
+
+A bad number, an empty cell outside a table, grouped thousands and a print elided with `...` are refused with their
+line. So is what may be read in two ways, unless `--shape` or the other tensor settles it: a line such as `1,5`, or
+`0,1,2` above whole numbers, which may be pandas' column names. Without a shape, other numbers in a header or an index
+count as values, and a last column that is all empty does not count.
+
+The default tolerance grows by half of the last digit that the text keeps, and the comparison says so. Numbers of under
+three decimals, such as `1.5`, count as having six digits: give `--atol` for text that was rounded harder.
+"""
 
 import csv
 import math

@@ -1,4 +1,9 @@
-"""Taking from a few ops all that tells of the model and the prompt that they came from."""
+"""Taking from a few ops all that tells of the model and the prompt that they came from.
+
+With `--private`, weights and inputs are random, ops are named by their types, and the report has no layer, path or
+prompt. Shapes, single numbers such as an epsilon, positions and masks stay, and each float tensor keeps its range, mean
+and spread. If the fault does not survive that, or lies in a `Loop` or an `If`, only the report is written.
+"""
 
 from typing import Any
 

@@ -39,7 +39,7 @@ class Edit:
         if self.kind == "f32":
             return f"{counted(len(self.ops), 'op')} kept in f32" + " and out of a fused norm" * bool(self.apart)
         what = "an extra output" if self.kind == "output" else "a pass-through op"
-        return f"{what} behind {listing([short_name(label) for label in self.ops], 2)}"
+        return f"{what} after {listing([short_name(label) for label in self.ops], 2)}"
 
 
 def short_name(name: str) -> str:

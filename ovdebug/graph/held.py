@@ -48,7 +48,7 @@ class HeldLayers:
         return taps
 
     @property
-    def source_taps(self) -> list[str]:
+    def original_taps(self) -> list[str]:
         """A file's name does not always tell its module, but tapping changes nothing in torch. See `HeldEvents`."""
         if only_fed(self._held - {"logits"}):
             return []

@@ -37,6 +37,9 @@ class Switchboard:
         self._number = str(next(_shared.numbers))
         _shared.boards[self._number] = self
 
+    # Whether a listener's error ends the inference at once. Otherwise it runs to its end, with no more listening.
+    fails_inference = True
+
     def key(self, tap: int) -> str:
         return f"{self._number}:{tap}"
 
@@ -58,7 +61,7 @@ class Switchboard:
             self.abort(error)
         finally:
             del outputs  # The tensors die with the call, so no frame that a traceback keeps may hold one.
-        return self._error is None
+        return self._error is None or not self.fails_inference
 
 
 class OvdebugTap(ov.Op):
@@ -127,11 +130,13 @@ if not hasattr(_shared, "op"):
     _shared.op, _shared.boards, _shared.numbers = OvdebugTap, weakref.WeakValueDictionary(), itertools.count()
     # Ops that know no board yet. OpenVINO holds only their native halves.
     _shared.unowned = set()
-    _shared.extension = ov.OpExtension(OvdebugTap)
+    _shared.extension = None
 
 
 def extension() -> Any:
-    """Return the extension that lets a Core read an IR with taps."""
+    """Return the extension that lets a Core read an IR with taps. Releases before 2025.0 have no such class."""
+    if _shared.extension is None:
+        _shared.extension = ov.OpExtension(_shared.op)
     return _shared.extension
 
 

@@ -98,7 +98,7 @@ def group(layers: Iterable[Layer], also: Iterable[Layer] = ()) -> list[Point]:
 
 
 def _with_routers(layers: list[Layer], routers: Sequence[Router]) -> list[Layer]:
-    """What lies between a router and the sum of its experts is not as the source has it, so `**` leaves it out."""
+    """What lies between a router and the sum of its experts is not as the original has it, so `**` leaves it out."""
     inside, mixtures = {node for router in routers for node in router.within}, {one.mixture for one in routers}
     ends = {layer.port for layer in layers if layer.name in mixtures}
     layers = [replace(x, shared=True) if x.port.node in inside and x.port not in ends else x for x in layers]

@@ -1,4 +1,4 @@
-"""The values that an IR's weights were made from: those of its source, or of another export."""
+"""The values that an IR's weights were made from: those of its original, or of another export."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.graph.ir import Graph, block, role
-from ovdebug.graph.strays import find_source
+from ovdebug.graph.strays import find_original
 from ovdebug.graph.weights import Weight, find_vectors, find_weights
 from ovdebug.models.checkpoint import Checkpoint
 from ovdebug.models.exports import Export
-from ovdebug.models.references import Source
+from ovdebug.models.references import OriginalModel
 from ovdebug.traces.trace import Trace
 
 # These families' norms multiply by one more than their weight.
@@ -22,7 +22,7 @@ _SHIFTED_NORMS = ("gemma", "nemotron", "qwen3_next", "qwen3_5")
 class Original:
     """`values` have the shape of the weight in the IR. `slack` is how far the reference has itself rounded them.
 
-    `module` is the one that holds it in the source, where the IR names another, and `expert` its place in a stack.
+    `module` is the one that holds it in the original, where the IR names another, and `expert` its place in a stack.
     """
 
     values: np.ndarray
@@ -31,9 +31,15 @@ class Original:
     expert: int | None = None
 
 
+def is_turned(weight: Weight) -> bool:
+    """Whether the IR has a matrix transposed. A Linear holds [outputs, inputs], and GPT-2's Conv1D the reverse."""
+    is_conv1d = weight.reader.type == "MatMul" and any(op in weight.reader.name for op in ("::addmm", "::conv1d"))
+    return is_conv1d != weight.is_transposed
+
+
 class Originals:
-    def __init__(self, reference: Trace | Export | Source | Checkpoint) -> None:
-        reference = Checkpoint(reference.name) if isinstance(reference, Source) else reference
+    def __init__(self, reference: Trace | Export | OriginalModel | Checkpoint) -> None:
+        reference = Checkpoint(reference.name) if isinstance(reference, OriginalModel) else reference
         self._checkpoint = reference if isinstance(reference, Checkpoint) else None
         self._weights: dict[str, Weight] = {}
         # The checkpoint's tensors that were paired by their values.
@@ -43,7 +49,7 @@ class Originals:
             self._weights = find_weights(graph) | find_vectors(graph)
         elif not isinstance(reference, Checkpoint):
             raise OvdebugError(
-                f"{reference.folder} is not a model, so it has no weights. Give an export or its source."
+                f"{reference.folder} is not a model, so it has no weights. Give an export or its original model."
             )
 
     @property
@@ -91,18 +97,16 @@ class Originals:
             return None  # It is quantised, with scales of its own.
         if weight.is_vector:
             return Original(view.array().reshape(weight.type.shape)) if view.size == weight.type.size else None
-        # A Linear holds [outputs, inputs], and GPT-2's Conv1D the reverse.
-        is_conv1d = weight.reader.type == "MatMul" and any(op in weight.reader.name for op in ("::addmm", "::conv1d"))
-        values = view.array().T if is_conv1d != weight.is_transposed else view.array()
+        values = view.array().T if is_turned(weight) else view.array()
         grouped = weight.reader.type == "GroupConvolution" and values.size == weight.type.size
         return Original(values.reshape(weight.type.shape) if grouped else values)
 
     def _stray(self, weight: Weight, checkpoint: Checkpoint) -> Original | None:
         where = block(weight.name)
-        if not where or (source := find_source(weight, checkpoint, checkpoint.unquantised_in(where))) is None:
+        if not where or (original := find_original(weight, checkpoint, checkpoint.unquantised_in(where))) is None:
             return None
-        self._found.update(source.keys)
+        self._found.update(original.keys)
         # A file may name experts as an older transformers did, so only a convolution takes its module from there.
-        inner = source.keys[0].partition(f".{where.rpartition('.')[2]}.")[2].rpartition(".")[0]
+        inner = original.keys[0].partition(f".{where.rpartition('.')[2]}.")[2].rpartition(".")[0]
         module = f"{where}.{inner}" if "Convolution" in weight.reader.type else None
-        return Original(source.values(weight.type.shape), module=module, expert=source.expert)
+        return Original(original.values(weight.type.shape), module=module, expert=original.expert)

@@ -1,4 +1,15 @@
-"""Every weight of an IR against its original, without a forward pass."""
+"""Every weight of an IR against its original, without a forward pass.
+
+The statuses:
+- `same`: Equal.
+- `rounded`: Each value is at the level nearest to its original model, given its stored scale and zero point.
+- `rescaled`: The same but for a factor per channel, which every matrix that reads it takes back, as after AWQ.
+- `wrong`: Anything else, or scales that cost over three times the error of ones that fit. A plain factor is named.
+- `unknown`: Only one side has it, the original model has it quantised, it is a codebook, GPTQ or bias correction has
+  moved it, or a batch norm is folded in. This is incomplete.
+
+Where most matrices are wrong, the reference may be another checkpoint, and the verdict says so.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -34,6 +45,8 @@ class WeightVerdict:
     partners: tuple[str, ...] = ()
     # Of a wrong weight in a mixture: the experts that are wrong.
     experts: tuple[int, ...] = ()
+    # The element type of its values in the file.
+    storage: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +126,7 @@ class _Check:
         """A weight whose rows are scaled is `wrong` until `_settled` finds the scale taken back."""
         module, original = weight.reader.module or weight.name, self._originals.of(weight)
         blank = WeightVerdict(weight.name, module, str(weight.type), "unknown", "", is_matrix=not weight.is_vector)
+        blank = replace(blank, storage=weight.type.storage)
         if original is None:
             if weight.is_vector and weight.reader.type == "Multiply":  # Compression has put it there.
                 values = weight.dequantise().reshape(-1)
@@ -154,28 +168,28 @@ class _Check:
     def _of_scales(
         self, weight: Weight, original: Original, feeders: list[_Factors], blank: WeightVerdict, fit: Misfit
     ) -> WeightVerdict:
-        ours, source = _by_output(weight, weight.dequantise()), _by_output(weight, original.values).astype(np.float32)
+        ours, theirs = _by_output(weight, weight.dequantise()), _by_output(weight, original.values).astype(np.float32)
         slack = 0.0 if isinstance(original.slack, float) else _by_output(weight, original.slack)
         with np.errstate(all="ignore"):
             taken = np.prod([one.values for one in feeders], axis=0) if feeders else np.ones(1)
-            source = source / taken
-            slack = slack / np.abs(taken) + np.abs(source) * sum(one.doubt for one in feeders)
+            theirs = theirs / taken
+            slack = slack / np.abs(taken) + np.abs(theirs) * sum(one.doubt for one in feeders)
             low, high = (_by_output(weight, side) for side in weight.rounded().cells())
-            sizes = np.nan_to_num(np.linalg.norm(ours, axis=1) / np.linalg.norm(source, axis=1), posinf=0)[:, None]
+            sizes = np.nan_to_num(np.linalg.norm(ours, axis=1) / np.linalg.norm(theirs, axis=1), posinf=0)[:, None]
         names = tuple(one.name for one in feeders if one.name)
         if feeders:
-            undone = _misfit(weight, Original(_as_stored(weight, source), _as_stored(weight, slack)))
+            undone = _misfit(weight, Original(_as_stored(weight, theirs), _as_stored(weight, slack)))
             if not (undone.count or undone.is_wasteful):
                 self._note_readers(weight, feeders, True)
                 return replace(blank, status="rescaled", detail=f"{_NEAREST}, with scales that cancel", partners=names)
         with np.errstate(all="ignore"):
-            least, greatest = row_factors(low - sizes * slack, high + sizes * slack, source)
+            least, greatest = row_factors(low - sizes * slack, high + sizes * slack, theirs)
             factors = np.where(np.isfinite(greatest - least), (least + greatest) / 2, sizes[:, 0])
             share = np.nan_to_num((greatest - least) / 2 / np.abs(factors), posinf=1.0)
         beyond = f"{fit.count:,} of {fit.size:,} values are more than half a step off"
-        if not (least <= greatest).all() or not (ours.any(axis=1) == source.any(axis=1)).all():
+        if not (least <= greatest).all() or not (ours.any(axis=1) == theirs.any(axis=1)).all():
             self._note_readers(weight, feeders, False)
-            factor, unsure = gain(ours, source)
+            factor, unsure = gain(ours, theirs)
             if self._tuned and weight.rounded().is_quantised and abs(factor - 1) <= unsure:
                 return replace(blank, detail="GPTQ moves weights further by design")
             return replace(blank, status="wrong", detail=beyond, partners=names)
@@ -220,9 +234,7 @@ class _Check:
         partners = (*verdict.partners, *readers)
         if all(back and self._settled(reader).status != "wrong" for reader, back in readers.items()):
             return replace(verdict, status="rescaled", detail=f"{_NEAREST}, with scales that cancel", partners=partners)
-        return replace(
-            verdict, detail=f"{verdict.detail}, which {next(iter(readers))} does not undo", partners=partners
-        )
+        return replace(verdict, detail=f"{verdict.detail}, and no later layer makes up for that", partners=partners)
 
 
 def _of_experts(weight: Weight, original: Original, verdict: WeightVerdict) -> WeightVerdict:

@@ -18,7 +18,8 @@ from ovdebug.tensors.elements import element_type
 from ovdebug.tensors.view import View
 
 _VECTOR_NAMES = {"Multiply": "weight", "Add": "bias"}
-_WEIGHT_INPUT = {"MatMul": 1, "GroupedMatMul": 1, "Gather": 0, "Convolution": 1, "GroupConvolution": 1}
+_WEIGHT_INPUT = {"MatMul": 1, "GroupedMatMul": 1, "Gather": 0}
+_WEIGHT_INPUT |= dict.fromkeys(("Convolution", "GroupConvolution", "ConvolutionBackpropData"), 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -61,10 +61,8 @@ class XmlModel:
         layer = self._layer(head)
         edge = next(e for e in self._edges if (e.attrib["to-layer"], e.attrib["to-port"]) == (layer.attrib["id"], "0"))
         writer, port = edge.attrib["from-layer"], edge.attrib["from-port"]
-        hidden = one = self._by_id[writer], self._by_id[writer].findall(f"output/port[@id='{port}']")[0]
-        # A constant would need bytes in the weights file. The shape of the shape of any shape is [1].
-        for length in (3, 1, 1):
-            one = self._add_op("ShapeOf", "opset3", [one], _integers(length), output_type="i64")
+        hidden = self._by_id[writer], self._by_id[writer].findall(f"output/port[@id='{port}']")[0]
+        one = self._add_one(hidden)
         if rows is None:
             rows, axis = self._add_op("Negative", "opset1", [one], _integers(1)), one
         else:
@@ -72,6 +70,18 @@ class XmlModel:
         self._edges.remove(edge)
         self._leaving[writer, port].remove(edge)
         self._connect(self._add_op("Gather", "opset8", [hidden, rows, axis], hidden[1], batch_dims="0"), layer, 0)
+
+    def widen(self, mask: End, positions: End) -> End:
+        """Give a mask's readers a column for each token of the positions, which have three axes."""
+        readers = [*self._leaving[mask[0].attrib["id"], mask[1].attrib["id"]]]
+        one = self._add_one(positions)
+        zero = self._add_op("Subtract", "opset1", [one, one], _integers(1), auto_broadcast="numpy")
+        last = self._add_op("Negative", "opset1", [one], _integers(1))
+        shape = self._add_op("ShapeOf", "opset3", [positions], _integers(3), output_type="i64")
+        tokens = self._add_op("Gather", "opset8", [shape, last, zero], _integers(1), batch_dims="0")
+        wide = self._add_op("Broadcast", "opset3", [mask, tokens], mask[1], mode="bidirectional")
+        self._redirect(mask, wide, readers)
+        return wide
 
     def add_last_result(self, source: End, name: str) -> None:
         layer = self._add_layer("Result", "opset1", name)
@@ -135,14 +145,20 @@ class XmlModel:
             self._connect(source, layer, number)
         return layer, output
 
+    def _add_one(self, source: End) -> End:
+        """A constant would need bytes in the weights file. The shape of the shape of any shape is [1]."""
+        for length in (3, 1, 1):
+            source = self._add_op("ShapeOf", "opset3", [source], _integers(length), output_type="i64")
+        return source
+
     def _connect(self, source: End, target: ET.Element, number: int) -> None:
         ends = {"from-layer": source[0].attrib["id"], "from-port": source[1].attrib["id"]}
         edge = ET.SubElement(self._edges, "edge", ends | {"to-layer": target.attrib["id"], "to-port": str(number)})
         self._leaving[ends["from-layer"], ends["from-port"]].append(edge)
 
-    def _redirect(self, old: End, new: End) -> None:
+    def _redirect(self, old: End, new: End, edges: Sequence[ET.Element] = ()) -> None:
         old_key, new_key = ((layer.attrib["id"], port.attrib["id"]) for layer, port in (old, new))
-        for edge in list(self._leaving[old_key]):
+        for edge in list(edges or self._leaving[old_key]):
             reader = self._by_id[edge.attrib["to-layer"]].attrib["type"]
             if reader == "ShapeOf":
                 continue

@@ -9,18 +9,18 @@ import numpy as np
 
 from ovdebug.checks.precision import AGREEMENT, unit
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import Describer, defaults
-from ovdebug.kinds.kind import Given, PipelineStep
+from ovdebug.kinds.kind import FlagInputs, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
 from ovdebug.kinds.staged.kind import Parts, StagedKind, by_position
 from ovdebug.models.exports import Export, read_json
-from ovdebug.models.hub import source_file
+from ovdebug.models.hub import original_file
 from ovdebug.models.pipelines import EMBEDDING, RERANK
 from ovdebug.releases import genai
 from ovdebug.runners.pipelines.ends import Pass
 from ovdebug.runners.pytorch.language import loading, trust
-from ovdebug.runners.pytorch.parts import SourcePart, array, tensors
+from ovdebug.runners.pytorch.parts import OriginalPart, array, tensors
 from ovdebug.text import listing
 
 _MODEL, _MODULES = "model", "modules.json"
@@ -72,9 +72,7 @@ class _Texts(StagedKind):
         return [request.changed(texts=[text]) for text in request.arguments["texts"]]
 
     def gathered(self, flows: Sequence[Flow]) -> Flow:
-        failed = next((one.outcome for one in flows if one.outcome.error), None)
-        outcome = failed or Outcome(np.concatenate([np.asarray(one.outcome.values) for one in flows]))
-        return Flow([one for flow in flows for one in flow.passes], outcome)
+        return Flow.joined(flows, np.concatenate)
 
     def stage_of(self, model: str, name: str, number: int) -> str | None:
         return "tokens"
@@ -94,7 +92,7 @@ class _Texts(StagedKind):
 
         passes = [Pass(_MODEL, {name: np.array([row], np.int64) for name, row in one.items()}) for one in encoded]
         passes = [replace(x, outputs={output: array(y[output])}) for x, y in zip(passes, replay(passes), strict=True)]
-        return passes, {_MODEL: SourcePart(model, replay)}
+        return passes, {_MODEL: OriginalPart(model, replay)}
 
     def _property_suspects(self, setup: Setup, wanted: Mapping[str, tuple[Any, str]]) -> list[Suspect]:
         ours = self._defaults | {"pooling_type": "CLS"} | setup.properties
@@ -110,7 +108,7 @@ class Embedding(_Texts):
         PipelineStep("pooling", "the embeddings"),
     )
 
-    def _ask(self, given: Given) -> list[Call]:
+    def _ask(self, given: FlagInputs) -> list[Call]:
         calls = [Call("embed_query", {"texts": [prompt]}) for prompt in given.prompts]
         if given.documents:
             calls.append(Call("embed_documents", {"texts": [*given.documents]}))
@@ -141,7 +139,7 @@ class Embedding(_Texts):
             wanted |= {} if all(text.startswith(known[0]) for text in request.arguments["texts"]) else {key: known}
         return self._property_suspects(setup, wanted)
 
-    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+    def original(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
         with loading(name) as options:
             import transformers
 
@@ -180,7 +178,7 @@ class Rerank(_Texts):
         PipelineStep("scores", "the scores"),
     )
 
-    def _ask(self, given: Given) -> list[Call]:
+    def _ask(self, given: FlagInputs) -> list[Call]:
         queries = given.prompts if given.documents else ()
         return [Call("rerank", {"query": query, "texts": [*given.documents]}) for query in queries]
 
@@ -199,13 +197,13 @@ class Rerank(_Texts):
     def is_empty(self, outcome: Outcome) -> bool:
         return outcome.values is None or bool((outcome.values < 0).all())
 
-    def has_source(self, export: Export) -> bool:
+    def has_original(self, export: Export, workload: Workload) -> bool:
         return any(str(name).endswith("ForSequenceClassification") for name in export.config.get("architectures") or ())
 
     def suspects(self, export: Export, setup: Setup, request: Call, files: Mapping[str, Any]) -> list[Suspect]:
         return self._property_suspects(setup, files.get(_MODULES, {}))
 
-    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+    def original(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
         with loading(name) as options:
             import transformers
 
@@ -251,15 +249,15 @@ class _Settings(NamedTuple):
     missed: list[str]
 
 
-def _sentence_settings(source: str) -> _Settings:
+def _sentence_settings(original: str) -> _Settings:
     unchecked, missed = list[str](), list[str]()
 
     def find(name: str, about: str) -> Path | None:
         # Offline, and behind some mirrors, a file that is not in the cache cannot be told from one that is nowhere.
-        if (path := source_file(source, name)) is None:
+        if (path := original_file(original, name)) is None:
             # modules.json names those that are in a folder, so they are known to exist.
             (missed if "/" in name else unchecked).append(
-                f"No {name} of {source} was found, so your {about} not checked."
+                f"No {name} of {original} was found, so your {about} not checked."
             )
         return path
 

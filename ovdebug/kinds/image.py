@@ -1,7 +1,7 @@
 """`Text2ImagePipeline`, against diffusers, from the same noise."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,9 +12,10 @@ from unittest.mock import patch
 import numpy as np
 
 from ovdebug.errors import require_hf
-from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.data import Call, Native, Setup, Workload
+from ovdebug.experiments.describing import Describer
 from ovdebug.files import native_path
-from ovdebug.kinds.kind import Given, PipelineStep
+from ovdebug.kinds.kind import FlagInputs, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome
 from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position
 from ovdebug.models.exports import DIFFUSION_INDEX, Export, read_json
@@ -23,16 +24,12 @@ from ovdebug.releases import genai
 from ovdebug.runners.devices import check_device, is_cpu
 from ovdebug.runners.pipelines.ends import Pass
 from ovdebug.runners.pytorch.language import loading
-from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
+from ovdebug.runners.pytorch.parts import OriginalPart, array, calls_of, tensors
+from ovdebug.tensors.convert import to_tensor
 
 _TEXT, _UNET, _VAE = "text_encoder", "unet", "vae_decoder"
 _SCHEDULER = "scheduler/scheduler_config.json"
-_SHAPE = ("num_images_per_prompt", "height", "width", "guidance_scale")
-# The steps and the guidance that GenAI takes unless told, for the pipelines whose source can be run beside it.
-_DEFAULTS = {
-    "StableDiffusionPipeline": {"num_inference_steps": 50, "guidance_scale": 7.5},
-    "LatentConsistencyModelPipeline": {"num_inference_steps": 4, "guidance_scale": 8.5},
-}
+_STABLE = {"num_inference_steps": 50, "guidance_scale": 7.5}
 _SEED = 42
 _DEVICES = ("text_encode_device", "denoise_device", "vae_device")
 
@@ -45,16 +42,16 @@ class Image(StagedKind):
     """
 
     pipeline = IMAGE
-    config = "ImageGenerationConfig"
+    config: ClassVar[str | None] = "ImageGenerationConfig"
     accumulates = True
-    takes = ("prompts",)
+    takes: ClassVar[tuple[str, ...]] = ("prompts",)
     batching = ("reshape", "devices")
     usage = "Give a prompt with -p."
     files = (
         SettingsFile(_SCHEDULER),
-        SettingsFile(f"{_VAE}/config.json", ("scaling_factor", "shift_factor"), source="vae/config.json"),
+        SettingsFile(f"{_VAE}/config.json", ("scaling_factor", "shift_factor"), their_file="vae/config.json"),
     )
-    steps: ClassVar = (
+    steps: ClassVar[tuple[PipelineStep, ...]] = (
         PipelineStep("prompt", "the ids of the prompts"),
         PipelineStep("text encoder", models=(_TEXT, f"{_TEXT}_2", f"{_TEXT}_3")),
         PipelineStep("scheduler", "what the denoiser gets at each step"),
@@ -64,19 +61,32 @@ class Image(StagedKind):
         PipelineStep("picture", "the picture"),
     )
     set_by: ClassVar = {"set_scheduler": "scheduler", "generator": "scheduler"}
+    # The pictures that a call takes after its prompt, and the class of diffusers that loads the original.
+    given: ClassVar[tuple[str, ...]] = ()
+    loader: ClassVar[str] = "DiffusionPipeline"
+    denoiser: ClassVar[str] = _UNET
+    # The arguments of `reshape`, and the further settings of a call that diffusers takes too.
+    shape: ClassVar[tuple[str, ...]] = ("num_images_per_prompt", "height", "width", "guidance_scale")
+    further: ClassVar[tuple[str, ...]] = ()
+    # What GenAI takes unless told, for each of diffusers' pipelines that can be run beside it.
+    defaults: ClassVar[Mapping[str, Mapping[str, float]]] = {
+        "StableDiffusionPipeline": _STABLE,
+        "StableDiffusionInpaintPipeline": _STABLE,
+        "LatentConsistencyModelPipeline": {"num_inference_steps": 4, "guidance_scale": 8.5},
+    }
 
-    def _ask(self, given: Given) -> list[Call]:
+    def _ask(self, given: FlagInputs) -> list[Call]:
         return [Call("generate", {"prompt": prompt, **given.settings}) for prompt in given.prompts]
 
     def named(self, call: Call) -> Call:
         devices = _DEVICES if len(call.arguments.get("args", ())) > 1 or "vae_device" in call.arguments else ("device",)
-        names = {"generate": ("prompt",), "reshape": _SHAPE, "compile": devices}.get(call.method, ("config",))
-        return by_position(call, *names)
+        names = {"generate": ("prompt", *self.given), "reshape": self.shape, "compile": devices}
+        return by_position(call, *names.get(call.method, ("config",)))
 
     def prepared(self, setup: Setup, calls: Sequence[Call]) -> Setup:
         for call in calls:
             if call.method == "reshape":
-                setup = setup.changed(reshape=[call.arguments[key] for key in _SHAPE])
+                setup = setup.changed(reshape=[call.arguments[key] for key in self.shape])
             elif call.method == "compile":
                 devices = [call.arguments.get(key) or call.arguments["device"] for key in _DEVICES]
                 properties = call.changed(**dict.fromkeys(("device", *_DEVICES))).arguments
@@ -87,14 +97,14 @@ class Image(StagedKind):
     def device_of(self, setup: Setup, model: str) -> str:
         """Return the device on which one of the pipeline's models runs."""
         text, denoiser, vae = _devices(setup.device, setup.properties)
-        return text if model.startswith(_TEXT) else vae if model == _VAE else denoiser
+        return text if model.startswith(_TEXT) else vae if model.startswith("vae") else denoiser
 
     def construct(self, folder: Path, device: str, properties: dict[str, Any]) -> Any:
         devices = _devices(device, properties)
         plugins = {key: value for key, value in properties.items() if key not in ("reshape", "devices")}
         if "reshape" not in properties and len({*devices}) == 1:
             return super().construct(folder, device, plugins)
-        pipeline = genai.Text2ImagePipeline(native_path(folder))
+        pipeline = getattr(genai, self.pipeline)(native_path(folder))
         if "reshape" in properties:
             pipeline.reshape(*properties["reshape"])
         pipeline.compile(*(check_device(one, plugins) for one in devices), **plugins)
@@ -108,12 +118,14 @@ class Image(StagedKind):
             elif isinstance(config := call.arguments.get("config"), Native):
                 settings = _set_in(config)
             elif call.gives_result:
-                whole = call.arguments.get("SD_GENERATION_CONFIG")
+                whole = call.arguments.get("SD_GENERATION_CONFIG") or call.arguments.get("VIDEO_GENERATION_CONFIG")
                 found.append(Call("generate", (_set_in(whole) if whole else settings) | call.arguments))
         return found
 
     def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
-        return Outcome(np.array(pipeline.generate(arguments.pop("prompt"), **arguments).data))
+        pictures = [to_tensor(arguments.pop(name)) for name in self.given]
+        result = pipeline.generate(arguments.pop("prompt"), *pictures, **arguments)
+        return self.captured(Call(method), Describer()(result))
 
     def captured(self, call: Call, result: Any) -> Outcome:
         return Outcome(np.asarray(result))
@@ -121,55 +133,71 @@ class Image(StagedKind):
     def stage_of(self, model: str, name: str, number: int) -> str | None:
         return "prompt" if model.startswith(_TEXT) else "latents" if model == _VAE else "scheduler"
 
-    def has_source(self, export: Export) -> bool:
-        return _class_of(export) in _DEFAULTS
+    def has_original(self, export: Export, workload: Workload) -> bool:
+        return _class_of(export) in self.defaults
 
-    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+    def original(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
         require_hf(f"Running {name} with diffusers", "diffusers")
         with loading(name) as options:
             import diffusers
 
-            checks = {"safety_checker": None, "requires_safety_checker": False}
-            source = diffusers.DiffusionPipeline.from_pretrained(name, **checks, **options)
-        source.set_progress_bar_config(disable=True)
-        known = (*_SHAPE, "prompt", "negative_prompt", "num_inference_steps")
-        arguments = _DEFAULTS[_class_of(export)] | {k: v for k, v in request.arguments.items() if k in known}
+            checks = {"safety_checker": None, "requires_safety_checker": False} if self.denoiser == _UNET else {}
+            original = getattr(diffusers, self.loader).from_pretrained(name, **checks, **options)
+        original.set_progress_bar_config(disable=True)
+        known = (*self.shape, *self.further, "prompt", "negative_prompt", "num_inference_steps")
+        arguments = {**self.defaults[_class_of(export)]} | {k: v for k, v in request.arguments.items() if k in known}
         noise, passes = genai.CppStdGenerator(request.arguments.get("rng_seed", _SEED)), list[Pass]()
 
         def draw(shape: Sequence[int], *_: Any, **__: Any) -> Any:
             return tensors({"": np.array(noise.randn_tensor(_shape(shape)).data)})[""]
 
         def note(model: str, output: str, arguments: dict[str, Any], result: Any) -> None:
-            inputs = {key: array(value) for key, value in arguments.items() if hasattr(value, "shape")}
-            inputs |= {"timestep": inputs["timestep"].reshape(1)} if "timestep" in inputs else {}
+            inputs = {key: array(x) for key, x in arguments.items() if hasattr(x, "shape")}
+            inputs |= {key: np.array(x) for key, x in arguments.items() if type(x) in (int, tuple)}
+            inputs |= {"timestep": inputs["timestep"].reshape(-1)[:1]} if "timestep" in inputs else {}
             passes.append(Pass(model, inputs, {output: array(result[0])}))
 
-        def decode(original: Any, latents: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for owner in (original, original.scheduler, original.vae.encoder):
+                module = sys.modules[type(owner).__module__]
+                stack.enter_context(patch.object(module, "randn_tensor", draw, create=True))
+            parts = self._watch(original, stack, note)
+            pictures = original(**self._for_diffusers(original, arguments, request), output_type="np")[0]
+        outcome = Outcome((np.nan_to_num(pictures) * 255).round().astype(np.uint8))
+        scheduler = dict(original.scheduler.config) | {"_class_name": type(original.scheduler).__name__}
+        files = {_SCHEDULER: scheduler, self.files[1].name: dict(original.vae.config)}
+        # With whole timesteps, the noise may be that of the next training step, which moves the latents by its beta.
+        limits = dict.fromkeys(("scheduler", "latents"), float(original.scheduler.config.get("beta_end", 0)))
+        return Expected(Flow(self._as_genai_feeds(passes, export), outcome), files, limits=limits), parts
+
+    def _for_diffusers(self, original: Any, arguments: dict[str, Any], request: Call) -> dict[str, Any]:
+        return arguments
+
+    def _watch(self, pipeline: Any, stack: ExitStack, note: Callable[..., None]) -> Parts:
+        """Have `note` told of each model's passes, until the stack ends."""
+        original, denoiser = pipeline.vae.decode, getattr(pipeline, self.denoiser)
+
+        def decode(latents: Any, *args: Any, **kwargs: Any) -> Any:
             note(_VAE, "", {"": latents}, result := original(latents, *args, **kwargs))
             return result
 
-        with ExitStack() as stack:
-            for owner in (source, source.scheduler):
-                stack.enter_context(
-                    patch.object(sys.modules[type(owner).__module__], "randn_tensor", draw, create=True)
-                )
-            stack.enter_context(patch.object(source.vae, "decode", partial(decode, source.vae.decode)))
-            # GenAI rounds the denoiser's timesteps to whole numbers.
-            stack.enter_context(source.unet.register_forward_pre_hook(lambda _, x: (x[0], (x[1] + 0.5).long(), *x[2:])))
-            stack.enter_context(calls_of(source.text_encoder, partial(note, _TEXT, "last_hidden_state")))
-            stack.enter_context(calls_of(source.unet, partial(note, _UNET, "")))
-            pictures = source(**arguments, output_type="np").images
-        outcome = Outcome((np.nan_to_num(pictures) * 255).round().astype(np.uint8))
-        scheduler = dict(source.scheduler.config) | {"_class_name": type(source.scheduler).__name__}
-        files = {_SCHEDULER: scheduler, self.files[1].name: dict(source.vae.config)}
-        parts = {
-            _TEXT: SourcePart(source.text_encoder, partial(_each, source.text_encoder)),
-            _UNET: SourcePart(source.unet, partial(_each, source.unet)),
-            _VAE: SourcePart(source.vae, lambda again: (source.vae.decode(*tensors(x.inputs).values()) for x in again)),
+        stack.enter_context(patch.object(pipeline.vae, "decode", decode))
+        if self.denoiser == _UNET:  # GenAI rounds its timesteps to whole numbers.
+            stack.enter_context(denoiser.register_forward_pre_hook(lambda _, x: (x[0], (x[1] + 0.5).long(), *x[2:])))
+        stack.enter_context(calls_of(pipeline.text_encoder, partial(note, _TEXT, "last_hidden_state")))
+        stack.enter_context(calls_of(denoiser, partial(note, self.denoiser, "")))
+        return {
+            _TEXT: OriginalPart(pipeline.text_encoder, partial(_each, pipeline.text_encoder)),
+            self.denoiser: OriginalPart(denoiser, partial(_each, denoiser)),
+            _VAE: OriginalPart(pipeline.vae, lambda again: (original(*tensors(x.inputs).values()) for x in again)),
         }
-        # With whole timesteps, the noise may be that of the next training step, which moves the latents by its beta.
-        limits = dict.fromkeys(("scheduler", "latents"), float(source.scheduler.config.get("beta_end", 0)))
-        return Expected(Flow(_with_one_text_pass(passes), outcome), files, limits=limits), parts
+
+    def _as_genai_feeds(self, passes: list[Pass], export: Export) -> list[Pass]:
+        """diffusers encodes the prompt and then the negative one. GenAI does both at once, the other way round."""
+        texts = [one for one in reversed(passes) if one.model == _TEXT]
+        inputs = {"input_ids": np.concatenate([one.inputs["input_ids"] for one in texts])}
+        outputs = {name: np.concatenate([one.outputs[name] for one in texts]) for name in texts[0].outputs}
+        return [Pass(_TEXT, inputs, outputs), *(one for one in passes if one.model != _TEXT)]
 
     def _distance(self, ours: np.ndarray, theirs: np.ndarray) -> float:
         """GenAI cuts a level's fraction off, where diffusers rounds it."""
@@ -213,11 +241,3 @@ def _shape(sizes: Sequence[int]) -> Any:
 
 def _each(module: Any, passes: Sequence[Pass]) -> Iterator[Any]:
     return (module(**tensors(one.inputs)) for one in passes)
-
-
-def _with_one_text_pass(passes: list[Pass]) -> list[Pass]:
-    """diffusers encodes the prompt and then the negative one. GenAI does both at once, the other way round."""
-    texts = [one for one in reversed(passes) if one.model == _TEXT]
-    inputs = {"input_ids": np.concatenate([one.inputs["input_ids"] for one in texts])}
-    outputs = {name: np.concatenate([one.outputs[name] for one in texts]) for name in texts[0].outputs}
-    return [Pass(_TEXT, inputs, outputs), *(one for one in passes if one.model != _TEXT)]

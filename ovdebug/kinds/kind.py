@@ -11,7 +11,7 @@ from ovdebug.runners.prompts import STEPS
 
 
 @dataclass(frozen=True)
-class Given:
+class FlagInputs:
     """What a user gives in the place of a script. `settings` are keywords for the pipeline's method."""
 
     prompts: Sequence[Any] = ()
@@ -22,7 +22,8 @@ class Given:
     steps: int | None = None
     chat_template: bool = True
     batch: bool = False
-    inputs: Mapping[str, Any] = field(default_factory=dict)
+    # Those of each inference in turn.
+    inputs: Sequence[Mapping[str, Any]] = ()
     # Where a reply ends that has no limit of its own.
     default_steps: int = STEPS
 
@@ -40,7 +41,7 @@ class Kind(Protocol):
     # In order. The last one makes the result.
     steps: ClassVar[tuple[PipelineStep, ...]]
 
-    def ask(self, given: Given, setup: Setup) -> list[Call]:
+    def ask(self, given: FlagInputs, setup: Setup) -> list[Call]:
         """Return the calls that a user means."""
 
     def named(self, call: Call) -> Call:

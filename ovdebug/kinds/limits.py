@@ -30,4 +30,5 @@ def allowance(run: Run) -> float:
 
 def exact_properties(setup: Setup) -> dict[str, str] | None:
     """Return those with which a device rounds and quantises the least. An NPU has none."""
-    return None if is_npu(setup.device) else {PRECISION: "f32"} | unquantised(setup.device, setup.properties)
+    exact = {PRECISION: "f32"} | unquantised(setup.device, setup.properties, setup.release)
+    return None if is_npu(setup.device) else exact

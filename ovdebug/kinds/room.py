@@ -1,4 +1,12 @@
-"""Whether memory and disk suffice for a diagnosis of any kind, known before anything runs."""
+"""Whether memory and disk suffice for a diagnosis of any kind, known before anything runs.
+
+The estimate counts what the processes own, and not mapped files, which the system can read again. It is for the CPU,
+where the IR's layers are judged whatever the device. It can be a little too low, so a job that barely fits may still
+run out. The scratch space is that of one reference: a further one, such as the IR in f32 for its own run in 16 bits, is
+checked when its turn comes. In a chat, a later turn is estimated once the earlier replies are known. Of another
+pipeline, the weights are counted first, and each IR's layers once its inputs are known. Layers whose size depends on
+values are not counted.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -32,11 +40,11 @@ def bytes_in_f32(graph: Graph) -> int:
     return 4 * sum({weight.stored: weight.size for weight in find_weights(graph).values()}.values())
 
 
-def require_for_models(lab: Lab, irs: Sequence[Path], with_source: bool) -> None:
+def require_for_models(lab: Lab, irs: Sequence[Path], with_original: bool) -> None:
     """A pipeline holds all its models at once, and so does the original, in f32."""
-    measure = bytes_in_f32 if with_source else weight_bytes
+    measure = bytes_in_f32 if with_original else weight_bytes
     memory = PROCESSES + sum(measure(Graph.read(xml)) for xml in irs)
-    require_memory("this model", memory, ["leave --reference out, which still checks the device"] * with_source)
+    require_memory("this model", memory, ["leave --reference out, which still checks the device"] * with_original)
     announce(lab, memory, 0)
 
 

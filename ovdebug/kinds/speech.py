@@ -10,7 +10,7 @@ from ovdebug.checks.coverage import NoOracle
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.describing import Describer
 from ovdebug.kinds import transcripts
-from ovdebug.kinds.kind import Given, PipelineStep
+from ovdebug.kinds.kind import FlagInputs, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Span, Suspect
 from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, has_one_sequence, in_force
 from ovdebug.kinds.symptoms import Broken
@@ -21,7 +21,7 @@ from ovdebug.runners.media import SAMPLE_RATE, as_sound
 from ovdebug.runners.pipelines.ends import Pass, of_model
 from ovdebug.runners.pipelines.replies import TokenCollector
 from ovdebug.runners.pytorch.language import loading, trust
-from ovdebug.runners.pytorch.parts import SourcePart, array, calls_of, tensors
+from ovdebug.runners.pytorch.parts import OriginalPart, array, calls_of, tensors
 
 _ENCODER, _DECODER = "encoder_model", "decoder_model"
 _GENERATION = "generation_config.json"
@@ -56,7 +56,7 @@ class Speech(StagedKind):
         PipelineStep("transcript", "the windows, the text and its times"),
     )
 
-    def _ask(self, given: Given) -> list[Call]:
+    def _ask(self, given: FlagInputs) -> list[Call]:
         settings = in_genai_form(given.settings) | ({"max_new_tokens": given.steps} if given.steps else {})
         return [] if given.audio is None else [Call("generate", {"samples": as_sound(given.audio), **settings})]
 
@@ -126,7 +126,7 @@ class Speech(StagedKind):
             if value is not None and config.fields.get(key, value) != value
         ]
 
-    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+    def original(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
         with loading(name) as options:
             import transformers
 
@@ -174,9 +174,9 @@ class Speech(StagedKind):
             ends = (float(one["end"]) if one["tokens"][-1] >= first_time else -1 for one in segments)
             outcome = replace(outcome, segments=[Span("", *one, []) for one in zip(outcome.times, ends, strict=True)])
         files = {self.files[0].name: extractor.to_dict(), _GENERATION: model.generation_config.to_dict()}
-        encoder = SourcePart(model.get_encoder(), lambda again: (encoder.root(**tensors(x.inputs)) for x in again))
+        encoder = OriginalPart(model.get_encoder(), lambda again: (encoder.root(**tensors(x.inputs)) for x in again))
         expected = Expected(Flow(passes, outcome), files, notes=_remarks(model, passes, samples, settings))
-        return expected, {_ENCODER: encoder, _DECODER: SourcePart(model, decode)}
+        return expected, {_ENCODER: encoder, _DECODER: OriginalPart(model, decode)}
 
     def prompt(self, request: Call) -> str:
         return f"({len(request.arguments['samples']) / SAMPLE_RATE:.1f} s of sound)"
@@ -224,5 +224,5 @@ def _remarks(model: Any, passes: Sequence[Pass], samples: np.ndarray, settings: 
         heard = int(model.detect_language(**tensors(passes[0].inputs))[0])
         name = next(name for name, token in model.generation_config.lang_to_id.items() if token == heard)
         if name.strip("<|>") != told.strip("<|>"):
-            notes.append(f"You give the language {told}, but the source hears {name}.")
+            notes.append(f"You give the language {told}, but the original model hears {name}.")
     return notes

@@ -1,4 +1,4 @@
-"""A source's tensors, mapped from its safetensors files. Nothing is run, so this needs no torch."""
+"""An original's tensors, mapped from its safetensors files. Nothing is run, so this needs no torch."""
 
 import math
 from collections.abc import Callable, Collection, Mapping
@@ -12,7 +12,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.formats.registry import reading
 from ovdebug.formats.safetensors import Archive
 from ovdebug.models.exports import read_json
-from ovdebug.models.hub import source_file
+from ovdebug.models.hub import original_file
 from ovdebug.tensors.elements import ElementType
 from ovdebug.tensors.view import View
 
@@ -37,29 +37,29 @@ class SavedTensor:
         return View.of_bytes(self.mapped(), self.element, self.shape)
 
 
-def saved_tensors(source: str) -> dict[str, SavedTensor]:
-    """Return a source's tensors under the names that its files give them."""
+def saved_tensors(original: str) -> dict[str, SavedTensor]:
+    """Return an original's tensors under the names that its files give them."""
     found: dict[str, SavedTensor] = {}
-    for path in checkpoint_files(source):
+    for path in checkpoint_files(original):
         with reading(path):
             archive = Archive(path)
             found |= {name: SavedTensor(path, *archive.place(name)) for name in archive.names}
     return found
 
 
-def size_in_f32(source: str) -> int:
-    return 4 * sum(math.prod(saved.shape) for saved in saved_tensors(source).values())
+def size_in_f32(original: str) -> int:
+    return 4 * sum(math.prod(saved.shape) for saved in saved_tensors(original).values())
 
 
-def checkpoint_files(source: str) -> list[Path]:
-    if whole := source_file(source, _WHOLE):
+def checkpoint_files(original: str) -> list[Path]:
+    if whole := original_file(original, _WHOLE):
         return [whole]
-    if not (index := source_file(source, _INDEX)):
-        raise OvdebugError(f"{source} has no {_WHOLE}. Save it with `save_pretrained`, or check the name.")
+    if not (index := original_file(original, _INDEX)):
+        raise OvdebugError(f"{original} has no {_WHOLE}. Save it with `save_pretrained`, or check the name.")
     names = sorted({Path(str(name)).name for name in read_json(index).get("weight_map", {}).values()})
-    files = {name: source_file(source, name) for name in names}
+    files = {name: original_file(original, name) for name in names}
     if missing := [name for name, path in files.items() if path is None]:
-        raise OvdebugError(f"{source} lacks {missing[0]}, which its index names. Download it again.")
+        raise OvdebugError(f"{original} lacks {missing[0]}, which its index names. Download it again.")
     return list(filter(None, files.values()))
 
 
@@ -113,7 +113,7 @@ class Checkpoint:
 
     @cached_property
     def family(self) -> str:
-        return str(read_json(path).get("model_type", "")) if (path := source_file(self._name, "config.json")) else ""
+        return str(read_json(path).get("model_type", "")) if (path := original_file(self._name, "config.json")) else ""
 
     @property
     def has_batch_norms(self) -> bool:

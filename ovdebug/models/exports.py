@@ -81,13 +81,13 @@ class Export:
         if missing := [path.name for path in needed if not path.is_file()]:
             raise OvdebugError(
                 f"{self.name} has no tokenizer: {missing[0]} is missing. Export the model again with optimum-cli, "
-                "or run `convert_tokenizer SOURCE --with-detokenizer -o FOLDER`."
+                "or run `convert_tokenizer ORIGINAL --with-detokenizer -o FOLDER`."
             )
         require_whole_tokenizers(self.folder)
 
     @cached_property
     def loadable(self) -> Path:
-        """The folder to give to GenAI: this one, or a twin whose tokenizer suits the release."""
+        """The folder to give to GenAI: this one, or a copy whose tokenizer suits the release."""
         return suited(self.folder)
 
     @cached_property
@@ -152,7 +152,7 @@ def locate_export(model: StrPath, weights: str | None = None, progress: hub.Prog
     if not (irs := model_irs(path)):
         raise OvdebugError(
             f"{name} is not an OpenVINO export: it has no {MAIN_IR}. "
-            "Make one with `optimum-cli export openvino --model SOURCE FOLDER`."
+            "Make one with `optimum-cli export openvino --model ORIGINAL FOLDER`."
         )
     return Export(name, path, irs)
 

@@ -40,11 +40,11 @@ def convert_gguf(path: Path, folder: Path) -> None:
             f"GenAI {name_of(loaded())} cannot save the IR that it makes of {path}, which ovdebug needs. "
             f"Choose {name_of(FIRST_THAT_SAVES)} or later."
         )
-    twin = folder / path.name
+    copy = folder / path.name
     try:
         for part in parts:
             link_or_copy(part.resolve(), folder / part.name)
-        openvino_genai.LLMPipeline(native_path(twin), "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
+        openvino_genai.LLMPipeline(native_path(copy), "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
     except (OSError, RuntimeError, IndexError) as error:
         raise OvdebugError(
             f"GenAI cannot read {path}: {native_reason(error)}. Check that the file is whole, and that GenAI takes "

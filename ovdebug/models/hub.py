@@ -66,7 +66,7 @@ def export(model_id: str, weights: str = "fp32", progress: Progress | None = Non
         doing = f"Exporting {model_id} from Hugging Face's cache as {weights}, for {task} (once)"
     else:
         with suppress(OvdebugError):  # Into the cache, so that a later export offline is for the same task.
-            source_file(model_id, _SENTENCE_MODULES)
+            original_file(model_id, _SENTENCE_MODULES)
         # The hub calls a cross-encoder's task by a name that the exporter does not know.
         task = tasks.RANKING if tasks.ranks(config) else "auto"
         doing = f"Downloading and exporting {model_id} as {weights} (once)"
@@ -120,7 +120,7 @@ def _current_config(model_id: str) -> Path | None:
     # For a file that it has not cached, the hub's client would try an absent network again and again.
     if cached or _can_reach_hub(model_id):
         with suppress(OvdebugError):
-            return next(filter(None, (source_file(model_id, name) for name in (*cached, *_CONFIGS))), None)
+            return next(filter(None, (original_file(model_id, name) for name in (*cached, *_CONFIGS))), None)
     return next(iter(cached.values()), None)
 
 
@@ -140,15 +140,15 @@ def _find_export(name: str, config: Path | None) -> Path | None:
     return folder if is_alone and folder.is_dir() and config.lstat().st_mtime <= folder.stat().st_mtime else None
 
 
-def export_folder(source: Path, weights: str, folder: Path, progress: Progress) -> Path:
+def export_folder(original: Path, weights: str, folder: Path, progress: Progress) -> Path:
     """Export a language model that transformers has saved."""
-    require_hf(f"Exporting {source}", "optimum", "torch")
-    progress(f"Exporting {source} as {weights}")
+    require_hf(f"Exporting {original}", "optimum", "torch")
+    progress(f"Exporting {original} as {weights}")
     try:
-        config = json.loads((source / "config.json").read_bytes())
+        config = json.loads((original / "config.json").read_bytes())
     except ValueError as error:
-        raise OvdebugError(f"Cannot read {source / 'config.json'}: {error}. Correct it.") from error
-    return _export(str(source.absolute()), config, weights, folder, tasks.TEXT_GENERATION)
+        raise OvdebugError(f"Cannot read {original / 'config.json'}: {error}. Correct it.") from error
+    return _export(str(original.absolute()), config, weights, folder, tasks.TEXT_GENERATION)
 
 
 def _export(
@@ -198,19 +198,19 @@ def group_size(config: dict[str, Any]) -> int:
     return next((size for size in (128, 64, 32, 16) if all(width % size == 0 for width in widths)), -1)
 
 
-def source_file(source: str, name: str) -> Path | None:
+def original_file(original: str, name: str) -> Path | None:
     """Return a file of a Hugging Face id or folder, or None where it has no such file."""
-    if not is_hub_id(source):
-        return path if (path := Path(source, name)).is_file() else None
-    require_hf(f"Reading {source} from Hugging Face", "huggingface_hub")
+    if not is_hub_id(original):
+        return path if (path := Path(original, name)).is_file() else None
+    require_hf(f"Reading {original} from Hugging Face", "huggingface_hub")
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(source, name))
+        return Path(hf_hub_download(original, name))
     except errors.EntryNotFoundError:
         return None
     except Exception as error:  # The hub raises its own errors and its HTTP client's.
-        raise OvdebugError(f"Hugging Face did not give {source}: {_cause(error)}. Check the name.") from error
+        raise OvdebugError(f"Hugging Face did not give {original}: {_cause(error)}. Check the name.") from error
 
 
 def _can_reach_hub(model_id: str) -> bool:

@@ -11,7 +11,7 @@ from ovdebug.files import is_remote
 from ovdebug.models import hub
 from ovdebug.models.checkpoint import saved_tensors
 from ovdebug.models.exports import read_json
-from ovdebug.models.references import is_source
+from ovdebug.models.references import is_original
 from ovdebug.releases.processes import here
 
 _CONFIG, _CARD = "config.json", "README.md"
@@ -25,7 +25,7 @@ _DERIVED = re.compile(r"^base_model_relation:\W*(finetune|adapter|merge)", re.MU
 
 
 @dataclass(frozen=True)
-class Original:
+class NamedOriginal:
     """`file` gives the `name`. `folder` is where all of it is on this machine, if it can be run here."""
 
     name: str
@@ -33,15 +33,15 @@ class Original:
     folder: Path | None
 
 
-def original_of(export: Path) -> Original | None:
+def original_of(export: Path) -> NamedOriginal | None:
     """Nothing is asked of the network."""
     with suppress(OvdebugError, OSError, ValueError):
         config = read_json(export / _CONFIG)
         named = {_CONFIG: config.get("_name_or_path"), _CARD: _base_model(export / _CARD)}
         found = [
-            Original(name, file, _runnable(name, config))
+            NamedOriginal(name, file, _runnable(name, config))
             for file, name in named.items()
-            if isinstance(name, str) and name and not is_remote(name) and is_source(name)
+            if isinstance(name, str) and name and not is_remote(name) and is_original(name)
         ]
         return min(found, key=lambda one: one.folder is None, default=None)
     return None
@@ -54,7 +54,7 @@ def _base_model(card: Path) -> str | None:
 
 def _runnable(name: str, config: dict[str, object]) -> Path | None:
     folder = hub.snapshot(name) if hub.is_hub_id(name) else Path(name).absolute()
-    if folder is None or not is_source(folder) or not all(map(find_spec, ("torch", "transformers"))):
+    if folder is None or not is_original(folder) or not all(map(find_spec, ("torch", "transformers"))):
         return None
     with suppress(OvdebugError):
         own = read_json(folder / _CONFIG)

@@ -1,4 +1,13 @@
-"""A tokenizer that a later release has converted can crash an earlier one. That one gets a twin with its own."""
+"""A tokenizer that a later release has converted can crash an earlier one. That one gets a copy with its own.
+
+Every release gets the same model IR. But a tokenizer that a later openvino-tokenizers has converted can crash an
+earlier runtime. So under `--release` and `--python` it is converted again by that release, in a scratch folder, and a
+note says so. It also says if the two treat a padded sample batch differently. Converting needs the `hf` extra, and the
+`tokenizer_config.json` that an export keeps. Where your own installation, which runs the reference, is the older one,
+it gets such a tokenizer too.
+
+Without those flags the tokenizer is used as it is. If it crashes your installation, that is the finding.
+"""
 
 import hashlib
 import shutil
@@ -23,7 +32,7 @@ _DIFFERENT = "different"
 
 def too_new(folder: Path, release: Number) -> str | None:
     """Return the release that converted a folder's tokenizer, if it is later than this one."""
-    made = number_in(_settings(folder).get("openvino_tokenizers_version", ""))
+    made = number_in(settings_of(folder).get("openvino_tokenizers_version", ""))
     return name_of(made) if made and made[:2] > release[:2] else None
 
 
@@ -44,18 +53,18 @@ def suited(folder: Path) -> Path:
     if here.tokenizers is None:
         warnings.warn(f"{said}, and may crash {release}. Upgrade, or convert it again.", OvdebugWarning, stacklevel=2)
         return folder
-    twin = here.tokenizers / f"for-{release}-{_state_of(folder)}"
-    if not twin.is_dir():
-        _make_twin(folder, twin, f"{said}, and may crash {release}")
+    copy = here.tokenizers / f"for-{release}-{_state_of(folder)}"
+    if not copy.is_dir():
+        _make_copy(folder, copy, f"{said}, and may crash {release}")
     note = f"{said}, so {release} got one that was converted again in a scratch folder. The model's IR is the same."
-    if (twin / _DIFFERENT).exists():
+    if (copy / _DIFFERENT).exists():
         note += " The two treat a sample text differently, so the conversion may be what changes a reply."
     warnings.warn(note, OvdebugWarning, stacklevel=2)
-    return twin
+    return copy
 
 
 def _state_of(folder: Path) -> str:
-    """A script may export into the same folder again, and then needs a new twin. Weights are linked, and not read."""
+    """A script may export into the same folder again, and then needs a new copy. Weights are linked, and not read."""
     state: list[object] = [folder.resolve()]
     for path in sorted(filter(Path.is_file, folder.iterdir())):
         stat, is_read = path.stat(), path.suffix in (".json", ".jinja") or "tokenizer" in path.name
@@ -63,8 +72,8 @@ def _state_of(folder: Path) -> str:
     return hashlib.sha256(repr(state).encode()).hexdigest()[:12]
 
 
-def _make_twin(folder: Path, twin: Path, why: str) -> None:
-    partial = twin.with_suffix(".partial")
+def _make_copy(folder: Path, copy: Path, why: str) -> None:
+    partial = copy.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
     converting = [*command(here.release, f"{__name__}:convert", None, lend_all=True), str(folder), str(partial)]
@@ -72,7 +81,7 @@ def _make_twin(folder: Path, twin: Path, why: str) -> None:
     if done.returncode:
         raise OvdebugError(
             f"{why}. Converting it again failed: {_cause(done)}. "
-            "Or run that release's `convert_tokenizer SOURCE --with-detokenizer` into a copy of the model."
+            "Or run that release's `convert_tokenizer ORIGINAL --with-detokenizer` into a copy of the model."
         )
     for path in folder.iterdir():
         if path.is_file() and not (partial / path.name).exists():
@@ -81,11 +90,11 @@ def _make_twin(folder: Path, twin: Path, why: str) -> None:
         comparing = [*command(None, f"{__name__}:compare", None), str(folder), str(partial)]
         if _DIFFERENT in _run(comparing).stdout.split():
             (partial / _DIFFERENT).touch()
-    partial.rename(twin)
+    partial.rename(copy)
 
 
-def add_tokenizer(folder: Path, twin: Path, size: int) -> None:
-    """Give a twin the tokenizer of an export's Hugging Face files, or else one that shows each id as its number."""
+def add_tokenizer(folder: Path, copy: Path, size: int) -> None:
+    """Give a copy the tokenizer of an export's Hugging Face files, or else one that shows each id as its number."""
     require_hf(f"{folder} has no {TOKENIZER_IRS[0]}, and making one", "transformers")
     if not (folder / "tokenizer_config.json").is_file():
         from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -95,12 +104,12 @@ def add_tokenizer(folder: Path, twin: Path, size: int) -> None:
         numbers = Tokenizer(models.BPE({piece: number for number, piece in enumerate(pieces)}, [("<", ">")]))
         numbers.pre_tokenizer, numbers.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
         numbers.add_special_tokens(["<>"])
-        (folder := twin / "numbers").mkdir()
+        (folder := copy / "numbers").mkdir()
         numbers.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(
             '{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<>"}'
         )
-    done = _run([*command(None, f"{__name__}:convert", None), str(folder), str(twin)])
+    done = _run([*command(None, f"{__name__}:convert", None), str(folder), str(copy)])
     if done.returncode:
         raise OvdebugError(
             f"{folder} has no {TOKENIZER_IRS[0]}, and making one failed: {_cause(done)}. "
@@ -118,7 +127,7 @@ def _run(arguments: list[str]) -> subprocess.CompletedProcess[str]:
 
 def convert() -> None:
     """In a process of its own: convert the Hugging Face tokenizer that an export keeps beside its IRs."""
-    source, target = map(Path, sys.argv[1:])
+    original, target = map(Path, sys.argv[1:])
     try:
         require_hf("It", "transformers")
     except OvdebugError as error:
@@ -128,12 +137,12 @@ def convert() -> None:
     from openvino_tokenizers import convert_tokenizer
     from transformers import AutoTokenizer
 
-    if not (source / "tokenizer_config.json").is_file():
-        sys.exit("the folder has no tokenizer_config.json. Copy the source's tokenizer files there")
-    settings = _settings(source)
-    tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=True, trust_remote_code=False)
+    if not (original / "tokenizer_config.json").is_file():
+        sys.exit("the folder has no tokenizer_config.json. Copy the original model's tokenizer files there")
+    settings = settings_of(original)
+    tokenizer = AutoTokenizer.from_pretrained(original, local_files_only=True, trust_remote_code=False)
     tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
-    tokenizer.padding_side = tokenizer.truncation_side = _padded_side(source) or tokenizer.padding_side
+    tokenizer.padding_side = tokenizer.truncation_side = _padded_side(original) or tokenizer.padding_side
     options = {key: settings[key] == "True" for key in _KEPT if settings.get(key)}
     for name, model in zip(TOKENIZER_IRS, convert_tokenizer(tokenizer, with_detokenizer=True, **options), strict=True):
         openvino.save_model(model, target / name)
@@ -160,7 +169,7 @@ def _padded_side(folder: Path) -> str | None:
     return "left" if padding.get("pad_right") == "false" else "right"
 
 
-def _settings(folder: Path) -> dict[str, str]:
+def settings_of(folder: Path) -> dict[str, str]:
     try:
         noted = ElementTree.parse(folder / TOKENIZER_IRS[0]).iterfind("rt_info/*")
     except (OSError, ElementTree.ParseError):

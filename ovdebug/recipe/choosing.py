@@ -42,7 +42,7 @@ def compression_options(weights: Mapping[str, Weight], model: str) -> dict[str, 
     return options | ({"all_layers": True} if any(weight.reader.type == "Gather" for weight in small) else {})
 
 
-def require_source(reference: Transformers, weights: Mapping[str, Weight], model: str) -> None:
+def require_original(reference: Transformers, weights: Mapping[str, Weight], model: str) -> None:
     """Refuse a reference that the model was not made from: its recipe would build another model."""
     shapes, small = linear_shapes(reference), four_bit(weights)
     names = [name for name in small if name in shapes]
@@ -53,7 +53,9 @@ def require_source(reference: Transformers, weights: Mapping[str, Weight], model
         if np.count_nonzero(ours * theirs < 0) < _MOST_FLIPPED * ours.size:
             return
         cause = f"their weights in {names[0]} are unrelated"
-    raise OvdebugError(f"{model} was not made from {reference.name}: {cause}. Give its source as the reference.")
+    raise OvdebugError(
+        f"{model} was not made from {reference.name}: {cause}. Give its original model as the reference."
+    )
 
 
 def rank(reference: Transformers, weights: Mapping[str, Weight], replies: Sequence[CostedReply]) -> list[WeightCost]:

@@ -36,7 +36,7 @@ def measure(name: str, export: Export, replies: Sequence[CostedReply]) -> Measur
         if actual.shape != expected.shape:
             raise OvdebugError(
                 f"{export.name} has {actual.shape[1]} logits and the reference {expected.shape[1]}. "
-                "Give the model's source as the reference."
+                "Give its original model as the reference."
             )
         kls.append(kl_divergence(actual, expected))
         agreed += int((actual.argmax(-1) == expected.argmax(-1)).sum())

@@ -19,9 +19,9 @@ _BUILD = "import runpy, sys; sys.modules['torch'] = None; runpy.run_path(sys.arg
 
 @dataclass(frozen=True)
 class Script:
-    """The settings of template.py. `keep` names nodes of the source's fp32 export."""
+    """The settings of template.py. `keep` names nodes of the original's fp32 export."""
 
-    source: str
+    original: str
     options: Mapping[str, Any]
     runtime_options: Mapping[str, str] = field(default_factory=dict)
     keep: Sequence[str] = ()
@@ -35,28 +35,28 @@ class Script:
         template = resources.files(__package__).joinpath("template.py").read_text("utf-8")
         # Every value goes through ascii(), so no name or path can become code.
         settings = [
-            f"SOURCE = {self.source!a}",
+            f"ORIGINAL = {self.original!a}",
             "# Arguments of nncf.compress_weights.",
             f"OPTIONS = {dict(self.options)!a}",
             "# These get 8 bits instead of 4. The costliest per byte is first.",
             f"KEEP_INT8 = {_list(self.keep)}",
             "# The hints to OpenVINO's plugins that the model had before.",
             f"RUNTIME_OPTIONS = {dict(self.runtime_options)!a}",
-            "# Token ids of prompts, each with the source's reply.",
+            "# Token ids of prompts, each with the original's reply.",
             f"CALIBRATION = {_list([' '.join(map(str, ids)) for ids in self.calibration])}",
         ]
         return template.partition("# <settings>")[0] + "\n".join(settings) + template.partition("# </settings>")[2]
 
     def export(self, folder: Path) -> Path:
-        """Return the source's fp32 export: the cached one of a Hugging Face id, else a new one in `folder`."""
-        if hub.is_hub_id(self.source):
-            return hub.export(self.source, "fp32")
-        _run(f"Exporting {self.source}", _EXPORT, self._save_beside(folder), folder)
+        """Return the original's fp32 export: the cached one of a Hugging Face id, else a new one in `folder`."""
+        if hub.is_hub_id(self.original):
+            return hub.export(self.original, "fp32")
+        _run(f"Exporting {self.original}", _EXPORT, self._save_beside(folder), folder)
         return folder
 
     def build(self, exported: Path, folder: Path) -> Path:
         """Run the script. In a process of its own, NNCF's memory is given back and its output stays off stdout."""
-        _run(f"Compressing {self.source}", _BUILD, self._save_beside(folder), folder, "--from", exported)
+        _run(f"Compressing {self.original}", _BUILD, self._save_beside(folder), folder, "--from", exported)
         return folder
 
     def _save_beside(self, folder: Path) -> Path:

@@ -2,17 +2,17 @@
 
 from ovdebug.files import StrPath
 from ovdebug.models.exports import Export
-from ovdebug.models.references import Source, resolve_reference
-from ovdebug.references.models import ExportReference, SourceReference
+from ovdebug.models.references import OriginalModel, resolve_reference
+from ovdebug.references.models import ExportReference, OriginalReference
 from ovdebug.references.recorded import TraceReference
 from ovdebug.references.reference import Reference
 from ovdebug.traces.trace import Trace
 
 
-def reference_of(given: Trace | Export | Source | StrPath) -> Reference:
+def reference_of(given: Trace | Export | OriginalModel | StrPath) -> Reference:
     match resolve_reference(given):
-        case Source() as source:
-            return SourceReference(source)
+        case OriginalModel() as original:
+            return OriginalReference(original)
         case Export() as export:
             return ExportReference(export)
         case trace:

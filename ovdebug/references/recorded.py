@@ -39,6 +39,9 @@ class TraceReference:
     def compare_weights(self, lab: Lab, model: str) -> list[WeightVerdict]:
         return lab.compute("Checking the weights' scales", check_scales, model)
 
+    def with_weights(self, model: str, names: Sequence[str]) -> None:
+        return None
+
     def lacks(self) -> list[Coverage]:
         found = [] if self.trace.complete else [Coverage.of(MODEL, Missed.UNFINISHED_TRACE)]
         if self.trace.runs > 1 and not self.trace.chosen:

@@ -38,10 +38,13 @@ class Reference(Protocol):
         """Get ready to run beside this setup."""
 
     def record(self, lab: Lab, workload: Workload, taps: Sequence[str], follow: list[int] | None = None) -> Trace:
-        """Return its answer. Until `lab.stop_source`, an original model stays loaded for the next question."""
+        """Return its answer. Until `lab.stop_original`, an original model stays loaded for the next question."""
 
     def compare_weights(self, lab: Lab, model: str) -> list[WeightVerdict]:
         """Return the verdicts on a model's weights. Without any of its own, it names those that are plainly wrong."""
+
+    def with_weights(self, model: str, names: Sequence[str]) -> "Reference | None":
+        """Return it with these weights of an IR in the place of its own, if it can take them."""
 
     def lacks(self) -> list[Coverage]:
         """Return what keeps any comparison with it from being whole."""

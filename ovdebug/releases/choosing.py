@@ -45,7 +45,7 @@ def _interpreter(given: StrPath, with_genai: bool, progress: Callable[[str], obj
     answer = _ask([*asking, "openvino_genai"] if with_genai else asking, given)
     if (number := number_in(answer)) is None:
         raise OvdebugError(f"{given} {answer}")
-    return Release(supported(number), python=python)
+    return Release(supported(number, with_genai), python=python)
 
 
 def _ask(question: list[str], given: StrPath) -> str:
@@ -71,6 +71,6 @@ def look_around() -> None:
             print(f"{_ANSWER}cannot import {module}: {native_reason(error)[:200]}. {advice}.")
             return
     if (numpy := import_module("numpy").__version__).startswith("1."):
-        print(f"{_ANSWER}has NumPy {numpy}. Install NumPy 2 there.")
+        print(f"{_ANSWER}has NumPy {numpy}. Install NumPy 2 there, or use --release.")
     else:
         print(f"{_ANSWER}{name_of(loaded())}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.files import cache_root
 from ovdebug.releases.pip import pip
-from ovdebug.releases.release import OLDEST, Number, Release, name_of, number_in
+from ovdebug.releases.release import Number, Release, name_of, number_in, oldest, supported
 from ovdebug.scratch import DRAFT, remove_drafts
 from ovdebug.text import listing
 
@@ -25,6 +25,7 @@ def releases_folder() -> Path:
 
 def install(number: Number, with_genai: bool, progress: Callable[[str], object]) -> Release:
     """Return a release. Its folder is there whole or not at all. A plain IR needs no GenAI, and takes one with it."""
+    supported(number, with_genai)
     whole, bare = (releases_folder() / f"{name_of(number)}{suffix}" for suffix in ("-genai", ""))
     folder = whole if with_genai or whole.is_dir() else bare
     if folder.is_dir():
@@ -67,4 +68,4 @@ def available(with_genai: bool) -> list[Number]:
     versions = re.findall(r"[^\s,]+", said.partition("Available versions:")[2].partition("\n")[0])
     if not versions:
         raise OvdebugError(f"pip lists no release of {package}. Check its index, or upgrade pip.")
-    return sorted({number for number in map(number_in, versions) if number and number >= OLDEST})
+    return sorted({number for number in map(number_in, versions) if number and number >= oldest(with_genai)})

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from ovdebug.errors import OvdebugError
 from ovdebug.releases.processes import running_code, talk_to
 
-_SOURCES = (
+_ORIGINALS = (
     *("index-url", "extra-index-url", "no-index", "find-links", "uploaded-prior-to", "trusted-host", "proxy", "cert"),
     *("client-cert", "keyring-provider", "timeout", "default-timeout", "retries", "cache-dir", "no-cache-dir"),
 )
@@ -22,17 +22,17 @@ _NETWORK = "Check the network and pip's settings, and try again"
 def pip(arguments: list[str], purpose: str) -> str:
     """Return what pip prints. `purpose` ends the sentence 'pip could not'."""
     others = {key: None for key in os.environ if key.startswith("PIP_")}
-    return _run(arguments, purpose, others | _sources(purpose) | {"PIP_CONFIG_FILE": os.devnull})
+    return _run(arguments, purpose, others | _originals(purpose) | {"PIP_CONFIG_FILE": os.devnull})
 
 
-def _sources(purpose: str) -> dict[str, str]:
+def _originals(purpose: str) -> dict[str, str]:
     listing = dict.fromkeys(("PIP_QUIET", "PIP_USER", "PIP_GLOBAL", "PIP_SITE", "PIP_ISOLATED"), "0")
     said = _run(["config", "list"], purpose, listing)
     found = {(section, key): value for section, key, value in re.findall(r"^([^.\n]+)\.([\w-]+)=(.*)$", said, re.M)}
     return {
         "PIP_" + key.removeprefix("default-").upper().replace("-", "_"): " ".join(ast.literal_eval(value).splitlines())
         for section in _SECTIONS
-        for key in _SOURCES
+        for key in _ORIGINALS
         if (value := found.get((section, key)))
     }
 

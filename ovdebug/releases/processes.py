@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from ovdebug.files import StrPath, native_path
+from ovdebug.imports import AfterImport
+from ovdebug.releases.backports import backport
 from ovdebug.releases.release import Release
 
 _PR_SET_PDEATHSIG = 1
@@ -110,6 +112,7 @@ def arrive(place: dict[str, Any]) -> None:
     here.home, here.release = Home(**place["home"]), release and Release(**release | {"number": (*release["number"],)})
     here.tokenizers = place["tokenizers"] and Path(place["tokenizers"])
     here.trusts = place["trusts"]
+    AfterImport("openvino", backport)
 
 
 def run_under(release: Release, function: str, arguments: list[str]) -> int:

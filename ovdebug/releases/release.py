@@ -7,12 +7,15 @@ from ovdebug.errors import OvdebugError
 
 Number = tuple[int, int, int]
 
-OLDEST: Number = (2025, 1, 0)
+OLDEST: Number = (2024, 2, 0)
+OLDEST_WITH_GENAI: Number = (2025, 1, 0)
 # From here on GenAI takes `extensions`, without which it cannot read an IR with in-line taps.
 FIRST_WITH_TAPS: Number = (2026, 2, 0)
 # Before this, top_p counts the probabilities of all tokens.
 FIRST_WITH_TOP_K_FIRST: Number = (2026, 2, 0)
 FIRST_WITH_CHAT_HISTORY: Number = (2025, 4, 0)
+# Before these, the GPU plugin refuses the property, and quantises nothing of that kind.
+FIRST_ON_GPU: dict[str, Number] = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": (2024, 3, 0), "KV_CACHE_PRECISION": (2024, 5, 0)}
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,19 @@ def parse_release(text: str) -> Number:
         raise OvdebugError(
             f"{text!r} is not a release. Write 2025.2 or 2025.4.1, or give a nightly with --python PATH."
         )
-    return supported(number)
+    return number
 
 
-def supported(number: Number) -> Number:
-    if number < OLDEST:
-        raise OvdebugError(f"OpenVINO {name_of(number)} is too old. Choose {name_of(OLDEST)} or later.")
+def oldest(with_genai: bool) -> Number:
+    return OLDEST_WITH_GENAI if with_genai else OLDEST
+
+
+def supported(number: Number, with_genai: bool) -> Number:
+    if number < oldest(with_genai):
+        raise OvdebugError(
+            f"OpenVINO {name_of(number)} is too old. Choose {name_of(OLDEST_WITH_GENAI)} or later, "
+            f"or {name_of(OLDEST)} or later for a plain IR with --input."
+        )
     return number
 
 

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
 
-from ovdebug.text import print_text, visible
+from ovdebug.text import Told, print_text, visible
 
 _STYLES = {
     r"MISMATCH|!! .*|(?m:^error:)": "bold red",
     r"(?m:^match\b|^Healthy\b)|(?<=: )match\b|\bconfirmed\b(?<!not confirmed)": "bold green",
+    r"(?m:^ *(Whose fault|What to do|Evidence|Fixed):)": "bold",
     r"(?m:^note:|^Incomplete\b)|>>>": "bold yellow",
 }
 
@@ -47,7 +48,7 @@ def show_json(document: Any) -> None:
 def progress() -> Iterator[Callable[[str], None]]:
     """Yield a function that says what is being done: a spinner on a terminal, else a line each time."""
     if not sys.stderr.isatty():
-        yield lambda doing: say(f"{doing} ...")
+        yield lambda line: say(line if isinstance(line, Told) else f"{line} ...")
         return
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
@@ -55,4 +56,11 @@ def progress() -> Iterator[Callable[[str], None]]:
     columns = SpinnerColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task("starting")
-        yield lambda doing: bar.update(task, description=visible(doing))
+
+        def show(line: str) -> None:
+            if isinstance(line, Told):
+                bar.console.print(visible(line), markup=False, highlight=False, emoji=False)
+            else:
+                bar.update(task, description=visible(line))
+
+        yield show

@@ -10,12 +10,12 @@ _WHY: dict[Reason, str] = {
     Compared.WHOLE: "Compared with {against}.",
     Compared.UNUSED: "This call does not use it.",
     Compared.USER_LIMIT: "Only the first {limit} tokens were compared with the reference, as -n asks. "
-    "The baseline got all.",
+    "All were compared with the baseline.",
     Compared.SOME_LAYERS: "The reference has only some of the layers, {share:.0%}, so a fault may be named loosely.",
     Compared.BLOCKS_ONLY: "{where} the prompt's tokens {first} to {last:,}, only whole blocks were compared, not "
     "modules, in {blocks}.",
     Compared.VALUE_SET_ASIDE: "{name} holds something else than in the reference, and was set aside.",
-    Compared.UNNAMED_HEAD: "The last {storage} weight has no module, so it was only held to its type.",
+    Compared.UNNAMED_HEAD: "The last {storage} weight has no module, so it was checked only against its type.",
     Compared.NO_DECODING: "Cached decoding was not compared with a recompute: the reply is too short.",
     Compared.ROUTER_TIE: "The reply differs from the baseline's, but not at full precision, as after a tie in a "
     "router.",
@@ -32,20 +32,23 @@ _WHY: dict[Reason, str] = {
     "of them.",
     Compared.DRAWN_WITHOUT_GRAMMAR: "A grammar changes each token's chance. So the sampler was tested on more replies "
     "with the same settings, drawn without the grammar.",
-    Compared.BEAMS_BY_GENAI: "The beams were held against the baseline's with the same settings. GenAI gives no tokens "
-    "for them, so their scores were not checked.",
+    Compared.BEAMS_BY_GENAI: "The beams were compared with the baseline's with the same settings. GenAI gives no "
+    "tokens for them, so their scores were not checked.",
     Compared.BY_ITS_RESULT: "GenAI {release} cannot be looked into. Its own code was judged by its result, against the "
     "installed release's.",
     Compared.AS_TEXT: "A reply's text shows only a fault that changes a token by more than rounding can. To check the "
     "device, run `ovdebug diagnose` on that machine. To check the export, pass --reference with the original model.",
+    Compared.ONLY_IN_F32: "The code predictor gives its choices and no logits, so it was checked only on the CPU in "
+    "f32, without sampling. With rounded weights, its layers were compared where it makes the same choice, "
+    "and its tables were not.",
     Compared.BY_ITS_OUTPUTS: "The outputs were compared with the CPU's in f32. Layers were compared for call {worst}, "
     "which was the furthest off.",
     Compared.NOTHING_EVICTED: "{features} may drop tokens by design. That changed no reply.",
     Compared.QUOTED: "{text}",
     NoOracle.SELF_REFERENCE: "The model was compared with itself, which checks the device and the settings, but not "
-    "whether it was exported rightly. Pass --reference with the original model to check that.",
-    NoOracle.NO_WEIGHTS: "A trace has no weights. The quantised ones were held to their own scales, and to what they "
-    "did to this input. Pass --reference with the original model to compare each value.",
+    "whether it was exported correctly. Pass --reference with the original model to check that.",
+    NoOracle.NO_WEIGHTS: "A trace has no weights. The quantised ones were compared with their own scales, and with "
+    "what they did to this input. Pass --reference with the original model to compare each value.",
     NoOracle.OWN_PARSER: "What the parser {name} made of the reply was not checked: it is not one of GenAI's own.",
     NoOracle.SPLIT_BY_GENAI: "How the text is split into tokens was not checked: no file beside the model says how. "
     "Pass --reference with the original model.",
@@ -58,14 +61,21 @@ _WHY: dict[Reason, str] = {
     NoOracle.WITHOUT_ARGUMENTS: "The stages were checked without {names}, which the reference lacks.",
     NoOracle.OTHER_SETUP: "The script chose its tokens under another setup, so that choice was not checked.",
     NoOracle.OWN_CHOICE: "The logits were checked, but not how tokens were chosen from them, which {what} did.",
+    NoOracle.RANDOM_DROPOUT: "This model's dropout is random, so the script's own sound was compared only with the "
+    "length and the spectrum of its replay. The replay and the reference ran with the same fixed dropout.",
+    NoOracle.SAMPLED_SPEECH: "The speech is sampled, so the sound was only searched for silence and NaN. The models "
+    "that speak were checked on the inputs that GenAI gives them, but not how it makes those or draws its codes.",
     NoOracle.UNKNOWN_END: "The reply ends where the model would go on. A limit or a stop string may have ended it, "
     "which was not checked. Give a limit as --generation max_new_tokens=N.",
     NoOracle.STOPPED: "The script was stopped in this call, so only its replay was checked.",
     NoOracle.TEXT_TENSORS: "The model takes or gives text, as a tokenizer does, and was not checked.",
+    NoOracle.HIDDEN_STATE: "On an NPU and under emulation the model's state is not read back, so only its outputs were "
+    "compared.",
     NoOracle.QUOTED: "{text}",
     NoOracle.OTHER_MACHINE: "That machine's {what} could not be checked here.",
+    Missed.INTERRUPTED: "Ctrl-C ended the diagnosis before this was checked.",
     Missed.NOT_REACHED: "No check reached this step.",
-    Missed.AFTER_FAULT: "The diagnosis stopped at the fault above, before all steps were checked.",
+    Missed.AFTER_FAULT: "The diagnosis stopped at this fault. Fix it and diagnose again, since more may follow.",
     Missed.NOT_REPLAYED: "{what} was not replayed: {why}.",
     Missed.PARTLY_REPLAYED: "Not replayed: {names}. With other settings than the script's, its effect is not known.",
     Missed.LOST_CALLS: "The case is incomplete, and may lack calls: {why}",
@@ -86,9 +96,11 @@ _WHY: dict[Reason, str] = {
     Missed.SAMPLER: "How tokens were chosen with {settings} was not checked, since the reply cannot be followed "
     "token by token. The call was also run without that.",
     Missed.ADAPTER: "The adapter was not checked, and the model was compared without it. {why}",
-    Missed.GRAMMAR: "The reply was not held to its grammar, which ovdebug cannot follow: {why}.",
+    Missed.GRAMMAR: "The reply was not checked against its grammar, which ovdebug cannot follow: {why}.",
     Missed.MERGED: "{name} has the adapter merged in. {why}. Pass the adapter's base model as --reference.",
     Missed.GGUF: "Not all that GenAI made of the GGUF file could be paired with the file's own weights.",
+    Missed.ROUTER_TIE_ON_NPU: "The logits differ once two experts in {module} are in a near tie. An NPU's "
+    "router cannot be steered, so what follows was not judged.",
     Missed.ROUNDING_UNPROVEN: "No experiment showed that rounding is all of the difference, so a fault may hide in it.",
     Missed.QUANTISED_ACTIVATIONS: "The model quantises its activations (FakeQuantize), and what that costs cannot be "
     "predicted. So rounding cannot be told from a fault: {gap}.",
@@ -97,7 +109,7 @@ _WHY: dict[Reason, str] = {
     "checked without it.",
     Missed.NOT_IN_F32: "The result is only within what 16 bits allow, and could not be tried in f32. {error}",
     Missed.EXPLAINED_BY_MODEL: "The result of your call is off too, which the fault above may explain.",
-    Missed.SOURCE_NOT_RUN: "{name} was not run: ovdebug cannot pair its steps with GenAI's. Give an fp32 export as "
+    Missed.ORIGINAL_NOT_RUN: "{name} was not run: ovdebug cannot pair its steps with GenAI's. Give an fp32 export as "
     "--reference.",
     Missed.UNPAIRED_INPUT: "{difference}. That may come from {model}, which has no partner in the original model.",
     Missed.NO_LAYERS: "Layers were not judged: the reference has none under this model's names and shapes.",
@@ -112,9 +124,11 @@ _WHY: dict[Reason, str] = {
     Missed.NOT_FINITE: "Both sides have NaN or Inf in {name}, which compares nothing.",
     Missed.ONE_INFERENCE: "The model keeps state, and this reference has only its first inference. Give an IR as "
     "--reference, or for a language model a prompt with -p.",
+    Missed.UNREAD_STATE: "query_state gives no values for {names}, so that state was not compared.",
+    Missed.STATE_NOT_FINITE: "On the CPU in f32, the state {names} holds NaN or Inf, so it was not compared.",
     Missed.NO_VALUES: "The bundle holds no values, so nothing was compared here. Ask for one without --private.",
-    Missed.BEYOND_THE_TRACE: "That machine made more calls or tokens than its trace holds, and those met no reference. "
-    "Give a copy of its model with --model, and the original with --reference.",
+    Missed.BEYOND_THE_TRACE: "That machine made more calls or tokens than its trace holds, and those were not "
+    "compared. Give a copy of its model with --model, and the original with --reference.",
     Missed.QUOTED: "{text}",
 }
 
@@ -129,10 +143,10 @@ def sentences(entries: Iterable[Coverage], has_calls: bool) -> tuple[str, ...]:
     calls: dict[str, dict[int, None]] = {}
     for entry in entries:
         calls.setdefault(why(entry), {}).update({} if entry.call is None else {entry.call: None})
-    return tuple(f"{_calls([*own])}: {line}" if has_calls and own else line for line, own in calls.items())
+    return tuple(f"{calls_text([*own])}: {line}" if has_calls and own else line for line, own in calls.items())
 
 
-def _calls(numbers: list[int]) -> str:
+def calls_text(numbers: list[int]) -> str:
     if len(numbers) == 1:
         return f"Call {numbers[0]}"
     is_run = len(numbers) > 2 and numbers == [*range(numbers[0], numbers[-1] + 1)]

@@ -1,17 +1,19 @@
-"""A diagnosis as one screen of text, the answer first."""
+"""A diagnosis as text, the answer first."""
 
-import textwrap
+from collections.abc import Callable, Sequence
 
 from ovdebug.checks.coverage import Coverage
 from ovdebug.diagnosis.bisection import Bisection
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.result import Diagnosis, Reply, Trial
 from ovdebug.report import coverage, verdicts
+from ovdebug.report.causes import CAUSES, ORIGINS
 from ovdebug.report.findings.words import Words, grounds, words_for
-from ovdebug.report.tables import table
+from ovdebug.report.glossary import terms_in
+from ovdebug.report.tables import table, wrap
 from ovdebug.text import listing, visible
 
-_WIDTH = 110
+_Layout = Callable[[str, str, str], str]
 # So many findings after the first line are shown in full. Further ones get only their headline.
 _IN_FULL = 1
 # The characters of a reply that are shown on either side of the step at which two part.
@@ -25,37 +27,37 @@ def words_of(result: Finding | Coverage | Diagnosis) -> Words | str | verdicts.C
 
 
 def text_of(result: Finding | Diagnosis) -> str:
-    """Return what `str` gives: the answer, without the replies and the tables."""
+    """Return what `str` gives: the answer in whole lines, without the replies and the tables."""
     if isinstance(result, Finding):
-        head = f"{result.cause} ({'confirmed' if result.confirmed else 'not confirmed'}): {result.summary}"
-        return "\n".join(
-            map(visible, [head, *(f"  - {line}" for line in grounds(result)), f"  advice: {result.advice}"])
-        )
+        return f"{headline_of(result)}\n{body_of(result, '  ', _unwrapped)}"
     lines = [] if result.verdict == "faulty" else [verdicts.headline(result), *_extent(result)]
-    lines += map(text_of, result.findings)
-    if mended := result.mended:
-        lines += map(visible, [f"fixed: {mended.summary}", *(f"  - {line}" for line in mended.evidence)])
-    return "\n".join([*lines, *(visible(f"note: {note}") for note in result.notes)])
+    lines += [*map(text_of, result.findings), _fixed(result, _unwrapped)]
+    return "\n".join(filter(None, [*lines, *(visible(f"note: {note}") for note in result.notes)]))
 
 
 def diagnosis_text(result: Diagnosis) -> str:
+    """What is wrong, whose fault it is, what to do, and then the evidence."""
     findings = sorted(result.findings, key=lambda one: one.expected)
     if result.verdict == "faulty":
         first, *findings = findings
-        sections = [f"Cause: {headline_of(first)}", _stages(result), _texts(result), body_of(first)]
+        sections = [f"Cause: {headline_of(first)}", _texts(result), _action(first, ""), _fixed(result)]
+        sections += [_evidence(first, ""), _stages(result)]
     else:
         gaps = (wrap(line, "  - ", "    ") for line in result.gaps)
-        sections = ["\n".join([wrap(verdicts.headline(result), "", ""), *gaps]), _stages(result), _texts(result)]
-    headlines = [f"{'Expected:' if one.expected else 'Also'} {headline_of(one)}" for one in findings]
-    sections += [f"{head}\n{body_of(one)}" for head, one in zip(headlines[:_IN_FULL], findings, strict=False)]
-    sections.append("\n".join(headlines[_IN_FULL:]))
-    if mended := result.mended:
-        lines = [wrap(line, "  - ", "    ") for line in mended.evidence]
-        sections.append("\n".join([wrap(mended.summary, "Fixed: ", "  "), *lines]))
-    if result.trials:
-        sections.append(_trials(result.trials))
-    sections.append(_footer(result))
-    return "\n\n".join(filter(None, sections))
+        sections = ["\n".join([wrap(verdicts.headline(result), "", ""), *gaps]), _texts(result), _stages(result)]
+    headlines = [f"{'Not a fault' if one.expected else 'Also found'}: {headline_of(one)}" for one in findings]
+    sections += [f"{head}\n{body_of(one, '  ')}" for head, one in zip(headlines[:_IN_FULL], findings, strict=False)]
+    sections += ["\n".join(headlines[_IN_FULL:]), _trials(result.trials) if result.trials else "", _footer(result)]
+    return with_terms("\n\n".join(filter(None, sections)), result.findings)
+
+
+def with_terms(text: str, findings: Sequence[Finding]) -> str:
+    """Add the meaning of the terms that a report uses."""
+    lines = [wrap(meaning, f"  {term}: ", "    ") for term, meaning in terms_in(text).items()]
+    if first := min(findings, key=lambda one: one.expected, default=None):
+        more = f"{CAUSES[first.cause].meaning} More: `ovdebug explain {first.cause}`"
+        lines.append(wrap(more[0].lower() + more[1:], f"  {first.cause}: ", "    "))
+    return "\n".join([f"{text}\n\nTerms:", *lines]) if lines else text
 
 
 def bisection_text(result: Bisection) -> str:
@@ -71,13 +73,26 @@ def bisection_text(result: Bisection) -> str:
     return "\n\n".join([head, "\n".join(rows), diagnosis_text(result.diagnosis)])
 
 
+def _unwrapped(text: str, first: str, rest: str) -> str:
+    return first + visible(text)
+
+
+def _fixed(result: Diagnosis, lay_out: _Layout = wrap) -> str:
+    if (fixed := result.mended) is None:
+        return ""
+    return "\n".join(
+        [lay_out(fixed.summary, "Fixed: ", "  "), *(lay_out(line, "  - ", "    ") for line in fixed.evidence)]
+    )
+
+
 def _footer(result: Diagnosis) -> str:
-    settings = [f"{key}={value}" for key, value in _settings(result).items()]
-    setup = " ".join(filter(None, [result.device, result.backend, *settings]))
-    if result.release:
-        setup += f", under {result.release}"
+    backend = "paged attention" if result.backend == "PA" else result.backend
+    setup = [result.device, backend, *(f"{key}={value}" for key, value in _settings(result).items())]
+    setup += [f"OpenVINO {result.release}"] * bool(result.release)
+    reference = result.reference
+    reference = reference.replace(result.model, "the same model", 1) if result.self_reference else reference
     lines = [] if result.verdict == "faulty" else _extent(result)
-    lines += [f"model: {result.model}, {setup}", f"reference: {result.reference}"]
+    lines += [f"model: {result.model}", f"ran on: {', '.join(filter(None, setup))}", f"reference: {reference}"]
     lines += [f"note: {note}" for note in result.notes if result.verdict == "faulty" or note not in result.gaps]
     return "\n".join(wrap(line, "", "  ") for line in lines)
 
@@ -90,12 +105,34 @@ def headline_of(finding: Finding) -> str:
     return visible(f"{finding.cause}, {'confirmed' if finding.confirmed else 'not confirmed'}: {finding.summary}")
 
 
-def body_of(finding: Finding) -> str:
-    lines = [wrap(line, "  - ", "    ") for line in grounds(finding)]
-    where = "" if finding.call is None else f", in call {finding.call}"
-    where += f", at {visible(finding.line)}" if finding.line else ""
-    lines += [f"  Origin: {finding.origin or 'not known'}{where}"] if finding.origin or where else []
-    return "\n".join([*lines, wrap(finding.advice, "  Do: ", "      ")])
+def body_of(finding: Finding, indent: str, lay_out: _Layout = wrap) -> str:
+    return "\n".join(filter(None, [_action(finding, indent, lay_out), _evidence(finding, indent, lay_out)]))
+
+
+def whose_fault(finding: Finding) -> str:
+    who = ORIGINS[finding.origin] if finding.origin else "not known"
+    who = "nobody, since a healthy model does this too" if finding.expected else who
+    where = f", at {finding.line}" if finding.line else ""
+    return f"{who}{where}." + f" Seen in call {finding.call}, counted from 0." * (finding.call is not None)
+
+
+def what_to_do(finding: Finding) -> str:
+    is_reported = finding.tracker and "report it" in finding.advice.lower()
+    return finding.advice + f" Reports go to {finding.tracker}" * bool(is_reported)
+
+
+def _action(finding: Finding, indent: str, lay_out: _Layout = wrap) -> str:
+    """Lines of Python have no indent, so that they can be pasted as they are."""
+    lines = [lay_out(whose_fault(finding), f"{indent}Whose fault: ", f"{indent}  ")]
+    lines.append(lay_out(what_to_do(finding), f"{indent}What to do: ", f"{indent}  "))
+    if python := finding.python:
+        lines += ["", python, *[""] * bool(indent)]
+    return "\n".join(lines)
+
+
+def _evidence(finding: Finding, indent: str, lay_out: _Layout = wrap) -> str:
+    lines = [lay_out(line, f"{indent}  - ", f"{indent}    ") for line in grounds(finding)]
+    return "\n".join([f"{indent}Evidence:", *lines]) if lines else ""
 
 
 def _stages(result: Diagnosis) -> str:
@@ -107,26 +144,29 @@ def _stages(result: Diagnosis) -> str:
         wrap(x.detail, start, " " * len(start)) or start.rstrip()
         for x, start in zip(result.stages, starts, strict=True)
     ]
-    if result.actual is None:  # Otherwise the reply is shown below.
-        rows.append(wrap(f"Against the reference, you get: {result.outcome}.", "  ", "  "))
-    return "\n".join(rows)
+    if result.actual is None:  # Otherwise the replies say that.
+        rows.append(wrap(f"Your final result against the reference's: {result.outcome}.", "  ", "  "))
+    return "\n".join(["Each stage alone, against the reference:", *rows])
 
 
 def _texts(result: Diagnosis) -> str:
     if result.actual is None:
         return ""
-    step, ending = result.first_divergent_step, f"The model ended at {result.actual.ended}." * bool(result.actual.ended)
+    step, ending = result.first_divergent_step, f"Yours ended at {result.actual.ended}." * bool(result.actual.ended)
+    if result.call is not None and (result.calls_checked or 0) > 1:
+        ending = f"{ending} This is call {result.call}.".strip()
     if result.expected is None:
-        why = f"With {result.actual.chosen_by}, it is not the reference's greedy reply. " * bool(
-            result.actual.chosen_by
-        )
-        return f"  your reply {_marked(result.actual, step)}\n{wrap(why + ending, '  ', '  ')}".rstrip("\n")
+        why = f"With {result.actual.chosen_by}, no single reply is the right one. " * bool(result.actual.chosen_by)
+        why += f"The first wrong token, number {step}, is marked with >>> <<<. " * (step is not None)
+        return f"  your reply  {_marked(result.actual, step)}\n{wrap(why + ending, '  ', '  ')}".rstrip("\n")
     if step is None:
         same = f"The {min(len(result.actual.tokens), len(result.expected.tokens))} tokens are the same. {ending}"
-        return f"  both       {_marked(result.actual, None)}\n{wrap(same, '  ', '  ')}"
-    sides = ((result.actual.run or "model", result.actual), (result.expected.run or "reference", result.expected))
-    lines = [f"  {label:<10} {_marked(reply, step)}" for label, reply in sides]
-    return "\n".join([*lines, wrap(f"They differ from token {step} on, marked >>>. {ending}", "  ", "  ")])
+        return f"  both        {_marked(result.actual, None)}\n{wrap(same, '  ', '  ')}"
+    sides = ((result.actual.run or "your reply", result.actual), (result.expected.run or "reference", result.expected))
+    lines = [f"  {label:<11} {_marked(reply, step)}" for label, reply in sides]
+    return "\n".join(
+        [*lines, wrap(f"They differ from token {step} on, which is marked with >>> <<<. {ending}", "  ", "  ")]
+    )
 
 
 def _marked(reply: Reply, step: int | None) -> str:
@@ -144,27 +184,18 @@ def _clip(text: str, width: int) -> str:
 
 
 def _trials(trials: tuple[Trial, ...]) -> str:
-    rows: list[tuple[object, ...]] = [("prompt", "tokens", "mean KL", "top-1", "result")]
+    rows: list[tuple[object, ...]] = [("prompt", "its tokens", "mean KL", "top-1 agreement", "finding")]
     for trial in trials:
         figures = ("", "") if trial.mean_kl is None else (f"{trial.mean_kl:.2g}", f"{trial.top1_agreement:.0%}")
-        rows.append((_clip(trial.prompt, 40), trial.prompt_tokens or "", *figures, trial.verdict))
+        found = "none" if trial.verdict == "healthy" else trial.verdict
+        rows.append((_clip(trial.prompt, 40), trial.prompt_tokens or "", *figures, found))
+    head = "Each prompt. The figures compare the model with the reference, so they do not show a fault of a call:\n"
     if all(trial.call is None for trial in trials):
-        return table(rows, "<>>>")
+        return head + table(rows, "<>>>")
     calls = ["call", *(trial.call for trial in trials)]
-    return table([(call, *row) for call, row in zip(calls, rows, strict=True)], "><>>>")
+    return head + table([(call, *row) for call, row in zip(calls, rows, strict=True)], "><>>>")
 
 
 def _settings(result: Diagnosis) -> dict[str, str]:
     hidden = ("EXECUTION_MODE_HINT", "ATTENTION_BACKEND", "scheduler_config")
     return {key: value for key, value in result.properties.items() if key not in hidden}
-
-
-def wrap(text: str, first: str, rest: str) -> str:
-    return textwrap.fill(
-        visible(text),
-        _WIDTH,
-        initial_indent=first,
-        subsequent_indent=rest,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )

@@ -49,9 +49,8 @@ def plain(value: Any) -> Any:
             words = _attributes(value, "notes", "gaps", "unchecked")
             return _attributes(value, "verdict", "healthy") | _fields(value) | words
         case Finding():
-            return _attributes(value, "cause", "summary", "evidence", "advice", "confirmed", "expected") | _fields(
-                value
-            )
+            words = _attributes(value, "cause", "summary", "evidence", "advice", "python", "confirmed", "expected")
+            return words | _fields(value)
         case CheckResult():
             return _attributes(value, "verdict", "healthy") | _fields(value)
         case FoundFault():

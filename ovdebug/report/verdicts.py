@@ -34,16 +34,15 @@ def headline(result: Diagnosis) -> str:
     """Return the first line of a diagnosis that is not faulty."""
     if result.verdict == "incomplete":
         return "Incomplete: no fault was found, but not all was compared. --partial accepts that."
-    tie = " The texts differ by a near tie, which is no bug." if result.findings else ""
+    tie = " The texts differ by a near tie, which is not a bug." if result.findings else ""
     if any(one.is_tolerated for one in result.findings):
-        tie = " It differs from the reference by rounding, as its format predicts."
+        tie = " Rounding makes it differ from the reference, which is not a bug."
     if _is_of_text(result):
-        tie = " It has a near tie, which is no bug." * bool(result.findings)
+        tie = " It has a near tie, which is not a bug." * bool(result.findings)
         return f"Healthy as far as checked: this model can give that reply.{tie}"
     if result.self_reference:
-        return (
-            f"Healthy as far as checked: no fault of the device or the settings, against the model itself in f32.{tie}"
-        )
+        unchecked = "The export itself was not checked."
+        return f"Healthy as far as checked: no fault in the calls, the device or the settings. {unchecked}{tie}"
     is_narrow = any(not one.checked or one.reason not in (*_ROUTINE, Compared.USER_LIMIT) for one in result.coverage)
     return f"Healthy{' as far as checked' if is_narrow else ''}: no fault found.{tie}"
 
@@ -51,8 +50,11 @@ def headline(result: Diagnosis) -> str:
 def extent(result: Diagnosis) -> str:
     """Say how much was compared."""
     calls = "" if result.calls_checked is None else f"{counted(result.calls_checked, 'call')}; "
+    calls += f"in call {result.call}, " * (
+        (result.calls_checked or 0) > 1 and result.call is not None and not result.stages
+    )
     tokens = f"{counted(result.tokens_checked, 'token')}, " if result.tokens_checked else ""
-    weights = f", {counted(result.weights_checked, 'weight')}" if result.weights_checked else ""
+    weights = f", {counted(result.weights_checked, 'weight tensor')}" if result.weights_checked else ""
     if _is_of_text(result):
         return f"{calls}{tokens}each against the model's logits in f32"
     if result.stages:
@@ -62,8 +64,12 @@ def extent(result: Diagnosis) -> str:
         layers = f"{counted(len(result.layers), 'layer')}{weights}, " if result.layers or weights else ""
         return calls + ("no values" if result.distance is None else f"{layers}outputs within {result.distance:.1g}")
     share = f" ({result.paired:.0%} paired)" if result.paired is not None and result.paired < 1 else ""
-    layers = f"{counted(len(result.layers), 'layer')}{share} over" if result.layers else "the logits of"
-    return f"{calls}{tokens}{layers} {counted(len(result.steps), 'step')}{weights}, mean KL {result.mean_kl:.2g}"
+    steps, rest = counted(len(result.steps), "step"), f"{weights}, mean KL {result.mean_kl:.2g}"
+    if not result.layers:
+        is_part = result.steps and result.tokens_checked and len(result.steps) < result.tokens_checked
+        rest += f" over the reference's first {counted(len(result.steps), 'token')}" if is_part else ""
+        return f"{calls}the logits of {tokens.removesuffix(', ') or steps}{rest}"
+    return f"{calls}{tokens}{counted(len(result.layers), 'layer')}{share} over {steps}{rest}"
 
 
 def _is_of_text(result: Diagnosis) -> bool:

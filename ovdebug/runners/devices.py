@@ -13,7 +13,7 @@ import openvino.opset13 as ops
 from ovdebug.checks.precision import HALF_CACHE_PRECISIONS
 from ovdebug.errors import BuildFailed, OvdebugError
 from ovdebug.graph.ir import Graph, core
-from ovdebug.releases.release import FIRST_WITH_TAPS, Release, loaded
+from ovdebug.releases.release import FIRST_ON_GPU, FIRST_WITH_TAPS, Release, loaded
 from ovdebug.runners import npu
 from ovdebug.runners.npu import NPU_LIMITS as NPU_LIMITS
 from ovdebug.runners.npu import npu_limits as npu_limits
@@ -62,13 +62,15 @@ def has_taps(device: str, release: Release | None = None) -> bool:
     return is_cpu(device) and (release.number if release else loaded()) >= FIRST_WITH_TAPS
 
 
-def unquantised(device: str, given: Properties) -> dict[str, str]:
+def unquantised(device: str, given: Properties, release: Release | None = None) -> dict[str, str]:
     """Return the properties that keep a device from quantising its cache and its activations. The NPU has none."""
     if is_npu(device):
         return {}
     cache = "f32" if is_cpu(device) else "f16"
     halves = {key: cache for key in HALF_CACHE_PRECISIONS if key in given}
-    return halves | {"KV_CACHE_PRECISION": cache, "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+    lacking = [key for key, first in FIRST_ON_GPU.items() if release and release.number < first and not is_cpu(device)]
+    settings = halves | {"KV_CACHE_PRECISION": cache, "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+    return {key: value for key, value in settings.items() if key not in lacking}
 
 
 def under_emulation(properties: Properties, emulate: str | None) -> dict[str, Any]:
@@ -189,6 +191,11 @@ def describe_build(device: str, layers: Iterable[str], cut: bool) -> dict[str, s
     mark = hashlib.sha256("\n".join(names).encode(errors="replace")).hexdigest()[:8]
     taps = f"{len(names)} {'cuts' if cut else 'in line'} ({mark})" if names else "none"
     return {"processor": f"{processor}, {os.cpu_count()} threads", "taps": taps}
+
+
+def property_name(key: Any) -> str:
+    """A key may be one of the functions in `openvino.properties`."""
+    return str(key() if callable(key) else key)
 
 
 def property_text(value: Any) -> str:

@@ -13,7 +13,7 @@ from ovdebug.releases import genai
 from ovdebug.runners.pipelines.opening import TapCheck, open_pipeline
 from ovdebug.runners.pipelines.replies import TokenCollector
 from ovdebug.runners.pytorch.language import Transformers
-from ovdebug.runners.pytorch.stepper import SourceStepper
+from ovdebug.runners.pytorch.stepper import OriginalStepper
 from ovdebug.runners.step import Step, added_text
 from ovdebug.runners.stepper import Stepper
 from ovdebug.tokens.logits import best_token
@@ -37,7 +37,7 @@ class Generation:
 def generate(
     job: Generation, subject: Export | str, device: str, options: dict[str, Any], pipeline: bool
 ) -> tuple[Run, TapCheck | None]:
-    """Generate with an export, or with a source by its name."""
+    """Generate with an export, or with an original by its name."""
     if isinstance(subject, str):
         return _with_transformers(job, subject), None
     return (
@@ -73,13 +73,13 @@ def _with_pipeline(
     return replace(pipe.last_run, text=str(result)), pipe.tap_check
 
 
-def _with_transformers(job: Generation, source: str) -> Run:
+def _with_transformers(job: Generation, original: str) -> Run:
     with job.waiting() as doing:
-        doing(f"Loading {source} with transformers")
-        model = Transformers(source)
+        doing(f"Loading {original} with transformers")
+        model = Transformers(original)
     steps = StepMaker(model.vocabulary(), job.on_step)
     hooks = [steps.before, *job.hooks, steps.after]
-    stepper = SourceStepper(model, job.taps, hooks).start(job.prompt, chat_template=job.chat_template)
+    stepper = OriginalStepper(model, job.taps, hooks).start(job.prompt, chat_template=job.chat_template)
     for _ in stepper.generate(job.max_new_tokens):
         steps.catch_up(stepper.run)
     stepper.close()

@@ -8,7 +8,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -124,8 +124,9 @@ def _rebind(inference: _Inference) -> None:
 
 def _fail(inference: _Inference, error: BaseException) -> None:
     _rebind(inference)
-    for observer, token in inference.tokens:
-        observer.failed(token, error)
+    with ExitStack() as stack:  # One may raise the error of a hook in the place of this one.
+        for observer, token in inference.tokens:
+            stack.callback(observer.failed, token, error)
 
 
 def _end(inference: _Inference | None, results: dict[Any, np.ndarray] | None = None) -> None:

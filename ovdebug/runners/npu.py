@@ -1,6 +1,19 @@
 """The NPU's properties: what GenAI hands to the plugin's LLM mode, and what that mode compiles its models with.
 
 All of it follows the sources of GenAI and of the plugin. It has run only with the CPU standing in for the hardware.
+
+- Text: The LLM mode, with the hints, `PREFILL_CONFIG`, `GENERATE_CONFIG`, `SHARED_HEAD_CONFIG` and their `++` forms.
+  `MAX_PROMPT_LEN` and `MIN_RESPONSE_LEN` default to 1024 and 128, and a longer prompt is refused. Events have no
+  padding. The stepper takes a new request for each prompt.
+- VLM: The language model in the LLM mode, and the others on the CPU.
+- Whisper: The encoder with fixed shapes, and the decoder in the LLM mode's form for Whisper.
+- Embedding: Your calls as GenAI makes them. Layers come from a copy with each text's own shape.
+- A plain IR: With your properties alone. Layers are tapped only where the untapped outputs are off.
+- A draft model on the NPU: The model keeps its own device, with SDPA, as in GenAI.
+- `AUTO:-NPU`: No NPU. With `ATTENTION_BACKEND=SDPA` it is refused, since GenAI then builds for the NPU.
+
+`BLOB_PATH` is imported as GenAI imports it, with the limits that it was compiled for. No blob is ever written, whatever
+`EXPORT_BLOB` says. A tapped copy, and an experiment with other properties, compile the IR instead, and say so.
 """
 
 import io

@@ -80,6 +80,12 @@ def non_greedy(config: Any) -> dict[str, Any]:
     return {key: round(value, 6) if isinstance(value, float) else value for key, value in changed.items()}
 
 
+def shipped_settings(config: Any) -> dict[str, Any]:
+    """Return what a reference's run records of the settings that its model comes with."""
+    limits = {key: getattr(config, key) for key in ("max_new_tokens", "max_length")}
+    return {"stop_token_ids": sorted(config.stop_token_ids)} | non_greedy(config) | limits
+
+
 def settings_text(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key}={value}" for key, value in settings.items())
 

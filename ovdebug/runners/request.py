@@ -75,6 +75,9 @@ class TappedRequest:
             model = self.graph.model
             model.validate_nodes_and_infer_types()
         self.compiled = compile_model(model, self.device, properties, self.graph.path)
+        if self.device == "CPU":
+            # With one thread, the plugin raises nothing at a failed tap, and later passes leave a wrong cache.
+            self._board.fails_inference = self.compiled.get_property("INFERENCE_NUM_THREADS") != 1
         self._inputs = self.compiled.inputs
         self._types = {name: node.op.get_element_type() for name, node in self.graph.inputs.items()}
         self._is_stateful = self.graph.is_stateful
@@ -142,7 +145,7 @@ class TappedRequest:
     ) -> None:
         """Run one pass."""
         self._fix_shapes(feed)
-        self._visit, self._board.listener = visit, self._listen
+        self._visit, self._board.listener, failure = visit, self._listen, None
         try:
             for index, (name, element) in enumerate(self._types.items()):
                 if name in feed:
@@ -151,12 +154,12 @@ class TappedRequest:
             self.native.infer(share_outputs=True, decode_strings=False)
         except RuntimeError as error:
             failure = error
-        else:
-            return
         finally:
             self._visit = self._board.listener = None
         if (raised := self._board.take_error()) is not None:
             raise raised
+        if failure is None:
+            return
         if "KeyboardInterrupt" in str(failure):  # Python acts on Ctrl-C as it enters a tap, before any `try` of ours.
             raise KeyboardInterrupt
         raise OvdebugError(f"Running {self.graph.path} on {self.device} failed: {native_reason(failure)}.") from failure

@@ -267,11 +267,20 @@ class Stepper:
         """Return the id of a token that is given by its id or by its exact text."""
         if not isinstance(token, str):
             return self._checked(as_index(token))
-        if (found := self.vocabulary.find(token)) is None:
-            ids = token_ids(self.tokenizer.encode(token, add_special_tokens=False)) if token else []
-            pieces = " ".join(map(self.vocabulary.label, ids)) or "nothing"
+        if len(ids := self.ids_of(token)) > 1:
+            pieces = " ".join(map(self.vocabulary.label, ids))
             raise OvdebugError(f"{token!r} is not one token, but {pieces}. Give one token or its id.")
-        return found
+        return ids[0]
+
+    def ids_of(self, text: str) -> list[int]:
+        """Return tokens that spell exactly this text."""
+        if (found := self.vocabulary.find(text)) is not None:
+            return [found]
+        ids = token_ids(self.tokenizer.encode(text, add_special_tokens=False)) if text else []
+        if not ids or self.vocabulary.text(ids) != text:
+            pieces = " ".join(map(self.vocabulary.label, ids)) or "nothing"
+            raise OvdebugError(f"{text!r} is not one token, but {pieces}, which spell another text. Give ids.")
+        return ids
 
     def close(self) -> None:
         """Tell the hooks that the run is over. A check that compared nothing raises here."""

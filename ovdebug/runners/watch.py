@@ -3,8 +3,8 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -16,8 +16,13 @@ from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.graph.ir import port_name
 from ovdebug.runners import interception
 from ovdebug.runners.devices import effective_properties
+from ovdebug.runners.patching import is_called_by_ovdebug, patch
 from ovdebug.tensors.convert import as_view, assign, to_tensor
 from ovdebug.traces.event import Event, Hook, Kind, Run, as_hooks, emit, finish
+from ovdebug.traces.patterns import Patterns, as_patterns
+
+# A tapped model fails once its board is gone, and a request of it may be used at any later time.
+_boards: list[Any] = []
 
 
 @dataclass(slots=True)
@@ -66,6 +71,7 @@ class Watcher:
             return moment, changed
 
     def after(self, request: Any, moment: Any, results: dict[Any, np.ndarray] | None) -> None:
+        self._raise_from_taps()
         ports = request.model_outputs
         with self.lock:
             for index, port in enumerate(ports):
@@ -78,16 +84,23 @@ class Watcher:
                         interception.refresh(results, port, tensor)
 
     def failed(self, moment: Any, error: BaseException) -> None:
-        pass
+        self._raise_from_taps()
+
+    def _raise_from_taps(self) -> None:
+        for board, _ in self.boards.values():
+            if own := board.take_error():
+                raise own from None
 
     def alias(self, request: Any, same: Any) -> None:
         pass
 
     def _show_layers(self, moment: Any, points: list[Any], tap: int, arrays: list[np.ndarray]) -> dict[int, np.ndarray]:
+        changes: dict[int, np.ndarray] = {}
         with self.lock:
             for layer in points[tap].layers if arrays[0].size else ():
-                self._emit(moment, layer.kind, layer.name, arrays[0], False)
-        return {}
+                if event := self._emit(moment, layer.kind, layer.name, changes.get(0, arrays[0]), False):
+                    changes[0] = event.array
+        return changes
 
     def reset(self, request: Any) -> None:
         with self.lock:
@@ -115,18 +128,44 @@ class Watcher:
 
 
 @contextmanager
-def watch(*hooks: Hook, only: Any = None) -> Iterator[None]:
+def watch(*hooks: Hook, only: Any = None, taps: Patterns = ()) -> Iterator[None]:
     """Give the hooks each input and output of every inference that runs in the block.
 
     `only` limits them to one `InferRequest`, `CompiledModel` or `AsyncInferQueue`. Steps count each model's
-    inferences, from 0 again after `reset_state`.
+    inferences, from 0 again after `reset_state`. A model that is compiled in the block shows its `taps` too.
     """
     if only is not None and not isinstance(only, ov.InferRequest | ov.CompiledModel | ov.AsyncInferQueue):
         raise OvdebugError(f"`only` takes an InferRequest, a CompiledModel or an AsyncInferQueue, not {only!r}.")
     watcher = Watcher(as_hooks(hooks), only)
-    with interception.observing(watcher):
+    with ExitStack() as stack:
+        if patterns := as_patterns(taps):
+            patch(stack, ov.Core, "compile_model", partial(_compile_tapped, watcher, patterns))
+            stack.callback(_mute, watcher)
+        stack.enter_context(interception.observing(watcher))
         yield
+    if patterns and not watcher.boards:
+        raise OvdebugError("watch has tapped no layer, since no model was compiled in its block. Compile it in there.")
     if not any(model.steps or model.run.number for model in watcher.models.values()):
         note = "watch saw no inference. GenAI's pipelines run in C++, out of its sight: use open_pipeline for them."
         warnings.warn(note, OvdebugWarning, stacklevel=3)
     finish(watcher.hooks)
+
+
+def _compile_tapped(
+    watcher: Watcher, patterns: Sequence[str], _: str, original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    from ovdebug.runners.watch_layers import tap_in_place
+
+    if is_called_by_ovdebug():
+        return original(*args, **kwargs)
+    bound = inspect.signature(original).bind(*args, **kwargs)
+    board, points = tap_in_place(bound.arguments, patterns, str(bound.arguments.get("device_name") or "AUTO"))
+    _boards.append(board)
+    compiled = original(*bound.args, **bound.kwargs)
+    watcher.connect(compiled.outputs[0], board, points)
+    return compiled
+
+
+def _mute(watcher: Watcher) -> None:
+    for board, _ in watcher.boards.values():
+        board.listener = lambda *_: {}

@@ -35,7 +35,7 @@ class Arguments:
     images: Any = ()
     audio: Any = None
     documents: Any = ()
-    inputs: Mapping[str, Any] | None = None
+    inputs: Mapping[str, Any] | Sequence[Mapping[str, Any]] | None = None
     call: int | None = None
     moved_model: StrPath | None = None
     sweep: Sequence[int] = ()
@@ -46,6 +46,7 @@ class Arguments:
     weights: str | None = None
     partial: bool = False
     max_kl: float | None = None
+    thorough: bool = False
     properties: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

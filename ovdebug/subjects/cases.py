@@ -1,4 +1,30 @@
-"""A subject for each pipeline of a case."""
+"""A subject for each pipeline of a case.
+
+`LLMPipeline` and `ContinuousBatchingPipeline` are, with `add_request` and `step`, and so are most of the others. The
+rest are captured, and named as not replayed. So is whatever a case cannot hold: an adapter or a tokenizer that was
+given in memory, and extensions. Parsers and streamers are judged by what they gave the script.
+
+What a script does, and what its replay then does:
+- Gives `config={...}`: Unpacks it. As in GenAI, a keyword wins over the same key.
+- Gives a keyword that GenAI ignores, to `generate` or to a config: Leaves it out. The case has its name, GenAI's name
+  for it and the script's line, and not its value.
+- Sets stop tokens with `set_generation_config`: Honours them where GenAI does. A call that brings its own config
+  without any gets them with SDPA, and not with paged attention.
+- Sets a chat template, on a tokenizer or a pipeline: Sets it before the same call.
+- Has a template that prints the date: Prints the time of the script's call, and so does the original model.
+- Stops a reply with a streamer: Ends where the script's reply ended. With paged attention that is later than the
+  streamer saw, since GenAI runs ahead of it.
+- Gives the model in memory: Needs `--model DIR`. It has the constructor's generation config, not the folder's. Of
+  several models, the one whose files are in DIR is replayed.
+- Loads a GGUF file in parts: Needs all parts in one folder.
+- Compiles `Text2ImagePipeline` for three devices: Uses all three. Another `--device` runs every model.
+- Was interrupted in a call without a limit: Generates 512 tokens.
+
+To find the end of a reply that GenAI returned only as text, the replay first generates it in a call that it cancels. So
+the prefix cache then holds that prompt. A turn of a `VLMPipeline` chat that its streamer cancelled is not replayed.
+
+If an entry cannot be written, as on a full disk, `capture` says so and adds no more. The case is then incomplete.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -74,13 +74,13 @@ def _loadable(lab: Lab, export: Export, size: int | None) -> Path:
     """GenAI runs the baseline, and wants the IR under its usual name, with a tokenizer beside it."""
     if export.xml.name == MAIN_IR and export.has_tokenizer:
         return export.xml
-    twin = lab.twin_folder(export.folder, None if export.has_tokenizer or export.config else export.xml.stem)
+    copy = lab.folder_copy(export.folder, None if export.has_tokenizer or export.config else export.xml.stem)
     for suffix in (".xml", ".bin"):
-        (twin / export.xml.with_suffix(suffix).name).replace((twin / MAIN_IR).with_suffix(suffix))
+        (copy / export.xml.with_suffix(suffix).name).replace((copy / MAIN_IR).with_suffix(suffix))
     if not export.has_tokenizer:
         lab.announce("Making a tokenizer, since the model has none beside it")
-        add_tokenizer(export.folder, twin, size or 1)
-    return twin / MAIN_IR
+        add_tokenizer(export.folder, copy, size or 1)
+    return copy / MAIN_IR
 
 
 def _of_tensors(lab: Lab, whole: Subject, has_reference: bool) -> tuple[list[Subject], list[Coverage]]:

@@ -11,11 +11,20 @@ from ovdebug.experiments.data import IR, Native, Setup, Workload
 from ovdebug.experiments.describing import Describer, adapter_file
 from ovdebug.experiments.documents import digest
 from ovdebug.experiments.lab import Lab
-from ovdebug.kinds.kind import Given
+from ovdebug.kinds.kind import FlagInputs
 from ovdebug.kinds.registry import KINDS
 from ovdebug.models.exports import Export, find_export
 from ovdebug.models.gguf import is_gguf
-from ovdebug.models.pipelines import EMBEDDING, RERANK, TEXT, pipeline_of, refuse_settings
+from ovdebug.models.pipelines import (
+    EMBEDDING,
+    OMNI,
+    RERANK,
+    TALKER_IR,
+    TEXT,
+    VISION_LANGUAGE,
+    pipeline_of,
+    refuse_settings,
+)
 from ovdebug.models.references import location
 from ovdebug.releases.release import Release
 from ovdebug.runners.devices import check_device
@@ -34,22 +43,24 @@ def setup_of_flags(lab: Lab, asked: Arguments, release: Release | None) -> tuple
     """Return the pipeline that a user means, and the original model where its name tells that."""
     device = check_device(asked.device or "CPU", asked.properties)
     properties = describe_properties(Describer(lab.kept), asked.properties, device)
-    model, kind, source = asked.model, IR if asked.inputs else TEXT, None
+    model, kind, original = asked.model, IR if asked.inputs else TEXT, None
     emulate = check_emulation(asked.emulate, device, release)
     if not isinstance(model, Export) and is_gguf(Path(model)) and Path(model).is_file() and asked.weights is None:
         path = Path(model)  # The worker converts it.
     else:
         export = find_export(model, asked.weights, lab.progress)
-        kind = IR if asked.inputs else pipeline_of(export, bool(asked.documents))
-        path, source = export.xml if kind in (IR, TEXT) else export.folder, export.hub_id
+        kind = IR if asked.inputs else pipeline_of(export, bool(asked.documents), len(asked.images))
+        path, original = export.xml if kind in (IR, TEXT) else export.folder, export.hub_id
     if kind not in (EMBEDDING, RERANK):
         refuse_settings(asked.name, properties)
-    return Setup(kind, str(path.absolute()), device, properties, emulate, release), source
+    return Setup(kind, str(path.absolute()), device, properties, emulate, release), original
 
 
 def subject_of_flags(lab: Lab, asked: Arguments, release: Release | None, trace: Trace | None) -> Subject:
     """A `trace` that is the reference brings its prompt, and the length of its reply."""
-    setup, source = setup_of_flags(lab, asked, release)
+    setup, original = setup_of_flags(lab, asked, release)
+    if setup.kind == VISION_LANGUAGE and Path(setup.model, TALKER_IR).is_file():
+        setup = replace(setup, kind=OMNI)
     describe, kind = Describer(lab.kept), setup.kind
     if kind != TEXT and (asked.sweep or (asked.portable and kind != IR)):
         raise OvdebugError(f"--sweep and --portable are for text. {asked.name} is for {kind}.")
@@ -58,7 +69,7 @@ def subject_of_flags(lab: Lab, asked: Arguments, release: Release | None, trace:
     if asked.sweep and len(prompts) > 1:
         raise OvdebugError("A sweep stretches one prompt. Leave the others out.")
     settings = dict(asked.generation or {})
-    given = Given(
+    given = FlagInputs(
         prompts,
         asked.images,
         asked.audio,
@@ -67,7 +78,7 @@ def subject_of_flags(lab: Lab, asked: Arguments, release: Release | None, trace:
         asked.max_new_tokens,
         asked.chat_template,
         asked.batch,
-        asked.inputs or {},
+        [asked.inputs] if isinstance(asked.inputs, Mapping) else asked.inputs or (),
         trace.steps[-1] + 1 if trace else LONGEST_REPLY,
     )
     workload = Workload(tuple(KINDS[kind].ask(given, setup)))
@@ -75,7 +86,7 @@ def subject_of_flags(lab: Lab, asked: Arguments, release: Release | None, trace:
     keys = [digest(workload.calls[place]) for place in workload.asking]
     numbers = tuple(accumulate((a != b for a, b in pairwise(keys)), initial=0))
     setup = KINDS[kind].prepared(setup, workload.calls)
-    return Subject(asked.name, setup, workload, numbers, source=source, sweep=tuple(sorted({*asked.sweep})))
+    return Subject(asked.name, setup, workload, numbers, original=original, sweep=tuple(sorted({*asked.sweep})))
 
 
 def describe_properties(describe: Describer, properties: Mapping[str, Any], device: str) -> dict[str, Any]:

@@ -1,4 +1,13 @@
-"""Model Server's graph.pbtxt, as the pipeline that the server builds from it."""
+"""Model Server's graph.pbtxt, as the pipeline that the server builds from it.
+
+Start the server with `--log_level DEBUG`. With `TRACE`, the log also has the ids of prompt and reply, which are then
+used. Of several models, the one that is named like the folder is judged. A log has no request ids. Where streamed
+requests overlap, a reply that misfits is `incomplete`, since it may be another's.
+
+If `--model` is a `graph.pbtxt` or a folder with one, the requests are also made again here, one after another, with the
+server's scheduler, device and `plugin_config`, and judged as a case. Cache eviction, sparse attention and a draft model
+are left out, and a device that is not here gives way to the CPU; the verdict is then `incomplete`.
+"""
 
 import ast
 import json

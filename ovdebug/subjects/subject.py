@@ -32,6 +32,11 @@ class Observed:
     replies: tuple[Pasted | Looped, ...] = ()
     unused: frozenset[str] = frozenset()
 
+    @property
+    def has_ended_well(self) -> bool:
+        every = (*filter(None, [self.built]), *self.entries)
+        return all(one.finished and not (one.error or one.ending) for one in every)
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -45,7 +50,7 @@ class Subject:
     # The one call to judge.
     only: int | None = None
     # The original model, where the name tells it.
-    source: str | None = None
+    original: str | None = None
     # The prompt lengths to stretch the one prompt to.
     sweep: tuple[int, ...] = ()
 

@@ -9,10 +9,8 @@ from pathlib import Path
 
 from ovdebug.cases.folder import CaseWriter
 from ovdebug.diagnosis.diagnoser import Diagnoser
-from ovdebug.diagnosis.findings import Finding
-from ovdebug.diagnosis.quick import Failure, QuickCheck
+from ovdebug.diagnosis.quick import Failure, QuickCheck, kind_of
 from ovdebug.diagnosis.result import Diagnosis
-from ovdebug.experiments.data import Setup
 from ovdebug.experiments.lab import Lab
 from ovdebug.references.models import ExportReference
 from ovdebug.references.reference import Reference
@@ -32,11 +30,6 @@ class Findings:
     machine: dict[str, object]
     max_kl: float | None
     found: list[FoundFault] = field(default_factory=list)
-    _setups: list[Setup] = field(default_factory=list)
-
-    def uses(self, folder: Path) -> bool:
-        """Whether the case of any has a file in this folder."""
-        return any(repr(str(folder))[1:-1] in repr(one.properties) for one in self._setups)
 
     def diagnose(self, run: QuickCheck) -> Diagnosis:
         """Judge the run's last call as `diagnose` judges its case."""
@@ -46,7 +39,7 @@ class Findings:
         reference: Reference | None = run.reference or (
             None if run.judge.export.gguf else ExportReference(run.judge.export)
         )
-        diagnoser = Diagnoser(self.lab, reference, None, max_kl=self.max_kl)
+        diagnoser = Diagnoser(self.lab, reference, None, max_kl=self.max_kl, thorough=True)
         subjects, diagnoser.coverage = subjects_of_case(self.lab, asked, run.setup.release)
         diagnoser.diagnose(subjects)
         return diagnoser.result()
@@ -55,11 +48,12 @@ class Findings:
         self, needs: tuple[str, ...], run: QuickCheck, failure: Failure, result: Diagnosis | None, left: float
     ) -> int:
         """Return the place of its finding. Without a `result`, that is what was seen. `left` are the seconds."""
-        finding = (result and first_fault(result)) or failure.finding
+        finding = next((one for one in (result.findings if result else ()) if not one.expected), failure.finding)
         for place, known in enumerate(self.found):
-            if _cause(known.finding) == _cause(finding) and {*known.needs} <= {*needs}:
+            if kind_of(known.finding) == kind_of(finding) and {*known.needs} <= {*needs}:
                 return place
         folder = self.out / f"{len(self.found) + 1}-{finding.cause}"
+        shutil.rmtree(folder, ignore_errors=True)  # Ctrl-C may have left a part of it.
         self._write_case(folder / "case", run)
         write_script(script := folder / "show.py", run, failure, finding, result)
         shown = None
@@ -67,7 +61,6 @@ class Findings:
             with suppress(subprocess.TimeoutExpired):
                 shown = _shows(talk_to([sys.executable, script], timeout=left), bool(run.asked) and not run.raising)
         self.found.append(FoundFault(finding, needs, str(folder / "case"), str(script), shown, self._flags(run)))
-        self._setups.append(run.setup)
         return len(self.found) - 1
 
     def _flags(self, run: QuickCheck) -> tuple[str, ...]:
@@ -84,21 +77,6 @@ class Findings:
         writer.note(machine=self.machine, entries=writer.count)
 
 
-def first_fault(result: Diagnosis) -> Finding | None:
-    return next((one for one in result.findings if not one.expected), None)
-
-
 def _shows(done: "subprocess.CompletedProcess[str]", has_result: bool) -> bool:
     """A script that dies where it should give a result shows something else."""
     return done.returncode == 1 and "Traceback" not in done.stderr if has_result else done.returncode != 0
-
-
-def _cause(finding: Finding) -> tuple[object, ...]:
-    seen = getattr(getattr(finding.facts, "symptom", None), "seen", finding.facts)
-    return (
-        *finding.identity,
-        type(seen) if finding.cause == "unknown" else None,
-        getattr(seen, "promise", None),
-        getattr(seen, "has_hung", None),
-        getattr(finding.facts, "pattern", None),
-    )

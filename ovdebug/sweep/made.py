@@ -15,8 +15,8 @@ from ovdebug.graph.xml_model import XmlModel
 from ovdebug.models.adapters import CONFIG
 from ovdebug.models.exports import MAIN_IR, TOKENIZER_IRS, Export
 
-# The names of their folders.
-ADAPTER, DRAFT = "adapter", "draft"
+ADAPTER, DRAFT = "an adapter", "a draft_model"
+FOLDERS = {ADAPTER: "adapter", DRAFT: "draft"}
 ADAPTER_FILE = "adapter_model.safetensors"
 # The scale that PEFT gives the adapter, lora_alpha over the rank.
 ADAPTER_SCALE = 2.0

@@ -10,7 +10,7 @@ import numpy as np
 
 from ovdebug.experiments.data import Call, Native, Setup
 from ovdebug.experiments.reviving import STREAMER
-from ovdebug.models.pipelines import EMBEDDING, IMAGE, RERANK, SPEECH, VISION_LANGUAGE
+from ovdebug.models.pipelines import EMBEDDING, IMAGE, RERANK, SPEAKING, SPEECH, VIDEO, VISION_LANGUAGE
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.pipelines.building import with_whole_limits
 from ovdebug.tokens.chat import Chat
@@ -29,6 +29,8 @@ _READ = {
     EMBEDDING: "np.atleast_2d({})",
     RERANK: "np.array(sorted({}))[:, 1]",
     IMAGE: "np.array({}.data, float).ravel()",
+    SPEAKING: "[one.data.copy() for one in {}.speeches]",
+    VIDEO: "np.array({}.video.data, float).ravel()",
 }
 # The arguments that are given by position.
 _POSITIONAL = ("inputs", "prompt", "samples", "query", "texts")
@@ -45,13 +47,11 @@ class PythonSource:
     _files: list[np.ndarray] = field(default_factory=list)
 
     def build(self, name: str, setup: Setup) -> str:
-        properties, exact = with_whole_limits(setup.properties), setup.properties.items() >= FULL_PRECISION.items()
+        properties, exact = as_genai_takes(setup.properties), setup.properties.items() >= FULL_PRECISION.items()
         if exact:
             self.definitions["F32"] = f"F32 = {FULL_PRECISION!a}\n"
             properties = {key: value for key, value in properties.items() if key not in FULL_PRECISION}
-        if isinstance(pooling := properties.get("pooling_type"), str):
-            properties["pooling_type"] = Native("TextEmbeddingPipeline.PoolingType", {"name": pooling})
-        given = ["MODEL", ascii(setup.device), *self._keywords(properties), *["**F32"] * exact]
+        given = ["MODEL", ascii(setup.device), *self.keywords(properties), *["**F32"] * exact]
         return _invoked(f"{name} = genai.{setup.kind}", given)
 
     def call(self, name: str, call: Call) -> str:
@@ -62,7 +62,7 @@ class PythonSource:
             value = given.pop(key)
             value = value[0] if call.method == "embed_query" else value
             first.append(f"{self.file(value)}.tolist()" if key == "samples" else self.value(value))
-        return _invoked(f"{name}.{call.method}", [*first, *self._keywords(given)])
+        return _invoked(f"{name}.{call.method}", [*first, *self.keywords(given)])
 
     def result(self, name: str, kind: str, call: Call, row: int) -> str:
         inputs = call.arguments.get("inputs")
@@ -106,7 +106,7 @@ class PythonSource:
             self.definitions[STREAMER] = "chunks = []\n"
             return "chunks.append"
         if value.type == "draft_model":
-            given = [self._path(fields["model"]), ascii(fields["device"]), *self._keywords(fields["properties"])]
+            given = [self._path(fields["model"]), ascii(fields["device"]), *self.keywords(fields["properties"])]
             return f"genai.draft_model({', '.join(given)})"
         if value.type == "AdapterConfig":
             pairs = (f"({self._adapter(one['path'])}, {one['alpha']})" for one in fields["adapters"])
@@ -114,7 +114,7 @@ class PythonSource:
         if [*fields] == ["name"]:
             return f"genai.{value.type}.{fields['name']}"
         self.definitions["configured"] = _CONFIGURED
-        return f"configured({', '.join([f'genai.{value.type}()', *self._keywords(fields)])})"
+        return f"configured({', '.join([f'genai.{value.type}()', *self.keywords(fields)])})"
 
     def _adapter(self, path: str) -> str:
         name = f"ADAPTER_{sum(one.startswith('ADAPTER') for one in self.definitions.values())}"
@@ -125,11 +125,24 @@ class PythonSource:
         is_beside = Path(path).is_relative_to(self.folder.parent)
         return f"HERE.parent / {Path(path).relative_to(self.folder.parent).as_posix()!a}" if is_beside else ascii(path)
 
-    def _keywords(self, values: dict[str, Any]) -> list[str]:
-        return [
-            f"{key}={self.value(x)}" if key.isascii() and key.isidentifier() else f"**{{{key!a}: {self.value(x)}}}"
-            for key, x in values.items()
-        ]
+    def keywords(self, values: dict[str, Any]) -> list[str]:
+        return [keyword(key, self.value(x)) for key, x in values.items()]
+
+
+def as_genai_takes(properties: dict[str, Any]) -> dict[str, Any]:
+    """A setup may have text where a pipeline's constructor takes a number or an enum."""
+    given = with_whole_limits(properties)
+    if isinstance(pooling := given.get("pooling_type"), str):
+        return given | {"pooling_type": Native("TextEmbeddingPipeline.PoolingType", {"name": pooling})}
+    return given
+
+
+def is_name(key: str) -> bool:
+    return key.isascii() and key.isidentifier()
+
+
+def keyword(key: str, value: str) -> str:
+    return f"{key}={value}" if is_name(key) else f"**{{{key!a}: {value}}}"
 
 
 def _invoked(start: str, arguments: list[str]) -> str:

@@ -6,7 +6,7 @@ from typing import Literal
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.display import rendered
 
-Status = Literal["passed", "failed", "refused", "not judged", "not reached"]
+Status = Literal["passed", "failed", "refused", "not judged", "not reached", "skipped"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +41,7 @@ class FoundFault:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class CheckResult:
-    """`mean_kl` and `top1_agreement` are what the weights' rounding costs over `tokens_measured` of the reference's."""
+    """`mean_kl` and `top1_agreement` are what the weights' rounding costs over `tokens_measured` of its replies."""
 
     model: str
     device: str
@@ -55,6 +55,8 @@ class CheckResult:
     mean_kl: float | None = None
     top1_agreement: float | None = None
     tokens_measured: int | None = None
+    # The user's own, with which every condition was tried.
+    properties: dict[str, str] = field(default_factory=dict)
     release: str | None = None
     versions: dict[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()

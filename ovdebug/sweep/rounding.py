@@ -1,22 +1,28 @@
 """What a model's rounded weights cost on real text."""
 
+from itertools import chain
+
 from ovdebug.experiments.data import Call, Workload
 from ovdebug.kinds.gap import Gap
-from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
-from ovdebug.kinds.text.example import TextExample, record_replies
-from ovdebug.kinds.text.requests import requests
+from ovdebug.kinds.text.baseline import FOLLOWING, follow_ids, logits_of
+from ovdebug.kinds.text.judge import TextJudge
+from ovdebug.kinds.text.requests import GREEDY
 from ovdebug.recipe.prompts import BUILT_IN
 from ovdebug.references.reference import Reference
 
 # The same for every seed, so that two runs can be compared.
-_PROMPTS, _STEPS = BUILT_IN[:8], 32
+QUESTIONS = tuple(Call("generate", {"inputs": one, "max_new_tokens": 32, **GREEDY}) for one in BUILT_IN[:8])
 
 
-def cost_of_rounding(baseline: Baseline, reference: Reference) -> Gap:
-    """Return the gap over the reference's own replies, which the baseline is made to take."""
-    workload = Workload(tuple(Call("generate", {"inputs": one, "max_new_tokens": _STEPS}) for one in _PROMPTS))
-    traces = record_replies(baseline, reference, requests(baseline.pipeline, workload, baseline.own, []), ())
-    baseline.lab.stop_source()
-    examples = [TextExample.read(one, _STEPS, baseline.needs) for one in traces]
-    ours = (row for one in examples for row in one.measure(baseline.lab, baseline.follower, FOLLOWING)[0])
-    return Gap.of_logits(ours, (row for one in examples for row in one.logits))
+def cost_of_rounding(judge: TextJudge, reference: Reference) -> Gap | None:
+    """Return the gap over the model's own replies, each of which the reference reads in one pass."""
+    baseline, lab = judge.baseline, judge.baseline.lab
+    asked = judge.make("Answering some questions", baseline.pipeline, Workload(QUESTIONS))
+    replies = [(baseline.ids(one), one.answer.tokens) for one in asked if one.answer and one.answer.tokens]
+    theirs = [
+        logits_of(reference.record(lab, Workload.of("generate", inputs=ids, at_once=True), (), tokens), tokens)
+        for ids, tokens in replies
+    ]
+    lab.stop_original()
+    ours = [logits_of(follow_ids(lab, FOLLOWING, baseline.follower, ids, tokens), tokens) for ids, tokens in replies]
+    return Gap.of_logits(chain(*ours), chain(*theirs)) if replies else None

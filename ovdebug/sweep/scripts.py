@@ -17,7 +17,7 @@ from ovdebug.kinds.staged.judge import StagedJudge
 from ovdebug.kinds.symptoms import Broken, Promise, Sign
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.kinds.text.requests import SPECULATION, Request
-from ovdebug.models.pipelines import EMBEDDING, IMAGE, RERANK, TEXT
+from ovdebug.models.pipelines import DIFFUSING, EMBEDDING, RERANK, SPEAKING, TEXT
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.sweep.python_source import WIDTH, PythonSource
 from ovdebug.text import visible
@@ -53,6 +53,7 @@ def write_script(path: Path, run: QuickCheck, failure: Failure, finding: Finding
         control = _control(run, request, failure, finding, result)
         lines += (
             (failure.broken and isinstance(request, Request) and _of_a_promise(source, failure.broken, request))
+            or (setup.kind == SPEAKING and _of_speech(finding))
             or (control and _against(source, run, last, *control))
             or _as_recorded(source, setup.kind, request, result)
         )
@@ -69,7 +70,7 @@ def _against(source: PythonSource, run: QuickCheck, last: Call, setup: Setup, ca
     wanted, differs = source.result("plain", setup.kind, call, 0), "got != wanted"
     if [isinstance(one.arguments.get("inputs"), np.ndarray) for one in (last, call)] == [False, True]:
         wanted = f"plain.get_tokenizer().decode({wanted})"
-    if isinstance(run.judge, StagedJudge) and setup.kind in (EMBEDDING, RERANK, IMAGE):
+    if isinstance(run.judge, StagedJudge) and setup.kind in (EMBEDDING, RERANK, *DIFFUSING):
         alone = "".join(f"    {source.result('plain', setup.kind, one, 0)},\n" for one in run.judge.kind.alone(call))
         wanted = f"np.concatenate([\n{alone}])"
         errors = "np.linalg.norm(got - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)"
@@ -84,12 +85,21 @@ def _as_recorded(source: PythonSource, kind: str, request: Any, result: Diagnosi
         is_ids = isinstance(request.prompt, list)
         known = request.answer.tokens if is_ids else request.answer.text
         if result and result.expected and not request.is_sampled:
-            lines.append(f'print("wanted:", ascii({[*result.expected.tokens] if is_ids else result.expected.text!a}))')
+            if (wanted := [*result.expected.tokens] if is_ids else result.expected.text) == known:
+                return ["", "# This reply is the reference's, so it cannot show the fault. `ovdebug diagnose` does."]
+            lines.append(f'print("wanted:", ascii({wanted!a}))')
         return [*lines, f"sys.exit(1 if got == {known!a} else 0)"]
     if (values := request.outcome.values) is None:
         return [*lines, f"sys.exit(1 if got == {request.outcome.text!a} else 0)"]
-    known_values = source.file(values.ravel() if kind == IMAGE else values)
+    known_values = source.file(values.ravel() if kind in DIFFUSING else values)
     return [*lines, f"sys.exit(1 if np.allclose(got, {known_values}, {_TOLERANCE}, {_TOLERANCE}) else 0)"]
+
+
+def _of_speech(finding: Finding) -> list[str]:
+    """The dropout differs from build to build, so no other run can serve as a control."""
+    if finding.setting == "batch":
+        return ["", "# Two texts cannot sound the same.", "sys.exit(1 if np.array_equal(got[0], got[-1]) else 0)"]
+    return ["", "# This model's dropout is random, so one sound cannot show the fault. `ovdebug diagnose` does."]
 
 
 def _of_a_promise(source: PythonSource, broken: Broken, request: Request) -> list[str]:

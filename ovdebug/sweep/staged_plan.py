@@ -10,7 +10,7 @@ from ovdebug.diagnosis.quick import Aspect
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.kinds.judge import BACKEND, Answered
 from ovdebug.models.exports import Export, read_json
-from ovdebug.models.pipelines import EMBEDDING, IMAGE, RERANK, SPEECH, VISION_LANGUAGE
+from ovdebug.models.pipelines import EMBEDDING, IMAGE, RERANK, SPEAKING, SPEECH, VIDEO, VISION_LANGUAGE
 from ovdebug.runners.devices import is_npu
 from ovdebug.sweep.inputs import ODD_TEXTS, Inputs
 from ovdebug.sweep.text_plan import SDPA
@@ -18,7 +18,7 @@ from ovdebug.sweep.workloads import Condition, Option, Scenario
 
 _REPLY = 8
 _QUERY = "What is the story about?"
-# So many of the first conditions are held against the original model, stage by stage.
+# So many of the first conditions are held against the original model, stage by stage. Texts are cheap, so all are.
 _AGAINST_THE_ORIGINAL = 3
 _TIMES = Option("return_timestamps", settings={"return_timestamps": None})
 
@@ -32,6 +32,7 @@ class StagedPlan:
 
     def __post_init__(self) -> None:
         make = {VISION_LANGUAGE: _seeing, SPEECH: _hearing, EMBEDDING: _embedding, RERANK: _ranking, IMAGE: _drawing}
+        make |= {VIDEO: _filming, SPEAKING: _speaking}
         found = make[self.setup.kind](Inputs(np.random.default_rng(self.seed)), self.export)
         self._conditions = [
             Condition(name, name, calls, (_TIMES,) * ("return_timestamps" in calls[-1].arguments))
@@ -39,7 +40,7 @@ class StagedPlan:
         ]
 
     def of_the_export(self) -> list[Scenario]:
-        first = self._with_options(False)[:_AGAINST_THE_ORIGINAL]
+        first = self._with_options(False)[: None if self.setup.kind in (EMBEDDING, RERANK) else _AGAINST_THE_ORIGINAL]
         return [self._scenario((), [Condition(f"each stage on {x.name}", "export", x.calls) for x in first], None)]
 
     def of_defaults(self) -> list[Scenario]:
@@ -101,6 +102,19 @@ def _hearing(inputs: Inputs, export: Export) -> dict[str, list[Call]]:
     return found
 
 
+def _speaking(inputs: Inputs, export: Export) -> dict[str, list[Call]]:
+    def call(*texts: str) -> Call:
+        return Call("generate", {"texts": [*texts], "maxlenratio": 2.0})
+
+    return {
+        "a sentence": [call(inputs.sentence())],
+        "one word": [call("Hello")],
+        "the same call again": [call("Good morning.")] * 2,
+        "a short text after a long one": [call(inputs.sentence()), call("No.")],
+        "two texts in one call": [call("Good morning.", inputs.sentence())],
+    }
+
+
 def _batches(inputs: Inputs, export: Export) -> dict[str, list[str]]:
     """The texts are so short that the model's positions hold two of them."""
     found = {
@@ -133,4 +147,16 @@ def _drawing(inputs: Inputs, export: Export) -> dict[str, list[Call]]:
         "a wide picture": [call(64, 192)],
         "the same call again": [call(64, 64)] * 2,
         "two pictures in one call": [call(64, 64, num_images_per_prompt=2)],
+    }
+
+
+def _filming(inputs: Inputs, export: Export) -> dict[str, list[Call]]:
+    def call(frames: int, height: int, width: int) -> Call:
+        sizes = {"num_frames": frames, "height": height, "width": width, "num_inference_steps": 2}
+        return Call("generate", {"prompt": inputs.sentence(), **sizes})
+
+    return {
+        "a short video": [call(9, 64, 64)],
+        "a wide video": [call(17, 32, 128)],
+        "the same call again": [call(9, 32, 32)] * 2,
     }

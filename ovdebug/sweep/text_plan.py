@@ -1,4 +1,37 @@
-"""The conditions for a language model, the likeliest first. They come from its config and its device."""
+"""The conditions for a language model, the likeliest first. They come from its config and its device.
+
+- Prompt lengths: 1, 2 and 3. One below, at and above each boundary: the config's windows, chunks and rotary switch;
+  paged attention's cache block; `max_num_batched_tokens`; the NPU's prefill chunk and `MAX_PROMPT_LEN`; 256, and off
+  the CPU 2,048, where bf16 and f16 run out of whole numbers. Replies have 8 tokens, and so cross them. On an NPU, one
+  fills the cache.
+- Calls in a row: The same again, a shared start, a batch of unequal rows, a chat, a call after it, a `ChatHistory`
+  after a plain text.
+- Texts: Leading and repeated spaces, CJK, emoji, code, a special token, no template, a system message and an empty one.
+- Settings of a call (optional): Sampling, stop strings taken from the model's own replies, streaming, a cancelled call,
+  `no_repeat_ngram_size`, a penalty, beams.
+- Builds (optional), alone and in pairs: A scheduler without the prefix cache, an adapter, a draft, SDPA, a split
+  prompt, prompt lookup. On an NPU: a `MAX_PROMPT_LEN` of two chunks, the two hints, prefix caching, a draft, an
+  adapter.
+- Other pipelines: Pictures of odd sizes, several in a call and in a chat; sounds from 0.2 to 33 seconds, and a change
+  of language; batches that need padding; generated pictures and videos that are not square.
+
+The adapter is a random LoRA for the first block. The draft is the model itself with its logits rounded down, and shares
+its weights' file. The sounds are synthetic vowels. `--seed` chooses these and the prompts. The conditions are a list
+and not a random search, since each try costs a build.
+
+Each call is held against the baseline, which is the same model with every optional feature off. The baseline's logits
+are held against the same IR on the CPU in f32, and its ids against the export's own tokenizer files. Layers are looked
+at only where that fails. What rounding costs is judged over all replies of a build, since one short reply says little.
+Lengths beyond the model's positions are left out, and on an NPU so are batches and beams.
+
+With `--reference`, the ids are held against the original's, and so are the logits if the weights are not rounded. Each
+layer and weight is compared on one question, and for rounded weights also past 256 tokens and past each longer boundary
+of the config. What the rounding costs is measured on the model's own replies of up to 32 tokens to 8 fixed questions,
+and printed as mean KL and top-1 agreement. It is a fault above `--max-kl`.
+
+A crash is a finding, and the other conditions get a new process. So is a hang: a call that is silent for 20 seconds,
+and 20 times longer than any build or step before.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +58,7 @@ from ovdebug.runners.devices import is_cpu, is_gpu, is_npu, npu_limits
 from ovdebug.runners.pipelines.building import asked_backend, speculates
 from ovdebug.sweep import made
 from ovdebug.sweep.inputs import ODD_TEXTS, Inputs
+from ovdebug.sweep.rounding import QUESTIONS
 from ovdebug.sweep.workloads import Condition, Option, Program, Scenario
 from ovdebug.text import counted
 from ovdebug.tokens.chat import Chat
@@ -35,6 +69,8 @@ _SHORT = 300
 # A history holds a reply as text, which may take so many times its tokens.
 _RESPELT = 4
 _SPLIT = 40
+# Where bf16 runs out of whole numbers, and how far a prompt goes past a boundary for the layers to show it.
+_BF16, _PAST = 256, 24
 # Each makes a stop string of a token and the one before it.
 _STOP_STRINGS: dict[str, Callable[[str, str], str]] = {
     "that is one token": lambda _, piece: piece,
@@ -73,19 +109,25 @@ class TextPlan:
         self._ids = cache(partial(self.inputs.ids, self.baseline.tokenizer))
 
     def of_the_export(self) -> list[Scenario]:
-        """Layers and weights on one question, and past the config's first lengths if rounding hides the logits."""
-        marks = sorted({*self.baseline.export.boundaries.values()}) if self.baseline.needs.is_rounded else []
+        """Layers and weights on one question. Where rounding hides the logits, also past the model's boundaries."""
+        marks = sorted({*self.baseline.export.boundaries.values(), _BF16}) if self.baseline.needs.is_rounded else []
         conditions = [Condition("each layer and weight", "export", [_call(self._question)])]
-        conditions += [
-            Condition(f"each layer past {counted(mark, 'token')}", "export", [_call(self._ids(mark + mark // 4 + 2))])
+        past = [
+            Condition(f"each layer past {counted(mark, 'token')}", "export", [_call(self._ids(mark + _PAST))])
             for mark in marks
-            if mark <= _SHORT
+            if mark + _PAST + _REPLY <= (self.baseline.export.context_length or math.inf)
         ]
+        # Of the short prompts, the longest passes the others' boundaries too.
+        conditions += past[max(sum(one.longest <= _SHORT for one in past) - 1, 0) :]
         return [self._scenario((), conditions, None)]
+
+    def of_rounding(self) -> list[Scenario]:
+        """The calls on which the cost of rounding is measured, for when one of them fails."""
+        return [self._scenario((), [Condition("the questions for the cost of rounding", "export", QUESTIONS)])]
 
     def of_defaults(self) -> list[Scenario]:
         lengths = [*self._lengths(self.setup)]
-        short, long = ([x for x in lengths if (_longest(x) > _SHORT) == wanted] for wanted in (False, True))
+        short, long = ([x for x in lengths if (x.longest > _SHORT) == wanted] for wanted in (False, True))
         first = Condition("a plain question", "calls", [_call(self._question, _LONG_REPLY)])
         conditions = [first, *short, *self._sequences, *self._texts]
         return [
@@ -101,9 +143,10 @@ class TextPlan:
         for chosen in [*((one,) for one in options), *pairs]:
             setup = Program(self.setup, chosen, (), {}).setup
             new = self._boundaries(setup).keys() - self._boundaries(self.setup).keys()
-            lengths = [x for x in self._lengths(setup) if x.group in new or _longest(x) <= 2 * _SPLIT]
-            conditions = [*lengths, *self._sequences, self._cancelled(SDPA in chosen)]
-            conditions = [*conditions, *settings] if len(chosen) == 1 else [*conditions[-9:], *settings[:2]]
+            lengths = [x for x in self._lengths(setup) if x.group in new or x.longest <= 2 * _SPLIT]
+            # A pair gets fewer, so that more pairs are reached.
+            lengths, own = (lengths, settings) if len(chosen) == 1 else (lengths[-2:], settings[:2])
+            conditions = [*lengths, *self._sequences, self._cancelled(SDPA in chosen), *own]
             conditions += self._adapters * (self._adapter in chosen)
             scenarios.append(self._scenario(chosen, conditions, Aspect.CALLS | Aspect.LOGITS | Aspect.ADAPTERS))
         return scenarios
@@ -114,10 +157,18 @@ class TextPlan:
         common: dict[str, Any] = {"ignore_eos": True} | ({"do_sample": False} if self.baseline.own["do_sample"] else {})
         common |= LOOKUP if self.setup.properties.get("prompt_lookup") else {}
         scenario = Scenario(options, conditions, aspects, common)
-        return replace(scenario, conditions=[x for x in conditions if self._fits(scenario.program(self.setup, [x]))])
+        fitting = []
+        for one in conditions:
+            try:
+                fitting += [one] * self._fits(scenario.program(self.setup, [one]))
+            except OvdebugError as error:
+                # Without the first, nothing works, and its run says why.
+                is_first = one.calls[0].arguments.get("inputs") is self._question and not options
+                fitting.append(one if is_first else replace(one, refusal=str(error)))
+        return replace(scenario, conditions=fitting)
 
     def _fits(self, program: Program) -> bool:
-        """Whether the model's positions and the device's limits hold its calls, and the template takes them."""
+        """Whether the model's positions and the device's limits hold its calls. The template may raise."""
         setup, context = program.setup, self.baseline.export.context_length or math.inf
         longest, room = npu_limits(setup.properties) if is_npu(setup.device) else (context, context)
         asked = requests(setup, program.workload, self.baseline.own, [])
@@ -125,10 +176,7 @@ class TextPlan:
             return False
         history = 0
         for one in asked:
-            try:
-                prompt, reply = history + len(self.baseline.ids(one)), one.settings["max_new_tokens"]
-            except OvdebugError:
-                return one.prompt == self._question
+            prompt, reply = history + len(self.baseline.ids(one)), one.settings["max_new_tokens"]
             if prompt > min(longest, context) or prompt + reply > min(room, context):
                 return False
             history = prompt + _RESPELT * reply if one.in_chat else 0
@@ -155,7 +203,7 @@ class TextPlan:
             found[f"a cache block of {size}"] = size
             if (split := scheduler_of(setup).fields.get("max_num_batched_tokens", 256)) < 1 << 20:
                 found[f"max_num_batched_tokens={split}"] = split
-        found["the whole numbers of bf16"] = 256
+        found["the whole numbers of bf16"] = _BF16
         return found | ({} if is_cpu(setup.device) else {"the whole numbers of f16": 2048})
 
     def _lengths(self, setup: Setup) -> Iterator[Condition]:
@@ -166,7 +214,9 @@ class TextPlan:
             wanted = dict.fromkeys([mark - 1, mark, mark + 1, *far], phrase) | wanted
         for length in sorted(x for x in wanted if x <= (self.baseline.export.context_length or math.inf)):
             name = f"a prompt of {counted(length, 'token')}" + (f", for {wanted[length]}" if wanted[length] else "")
-            yield Condition(name, wanted[length] or "short prompts", [_call(self._ids(length))])
+            # The shortest follows another call, whose leftovers it is the least likely to overwrite.
+            before = [_call(self._ids(12), 1)] * (length == 1)
+            yield Condition(name, wanted[length] or "short prompts", [*before, _call(self._ids(length))])
         if is_npu(setup.device):
             longest, room = npu_limits(setup.properties)
             calls = [_call(self._ids(longest), room - longest)]
@@ -184,7 +234,7 @@ class TextPlan:
         if self.baseline.tokenizer.chat_template:
             turns = [_call(text) for text in (sentence(), "Go on.", "Why?")]
             found["a chat of three turns"] = [Call("start_chat"), *turns, Call("finish_chat")]
-            found["a call after a chat"] = [_call(self._ids(12))]
+            found["a call after a chat"] = [Call("start_chat"), turns[1], Call("finish_chat"), _call(self._ids(12))]
         if self._takes_histories:
             history = Chat([{"role": "user", "content": sentence()}])
             plain = _call(sentence(), apply_chat_template=False)
@@ -249,16 +299,16 @@ class TextPlan:
         return {"inputs": found[stop], "stop_strings": {stop}}
 
     def _options(self) -> list[Option]:
-        device, folder = self.setup.device, self.folder / made.DRAFT
+        device, folder = self.setup.device, self.folder / made.FOLDERS[made.DRAFT]
         own = {key: x for key, x in self.setup.properties.items() if key.isupper() and key != BACKEND}
         draft = Option(
-            "a draft_model",
+            made.DRAFT,
             {"draft_model": Native("draft_model", {"model": str(folder), "device": device, "properties": own})},
             settings={"num_assistant_tokens": 4},
             prepare=cache(partial(made.write_draft, folder, self.baseline.export, self.baseline.graph)),
         )
         if not is_npu(device):
-            return [self._adapter, _NO_PREFIX_CACHE, draft, SDPA, _SPLIT_PROMPT, _PROMPT_LOOKUP]
+            return [_NO_PREFIX_CACHE, self._adapter, draft, SDPA, _SPLIT_PROMPT, _PROMPT_LOOKUP]
         chunks = {"MAX_PROMPT_LEN": 2 * prefill_chunk(self.setup)}
         is_whole = 0 < npu_limits(self.setup.properties)[0] <= prefill_chunk(self.setup)
         settings = [chunks] * is_whole + [{"PREFILL_HINT": "STATIC"}, {"GENERATE_HINT": "BEST_PERF"}]
@@ -275,10 +325,10 @@ class TextPlan:
 
     @cached_property
     def _adapter(self) -> Option:
-        folder = self.folder / made.ADAPTER
+        folder = self.folder / made.FOLDERS[made.ADAPTER]
         config = adapter_file(str(folder / made.ADAPTER_FILE))
         return Option(
-            "an adapter",
+            made.ADAPTER,
             {"adapters": _scaled(config, made.ADAPTER_SCALE)},
             settings={"adapters": None},
             prepare=cache(partial(made.write_adapter, folder, self.baseline.graph, self.seed)),
@@ -300,10 +350,6 @@ class TextPlan:
 
 def _scaled(config: Native, alpha: float) -> Native:
     return config.changed(adapters=[one | {"alpha": alpha} for one in config.fields["adapters"]])
-
-
-def _longest(condition: Condition) -> int:
-    return max(int(np.size(call.arguments.get("inputs", ()))) for call in condition.calls)
 
 
 def _go_together(one: Option, other: Option) -> bool:

@@ -47,7 +47,7 @@ class Sighting:
 
     @property
     def features(self) -> tuple[str, ...]:
-        return tuple(one.name for one in (*self.scenario.options, *self.condition.options))
+        return self.scenario.features_of(self.condition)
 
 
 @dataclass(eq=False)
@@ -96,18 +96,20 @@ class Triage:
     def new_kinds(self) -> Iterator[tuple[Sighting, Ruling]]:
         """Those with the fewest features come first, since they may explain the others."""
         while new := [one for one in self.waiting if self._covering(one) is None]:
-            self.waiting.remove(sighting := min(new, key=lambda one: len(one.features)))
+            sighting = min(new, key=lambda one: len(one.features))
             share = 1 / len({(one.failure.kind, len(one.features) > 1) for one in new})
             yield sighting, self._explain(sighting, self._isolated(sighting, share), share)
+            self.waiting.remove(sighting)
 
     def all_others(self) -> Iterator[tuple[Sighting, Ruling]]:
         yield from self.new_kinds()
         while self.waiting:
-            sighting = self.waiting.pop(0)
+            sighting = self.waiting[0]
             known = self._covering(sighting)
             assert known is not None
             ruling = self._second_look(sighting, known) if self.budget.left and known.is_unsure_of(sighting) else None
             yield sighting, ruling or replace(known.ruling, why=known.ruling.why or _ALIKE)
+            del self.waiting[0]
 
     def rule(
         self, needs: tuple[str, ...], run: QuickCheck, failure: Failure | None, result: Diagnosis | None

@@ -4,10 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from ovdebug.diagnosis.quick import Aspect
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.kinds.text.baseline import scheduler_of
 from ovdebug.runners import npu
+
+# A short call has so many steps, which take about as long as reading so many ids.
+_STEPS_A_CALL, _IDS_A_CALL = 8, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +47,19 @@ class Condition:
     group: str
     calls: Sequence[Call]
     options: tuple[Option, ...] = ()
+    # What the model's template raises for the first call.
+    refusal: str = ""
+
+    @property
+    def longest(self) -> int:
+        """The most ids that a call is given."""
+        return max(int(np.size(call.arguments.get("inputs", ()))) for call in self.calls)
+
+    @property
+    def work(self) -> float:
+        """Its cost, in short calls."""
+        replies = [call.arguments.get("max_new_tokens", 0) for call in self.calls if call.gives_result]
+        return sum(max(reply / _STEPS_A_CALL, 1) + self.longest / _IDS_A_CALL for reply in replies)
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,6 +113,9 @@ class Scenario:
     @property
     def is_default(self) -> bool:
         return not (self.options or any(one.options for one in self.conditions))
+
+    def features_of(self, condition: Condition) -> tuple[str, ...]:
+        return tuple(one.name for one in (*self.options, *condition.options))
 
     def program(self, base: Setup, conditions: Sequence[Condition] | None = None) -> Program:
         conditions = self.conditions if conditions is None else conditions

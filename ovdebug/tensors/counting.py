@@ -5,17 +5,16 @@ from collections.abc import Callable
 import numpy as np
 
 from ovdebug.tensors.packing import unpack
-from ovdebug.tensors.threads import in_parts
 from ovdebug.tensors.view import View
 
 _CODES = 1 << 16
-# Codes in a piece. With fewer, adding up the pieces' tables would cost as much as filling them.
+# Codes in a piece. With fewer in all, reading the table would cost as much as filling it.
 _PIECE = 1 << 18
 
 
 def is_worth_counting(view: View) -> bool:
     """Whether a numeric tensor has few codes, and enough values to pay for a table of them all."""
-    return view.size >= _PIECE and (view.is_packed or view.storage.itemsize <= 2)
+    return view.size >= _PIECE and (view.is_packed or view.memory.itemsize <= 2)
 
 
 def count_values(view: View) -> tuple[np.ndarray, np.ndarray]:
@@ -37,6 +36,9 @@ def _count_packed(view: View) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _count_decoded(view: View) -> tuple[np.ndarray, np.ndarray]:
+    if view.holds_bits:
+        every = View(view.element, (_CODES,), np.arange(_CODES, dtype=np.uint16))
+        return every.wide(0, _CODES), _count_words(view.size, View.of_array(view.memory).flat)
     dtype = view.flat(0, 1).dtype
     if dtype.itemsize == 1:
         return np.arange(256, dtype=np.uint8).view(dtype), _count_bytes(view)
@@ -53,13 +55,14 @@ def _count_bytes(view: View) -> np.ndarray:
 
 
 def _count_words(size: int, words: Callable[[int, int], np.ndarray]) -> np.ndarray:
-    """Count each pattern of 16 bits. `words(start, stop)` gives the memory of some, in any type."""
+    """Count each pattern of 16 bits. `words(start, stop)` gives the memory of some, in any type.
 
-    def count(begin: int, end: int) -> np.ndarray:
-        counts = np.zeros(_CODES, np.int64)
-        for start in range(begin, end, _PIECE):
-            piece = np.ascontiguousarray(words(start, min(start + _PIECE, end)))
-            counts += np.bincount(piece.view(np.uint16), minlength=_CODES)
-        return counts
-
-    return np.sum(in_parts(size, count), axis=0)
+    np.bincount is slower: it looks for the extremes, and makes a new table for each piece. Threads gain nothing, since
+    NumPy holds the interpreter's lock as it counts.
+    """
+    counts, indices = np.zeros(_CODES, np.int64), np.empty(_PIECE, np.intp)
+    for start in range(0, size, _PIECE):
+        piece = np.ascontiguousarray(words(start, min(start + _PIECE, size))).view(np.uint16)
+        indices[: piece.size] = piece
+        np.add.at(counts, indices[: piece.size], 1)
+    return counts

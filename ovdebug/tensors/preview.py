@@ -48,6 +48,7 @@ class Preview(Displayed):
 
 def preview(x: Any, name: str | None = None) -> Preview:
     """Describe a tensor: one summary line, then its values nested by shape and cut on every axis."""
+    x, name = _in_order(x, name)
     view = as_view(x)
     shown = text_preview(view, name)
     return replace(shown, thumbnail=thumbnail(view.shape, view.flat)) if shown.statistics and view.size else shown
@@ -62,12 +63,17 @@ def text_preview(x: Any, name: str | None = None) -> Preview:
 
 def print_tensor(name: str, x: Any) -> None:
     """Print a tensor's preview under a name."""
-    print_text(text_preview(x, name))
+    print_text(text_preview(*_in_order(x, name)))
+
+
+def _in_order(x: Any, name: Any) -> tuple[Any, Any]:
+    """`preview` and `print_tensor` take a tensor and its name in opposite orders, so each takes both."""
+    return (name, x) if isinstance(x, str) and not isinstance(name, str | None) else (x, name)
 
 
 def print_array(x: Any, name: str = "array") -> None:
     """Print a tensor on one line, as `flat_preview` gives it."""
-    print_text(flat_preview(x, name))
+    print_text(flat_preview(*_in_order(x, name)))
 
 
 def flat_preview(x: Any, name: str = "array", count: int = 5) -> str:
@@ -94,7 +100,7 @@ def format_value(value: Any, digits: int = 4) -> str:
 
 
 def _cell(view: View, index: int) -> str:
-    return format_value(view.flat(index, index + 1).astype(view.element.wide).item())
+    return format_value(view.wide(index, index + 1).item())
 
 
 def _nested_values(view: View) -> str:

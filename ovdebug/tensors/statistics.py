@@ -69,9 +69,10 @@ def _measure_in_pieces(view: View) -> Statistics:
     # One buffer serves every piece. The system would take new ones back each time, and clear their pages again.
     buffer = np.empty(min(view.size, CHUNK))
     with np.errstate(all="ignore"):
-        for chunk in view.chunks():
-            # NumPy finds the extremes of f16 slowly.
-            values = chunk.astype(np.float32 if chunk.dtype == np.float16 else view.element.wide, copy=False)
+        for start in range(0, view.size, CHUNK):
+            values = view.wide(start, start + CHUNK)
+            if values.dtype == np.float16:  # NumPy finds its extremes slowly.
+                values = values.astype(np.float32)
             least, most = values.min(), values.max()
             if is_float and not (np.isfinite(least) and np.isfinite(most)):
                 nan += int(np.isnan(values).sum())

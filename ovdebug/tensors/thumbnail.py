@@ -9,7 +9,7 @@ import numpy as np
 
 from ovdebug.tensors.view import CHUNK
 
-_ROWS, _COLUMNS = 16, 48
+_SIZE = 16, 48
 
 
 def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
@@ -18,20 +18,21 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape) // width, width
 
 
-def cell_edges(shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+def cell_edges(shape: Sequence[int], size: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Return the row and the column at which each cell of a thumbnail begins, and where the last ones end."""
     height, width = matrix_shape(shape)
-    return _edges(height, _ROWS), _edges(width, _COLUMNS)
+    return _edges(height, size[0]), _edges(width, size[1])
 
 
 @np.errstate(invalid="ignore")  # A signalling NaN is a value like any other here.
-def thumbnail(shape: Sequence[int], flat: Callable[[int, int], np.ndarray]) -> np.ndarray:
+def thumbnail(shape: Sequence[int], flat: Callable[[int, int], np.ndarray], size: Sequence[int] = _SIZE) -> np.ndarray:
     """Return a grid in which each cell holds the value of largest magnitude in its part of a non-empty tensor.
 
-    `flat(start, stop)` gives values in row-major order, and is asked for a piece at a time.
+    `flat(start, stop)` gives values in row-major order, and is asked for a piece at a time. `size` is the most rows
+    and columns.
     """
     width = matrix_shape(shape)[1]
-    rows, columns = cell_edges(shape)
+    rows, columns = cell_edges(shape, size)
     high = np.full((len(rows) - 1, len(columns) - 1), -np.inf)
     low = -high
     stride = max(CHUNK // width, 1)

@@ -15,11 +15,14 @@ CHUNK = 1 << 16
 
 @dataclass(frozen=True, slots=True, eq=False)
 class View:
-    """Values of one element type. `storage` is an array of `shape` or, when `is_packed`, the flat packed bytes."""
+    """Values of one element type. `memory` is an array of `shape` or, when `is_packed`, the flat packed bytes.
+
+    It may hold bf16 as its bits, since importing ml_dtypes takes as long as measuring a GiB of f32.
+    """
 
     element: ElementType
     shape: tuple[int, ...]
-    storage: np.ndarray
+    memory: np.ndarray
     is_packed: bool = False
 
     @classmethod
@@ -32,11 +35,28 @@ class View:
         """Wrap a flat uint8 buffer that is laid out like an `ov.Tensor`."""
         if element.packed:
             return cls(element, tuple(shape), data, is_packed=True)
-        return cls(element, tuple(shape), data.view(element.dtype).reshape(shape))
+        return cls(
+            element, tuple(shape), data.view(np.uint16 if element.name == "bf16" else element.dtype).reshape(shape)
+        )
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def holds_bits(self) -> bool:
+        return self.element.name == "bf16" and self.memory.dtype == np.uint16
+
+    @property
+    def storage(self) -> np.ndarray:
+        """The memory in its true type, unless it is packed."""
+        return self.memory.view(self.element.dtype) if self.holds_bits else self.memory
+
+    def wide(self, start: int, stop: int) -> np.ndarray:
+        """Return the values `start:stop` in a type of NumPy's own."""
+        if self.holds_bits:
+            return (View.of_array(self.memory).flat(start, stop).astype(np.uint32) << 16).view(np.float32)
+        return self.flat(start, stop).astype(self.element.wide, copy=False)
 
     def flat(self, start: int, stop: int) -> np.ndarray:
         """Return the values `start:stop` in row-major order."""

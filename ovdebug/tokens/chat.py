@@ -39,12 +39,12 @@ class Chat:
 Prompt = str | Chat | list[int]
 
 
-def lone_text(prompt: Prompt) -> str | None:
-    """Return a prompt that is one text. It may have become a chat, to carry a template, ids or a date."""
+def last_text(prompt: Prompt) -> str | None:
+    """Return a prompt that is a text, or the user's text with which a conversation ends."""
     if not isinstance(prompt, Chat):
         return prompt if isinstance(prompt, str) else None
-    text = prompt.messages[0].get("content") if len(prompt.messages) == 1 and not prompt.tools else None
-    return text if isinstance(text, str) and (prompt.clock or prompt.template or prompt.ids) else None
+    last = prompt.messages[-1] if prompt.messages else {}
+    return text if last.get("role") == "user" and isinstance(text := last.get("content"), str) else None
 
 
 def prompt_text(prompt: Prompt) -> str:

@@ -37,7 +37,7 @@ class Vocabulary:
                     "Load it from a folder that holds openvino_detokenizer.xml."
                 ) from error
             _KNOWN[tokenizer] = cls({token_id: piece for piece, token_id in ids.items()})
-            _KNOWN[tokenizer]._add_twins(tokenizer)
+            _KNOWN[tokenizer]._add_duplicates(tokenizer)
         return _KNOWN[tokenizer]
 
     def __len__(self) -> int:
@@ -70,9 +70,9 @@ class Vocabulary:
         """Return `id[text]`."""
         return f"{token_id}[{self.show(token_id)}]"
 
-    def _add_twins(self, tokenizer: Any) -> None:
-        # get_vocab() is keyed by text, so of two tokens with the same bytes it keeps one. SentencePiece has such
-        # twins: 'a' and its byte fallback, which it spells <0x61>.
+    def _add_duplicates(self, tokenizer: Any) -> None:
+        # get_vocab() is keyed by text, so of two tokens with the same bytes it keeps one. SentencePiece has
+        # both 'a' and its byte fallback, which it spells <0x61>.
         for token_id, piece in self._pieces.items():
             if len(piece) == 6 and (byte := re.fullmatch(rb"<0x([0-9A-F]{2})>", piece)):
                 self._pieces[token_id] = bytes.fromhex(byte[1].decode())

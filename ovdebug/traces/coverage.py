@@ -1,4 +1,16 @@
-"""What a comparison of two runs left out. Any of it keeps the comparison from passing."""
+"""What a comparison of two runs left out. Any of it keeps the comparison from passing.
+
+A comparison is incomplete when:
+
+- a recording was killed, or a run or a step is on one side only;
+- a file was skipped or refused;
+- an output, a file of a plain folder or a layer that the actual side tapped has no partner. The reference may hold more
+  layers, and the default of a recording, every layer, asks for none in particular;
+- a result goes on beyond the steps that were recorded, or a pattern that was asked for selects nothing;
+- both sides have NaN or Inf for logits, or for a whole token. Any NaN on both sides is counted aloud.
+
+`--partial`, or `partial=True`, accepts that, and still lists it. Comparing nothing at all is an error.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator

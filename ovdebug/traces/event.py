@@ -13,6 +13,8 @@ from ovdebug.tensors.view import View, describe
 from ovdebug.text import visible
 
 Kind = Literal["input", "output", "layer", "state"]
+# Where the `generation` of a reference without taps has its layer with the largest value, and that magnitude.
+PEAK = "peak"
 
 
 @dataclass(slots=True)

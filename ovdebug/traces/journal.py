@@ -1,4 +1,22 @@
-"""The lines that a recording appends as it goes, so that a step costs the same however many came before it."""
+"""The lines that a recording appends as it goes, so that a step costs the same however many came before it.
+
+A recording has format 2 while it lasts, and keeps it if it is killed. Every later ovdebug opens it. It differs from
+version 1 in one thing: the manifest has no `runs` and `steps`, which are in `journal.jsonl`. A step then costs the same
+however many came before it. Closing moves both into the manifest, and removes the journal.
+
+Each line of the journal is a JSON object. Apply the lines in order, and their keys in the order below. Ignore a last
+line that has no newline.
+
+The keys:
+- `run`: The number of the run that the line is about. The other keys are optional.
+- `set`: New values for keys of that run. Its first line has them all, but for `sequences`, which starts empty.
+- `prompts`: The `prompt_ids` of each sequence that is added.
+- `tokens`: By a sequence's index, the tokens that it has taken since: `{"0": [7]}`.
+- `step`, `files`: Files that are whole, to be added to that step.
+
+A step's token is chosen after the step is written, so it comes with the next step's first events. A run that is killed
+before those lacks that one token.
+"""
 
 import json
 import math

@@ -1,4 +1,26 @@
-"""The trace format on disk. docs/traces.md describes it for other readers."""
+"""The trace format on disk, version 1.
+
+A recording that was closed, also by an error in the run, has this format. Every later ovdebug opens it. The folder
+holds `manifest.json` and the safetensors files that it lists.
+
+The manifest's keys:
+- `format`, `version`: `"ovdebug-trace"` and 1.
+- `complete`: False when the run was killed or failed.
+- `statistics_only`, `versions`: A boolean; package names with their versions.
+- `runs`: For each run: `producer`, `model`, `device`, `backend`, `weights` (their narrowest type), `emulate`, `prompt`,
+  `text`, `properties`, `generation`, `notes`, `sequences` with `prompt_ids` and the `tokens` taken at each step, and
+  optionally the `error` of a call that failed, the ids that a pipeline `returned`, the `scores` of beams, the patterns
+  of its `taps`, and the `build`: the processor, and a hash of the tapped layers.
+- `steps`: `{"run": 0, "step": 3, "files": [...]}`. A large step has several files; of two tensors with one name, the
+  later counts.
+
+A tensor's key is its name. In a pipeline of several models it starts with `model/`. Sequences after the first add `#1`,
+and beams `#0.1` (sequence and beam, with `?` for an unknown sequence).
+
+Each file's metadata has `tensors`, a JSON list in the order of the run, with each tensor's `name`, `kind`, OpenVINO
+`type` and `shape`, and where they apply its first `position`, `assigned` and `statistics`. Types under 8 bits are
+stored as flat U8 in OpenVINO's bit order, and string tensors as `strings` in that list.
+"""
 
 import json
 import re

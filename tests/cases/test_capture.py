@@ -112,19 +112,17 @@ def test_a_case_is_json_and_safetensors_with_the_machine_and_without_weights(tin
 
 
 def test_what_is_not_replayed_is_named(tiny, tmp_path):
-    early = scripts.llm(tiny)
+    early, history = scripts.llm(tiny), genai.ChatHistory([{"role": "user", "content": "What?"}])
     with od.capture(tmp_path / "case"):
-        painter = genai.Image2ImagePipeline(staged_models.tiny("diffusion"), "CPU")
-        start = od.to_tensor(staged_models.picture(0, 16, 16)[None])
-        painted = painter.generate("sky", start, num_inference_steps=2, strength=0.5).data.copy()
+        seer, frames = genai.VLMPipeline(staged_models.tiny("qwen2_vl"), "CPU"), np.zeros((2, 56, 56, 3), np.uint8)
+        seer.generate(history, videos=[od.to_tensor(frames)], max_new_tokens=1)
         early.generate(PROMPT, max_new_tokens=1)
         scripts.llm(tiny, **F32).generate(PROMPT, max_new_tokens=2)
-    np.testing.assert_array_equal(read_case(tmp_path / "case").entries[1].result, painted)
     result = od.diagnose(tmp_path / "case")
     assert (result.verdict, result.call, result.calls_checked) == ("incomplete", 2, 1)
-    for words in ("Image2ImagePipeline", "before the capture"):
+    for words in ("a video in a conversation", "before the capture"):
         assert any(words in gap for gap in result.gaps), result.gaps
-    assert_refused(ovdebug("diagnose", tmp_path / "case", "--call", 0), "no call to diagnose", "Image2ImagePipeline")
+    assert_refused(ovdebug("diagnose", tmp_path / "case", "--call", 0), "no call to diagnose", "a video")
 
 
 def test_what_cannot_be_captured_is_refused_before_the_script_runs(write_app, tmp_path):

@@ -44,6 +44,7 @@ def test_a_package_runs_as_with_python_m(tiny, tmp_path):
     assert_refused(ovdebug("capture", "other", "-m", "nothing_here", cwd=tmp_path), "nothing_here")
 
 
+@pytest.mark.slow
 def test_every_kind_of_child_is_captured(tiny, tmp_path):
     methods = [one for one in ("spawn", "fork") if one in multiprocessing.get_all_start_methods()]
     text = f"""
@@ -99,6 +100,7 @@ def test_a_pipeline_from_before_the_capture_needs_its_folder(tiny, tmp_path):
     assert od.diagnose(tmp_path / "case", moved_model=tiny, **F32).healthy
 
 
+@pytest.mark.slow
 def test_the_cell_magic_knows_a_pipeline_of_an_earlier_cell(tiny, tmp_path, capsys, monkeypatch):
     from IPython.core.interactiveshell import InteractiveShell
 
@@ -124,6 +126,7 @@ def test_a_stored_loop_of_a_child_process_opens_whole(tiny, tmp_path):
     assert od.diagnose(case, moved_model=tiny, device="CPU").findings[0].setting == "reset_state"
 
 
+@pytest.mark.slow
 def test_asr_pipeline_is_judged_as_whisper(tmp_path):
     model, sound = od.export(models.WHISPER), np.sin(np.arange(16000) / 8).tolist()
     with od.capture(tmp_path / "case"):

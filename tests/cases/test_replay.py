@@ -102,23 +102,23 @@ def test_other_pipelines_unpack_a_dictionary_and_ignore_keywords_too(case):
     with od.capture(case):
         seer = genai.VLMPipeline(staged_models.tiny("llava"), "CPU")
         seer.generate(PROMPT, config={"max_new_tokens": 2, "image": picture()}, max_tokens=1)
-        painter = genai.Text2ImagePipeline(staged_models.tiny("diffusion"))
-        painter.compile("CPU", config=F32)
-        painter.generate(
-            "sky", config={"num_inference_steps": 1, "seed": 3}, generation_config=painter.get_generation_config()
+        generator = genai.Text2ImagePipeline(staged_models.tiny("diffusion"))
+        generator.compile("CPU", config=F32)
+        generator.generate(
+            "sky", config={"num_inference_steps": 1, "seed": 3}, generation_config=generator.get_generation_config()
         )
-    (seen, painted), _ = screen(read_case(case), None)
+    (seen, generated), _ = screen(read_case(case), None)
     assert {*seen.calls[0].arguments} == {"args", "max_new_tokens", "image"}
-    assert [call.arguments for call in painted.calls] == [
+    assert [call.arguments for call in generated.calls] == [
         {"args": ["CPU"], **F32},
         {"args": ["sky"], "num_inference_steps": 1},
     ]
-    assert [(one.call, one.given, one.instead) for one in seen.ignored + painted.ignored] == [
+    assert [(one.call, one.given, one.instead) for one in seen.ignored + generated.ignored] == [
         (0, "max_tokens", "max_new_tokens"),
         (1, "seed", "rng_seed"),
         (1, "generation_config", "set_generation_config"),
     ]
-    assert seen.omitted == painted.omitted == []
+    assert seen.omitted == generated.omitted == []
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -163,17 +163,18 @@ def test_a_stopped_clock_prints_what_genai_prints(start, tiny):
     assert expected in rendered
 
 
+@pytest.mark.slow
 def test_a_models_template_prints_the_scripts_day_in_the_replay_and_in_the_original(tiny, case, tmp_path):
-    model, source = (
+    model, original = (
         shutil.copytree(tiny, tmp_path / "model"),
-        shutil.copytree(models.tiny(variant="source"), tmp_path / "hf"),
+        shutil.copytree(models.tiny(variant="original"), tmp_path / "hf"),
     )
     tree = ElementTree.parse(model / "openvino_tokenizer.xml")
     for stored in tree.findall("rt_info/*"):
         if stored.tag.endswith("chat_template"):
             stored.set("value", DATED)
     tree.write(model / "openvino_tokenizer.xml")
-    (source / "chat_template.jinja").write_text(DATED)
+    (original / "chat_template.jinja").write_text(DATED)
     with od.capture(case):
         today = llm(model).generate(PROMPT, max_new_tokens=6)
     then = datetime(2024, 2, 29).strftime("%A %d %b %Y")
@@ -185,7 +186,7 @@ def test_a_models_template_prints_the_scripts_day_in_the_replay_and_in_the_origi
     path.write_text(json.dumps(entry | {"clock": "2024-02-29T23:59:59+01:00 CET", "result": reply}))
 
     assert_replays(case, [reply])
-    result = od.diagnose(case, reference=source)
+    result = od.diagnose(case, reference=original)
     assert result.healthy, result.findings
 
 
@@ -277,9 +278,9 @@ def test_a_picture_is_replayed_on_three_devices(by_name, case):
     folder, kind = staged_models.tiny("diffusion"), KINDS["Text2ImagePipeline"]
     devices = {"text_encode_device": "CPU", "denoise_device": "HETERO:CPU", "vae_device": "AUTO:CPU"}
     with od.capture(case):
-        painter = genai.Text2ImagePipeline(folder)
-        painter.compile(**devices) if by_name else painter.compile(*devices.values())
-        expected = painter.generate("sky", num_inference_steps=1).data.copy()
+        generator = genai.Text2ImagePipeline(folder)
+        generator.compile(**devices) if by_name else generator.compile(*devices.values())
+        expected = generator.generate("sky", num_inference_steps=1).data.copy()
     pipeline = screened(case)
     setup = kind.prepared(pipeline.setup, [kind.named(call) for call in pipeline.calls])
     assert [kind.device_of(setup, model) for model in ("text_encoder", "unet", "vae_decoder")] == [*devices.values()]
@@ -361,9 +362,9 @@ def test_a_script_that_leaves_between_calls_has_lost_nothing(tiny, case, tmp_pat
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.slow
 def test_a_vision_model_is_replayed_with_its_tokenizers_template_and_the_scripts_day(backend, case, tmp_path):
-    folder, source = staged_models.tiny("llava"), tmp_path / "hf"
+    folder, original = staged_models.tiny("llava"), tmp_path / "hf"
     template = "{{ strftime_now('%A %d') }}" + genai.Tokenizer(folder).chat_template
-    (shutil.copytree(staged_models.tiny("llava", "source"), source) / "chat_template.jinja").write_text(template)
+    (shutil.copytree(staged_models.tiny("llava", "original"), original) / "chat_template.jinja").write_text(template)
     with od.capture(case):
         seer = genai.VLMPipeline(folder, "CPU", ATTENTION_BACKEND=backend, **EXACT)
         seer.get_tokenizer().chat_template = template
@@ -373,5 +374,5 @@ def test_a_vision_model_is_replayed_with_its_tokenizers_template_and_the_scripts
     entry["result"]["fields"]["texts"] = then = seer.generate(PROMPT, image=picture(), max_new_tokens=6).texts
     path.write_text(json.dumps(entry | {"clock": "2024-02-26T12:00:00+01:00 CET"}))
     assert then != today
-    result = od.diagnose(case, reference=source)
+    result = od.diagnose(case, reference=original)
     assert result.healthy, result.findings

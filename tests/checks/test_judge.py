@@ -97,7 +97,7 @@ def test_the_limits_come_from_what_either_run_records(ours, basis):
     assert {judge_of(*sides, ({}, {}), True, None, None).basis for sides in (runs, runs[::-1])} == {basis}
 
 
-def test_a_source_that_is_known_only_roughly_may_be_nearest_to_the_other_level():
+def test_an_original_that_is_known_only_roughly_may_be_nearest_to_the_other_level():
     stored = Rounded(View.of_array(np.uint8([[3, 3]])), np.float32([[1]]))
     assert misfit(stored, np.float32([[3.58, 3.7]]), 0.1).count == 1
 
@@ -112,11 +112,11 @@ def test_two_runs_that_round_alike_are_held_to_the_tightest_limit():
 
 @given(st.integers(0, 99), st.booleans())
 def test_a_rounded_weight_lies_within_half_a_step_and_the_next_level_does_not(seed, scale_in_f16):
-    source = np.random.default_rng(seed).normal(size=(8, 64)).astype(np.float32)
-    scale = np.abs(source).max(axis=1, keepdims=True) / 127
-    codes = np.rint(source / scale).astype(np.int8)
+    original = np.random.default_rng(seed).normal(size=(8, 64)).astype(np.float32)
+    scale = np.abs(original).max(axis=1, keepdims=True) / 127
+    codes = np.rint(original / scale).astype(np.int8)
     scale = scale.astype(np.float16).astype(np.float32) if scale_in_f16 else scale
-    assert misfit(Rounded(View.of_array(codes), scale), source).count == 0
-    at = np.unravel_index(np.abs(source / scale - codes).argmin(), codes.shape)
+    assert misfit(Rounded(View.of_array(codes), scale), original).count == 0
+    at = np.unravel_index(np.abs(original / scale - codes).argmin(), codes.shape)
     codes[at] -= np.sign(codes[at]) or 1
-    assert misfit(Rounded(View.of_array(codes), scale), source).count == 1
+    assert misfit(Rounded(View.of_array(codes), scale), original).count == 1

@@ -34,7 +34,7 @@ def test_every_file_is_compared_at_whichever_step_it_is(how, tiny, folder):
     path = folder / f"step{step}" / f"{file_stem(name)}.npy"
     np.save(path, 2 * np.load(path))
     exact = [tiny, F32_FLAG, "--property=KV_CACHE_PRECISION=f32"]
-    run = {"stepper": exact, "--stop-on-nan": [*exact, how], "--transformers": [models.tiny(variant="source"), how]}
+    run = {"stepper": exact, "--stop-on-nan": [*exact, how], "--transformers": [models.tiny(variant="original"), how]}
 
     status, said = check(*run[how], *ASKED, "--check", folder, "--atol", 1e-3)
 

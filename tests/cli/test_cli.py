@@ -33,16 +33,19 @@ def test_every_way_of_running_records_the_references_tokens_and_layers(how, tiny
     assert "model.layers.0.mlp.down_proj:input" in od.Trace(tmp_path).names(0)
 
 
-def test_a_trace_of_transformers_finds_and_mends_a_broken_layer(tiny, tmp_path):
+@pytest.mark.slow
+def test_a_trace_of_transformers_finds_and_fixes_a_broken_layer(tiny, tmp_path):
     name, ours, theirs = "model.layers.1.mlp.down_proj", tmp_path / "ours", tmp_path / "theirs"
     broken, prompt = plants.scaled(tiny, tmp_path / "m", name, -3), ["-p", PROMPT, "-n", 5, "--json"]
-    expected = strict_json(ovdebug("run", models.tiny(variant="source"), "--transformers", "--record", theirs, *prompt))
+    expected = strict_json(
+        ovdebug("run", models.tiny(variant="original"), "--transformers", "--record", theirs, *prompt)
+    )
     wrong = strict_json(ovdebug("run", broken, "--record", ours, *prompt, F32_FLAG))
-    mended = ovdebug("run", broken, "--check", theirs, "--assign", "--tap", name, *prompt, F32_FLAG)
+    fixed = ovdebug("run", broken, "--check", theirs, "--assign", "--tap", name, *prompt, F32_FLAG)
     compared = ovdebug("compare", ours, theirs)
 
-    assert wrong["tokens"] != expected["tokens"] == strict_json(mended)["tokens"]
-    assert (mended.returncode, compared.returncode) == (1, 1)
+    assert wrong["tokens"] != expected["tokens"] == strict_json(fixed)["tokens"]
+    assert (fixed.returncode, compared.returncode) == (1, 1)
     assert f"first: step 0 {name}:" in compared.stdout
     assert strict_json(ovdebug("compare", theirs, theirs, "--json"))["close"]
     assert "producer" in ovdebug("show", ours).stdout
@@ -60,9 +63,10 @@ def test_saved_logits_are_checked_and_previewed(tiny, tmp_path):
     assert "fed different tokens" in ovdebug("run", tiny, "-p", "Other", "--check", tmp_path).stdout
 
 
-def test_stop_on_nan_names_the_layer(tiny, tmp_path):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_stop_on_nan_names_the_layer(threads, tiny, tmp_path):
     broken = plants.scaled(tiny, tmp_path / "m", "model.layers.2.mlp.up_proj", np.nan)
-    result = ovdebug("run", broken, "-p", PROMPT, "--stop-on-nan")
+    result = ovdebug("run", broken, "-p", PROMPT, "--stop-on-nan", f"--property=INFERENCE_NUM_THREADS={threads}")
     assert result.returncode == 1
     assert "step 0 layer model.layers.2.mlp.up_proj has" in result.stdout
 
@@ -98,8 +102,8 @@ def test_layers_lists_shapes_and_quantisation_and_compares_a_weight(tiny):
     int4, name = models.tiny(variant="int4"), "model.layers.0.mlp.up_proj"
     [line] = [line for line in ovdebug("layers", int4).stdout.splitlines() if line.startswith(f"{name} ")]
     assert line.split(None, 2)[1:] == ["f32[?,?,128]", "u4[128,64], asymmetric, group 32"]
-    source = models.tiny(variant="source")
-    result = strict_json(ovdebug("layers", int4, "--weight", name, "--reference", source, "--json"))
+    original = models.tiny(variant="original")
+    result = strict_json(ovdebug("layers", int4, "--weight", name, "--reference", original, "--json"))
     assert 0.05 < result["comparison"]["rel_l2"] < 0.12
 
 
@@ -112,7 +116,7 @@ def test_show_and_compare_files(tmp_path):
 
 
 def test_what_cannot_run_gives_one_message_and_status_2(tiny, tmp_path):
-    bare = plants.twin(tiny, tmp_path / "bare")
+    bare = plants.linked_copy(tiny, tmp_path / "bare")
     (bare / "openvino_tokenizer.xml").unlink()
     (tmp_path / "empty").mkdir()
     assert_refused(ovdebug("show", tmp_path / "missing.npy"), "missing.npy")
@@ -124,6 +128,7 @@ def test_what_cannot_run_gives_one_message_and_status_2(tiny, tmp_path):
     assert_refused(ovdebug("run", tiny, "-p", "Hi", "--property", "NO_SUCH=1"), "NO_SUCH")
 
 
+@pytest.mark.slow
 def test_installed_from_git_and_from_a_wheel_without_the_extra_it_runs_and_diagnoses(tiny, tiny_reference, tmp_path):
     def run(*command, cwd=tmp_path):
         env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
@@ -133,8 +138,8 @@ def test_installed_from_git_and_from_a_wheel_without_the_extra_it_runs_and_diagn
     bin_folder = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin")
     pip = [sys.executable, "-m", "pip", "--python", shutil.which("python", path=bin_folder), "install", "--no-compile"]
     assert run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT).returncode == 0
-    for source in ([next(tmp_path.glob("*.whl"))], ["--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}"]):
-        assert (installed := run(*pip, *source)).returncode == 0, installed.stderr
+    for original in ([next(tmp_path.glob("*.whl"))], ["--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}"]):
+        assert (installed := run(*pip, *original)).returncode == 0, installed.stderr
         command = shutil.which("ovdebug", path=bin_folder)
         assert (
             strict_json(run(command, "run", tiny, "-p", PROMPT, "-n", 6, "--json", F32_FLAG))["tokens"]
@@ -144,11 +149,12 @@ def test_installed_from_git_and_from_a_wheel_without_the_extra_it_runs_and_diagn
     assert_refused(run(command, "run", "some-owner/some-model", "-p", "Hi"), "`hf` extra")
 
 
+@pytest.mark.slow
 def test_a_check_runs_a_model_that_is_given_as_its_reference(tiny, tiny_reference, tmp_path):
     name = "model.layers.1.mlp.down_proj"
     run = ["run", plants.scaled(tiny, tmp_path / "m", name, -3), "-p", PROMPT, "-n", 6, F32_FLAG, "--check"]
     lines = ovdebug(*run, tiny).stdout.splitlines()
     assert lines[0].startswith("setup: model is")
     assert next(line for line in lines if not line.startswith("setup:")).startswith(f"step 0 {name}: MISMATCH")
-    mended = ovdebug(*run, models.tiny(variant="source"), "--assign", "--tap", name, "--json")
-    assert strict_json(mended)["tokens"] == tiny_reference.tokens
+    fixed = ovdebug(*run, models.tiny(variant="original"), "--assign", "--tap", name, "--json")
+    assert strict_json(fixed)["tokens"] == tiny_reference.tokens

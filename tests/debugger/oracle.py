@@ -8,10 +8,10 @@ PROMPT = "Why is the sky"
 
 
 @cache
-def source():
+def original():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    folder = tiny("llama", "source")
+    folder = tiny("llama", "original")
     return AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
 
 
@@ -24,7 +24,7 @@ def forward(tokens):
 def cached_forward(*tokens):
     import torch
 
-    model, tokenizer = source()
+    model, tokenizer = original()
     with torch.no_grad():
         return model(torch.tensor([[*tokenizer.encode(PROMPT), *tokens]]), output_hidden_states=True, use_cache=True)
 

@@ -21,18 +21,18 @@ from tests.models import F32, tiny
 
 
 @cache
-def eager_model(source):
+def eager_model(original):
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(source, attn_implementation="eager").eval()
+    return AutoModelForCausalLM.from_pretrained(original, attn_implementation="eager").eval()
 
 
-def eager(source, ids):
+def eager(original, ids):
     """Return [heads, queries, tokens] for each block that has attention."""
     import torch
 
     with torch.no_grad():
-        result = eager_model(source)(torch.tensor([ids]), output_attentions=True, use_cache=False)
+        result = eager_model(original)(torch.tensor([ids]), output_attentions=True, use_cache=False)
     return [one[0].numpy() for one in result.attentions if one is not None]
 
 
@@ -60,7 +60,7 @@ def test_the_weights_are_those_of_transformers(find, name, blocks):
     line = start(find(name, "fp32"))
     for _ in range(2):
         line.advance()
-        for block, expected in zip(blocks, eager(find(name, "source"), fed(line)), strict=True):
+        for block, expected in zip(blocks, eager(find(name, "original"), fed(line)), strict=True):
             weights, expected = attention_of(line, block).weights, expected[:, line.positions.start :]
             np.testing.assert_allclose(weights, expected, atol=1e-4)
             np.testing.assert_array_equal(weights == 0, expected == 0)
@@ -101,7 +101,7 @@ def test_the_weights_are_known_in_other_builds_and_when_no_layer_is_kept(monkeyp
     line.advance()
     line.advance()
 
-    expected = eager(tiny(variant="source"), fed(line))[2][:, -1:]
+    expected = eager(tiny(variant="original"), fed(line))[2][:, -1:]
     np.testing.assert_allclose(attention_of(line, 2).weights, expected, atol=gap)
 
 
@@ -109,7 +109,7 @@ def test_the_command_shows_each_weight_against_its_token(debugger):
     run, stepper = debugger()
     run("step")
     ids = stepper.prompt_ids
-    expected = eager(tiny(variant="source"), ids)[1]
+    expected = eager(tiny(variant="original"), ids)[1]
 
     def listed(line):
         rows = re.findall(r"(?m)^ *(\d+) +(\d+)\[.*\] +([\d.]+)%", run(line))

@@ -16,7 +16,7 @@ from ovdebug.debugger.references import StepReference
 from ovdebug.models.exports import find_export
 from ovdebug.runners.devices import FULL_PRECISION
 from tests.commands import assert_refused, ovdebug
-from tests.debugger.oracle import PROMPT, forward, greedy, source
+from tests.debugger.oracle import PROMPT, forward, greedy, original
 from tests.models import SMOLLM, tiny
 
 EXACT = [f"--property={name}={value}" for name, value in FULL_PRECISION.items()]
@@ -78,7 +78,7 @@ def test_where_tells_the_step_the_stop_and_what_was_changed(debugger):
     lines = run("where").splitlines()
 
     assert lines[0].startswith(f"at step 3: {stepper.tokens[3]}[")
-    assert [int(one) for one in re.findall(r" (\d+)\[", lines[1])] == [*source()[1].encode(PROMPT), *stepper.tokens]
+    assert [int(one) for one in re.findall(r" (\d+)\[", lines[1])] == [*original()[1].encode(PROMPT), *stepper.tokens]
     assert lines[2:] == [
         "stopped at step 3 by breakpoint 1 (step 3): reached",
         "step 1 has assigned values in model.layers.1.mlp",
@@ -88,7 +88,7 @@ def test_where_tells_the_step_the_stop_and_what_was_changed(debugger):
     assert not re.search("stopped|assigned|forced", run("back 3", "where"))
 
 
-@pytest.mark.parametrize("variant", ["source", "fp32"])
+@pytest.mark.parametrize("variant", ["original", "fp32"])
 def test_restart_undoes_all_changes_and_keeps_the_breakpoints(debugger, variant):
     run, stepper = debugger(reference=tiny("llama", variant))
     run("restart", "break 4", "force 100", "assign kv.0.value = 1", "step", "assign model.norm = 0", "compare logits")
@@ -97,17 +97,17 @@ def test_restart_undoes_all_changes_and_keeps_the_breakpoints(debugger, variant)
     assert stepper.tokens == greedy(5)
 
     shown = run('restart "the sea\\n"', "continue", "compare logits", "compare kv.**")
-    assert stepper.prompt_ids == source()[1].encode("the sea\n")
+    assert stepper.prompt_ids == original()[1].encode("the sea\n")
     assert (shown.count(": match"), "stopped at step 4" in shown) == (9, True)
 
 
-@pytest.mark.parametrize("kind", ["source", "fp32", "trace", "files"])
-def test_assigning_the_cache_mends_the_steps_that_follow(debugger, tmp_path, kind):
-    reference, assignments = tiny("llama", "source" if kind == "source" else "fp32"), ["assign kv.**"]
+@pytest.mark.parametrize("kind", ["original", "fp32", "trace", "files"])
+def test_assigning_the_cache_fixes_the_steps_that_follow(debugger, tmp_path, kind):
+    reference, assignments = tiny("llama", "original" if kind == "original" else "fp32"), ["assign kv.**"]
     expected = forward(greedy(2)).past_key_values.layers
     if kind == "trace":
         with od.record(reference := tmp_path / "trace") as hook:
-            od.run_transformers(tiny("llama", "source"), PROMPT, 3, taps="kv.**", hooks=hook, chat_template=False)
+            od.run_transformers(tiny("llama", "original"), PROMPT, 3, taps="kv.**", hooks=hook, chat_template=False)
     if kind == "files":
         for block, layer in enumerate(expected):
             np.save(tmp_path / f"kv.{block}.key.npy", layer.keys)
@@ -225,7 +225,7 @@ def test_any_tensor_can_be_saved_after_going_back(debugger, tmp_path, monkeypatc
     assert not any(step.forced for step in stepper.steps)
 
 
-@pytest.mark.parametrize(("variant", "kept"), [("source", 1 << 20), ("fp32", 1 << 20), ("fp32", 0)])
+@pytest.mark.parametrize(("variant", "kept"), [("original", 1 << 20), ("fp32", 1 << 20), ("fp32", 0)])
 def test_a_reference_model_follows_the_tokens_taken(debugger, monkeypatch, variant, kept):
     monkeypatch.setattr(references, "KEPT_BYTES", kept)
     run, _ = debugger(reference=tiny("llama", variant))
@@ -238,7 +238,7 @@ def test_a_reference_model_follows_the_tokens_taken(debugger, monkeypatch, varia
 
 
 @pytest.mark.parametrize("portable", [False, True], ids=["taps", "cuts"])
-def test_assigning_the_reference_mends_a_step_until_it_is_undone(debugger, portable):
+def test_assigning_the_reference_fixes_a_step_until_it_is_undone(debugger, portable):
     run, stepper = debugger("int4", portable=portable)
     expected = forward([100]).logits[0, -1].numpy()
 
@@ -266,7 +266,7 @@ def test_a_file_is_compared_and_assigned(debugger, tmp_path):
 
 def test_a_trace_is_a_reference_only_as_far_as_it_took_the_same_tokens(debugger, tmp_path):
     with od.record(tmp_path / "trace") as hook:
-        od.run_transformers(tiny("llama", "source"), PROMPT, 3, hooks=hook, chat_template=False)
+        od.run_transformers(tiny("llama", "original"), PROMPT, 3, hooks=hook, chat_template=False)
     run, stepper = debugger(reference=tmp_path / "trace")
 
     assert "stopped at step 3: breakpoint 1 cannot be checked. Nothing was compared" in run("b mismatch", "continue")
@@ -282,7 +282,7 @@ def test_each_breakpoint_stops_at_the_first_step_that_meets_it(debugger):
     tokens = greedy(12)
     margins = [float(-forward(tokens[:step]).logits[0, -1].topk(2).values.diff()) for step in range(12)]
     narrowest, second = sorted(margins)[:2]
-    pieces = [source()[1].decode([token]) for token in tokens]
+    pieces = [original()[1].decode([token]) for token in tokens]
     spanned = next(i for i in range(1, 12) if re.fullmatch(r"[ \w]+", pieces[i - 1] + pieces[i], re.ASCII))
 
     for condition, expected in {
@@ -326,7 +326,7 @@ def test_bad_commands_say_why_and_change_nothing(debugger, tmp_path):
     for line, message in {
         "step -1": "whole number",
         "force 99999": "outside the model's vocabulary",
-        "force several words": "not one token",
+        "force 5 99999": "outside the model's vocabulary",
         "print model.layers.9.mlp": "Closest: model.layers",
         "print logits[0, 5]": "does not fit",
         "print logits[::0]": "does not fit",
@@ -353,3 +353,18 @@ def test_bad_commands_say_why_and_change_nothing(debugger, tmp_path):
             run(line)
     run("continue")
     assert stepper.tokens == greedy(8)
+
+
+def test_force_takes_a_text_or_several_ids_and_an_expression_can_stop_the_run(debugger):
+    run, stepper = debugger()
+    ids = original()[1].encode(" the sea is", add_special_tokens=False)
+    run("break 0", 'force " the sea is"', "force 100 101", "force 102[a b] 103[]]", "delete")
+    assert len(ids) > 2 and stepper.tokens == [*ids, 100, 101, 102, 103]
+
+    peaks = [float(forward(greedy(step)).logits[0, -1].max()) for step in range(6)]
+    limit = sum(sorted(peaks)[-2:]) / 2
+    shown = run("restart", f"break if logits.max() > {limit}", "next 6")
+    assert f"stopped at step {np.argmax(peaks)} by breakpoint 2" in shown
+    assert "cannot be checked. ValueError" in run("break if logits > 0", "next")
+    with pytest.raises(od.OvdebugError, match="SyntaxError"):
+        run("break if 1 +")

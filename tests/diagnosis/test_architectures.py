@@ -13,7 +13,7 @@ from tests.models import F32, precision
 EXPERTS = "model.layers.1.mlp.experts"
 
 
-def diagnose(name, variant="fp32", reference="source", **options):
+def diagnose(name, variant="fp32", reference="original", **options):
     reference = model(name, reference) if isinstance(reference, str) else reference
     return od.diagnose(model(name, variant), PROMPT, reference, max_new_tokens=6, **options)
 
@@ -22,6 +22,7 @@ def verdicts(result):
     return [(one.cause, one.layer, one.confirmed) for one in result.findings if one.cause != "near-tie"]
 
 
+@pytest.mark.slow
 def test_a_fault_is_given_to_the_right_one_of_two_norms_that_share_an_op():
     result = diagnose("gpt_neox", reference="planted", **F32)
     assert verdicts(result) == [("layer", "gpt_neox.layers.1.post_attention_layernorm", True)]
@@ -29,7 +30,7 @@ def test_a_fault_is_given_to_the_right_one_of_two_norms_that_share_an_op():
 
 
 def test_compressed_experts_in_16_bits_get_no_blame():
-    result = diagnose("qwen3_moe", "int8", **precision(16))
+    result = diagnose("qwen3_moe", "int8", thorough=True, **precision(16))
     assert {cause for cause, _, _ in verdicts(result)} <= {"weight-compression"}
     assert (result.paired, result.weights_checked, result.unchecked) == (1, 51, ())
 
@@ -40,13 +41,14 @@ def test_the_faulty_expert_is_named_by_its_weight():
     assert f"in expert {PLANTED_EXPERT}, it is the reference's times 1.5" in str(finding)
 
 
+@pytest.mark.slow
 def test_against_a_trace_it_is_named_by_the_tokens_that_went_to_it(tmp_path):
     def weaken(weights):
         weights[f"{EXPERTS}.3.up_proj.weight"] = weights[f"{EXPERTS}.3.up_proj.weight"] / 2
 
-    source = plants.edit_checkpoint(model("qwen3_moe", "source"), tmp_path / "source", weaken)
+    original = plants.edit_checkpoint(model("qwen3_moe", "original"), tmp_path / "original", weaken)
     with od.record(tmp_path / "trace") as hook:
-        od.run_transformers(source, PROMPT, 6, hooks=hook)
+        od.run_transformers(original, PROMPT, 6, hooks=hook)
     [finding] = diagnose("qwen3_moe", reference=tmp_path / "trace", **F32).findings
     assert (finding.layer, finding.expert, finding.confirmed) == (EXPERTS, 3, True)
 
@@ -59,13 +61,13 @@ def test_a_tie_in_a_router_is_shown_with_its_margin_and_blames_nobody(tmp_path):
     def tied(order):
         return lambda rows: np.float32(np.stack([rows[0] * (1 + 2e-6 * step) for step in order] + [rows[3]]))
 
-    def edit_source(weights):
+    def edit_original(weights):
         weights[f"{gate}.weight"] = tied([0, 1, 2])(weights[f"{gate}.weight"])
 
-    source = plants.edit_checkpoint(model("qwen3_moe", "source"), tmp_path / "source", edit_source)
+    original = plants.edit_checkpoint(model("qwen3_moe", "original"), tmp_path / "original", edit_original)
     edit = lambda graph: plants.rewrite(plants.weight_constant(graph, gate), tied([2, 1, 0]))  # noqa: E731
     with od.record(tmp_path / "trace") as hook:
-        od.run_transformers(source, PROMPT, 6, hooks=hook)
+        od.run_transformers(original, PROMPT, 6, hooks=hook)
     export = plants.edit_graph(model("qwen3_moe"), tmp_path / "export", edit)
     result = od.diagnose(export, PROMPT, tmp_path / "trace", max_new_tokens=6, **F32)
     assert verdicts(result) == []
@@ -74,11 +76,13 @@ def test_a_tie_in_a_router_is_shown_with_its_margin_and_blames_nobody(tmp_path):
     assert 0 < float(note.split("leads it by ")[1].split()[0]) < 1e-5
 
 
+@pytest.mark.slow
 def test_granites_default_pipeline_is_healthy():
     result = diagnose("granitemoehybrid", **precision(16))
     assert (verdicts(result), result.backend) == ([], "PA")
 
 
+@pytest.mark.slow
 def test_without_prefix_caching_granite_loses_its_mamba_state():
     """A fault of OpenVINO 2026.4.1, with nothing planted. The pipelines themselves say whether it is still there."""
     path, exact = model("granitemoehybrid"), F32 | {"KV_CACHE_PRECISION": "f32"}
@@ -93,6 +97,7 @@ def test_without_prefix_caching_granite_loses_its_mamba_state():
         assert finding.fix == {"properties": {"scheduler_config": {"enable_prefix_caching": True}}}
 
 
+@pytest.mark.slow
 def test_the_export_of_qwen3_5_ignores_position_ids():
     """A fault of optimum-intel 2.4, with nothing planted. Its IR also has a `model.` too many in every name."""
     result = diagnose("qwen3_5_text", **precision(16))
@@ -121,6 +126,7 @@ def test_a_fault_in_a_routers_choice_is_not_given_to_the_experts(tmp_path):
     assert verdicts(result) == [("layer", "model.layers.1.mlp", True)]
 
 
+@pytest.mark.slow
 def test_paged_attention_is_not_blamed_for_a_fault_that_only_sdpa_meets(tmp_path):
     def forget(graph):
         write = next(op for op in graph.get_sinks() if "ssm.1" in op.get_variable_id())
@@ -131,9 +137,9 @@ def test_paged_attention_is_not_blamed_for_a_fault_that_only_sdpa_meets(tmp_path
     assert [(one.cause, one.setting) for one in result.findings] == [("state", None)]
 
 
-def test_experts_in_a_grouped_product_are_compared_with_the_sources():
+def test_experts_in_a_grouped_product_are_compared_with_the_originals():
     compared = ovdebug(
-        "layers", model("granitemoehybrid", "int8"), "--weight=**", "--reference", model("granitemoehybrid", "source")
+        "layers", model("granitemoehybrid", "int8"), "--weight=**", "--reference", model("granitemoehybrid", "original")
     )
     assert "35 within half a step" in compared.stdout
 

@@ -56,11 +56,12 @@ def test_with_the_same_files_the_reference_finds_it_and_without_one_that_is_said
     result = od.diagnose(sent[0], reference=tiny, moved_model=copy)
     assert said(result)[0] == ("layer", LAYER, "export", True)
     assert any("files are the same" in note for note in result.notes)
-    assert "not whether it was exported rightly" in str(od.diagnose(sent[0], moved_model=copy))
+    assert "not whether it was exported correctly" in str(od.diagnose(sent[0], moved_model=copy))
 
 
+@pytest.mark.slow
 def test_a_faulty_copy_here_does_not_get_a_healthy_machine_in_16_bits_blamed(tiny, tmp_path):
-    healthy = plants.twin(tiny, tmp_path / "theirs")
+    healthy = plants.linked_copy(tiny, tmp_path / "theirs")
     od.diagnose(healthy, PROMPT, max_new_tokens=3, bundle=tmp_path / "run.zip", **models.precision(16))
     result = od.diagnose(
         tmp_path / "run.zip", reference=tiny, moved_model=plants.scaled(tiny, tmp_path / "b", LAYER, 2)
@@ -76,6 +77,7 @@ def test_with_the_same_files_all_is_checked_and_with_others_what_is_not_is_said(
     assert "detokenizer and generation settings" in str(od.diagnose(tmp_path / "run.zip", moved_model=tiny).unchecked)
 
 
+@pytest.mark.slow
 def test_of_calls_that_all_pass_the_longest_is_sent_and_that_is_said(tiny, tmp_path):
     od.diagnose(tiny, ["Why?", scripts.LONG], max_new_tokens=2, bundle=tmp_path / "run.zip", **F32)
     result = od.diagnose(tmp_path / "run.zip")

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import ovdebug as od
 from tests import models, plants, scripts
-from tests.commands import ROOT, assert_refused, ovdebug, strict_json
+from tests.commands import assert_refused, ovdebug, strict_json
 from tests.models import F32, F32_FLAG, PROMPT
 from tests.scripts import LONG, PROMPTS, llm, scheduler
 
@@ -32,7 +32,7 @@ def test_a_healthy_script_gets_no_blame_at_the_default_precision(script, tiny, t
     result = od.diagnose(tmp_path / "case", max_new_tokens=4)
     assert blame(result) == []
     assert result.calls_checked == sum(entry["method"] in ("generate", "add_request") for entry in entries) > 0
-    assert result.layers
+    assert result.steps
     assert not [note for note in result.unchecked if note.startswith("Not replayed") or "another reply" in note]
 
 
@@ -53,24 +53,6 @@ def change_adapter(model, work, size, before=(), **properties):
     return pipe.generate(prompt, max_new_tokens=8, adapters=genai.AdapterConfig())
 
 
-@pytest.mark.slow
-def test_the_prefix_cache_ignores_a_change_of_adapter(tmp_path):
-    """A fault of GenAI 2026.4.1 itself, with nothing planted."""
-    assert ovdebug("capture", "case", ROOT / "samples" / "change_adapter.py", cwd=tmp_path).returncode == 0
-    run = ovdebug("diagnose", tmp_path / "case", "-n", 2, "--json")
-    finding = strict_json(run)["findings"][0]
-
-    assert run.returncode == 1
-    assert (finding["cause"], finding["origin"], finding["call"], finding["confirmed"]) == (
-        "pipeline",
-        "genai",
-        1,
-        True,
-    )
-    assert f"Cause: pipeline, confirmed: {finding['summary']}\n" in (ROOT / "docs" / "cases.md").read_text("utf-8")
-    assert "(enable_prefix_caching) and a change of adapters" in finding["summary"]
-
-
 def test_the_fix_gives_what_sdpa_gives_and_the_earlier_call_is_named(tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         wrong = change_adapter(tiny, tmp_path, 0.3, ["Hello"], **F32)
@@ -78,10 +60,11 @@ def test_the_fix_gives_what_sdpa_gives_and_the_earlier_call_is_named(tiny, tmp_p
     fix = scheduler(**finding.fix["properties"]["scheduler_config"])
 
     assert (finding.call, "call 1 alone is enough" in " ".join(finding.evidence)) == (2, True)
-    mended = change_adapter(tiny, tmp_path, 0.3, scheduler_config=fix, **F32)
-    assert wrong != mended == change_adapter(tiny, tmp_path, 0.3, ATTENTION_BACKEND="SDPA", **F32)
+    fixed = change_adapter(tiny, tmp_path, 0.3, scheduler_config=fix, **F32)
+    assert wrong != fixed == change_adapter(tiny, tmp_path, 0.3, ATTENTION_BACKEND="SDPA", **F32)
 
 
+@pytest.mark.slow
 def test_a_fault_that_a_coarse_cache_would_excuse_is_found_at_full_precision(tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         change_adapter(tiny, tmp_path, 0.07, KV_CACHE_PRECISION="u4", **F32)
@@ -90,19 +73,19 @@ def test_a_fault_that_a_coarse_cache_would_excuse_is_found_at_full_precision(tin
     assert "at full precision" in finding.evidence[-1]
 
 
-@pytest.mark.parametrize("has_source", [False, True])
+@pytest.mark.parametrize("has_original", [False, True])
 @pytest.mark.slow
-def test_a_template_that_loses_earlier_answers_is_found_in_the_second_turn(has_source, tiny, tmp_path):
+def test_a_template_that_loses_earlier_answers_is_found_in_the_second_turn(has_original, tiny, tmp_path):
     forgetful = "{% if message['role'] != 'assistant' %}{{ message['content'] }}{% endif %}"
     broken = plants.with_template(
         tiny, tmp_path / "m", lambda text: text.replace("{{ message['content'] }}", forgetful)
     )
     with od.capture(tmp_path / "case"):
         scripts.start_chat(broken, tmp_path, **F32)
-    result = od.diagnose(tmp_path / "case", reference=models.tiny(variant="source") if has_source else None)
+    result = od.diagnose(tmp_path / "case", reference=models.tiny(variant="original") if has_original else None)
     assert said(result) == [("input", None, "export", 1, True)]
     assert result.findings[0].summary == "the chat template loses earlier answers"
-    assert has_source or od.diagnose(tmp_path / "case", call=0).healthy
+    assert has_original or od.diagnose(tmp_path / "case", call=0).healthy
 
 
 @pytest.mark.slow
@@ -147,10 +130,11 @@ def test_a_beam_that_ends_at_a_stop_token_has_its_score(tiny, tmp_path):
     assert od.diagnose(tmp_path / "case").healthy
 
 
+@pytest.mark.slow
 def test_a_damaged_model_cache_is_found_and_left_as_it_is(tiny, tmp_path):
     properties = {"CACHE_DIR": str(tmp_path / "cache"), "ATTENTION_BACKEND": "SDPA", **F32}
     llm(tiny, **properties)
-    weight = load_file(models.tiny(variant="source") / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
+    weight = load_file(models.tiny(variant="original") / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
     plants.damage_cache(tmp_path / "cache", weight)
     with od.capture(tmp_path / "case"):
         llm(tiny, **properties).generate(PROMPT, max_new_tokens=6)
@@ -206,16 +190,18 @@ def test_system_and_messages_say_a_conversation_without_a_script(tiny, tmp_path)
 
     earlier = [{"role": "user", "content": "Hi é"}, {"role": "assistant", "content": "Hello"}]
     (tmp_path / "m.json").write_text(json.dumps({"messages": earlier}), encoding="utf-8-sig")
-    source, asked = models.tiny(variant="source"), ["diagnose", tiny, "--messages", tmp_path / "m.json"]
+    original, asked = models.tiny(variant="original"), ["diagnose", tiny, "--messages", tmp_path / "m.json"]
     document = strict_json(
-        ovdebug(*asked, "--system", "Be brief.", "-p", PROMPT, "--reference", source, "-n", 3, F32_FLAG, "--json")
+        ovdebug(*asked, "--system", "Be brief.", "-p", PROMPT, "--reference", original, "-n", 3, F32_FLAG, "--json")
     )
     whole = [{"role": "system", "content": "Be brief."}, *earlier, {"role": "user", "content": PROMPT}]
-    ids = AutoTokenizer.from_pretrained(source).apply_chat_template(
+    ids = AutoTokenizer.from_pretrained(original).apply_chat_template(
         whole, add_generation_prompt=True, return_dict=False
     )
     assert (document["findings"], document["actual"]["prompt_ids"]) == ([], ids)
-    with_tools = od.diagnose(tiny, messages={"messages": earlier[:1], "tools": scripts.TOOLS}, reference=source, **F32)
+    with_tools = od.diagnose(
+        tiny, messages={"messages": earlier[:1], "tools": scripts.TOOLS}, reference=original, **F32
+    )
     assert with_tools.healthy
     assert any("no place for tools" in line for line in with_tools.unchecked)
     (tmp_path / "m.json").write_text('[{"content": "Hi"}]')

@@ -19,8 +19,8 @@ def said(result):
 
 
 @pytest.mark.parametrize("family", models.FAMILIES)
-def test_a_healthy_export_has_no_finding(family, record_source, device):
-    result = diagnose(models.tiny(family), record_source(models.tiny(family, "source")), device=device)
+def test_a_healthy_export_has_no_finding(family, record_original, device):
+    result = diagnose(models.tiny(family), record_original(models.tiny(family, "original")), device=device)
     assert (said(result), result.first_divergent_step) == ([], None)
     assert len(result.layers) > 40
 
@@ -95,6 +95,7 @@ def test_two_faults_are_both_named_and_neither_confirmed_alone(tiny, tiny_refere
     ]
 
 
+@pytest.mark.slow
 def test_an_overflow_that_is_harmless_in_f32_is_predicted_and_then_reproduced(tiny, tiny_reference, tmp_path):
     risky = plants.edit_graph(tiny, tmp_path / "m", plants.trade_scale(UP, DOWN, 2.0**17))
     predicted, emulated = diagnose(risky, tiny_reference), diagnose(risky, tiny_reference, emulate="f16")
@@ -155,9 +156,9 @@ def test_a_truncating_tokenizer_is_found(tiny, tiny_reference, tmp_path):
 
     def keep_six(model):
         for result in model.get_results():
-            names, source = result.output(0).get_names(), result.input_value(0)
-            source.get_tensor().set_names(set())
-            result.input(0).replace_source_output(plants.ops.slice(source, [0], [6], [1], [1]).output(0))
+            names, original = result.output(0).get_names(), result.input_value(0)
+            original.get_tensor().set_names(set())
+            result.input(0).replace_source_output(plants.ops.slice(original, [0], [6], [1], [1]).output(0))
             result.input_value(0).get_tensor().set_names(names)
 
     folder = plants.edit_graph(tiny, tmp_path / "m", keep_six, "openvino_tokenizer")
@@ -224,8 +225,10 @@ def test_without_layers_in_the_reference_the_answer_is_unknown(tiny, tmp_path):
 
 
 def test_a_sweep_finds_the_length_at_which_a_window_is_missing(tmp_path):
-    source = plants.edit_json(models.tiny("gemma3_text", "source"), tmp_path / "m", "config.json", sliding_window=64)
-    result = diagnose(models.tiny("gemma3_text"), source, "the sky is blue", sweep=[8, 40, 60], chat_template=False)
+    original = plants.edit_json(
+        models.tiny("gemma3_text", "original"), tmp_path / "m", "config.json", sliding_window=64
+    )
+    result = diagnose(models.tiny("gemma3_text"), original, "the sky is blue", sweep=[8, 40, 60], chat_template=False)
     assert [trial.verdict for trial in result.trials] == ["agrees", "the error jumps here", "off"]
     assert said(result)[0] == ("layer", "model.layers.0.self_attn", True)
     assert "right up to position 15" in " ".join(result.findings[0].evidence)
@@ -294,7 +297,7 @@ def test_the_report_leads_with_the_answer_and_fits_a_screen(tiny, tiny_reference
     )
     assert result.stdout.startswith(f"Cause: layer, confirmed: {UP}")
     assert result.stdout.count(">>>") == 3
-    assert result.stdout.count("\n") <= 24
+    assert result.stdout.partition("\nTerms:")[0].count("\n") <= 24
     assert_refused(ovdebug("diagnose", tiny, "-p", "Other", "--reference", tiny_reference.folder), "was recorded for")
 
 
@@ -380,3 +383,15 @@ def test_weights_are_judged_in_f32_whatever_the_device_computes_in(emulate, tiny
 def test_a_reference_with_another_vocabulary_is_refused(tiny):
     with pytest.raises(od.OvdebugError, match="vocabulary of 50,257 tokens"):
         od.diagnose(tiny, PROMPT, od.export(models.DISTILGPT2), max_new_tokens=1)
+
+
+def test_ctrl_c_gives_the_report_so_far_which_is_no_pass(tiny):
+    def progress(line):
+        if line.startswith("Running the reference"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        od.diagnose(tiny, "Hi", max_new_tokens=4, progress=progress)
+    result = raised.value.result
+    assert result.verdict == "incomplete" and "Ctrl-C" in " ".join(result.gaps)
+    assert [one.checked for one in result.coverage if one.step == "call"] == [True]

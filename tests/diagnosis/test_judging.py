@@ -103,11 +103,11 @@ def test_a_trade_holds_only_if_its_second_half_is_right_on_both():
     [
         (5, 0.5, 5, None),
         (5, 2, 5, "stays after undoing"),
-        (5, 0.5, 0.5, "also goes with the control"),
-        (0.5, 0.5, 5, "to begin with"),
+        (5, 0.5, 0.5, "removes the error too"),
+        (0.5, 0.5, 5, "too small to test"),
         (5, np.nan, 5, "stays after undoing"),
-        (np.nan, 0.5, 5, "to begin with"),
-        (5, 0.5, np.nan, "also goes with the control"),
+        (np.nan, 0.5, 5, "too small to test"),
+        (5, 0.5, np.nan, "removes the error too"),
     ],
 )
 def test_confirmed_needs_a_symptom_a_cure_and_a_control(before, after, control, why):
@@ -115,7 +115,7 @@ def test_confirmed_needs_a_symptom_a_cure_and_a_control(before, after, control, 
         "layer", Quoted("", ("Seen.",), ""), proof=Proof("undoing", "repeating", before, after, control, 1)
     )
     assert finding.confirmed == (why is None)
-    assert (why or "Seen.") in str(finding).splitlines()[-2]
+    assert (why or "Seen.") in str(finding).splitlines()[-1]
 
 
 def test_confirmed_cannot_be_passed_in():

@@ -25,8 +25,8 @@ def no_trace_is_small(monkeypatch):
 
 
 def diagnose(export, reference=None, **options):
-    """An fp32 export is a quicker reference than its source."""
-    result = od.diagnose(export, LONG, reference or models.tiny(), max_new_tokens=4, **F32 | options)
+    """An fp32 export is a quicker reference than its original. Only a thorough diagnosis keeps to the whole prompt."""
+    result = od.diagnose(export, LONG, reference or models.tiny(), max_new_tokens=4, thorough=True, **F32 | options)
     assert len(result.actual.prompt_ids) > needs.MIDDLE_PIECE + needs.FIRST + needs.LAST
     return result
 
@@ -73,12 +73,13 @@ def in_long_passes(most=needs.MIDDLE_PIECE, long=1.2, short=1):
 
 
 def test_a_healthy_model_passes_and_is_told_what_was_compared_in_outline():
-    result = diagnose(models.tiny(), models.tiny(variant="source"))
+    result = diagnose(models.tiny(), models.tiny(variant="original"))
     last = len(result.actual.prompt_ids) - needs.LAST - 1
     assert (result.healthy, said(result), result.paired) == (True, [], 1)
     assert any(f"tokens {needs.FIRST} to {last}" in line and "whole blocks" in line for line in result.unchecked)
 
 
+@pytest.mark.slow
 def test_rounded_weights_are_confirmed_as_the_cause():
     assert said(diagnose(models.tiny(variant="int4"))) == [("weight-compression", None, True)]
 
@@ -101,7 +102,7 @@ def test_a_fault_that_spares_the_last_tokens_is_named(weights, first, last, fact
         ("llama", "int4", "fp32", KEYS, 100, 100, 0.99),
         ("llama", "int4", "fp32", "model.layers.3.self_attn.o_proj", 150, 999, 1.01),
         ("llama", "int8", "fp32", "model.norm", 100, 100, 1.01),
-        ("gemma3_text", "int8", "source", "model.layers.0.post_feedforward_layernorm", 100, 100, 1.01),
+        ("gemma3_text", "int8", "original", "model.layers.0.post_feedforward_layernorm", 100, 100, 1.01),
     ],
     ids=["four tokens", "one token", "up to the end", "the last norm", "a norm that adds one"],
 )
@@ -113,6 +114,7 @@ def test_rounding_does_not_hide_a_fault_in_the_middle(
     assert [one[:2] for one in said(diagnose(broken, models.tiny(family, reference)))] == [("layer", module)]
 
 
+@pytest.mark.slow
 def test_a_module_s_rounding_does_not_confirm_a_fault_that_is_smaller(tmp_path):
     broken = plants.edit_graph(models.tiny(variant="int4"), tmp_path / "m", inside(KEYS, 100, 103, 0.95))
     result = diagnose(broken)
@@ -122,12 +124,13 @@ def test_a_module_s_rounding_does_not_confirm_a_fault_that_is_smaller(tmp_path):
 
 @pytest.mark.parametrize(("norm", "factor"), [("model.layers.0.input_layernorm", 1.001), ("model.norm", 2)])
 def test_f16_constants_neither_excuse_a_fault_nor_get_attention_blamed(norm, factor, tmp_path):
-    half = plants.twin(models.tiny(), tmp_path / "f16", models.tiny() / "openvino_model.bin")
+    half = plants.linked_copy(models.tiny(), tmp_path / "f16", models.tiny() / "openvino_model.bin")
     ov.save_model(ov.Core().read_model(models.tiny() / "openvino_model.xml"), half / "openvino_model.xml")
     broken = plants.edit_graph(half, tmp_path / "m", inside(norm, 100, 100, factor))
     assert [one[:2] for one in said(diagnose(broken))] == [("layer", norm)]
 
 
+@pytest.mark.slow
 def test_the_scales_of_awq_hide_no_fault_in_the_middle_and_get_no_blame(tmp_path):
     import nncf
 
@@ -166,6 +169,7 @@ def test_the_prefix_cache_is_not_blamed_where_no_step_is_right(fault, piece, ste
     assert any("the fault above may explain" in line for line in result.unchecked)
 
 
+@pytest.mark.slow
 def test_a_fault_of_some_positions_does_not_hide_broken_beams(tmp_path):
     def edit(model):
         plants.beams_keep_their_own_cache(model)
@@ -197,6 +201,7 @@ def test_a_fault_that_only_the_pieces_bring_out_is_said_to_come_with_them(tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_wrong_keys_are_not_charged_to_attention_and_are_reproduced(tmp_path):
     broken = plants.scaled(models.tiny(), tmp_path / "m", KEYS, 1.1)
     result = diagnose(broken, reproducer=tmp_path / "report")
@@ -205,14 +210,16 @@ def test_wrong_keys_are_not_charged_to_attention_and_are_reproduced(tmp_path):
     assert "FAULT REPRODUCED" in python(tmp_path / "report" / "reproduce.py").stdout
 
 
+@pytest.mark.slow
 def test_a_fault_in_more_blocks_than_are_opened_is_one_confirmed_finding(tmp_path):
     broken = plants.edit_graph(models.tiny(variant="int8"), tmp_path / "m", plants.in_every_block("mlp.up_proj", 1.2))
     assert said(diagnose(broken)) == [("layer", "model.layers.0.mlp.up_proj", True)]
 
 
+@pytest.mark.slow
 def test_a_first_block_is_not_opened_for_rounding_more_than_those_that_pass_its_output_on(tmp_path):
     loud = plants.scaled(models.tiny(), tmp_path / "m", "model.layers.0.mlp.down_proj", 3000)
-    result = od.diagnose(loud, LONG, loud, max_new_tokens=4, **models.precision(16))
+    result = od.diagnose(loud, LONG, loud, max_new_tokens=4, thorough=True, **models.precision(16))
     assert said(result) == []
     [outlined] = [line for line in result.unchecked if "whole blocks" in line]
     assert re.match(r"On CPU in bf16, for the prompt's .* in model\.layers\.0, ", outlined)
@@ -220,7 +227,7 @@ def test_a_first_block_is_not_opened_for_rounding_more_than_those_that_pass_its_
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 def test_an_export_as_the_reference_runs_its_head_for_the_last_tokens_only(family, tmp_path, monkeypatch):
-    export, source = models.tiny(family), models.tiny(family, "source")
+    export, original = models.tiny(family), models.tiny(family, "original")
     broken = plants.edit_graph(
         export, tmp_path / "m", plants.behind_output("lm_head", lambda x: ops.multiply(x, np.float32(1.1)))
     )
@@ -229,7 +236,7 @@ def test_an_export_as_the_reference_runs_its_head_for_the_last_tokens_only(famil
     result = diagnose(broken, export)
     assert said(result) == [("layer", "lm_head", True)]
     with od.record(tmp_path / "whole") as hook:
-        od.run_transformers(source, result.actual.prompt_ids, 1, taps="lm_head", hooks=hook)
+        od.run_transformers(original, result.actual.prompt_ids, 1, taps="lm_head", hooks=hook)
     [kept] = tmp_path.glob("references/*/content/manifest.json")
     expected = od.Trace(tmp_path / "whole")[0, "lm_head"][:, -needs.LAST :]
     np.testing.assert_allclose(od.Trace(kept.parent)[0, "lm_head"], expected, atol=1e-4)
@@ -246,6 +253,7 @@ def test_a_nan_in_the_middle_is_named(tmp_path):
     assert said(diagnose(broken))[0] == ("overflow", MLP, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     ["qwen3_moe", "qwen3_5_text", "granitemoehybrid"],
@@ -255,11 +263,13 @@ def test_experts_and_hybrids_get_no_blame(name):
     assert said(result) == [("weight-compression", None, True)]
 
 
+@pytest.mark.slow
 def test_a_rotary_table_that_depends_on_the_length_survives_the_pieces():
     name = "phi3"
-    assert said(diagnose(architectures.model(name), architectures.model(name, "source"))) == []
+    assert said(diagnose(architectures.model(name), architectures.model(name, "original"))) == []
 
 
+@pytest.mark.slow
 def test_the_estimate_bounds_what_is_recorded(tmp_path, monkeypatch):
     monkeypatch.setenv("OVDEBUG_KEEP", "1")
     export, reference = models.tiny(variant="int8"), models.tiny()
@@ -274,12 +284,12 @@ def test_the_estimate_bounds_what_is_recorded(tmp_path, monkeypatch):
 
 
 def test_too_little_memory_is_refused_before_anything_runs_with_a_length_that_fits(monkeypatch):
-    export, source = models.tiny(), models.tiny(variant="source")
+    export, original = models.tiny(), models.tiny(variant="original")
     estimate = needs.Needs(Graph.read(export / "openvino_model.xml"))
     monkeypatch.setenv("OVDEBUG_MEMORY", f"{(estimate.memory(50, None) + 1) / 1e9:.9f}")
     lines = []
     with pytest.raises(od.OvdebugError, match=r"of memory.* Shorten the prompt to 50 tokens.*OVDEBUG_MEMORY=2"):
-        od.diagnose(export, LONG, source, progress=lines.append)
+        od.diagnose(export, LONG, original, progress=lines.append)
     assert lines == ["Loading the tokenizer"]
 
 

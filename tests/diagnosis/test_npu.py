@@ -61,6 +61,7 @@ def test_a_prompt_just_past_a_chunk_is_named_with_its_module_and_its_cure(diagno
     assert got != last_reply(model, "CPU", CPU, 65) == last_reply(model, "NPU", CHUNKED | finding.fix["properties"], 65)
 
 
+@pytest.mark.slow
 def test_a_prompt_of_one_token_after_another_call_needs_a_new_pipeline(tiny, diagnosed):
     got, result = diagnosed(last_reply, tiny, "NPU", SMALL, 5, 1)
     finding = plugins_fault(result, "an earlier call", "one token")
@@ -74,6 +75,7 @@ def test_the_stepper_does_not_meet_that_fault(tiny):
     assert np.array_equal(used.start([40]).step().logits, fresh.start([40]).step().logits)
 
 
+@pytest.mark.slow
 def test_whispers_second_language_is_cured_by_giving_it(diagnosed):
     got, result = diagnosed(last_transcript, "NPU", NPU, "english", "german")
     finding = plugins_fault(result, "language", "an earlier call")
@@ -82,9 +84,10 @@ def test_whispers_second_language_is_cured_by_giving_it(diagnosed):
     assert got != right == last_transcript("NPU", NPU, "english", "german", **finding.fix["generation"])
 
 
+@pytest.mark.slow
 def test_a_cache_longer_than_the_window_in_2026_3(tmp_path):
-    wide = plants.edit_json(models.tiny(variant="source"), tmp_path / "source", "config.json", **MISTRAL)
-    model = models.export_source(wide, tmp_path / "fp32")
+    wide = plants.edit_json(models.tiny(variant="original"), tmp_path / "original", "config.json", **MISTRAL)
+    model = models.export_original(wide, tmp_path / "fp32")
     flags = ["-p", PROMPT, "-n", 6, "--device", "NPU", "--release", "2026.3", "--json"]
     finding = strict_json(ovdebug("diagnose", model, *flags, *models.as_flags(NPU)))["findings"][0]
     assert (finding["origin"], finding["confirmed"], "window (256)" in finding["summary"]) == ("plugin", True, True)
@@ -181,6 +184,7 @@ def test_a_default_that_keeps_a_scripts_model_from_compiling_is_named(tiny, diag
     assert (finding.cause, finding.fix) == ("compile", {"properties": {"NPUW_ONLINE_PIPELINE": "NONE"}})
 
 
+@pytest.mark.slow
 def test_a_setting_that_breaks_the_reply_is_the_one_finding(tiny, diagnosed):
     key = "NPUW_LLM_MAX_GENERATION_TOKEN_LEN"
     got, result = diagnosed(last_reply, tiny, "NPU", SMALL | {key: 8}, 5)
@@ -188,6 +192,7 @@ def test_a_setting_that_breaks_the_reply_is_the_one_finding(tiny, diagnosed):
     assert got != last_reply(tiny, "CPU", CPU, 5) == last_reply(tiny, "NPU", SMALL, 5)
 
 
+@pytest.mark.slow
 def test_a_fault_of_a_vlms_language_model_gets_a_fix_where_its_properties_are(diagnosed):
     key = "NPUW_LLM_ENABLE_BLOCK_BASED_KV_CACHE"
     finding = plugins_fault(diagnosed(about_a_picture, CHUNKED | {key: "YES"})[1], key)
@@ -248,6 +253,7 @@ def test_an_op_in_a_language_model_is_named_with_its_module(tiny, tmp_path):
     assert finding.layer.startswith("model.layers.1.mlp")
 
 
+@pytest.mark.slow
 def test_a_sampled_prompt_of_one_token_is_not_blamed_for_the_draws_that_test_it(tiny, diagnosed):
     def reply(device, properties):
         pipe = genai.LLMPipeline(tiny, device, **properties)
@@ -257,6 +263,7 @@ def test_a_sampled_prompt_of_one_token_is_not_blamed_for_the_draws_that_test_it(
     assert got == reply("CPU", CPU) and result.healthy, str(result)
 
 
+@pytest.mark.slow
 def test_what_a_text_pipeline_ignores_in_device_properties_is_neither_a_limit_nor_a_fix(diagnosed):
     model, nested = architectures.model("lfm2"), {"DEVICE_PROPERTIES": {"NPU": CHUNKED}}
     got, result = diagnosed(last_reply, model, "NPU", nested, 129)
@@ -276,6 +283,7 @@ def test_a_size_that_is_refused_is_the_users_to_correct(tiny, given, tmp_path):
     assert (finding.cause, finding.origin, finding.setting) == ("compile", "application", *given)
 
 
+@pytest.mark.slow
 def test_a_long_reply_that_the_static_cache_has_ended_is_named(tiny, diagnosed):
     got, result = diagnosed(last_reply, tiny, "NPU", SMALL, 120, steps=100)
     assert 32 < len(got[0]) < 100
@@ -287,3 +295,11 @@ def test_the_cpu_is_not_called_wrong_for_differing_from_a_wrong_npu(diagnosed):
     two_faults = CHUNKED | {"NPUW_LLM_MAX_GENERATION_TOKEN_LEN": 8, "GENERATE_HINT": "BEST_PERF"}
     _, result = diagnosed(last_reply, architectures.model("lfm2"), "NPU", two_faults, 65)
     assert {one.origin for one in result.findings} == {"plugin"} and "go wrong too" not in str(result)
+
+
+@pytest.mark.slow
+def test_a_tie_between_experts_is_no_fault_of_the_llm_mode(tmp_path):
+    model, text = architectures.model("granitemoe"), "573. Give a JSON object that describes a book. How do"
+    limits = {"MAX_PROMPT_LEN": 128, "MIN_RESPONSE_LEN": 64, "NPUW_LLM_PREFILL_CHUNK_SIZE": 64}
+    result = od.diagnose(model, text, device="NPU", chat_template=False, max_new_tokens=1, **NPU, **limits)
+    assert result.verdict == "incomplete" and "near tie" in " ".join(result.gaps), str(result)

@@ -15,6 +15,7 @@ def said(result):
     return [(one.cause, one.origin, one.summary) for one in result.findings if not one.expected]
 
 
+@pytest.mark.slow
 def test_a_quantised_gguf_file_pairs_with_its_original_and_is_only_rounded(tmp_path):
     result = od.diagnose(models.gguf(tmp_path / "m.gguf", kind="Q4_1"), PROMPT, models.tiny(), max_new_tokens=4, **F32)
     assert (result.verdict, result.findings[0].cause, result.findings[0].confirmed) == (
@@ -48,6 +49,7 @@ def test_the_text_of_a_llama_3_file_is_cut_by_llama_3s_rule(tmp_path):
     assert [piece for piece, _ in cut("It's 1234.\n")] == ["It", "'s", "Ġ", "123", "4", ".Ċ"]
 
 
+@pytest.mark.slow
 def test_a_release_that_cannot_save_a_gguf_file_is_judged_on_it_too(tmp_path):
     """GenAI 2025.2 itself unpacks Q4_1 from the wrong offset."""
     file, exact = models.gguf(tmp_path / "m.gguf", kind="Q4_1"), "--property=DYNAMIC_QUANTIZATION_GROUP_SIZE=0"
@@ -69,7 +71,7 @@ def test_a_stop_token_that_cannot_end_a_turn_is_found(stop, tiny, tmp_path):
     folder = plants.edit_json(tiny, tmp_path / "m", "generation_config.json", eos_token_id=stop)
     [finding] = od.diagnose(folder, PROMPT, max_new_tokens=2, **F32).findings
     assert (finding.cause, finding.origin) == ("generation-config", "export")
-    assert "2[<|end|>]" in finding.evidence[0]
+    assert "'<|end|>' (id 2)" in finding.evidence[0]
 
 
 def test_a_fault_of_genais_template_engine_is_genais(tiny, tmp_path):
@@ -82,7 +84,9 @@ def test_a_fault_of_genais_template_engine_is_genais(tiny, tmp_path):
 
 def test_a_fault_that_needs_a_long_prompt_names_the_window(tmp_path):
     """The export has Gemma's window of 16 tokens, and the original one that is never reached."""
-    source = plants.edit_json(models.tiny("gemma3_text", "source"), tmp_path / "s", "config.json", sliding_window=400)
-    result = od.diagnose(models.tiny("gemma3_text"), PROMPT * 3, source, max_new_tokens=2, **F32)
+    original = plants.edit_json(
+        models.tiny("gemma3_text", "original"), tmp_path / "s", "config.json", sliding_window=400
+    )
+    result = od.diagnose(models.tiny("gemma3_text"), PROMPT * 3, original, max_new_tokens=2, **F32)
     assert result.findings[0].summary.endswith("beyond the model's window of 16 tokens")
     assert "The first 16 tokens" in " ".join(result.findings[0].evidence)

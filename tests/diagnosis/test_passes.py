@@ -128,6 +128,7 @@ def test_a_bundles_later_inferences_meet_the_reference_where_it_arrives(tmp_path
     assert od.diagnose(tmp_path / "run.zip", reference=reference).verdict == "faulty"
 
 
+@pytest.mark.slow
 def test_a_bundle_is_judged_with_the_scripts_settings_and_only_for_its_own_model(tiny, tmp_path):
     model = plants.edit_json(tiny, tmp_path / "m", "generation_config.json", repetition_penalty=1.3)
     with od.capture(tmp_path / "case"):
@@ -194,6 +195,7 @@ def test_fix_writes_a_text_models_setting(tiny, tmp_path):
     assert replies[0] != replies[1] == replies[2]
 
 
+@pytest.mark.slow
 def test_the_work_on_calls_grows_in_line_with_their_number(tiny, tmp_path):
     def lines(count):
         with od.capture(tmp_path / str(count)):
@@ -212,6 +214,7 @@ def unpacked(path):
         return b"".join(archive.read(name) for name in archive.namelist())
 
 
+@pytest.mark.slow
 def test_a_bundle_holds_neither_an_old_cases_arguments_nor_calls_that_were_not_asked_for(tiny, tmp_path):
     with od.capture(tmp_path / "case"):
         pipe = llm(tiny, **F32)

@@ -46,7 +46,7 @@ def damage_convolution(module):
 
 
 @pytest.mark.slow
-def test_resnet50_is_healthy_against_its_source_at_the_default_precision():
+def test_resnet50_is_healthy_against_its_original_at_the_default_precision():
     result = od.diagnose(models.RESNET, inputs={"pixel_values": PICTURE})
     assert [one for one in result.findings if one.setting != "INFERENCE_PRECISION_HINT"] == []
     assert len(result.layers) > 100
@@ -55,7 +55,7 @@ def test_resnet50_is_healthy_against_its_source_at_the_default_precision():
 @pytest.mark.parametrize(
     ("module", "reference"),
     [
-        pytest.param("resnet.encoder.stages.2.layers.3.layer.1", "source", marks=pytest.mark.slow),
+        pytest.param("resnet.encoder.stages.2.layers.3.layer.1", "original", marks=pytest.mark.slow),
         ("resnet.encoder.stages.1.layers.0.shortcut", "IR"),
     ],
 )
@@ -63,7 +63,7 @@ def test_a_damaged_convolution_of_resnet50_is_named(module, reference, tmp_path)
     export = od.export(models.RESNET)
     broken = plants.edit_graph(export, tmp_path / "m", damage_convolution(module)) / "openvino_model.xml"
     od.save(tmp_path / "x.npy", PICTURE)
-    against = ["--reference", models.RESNET if reference == "source" else export, "--reproducer", tmp_path / "r"]
+    against = ["--reference", models.RESNET if reference == "original" else export, "--reproducer", tmp_path / "r"]
     result = ovdebug("diagnose", broken, "--input", f"pixel_values={tmp_path / 'x.npy'}", *against, "--json")
     [finding] = [one for one in strict_json(result)["findings"] if one["cause"] == "layer"]
     assert (finding["layer"], finding["origin"], finding["confirmed"]) == (module, "export", True)
@@ -71,7 +71,7 @@ def test_a_damaged_convolution_of_resnet50_is_named(module, reference, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_text_encoder_pairs_with_its_source_also_as_int8(tmp_path):
+def test_a_text_encoder_pairs_with_its_original_also_as_int8(tmp_path):
     import nncf
 
     ids = np.array([[101, 7592, 2088, 102, 0], [101, 2054, 2003, 2009, 102]])
@@ -142,9 +142,12 @@ def test_a_model_with_quantised_activations_gets_no_blame_and_no_pass_on_a_diffe
     x = hidden = ops.parameter([-1, 64], ov.Type.f32, name="x")
     for weight in RANDOM.normal(0, 0.2, (5, 65, 64)).astype(np.float32):
         hidden = ops.relu(ops.add(ops.matmul(hidden, weight[1:], False, True), weight[:1]))
-    source, rows = save(tmp_path / "a.xml", [hidden], [x]), RANDOM.normal(size=(20, 4, 64)).astype(np.float32)
-    ov.save_model(nncf.quantize(ov.Core().read_model(source), nncf.Dataset(list(rows))), tmp_path / "b.xml")
-    for reference, verdict in ((None, "healthy"), (source, "incomplete")):
+    original, rows = save(tmp_path / "a.xml", [hidden], [x]), RANDOM.normal(size=(20, 4, 64)).astype(np.float32)
+    # On a CPU without VNNI, weights of all 8 bits saturate, and the model does not even agree with itself.
+    in_7_bits = nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)
+    quantised = nncf.quantize(ov.Core().read_model(original), nncf.Dataset(list(rows)), advanced_parameters=in_7_bits)
+    ov.save_model(quantised, tmp_path / "b.xml")
+    for reference, verdict in ((None, "healthy"), (original, "incomplete")):
         result = od.diagnose(tmp_path / "b.xml", inputs={"x": rows[0]}, reference=reference, **F32)
         assert (said(result), result.verdict) == ([], verdict)
     assert "FakeQuantize" in result.gaps[0]
@@ -169,3 +172,53 @@ def test_inf_on_both_sides_is_noted_and_random_numbers_are_refused(tmp_path):
     noise = ops.random_uniform(np.int64([3, 8]), np.float32(0), np.float32(1), "f32")
     with pytest.raises(od.OvdebugError, match="random numbers"):
         od.diagnose(save(tmp_path / "b.xml", [ops.add(x, noise)], [x]), inputs={"x": X})
+
+
+def test_a_sequence_of_inputs_reaches_a_fault_that_the_first_does_not(tmp_path):
+    def save(name, cap):
+        x = ops.parameter([4], np.float32, name="x")
+        total = ops.add(ops.read_value(ops.constant(np.zeros(4, np.float32)), "sum"), x, name="total")
+        y = ops.result(ops.clamp(total, 0, cap, name="capped"))
+        ov.save_model(ov.Model([y], [ops.assign(total, "sum")], [x]), tmp_path / name, False)
+        return tmp_path / name
+
+    model, reference = save("model.xml", 50), save("reference.xml", 500)
+    for name, value in (("small", 1), ("large", 100)):
+        np.save(tmp_path / f"{name}.npy", np.full(4, value, np.float32))
+    small, large = (("--input", f"x={tmp_path / name}.npy") for name in ("small", "large"))
+    assert ovdebug("diagnose", model, "--reference", reference, *small).returncode == 0
+    result = strict_json(ovdebug("diagnose", model, "--reference", reference, *small, *large, "--json"))
+    assert result["verdict"] == "faulty" and any("2 inferences" in note for note in result["notes"])
+
+
+def test_a_state_that_is_read_back_as_inf_is_named_although_the_outputs_are_right(tmp_path):
+    """The first inference attends to its keys as they are given, and then stores them in f16."""
+    xml, values = plants.cached_attention(tmp_path / "m.xml"), np.float32(RANDOM.normal(size=(1, 2, 4, 16)))
+    inputs = {"q": values / 2**20, "k": values * 2**20, "v": values, "beam_idx": np.int32([0])}
+    properties = F32 | {"KV_CACHE_PRECISION": "f16"}
+    request = ov.compile_model(xml, "CPU", properties).create_infer_request()
+    assert np.isfinite(request.infer(inputs)[0]).all()
+    assert [one.name for one in request.query_state() if np.isinf(one.state.data).any()] == ["k"]
+
+    [finding] = od.diagnose(xml, inputs=inputs, max_new_tokens=1, **properties).findings
+    assert (finding.cause, finding.summary.startswith("query_state gives wrong values for k,")) == ("state", True)
+
+
+def test_a_state_that_the_reference_has_as_nan_is_not_passed(tmp_path):
+    x = ops.parameter([4], np.float32, name="x")
+    y = ops.result(ops.add(ops.read_value(ops.constant(np.ones(4, np.float32)), "root"), x))
+    ov.save_model(ov.Model([y], [ops.assign(ops.sqrt(x), "root")], [x]), xml := tmp_path / "m.xml", False)
+    result = od.diagnose(xml, inputs={"x": np.float32([1, -1, 2, 3])}, max_new_tokens=1, **F32)
+    assert (result.verdict, "the state root" in " ".join(result.gaps)) == ("incomplete", True)
+
+
+def test_a_state_that_cannot_be_read_is_not_passed(tmp_path):
+    x, codes = ops.parameter([4], np.float32, name="x"), ops.read_value(ops.constant(np.ones(4), ov.Type.u4), "codes")
+    y = ops.result(ops.add(ops.convert(codes, "f32"), x))
+    ov.save_model(ov.Model([y], [ops.assign(codes, "codes")], [x]), xml := tmp_path / "m.xml", False)
+    request = ov.compile_model(xml, "CPU", F32).create_infer_request()
+    request.infer([X[0, :4]])
+    with pytest.raises(RuntimeError):
+        _ = request.query_state()[0].state
+    result = od.diagnose(xml, inputs={"x": X[0, :4]}, **F32)
+    assert (result.verdict, "no values for codes" in " ".join(result.gaps)) == ("incomplete", True)

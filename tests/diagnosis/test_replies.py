@@ -54,6 +54,7 @@ def test_a_draft_under_sampling_gives_tokens_that_the_model_rules_out(tiny, tmp_
     assert top(od.diagnose(tmp_path / "case")) == ("pipeline", "draft_model", "genai", True)
 
 
+@pytest.mark.slow
 def test_sequences_of_one_call_pay_for_each_others_tokens(tiny, tmp_path):
     case, _ = captured(
         tmp_path, tiny, max_new_tokens=16, do_sample=True, top_k=3, num_return_sequences=3, repetition_penalty=2.0
@@ -94,6 +95,7 @@ def test_beams_do_not_keep_to_a_grammar(tiny, tmp_path):
     assert top(result) == ("pipeline", "num_beams", "genai", True)
 
 
+@pytest.mark.slow
 def test_a_vlm_is_held_to_its_settings_and_its_picture_to_the_file(tmp_path):
     from PIL import Image
 
@@ -154,7 +156,7 @@ def test_a_merged_checkpoint_is_a_reference_for_the_right_alpha(tiny, tmp_path):
             own = name.removeprefix("base_model.model.").replace(".lora_A", "")
             weights[own] = weights[own] + 4 * halves[name.replace("lora_A", "lora_B")] @ halves[name]
 
-    merged = plants.edit_checkpoint(models.tiny(variant="source"), tmp_path / "merged", merge)
+    merged = plants.edit_checkpoint(models.tiny(variant="original"), tmp_path / "merged", merge)
     result = od.diagnose(with_adapter(tmp_path, tiny, file, 4.0), reference=merged)
     assert (result.verdict, result.findings, result.self_reference) == ("healthy", (), False)
 
@@ -172,7 +174,7 @@ def test_an_adapter_for_another_architecture_fits_no_layer(tiny, tmp_path):
 
 def test_an_adapter_for_other_weights_is_told_by_its_base_model(tiny, tmp_path):
     doubled = lambda weights: weights.update({name: 2 * values for name, values in weights.items()})  # noqa: E731
-    base = plants.edit_checkpoint(models.tiny(variant="source"), tmp_path / "base", doubled)
+    base = plants.edit_checkpoint(models.tiny(variant="original"), tmp_path / "base", doubled)
     case = with_adapter(tmp_path, tiny, peft_adapter(tmp_path, tiny, base_model_name_or_path=str(base)), 4.0)
     assert [one.summary for one in od.diagnose(case).findings] == [
         "the adapter adapter_model.safetensors was made for another model"

@@ -38,6 +38,7 @@ def awq(tiny, tmp_path_factory):
     return models.compress(tiny, folder, mode="int4_asym", group_size=32, awq=True)
 
 
+@pytest.mark.slow
 def test_awqs_scales_cancel(precision, awq, tiny):
     result = od.diagnose(awq, STORY * 4, tiny, max_new_tokens=16, **precision)
     assert said(result.findings[0]) == ("weight-compression", None, True)
@@ -57,8 +58,8 @@ def biased_smollm(smollm, tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_one_wrong_logit_of_a_real_vocabulary(precision, biased_smollm, record_source):
-    reference = record_source(models.SMOLLM)
+def test_one_wrong_logit_of_a_real_vocabulary(precision, biased_smollm, record_original):
+    reference = record_original(models.SMOLLM)
     assert said(first(biased_smollm, reference, max_new_tokens=2, **precision)) == ("layer", "lm_head", True)
 
 
@@ -78,7 +79,7 @@ def test_a_damaged_model_cache_is_not_answered_with_the_backend_in_use(precision
     # What is emulated is compiled anew, so there the cache is met in f32.
     properties = properties | models.F32 if properties.pop("emulate", None) else properties
     llm(tiny, **properties)
-    weight = load_file(models.tiny(variant="source") / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
+    weight = load_file(models.tiny(variant="original") / "model.safetensors")["model.layers.1.mlp.down_proj.weight"]
     plants.damage_cache(tmp_path / "cache", weight)
     finding = first(tiny, tiny_reference, **properties)
     assert said(finding) == ("runtime-setting", "CACHE_DIR", True)
@@ -107,10 +108,11 @@ def sharp(tmp_path_factory):
     return models.with_sharp_attention(tmp_path_factory.mktemp("sharp"))
 
 
-def test_the_stock_fp16_export_rounds_the_rotary_frequencies(precision, sharp, record_source):
+@pytest.mark.slow
+def test_the_stock_fp16_export_rounds_the_rotary_frequencies(precision, sharp, record_original):
     """A fault of the exporter itself, with nothing planted."""
     prompt = " ".join(np.random.default_rng(0).choice(STORY.split(), 300))
-    finding = first(sharp[1], record_source(sharp[0], prompt), **precision)
+    finding = first(sharp[1], record_original(sharp[0], prompt), **precision)
     assert (finding.cause, finding.layer, finding.origin) == ("layer", "model.rotary_emb", "export")
     assert "stored as f16" in " ".join(finding.evidence)
 
@@ -130,6 +132,7 @@ def outlier(tiny, tmp_path_factory):
     return fp32, models.compress(fp32, folder / "int8", mode="int8_asym")
 
 
+@pytest.mark.slow
 def test_a_huge_channel_swamps_its_group_of_activations(precision, outlier):
     result = od.diagnose(
         outlier[1], PROMPT, outlier[0], max_new_tokens=6, DYNAMIC_QUANTIZATION_GROUP_SIZE=128, **precision

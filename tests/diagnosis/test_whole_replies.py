@@ -51,7 +51,7 @@ def said(result):
     return [(one.cause, one.layer, one.origin) for one in result.findings if not one.expected]
 
 
-@pytest.mark.parametrize("reference", [None, "fp32", "source"])
+@pytest.mark.parametrize("reference", [None, "fp32", "original"])
 def test_a_healthy_reply_is_checked_to_its_last_token(reference, precision, tiny, ids, tmp_path):
     properties = {key: value for key, value in precision.items() if key != "emulate"}
     case, tokens = captured(tiny, ids, tmp_path, **properties)
@@ -59,6 +59,7 @@ def test_a_healthy_reply_is_checked_to_its_last_token(reference, precision, tiny
     assert (result.verdict, result.tokens_checked, list(result.actual.tokens)) == ("healthy", LENGTH, tokens)
 
 
+@pytest.mark.slow
 def test_positions_that_stop_late_are_named_where_the_replies_part(tiny, ids, tmp_path):
     def edit(model):
         stop = np.int64(len(ids) + ONSET)
@@ -68,7 +69,7 @@ def test_positions_that_stop_late_are_named_where_the_replies_part(tiny, ids, tm
     parted = next(
         step for step, pair in enumerate(zip(tokens, reply(tiny, ids, **EXACT), strict=True)) if len({*pair}) > 1
     )
-    result = od.diagnose(case, reference=models.tiny(variant="source"))
+    result = od.diagnose(case, reference=models.tiny(variant="original"))
     assert (said(result), result.findings[0].confirmed) == ([("layer", "model.rotary_emb", "export")], True)
     assert result.first_divergent_step == parted > ONSET
 
@@ -93,6 +94,7 @@ def test_a_late_fault_within_the_limit_of_16_bits_is_found_in_f32(tiny, ids, tmp
     assert said(od.diagnose(case, reference=tiny, **models.precision(16))) == [("layer", DOWN, "export")]
 
 
+@pytest.mark.slow
 def test_logits_that_turn_nan_late_need_no_reference(tiny, ids, tmp_path):
     case, _ = captured(plants.edit_graph(tiny, tmp_path / "m", late(ids, np.inf)), ids, tmp_path, **EXACT)
     [finding] = od.diagnose(case).findings
@@ -114,6 +116,7 @@ def test_a_cache_that_goes_wrong_late_needs_no_reference(tiny, ids, tmp_path):
     assert od.diagnose(case).findings[0].cause == "state"
 
 
+@pytest.mark.slow
 def test_without_a_limit_a_reply_that_never_ends_is_stopped(tiny, tmp_path):
     endless = plants.edit_graph(tiny, tmp_path / "m", plants.biased_logit(2, -100))
     at_least = od.diagnose(endless, PROMPT, generation={"min_new_tokens": 300}, **F32)
@@ -124,6 +127,7 @@ def test_without_a_limit_a_reply_that_never_ends_is_stopped(tiny, tmp_path):
     assert {one["step"] for one in document["coverage"] if one["checked"]} >= {"call", "model"}
 
 
+@pytest.mark.slow
 def test_a_trace_that_is_shorter_than_a_scripts_reply_is_no_pass(tiny, tiny_reference, tmp_path):
     with od.capture(tmp_path / "case"):
         genai.LLMPipeline(tiny, "CPU", **F32).generate(PROMPT, max_new_tokens=20, ignore_eos=True)
@@ -170,6 +174,7 @@ def test_a_bundles_other_calls_meet_the_reference_where_it_arrives(tiny, ids, tm
     assert od.diagnose(tmp_path / "run.zip", reference=tiny, moved_model=tiny).verdict == "incomplete"
 
 
+@pytest.mark.slow
 def test_each_of_several_returned_sequences_is_followed(tiny, ids, tmp_path):
     broken = plants.edit_graph(tiny, tmp_path / "m", late(ids, 5, onset=40))
     asked = {"do_sample": True, "num_return_sequences": 2, "max_new_tokens": 50, "stop_token_ids": {*range(2, 12)}}

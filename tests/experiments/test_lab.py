@@ -23,6 +23,7 @@ from tests.models import F32, PROMPT
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
 
 
+@pytest.mark.slow
 def test_a_setup_and_a_workload_give_genais_own_reply_as_a_trace_once(tiny, tiny_reference):
     setup, workload = (
         Setup("LLMPipeline", str(tiny), properties=F32),
@@ -125,7 +126,7 @@ print("survived")
     [
         "gc.callbacks.append(lambda *_: send(gc.callbacks.pop())); gc.collect(); time.sleep(600)",
         "weakref.finalize(set(), send)",
-        "stop = lab.stop; lab.stop = lambda: (send(), stop()); lab.twin_folder(lab.scratch)",
+        "stop = lab.stop; lab.stop = lambda: (send(), stop()); lab.folder_copy(lab.scratch)",
     ],
     ids=["collector", "finalizer at the end", "clean-up"],
 )

@@ -178,21 +178,21 @@ def test_a_mismatch_in_a_dump_of_chosen_layers_warns_of_folding(tmp_path, trace)
     assert not found and "folded the next operation" in str(found)
 
 
-def test_inputs_biases_and_twin_nodes(tmp_path):
+def test_inputs_biases_and_nodes_of_one_name(tmp_path):
     node = f"__module.{BLOCK}.self_attn.q_proj/aten::linear"
     for index, (kind, name, port) in enumerate(
         [
             ("FullyConnected", f"{node}/MatMul", "in0"),
             ("FullyConnected", f"{node}/MatMul", "out0"),
             ("Eltwise", f"{node}/Add", "out0"),
-            ("Convert", "twin", "out0"),
-            ("Convert", "twin", "out0"),
+            ("Convert", "copy", "out0"),
+            ("Convert", "copy", "out0"),
         ]
     ):
         dumps.cpu_binary(tmp_path / dumps.cpu_name(index, kind, name, 0, port), np.float32([index]))
     trace = od.Trace(tmp_path)
     assert (trace[0, f"{BLOCK}.self_attn.q_proj:input"], trace[0, f"{BLOCK}.self_attn.q_proj"]) == (0, 2)
-    assert len(trace.names()) == 5 and (0, "twin") not in trace
+    assert len(trace.names()) == 5 and (0, "copy") not in trace
 
 
 def test_ids_in_two_gpu_texts_get_no_slack(tmp_path):

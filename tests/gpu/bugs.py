@@ -61,6 +61,30 @@ def softmax_of_halves(x, sizes):
     return [ops.softmax(half, 2) for half in ops.variadic_split(x, np.int64(2), np.array(sizes)).outputs()]
 
 
+def halves(graph, shape, axis, open_axes=()):
+    x = ops.relu(graph.input("x", graph.normal(*shape), open_axes))
+    return ops.variadic_split(x, np.int64(axis), np.array([shape[axis] // 2] * 2)).outputs()
+
+
+@bug("2024.2", "2024.6", "VariadicSplit MatMul")
+def product_with_a_view(graph):
+    """27294."""
+    return ops.matmul(graph.input("y", graph.normal(2, 4, 8)), halves(graph, (2, 16, 16), 1)[1], False, False)
+
+
+@bug("2024.3", "2024.4", "VariadicSplit Unsqueeze")
+def view_given_an_axis(graph):
+    """25836."""
+    return ops.multiply(*(ops.unsqueeze(half, np.array([1])) for half in halves(graph, (2, 6, 32), 2, [0, 1])))
+
+
+@bug("2024.3", "2024.4", "VariadicSplit Reshape MVN")
+def heads_of_a_view_normed(graph):
+    """26032."""
+    heads = (ops.reshape(half, np.array([0, 0, 2, 16]), True) for half in halves(graph, (2, 6, 64), 2, [0, 1]))
+    return [ops.mvn(one, np.array([3]), True, 1e-5, "inside_sqrt") for one in heads]
+
+
 @bug("2026.0", "2026.1", "Gather Multiply", "Relu")
 def multiply_fused_into_gather(graph):
     """34897."""

@@ -18,5 +18,5 @@ def _has_a_gpu():
 
 
 @pytest.fixture(scope="session")
-def tiny_reference(record_source):
-    return record_source(models.tiny(variant="source"), PROMPT)
+def tiny_reference(record_original):
+    return record_original(models.tiny(variant="original"), PROMPT)

@@ -1,6 +1,7 @@
 """Whole language models on the GPU plugin. GenAI's own pipeline on the CPU in f32 is the oracle."""
 
 import numpy as np
+import openvino as ov
 import openvino.opset13 as ops
 import openvino_genai as genai
 import pytest
@@ -8,7 +9,7 @@ import pytest
 import ovdebug as od
 from ovdebug.diagnosis.steps.reply import LateError
 from ovdebug.kinds.gap import TOLERABLE_LOSS
-from tests import models, plants
+from tests import architectures, models, plants
 from tests.gpu import PROMPT
 from tests.gpu.bugs import normed
 from tests.models import F32
@@ -32,9 +33,10 @@ def text_of(folder, device, **properties):
     return genai.LLMPipeline(folder, device, **properties).generate(PROMPT, max_new_tokens=8)
 
 
-@pytest.mark.parametrize("backend", ["PA", pytest.param("SDPA", marks=slow)])
-@pytest.mark.parametrize("words", [0, pytest.param(750, marks=slow)], ids=["short", "long"])
-@pytest.mark.parametrize("variant", ["fp32", pytest.param("int8", marks=slow), pytest.param("int4", marks=slow)])
+@slow
+@pytest.mark.parametrize("backend", ["PA", "SDPA"])
+@pytest.mark.parametrize("words", [0, 750], ids=["short", "long"])
+@pytest.mark.parametrize("variant", ["fp32", "int8", "int4"])
 def test_a_healthy_llama_gets_no_blame(variant, words, backend, tmp_path):
     prompt = " ".join([*np.random.default_rng(0).choice(models.CORPUS[0].split(), words), PROMPT])
     model = with_default_cache(variant, tmp_path)
@@ -60,7 +62,7 @@ def test_a_healthy_llama_gets_no_blame(variant, words, backend, tmp_path):
         pytest.param(plants.scale_weight(f"{MLP}.down_proj", 2.0**16), f"{MLP}.down_proj", id="residual"),
     ],
 )
-def test_a_llama_that_overflows_gives_the_references_text_once_mended(edit, layer, tiny, tmp_path):
+def test_a_llama_that_overflows_gives_the_references_text_once_fixed(edit, layer, tiny, tmp_path):
     model = plants.edit_graph(tiny, tmp_path / "m", edit)
     before = {path.name: path.read_bytes() for path in model.iterdir()}
     result = od.diagnose(model, PROMPT, device="GPU", max_new_tokens=8, fix=tmp_path / "fix")
@@ -100,6 +102,15 @@ def test_a_faulty_fusion_is_found_inside_a_llama(tiny, tmp_path):
     assert module.startswith(finding.layer)
     assert finding.kernel.startswith("rms")
     assert len(finding.op) <= 7
-    mended = od.diagnose(tmp_path / "fix", PROMPT, model, release="2026.3", **asked)
-    assert mended.actual.text == text_of(model, "CPU", **F32)
+    fixed = od.diagnose(tmp_path / "fix", PROMPT, model, release="2026.3", **asked)
+    assert fixed.actual.text == text_of(model, "CPU", **F32)
     assert od.diagnose(model, PROMPT, **asked).healthy
+
+
+@pytest.mark.slow
+def test_a_hybrids_wrong_reply_is_no_tie_of_its_routers_because_sdpa_is_right_in_f32(tmp_path):
+    model, ids = architectures.model("lfm2_moe"), ov.Tensor(np.arange(37, 54)[None])
+    right = genai.LLMPipeline(model, "CPU", ATTENTION_BACKEND="SDPA", **F32).generate(ids, max_new_tokens=4).tokens
+    with od.capture(tmp_path / "case"):
+        assert genai.LLMPipeline(model, "GPU").generate(ids, max_new_tokens=4).tokens != right
+    assert not od.diagnose(tmp_path / "case").healthy

@@ -103,19 +103,19 @@ def test_a_compressed_cache_is_read_right_or_refused(tiny, tiny_reference):
         od.assert_close(keys[:, :, :-1], tiny_reference[0, "kv.0.key"], rtol=0, atol=0.05)
 
 
-def test_a_broken_layer_is_recorded_and_mended_by_assignment(tiny, tiny_reference, tmp_path):
+def test_a_broken_layer_is_recorded_and_fixed_by_assignment(tiny, tiny_reference, tmp_path):
     broken = plants.scaled(tiny, tmp_path / "m", UP, 3)
     with od.record(tmp_path / "trace") as hook:
         stepper = od.Stepper(broken, "GPU", taps=UP, hooks=hook).start(PROMPT)
         stepper.step()
     od.assert_close(od.Trace(tmp_path / "trace")[0, UP] / 3, tiny_reference[0, UP], rtol=0, atol=0.03)
 
-    def mend(event):
+    def correct(event):
         if event.name == UP:
             event.assign(tiny_reference[event.step, UP])
 
-    mended = od.Stepper(broken, "GPU", taps=UP, hooks=mend).start(PROMPT)
-    assert [step.token_id for step in mended.generate(6)] == tiny_reference.tokens
+    fixed = od.Stepper(broken, "GPU", taps=UP, hooks=correct).start(PROMPT)
+    assert [step.token_id for step in fixed.generate(6)] == tiny_reference.tokens
     assert stepper.tokens != tiny_reference.tokens[:1]
 
 

@@ -14,12 +14,12 @@ from tests.models import F32
 pytestmark = pytest.mark.slow
 
 
-def painted(model, device, **properties):
+def generated(model, device, **properties):
     pipeline = genai.Text2ImagePipeline(model, device, **properties)
     return pipeline.generate("sky", num_inference_steps=2).data.astype(float)
 
 
-def test_a_vae_that_overflows_is_named_and_mended(tmp_path):
+def test_a_vae_that_overflows_is_named_and_fixed(tmp_path):
     model = staged_models.overflowing_vae(tmp_path / "model")
     result = od.diagnose(model, "sky", device="GPU", generation={"num_inference_steps": 2}, fix=tmp_path / "fix")
     [finding] = result.findings
@@ -31,9 +31,11 @@ def test_a_vae_that_overflows_is_named_and_mended(tmp_path):
     )
     assert finding.layer.startswith("decoder.mid_block.resnets.0")
     assert result.mended, result.notes
-    expected = painted(model, "CPU", **F32)
+    expected = generated(model, "CPU", **F32)
     assert (
-        np.abs(painted(tmp_path / "fix", "GPU") - expected).mean() < 3 < np.abs(painted(model, "GPU") - expected).mean()
+        np.abs(generated(tmp_path / "fix", "GPU") - expected).mean()
+        < 3
+        < np.abs(generated(model, "GPU") - expected).mean()
     )
 
 

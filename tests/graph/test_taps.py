@@ -46,8 +46,8 @@ def record_stepper(export, folder, reference, device="CPU", taps=EVERY_LAYER, **
 
 @both_paths
 @pytest.mark.parametrize("family", models.FAMILIES)
-def test_every_layer_and_the_cache_match_transformers(family, portable, record_source, tmp_path, device):
-    reference = record_source(models.tiny(family, "source"))
+def test_every_layer_and_the_cache_match_transformers(family, portable, record_original, tmp_path, device):
+    reference = record_original(models.tiny(family, "original"))
     taps = [*EVERY_LAYER, "kv.**"]
     result = od.diff(
         record_stepper(models.tiny(family), tmp_path, reference, device, taps, portable=portable), reference
@@ -57,9 +57,10 @@ def test_every_layer_and_the_cache_match_transformers(family, portable, record_s
     assert [name for name in result.only_expected if not name.endswith(":input")] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["fp32", "int8", "int4"])
-def test_all_of_smollm2s_modules_pair_with_transformers(weights, record_source, tmp_path):
-    reference = record_source(models.SMOLLM, steps=2)
+def test_all_of_smollm2s_modules_pair_with_transformers(weights, record_original, tmp_path):
+    reference = record_original(models.SMOLLM, steps=2)
     result = od.diff(record_stepper(hub.export(models.SMOLLM, weights), tmp_path, reference), reference)
     wanted = [name for name in reference.names() if re.search(r"(_proj|norm|act_fn|layers\.\d+)$", name)]
     assert len(wanted) == 30 * 11 + 1
@@ -70,7 +71,7 @@ def test_all_of_smollm2s_modules_pair_with_transformers(weights, record_source, 
 
 
 @both_paths
-def test_a_broken_layer_is_mended_by_assigning_it_from_a_trace(tiny, tiny_reference, tmp_path, portable):
+def test_a_broken_layer_is_fixed_by_assigning_it_from_a_trace(tiny, tiny_reference, tmp_path, portable):
     name = "model.layers.1.mlp.up_proj"
     broken = plants.scaled(tiny, tmp_path / "broken", name, -3)
 
@@ -81,8 +82,8 @@ def test_a_broken_layer_is_mended_by_assigning_it_from_a_trace(tiny, tiny_refere
 
     assert tokens(False)[0] != tiny_reference.tokens
     assert tokens("model.layers.1.mlp.gate_proj")[0] != tiny_reference.tokens
-    mended, check = tokens(name)
-    assert mended == tiny_reference.tokens
+    fixed, check = tokens(name)
+    assert fixed == tiny_reference.tokens
     assert {result.name for result in check.mismatches} == {name}
 
 
@@ -148,7 +149,7 @@ def test_any_torch_module_is_recorded_and_assigned(tmp_path):
 
 def test_transformers_follows_forced_tokens(tiny):
     events = []
-    run = od.run_transformers(models.tiny(variant="source"), [5, 6], force=[7, 8], taps=(), hooks=events.append)
+    run = od.run_transformers(models.tiny(variant="original"), [5, 6], force=[7, 8], taps=(), hooks=events.append)
     stepper = od.Stepper(tiny, **F32).start([5, 6, 7])
     assert run.sequences[0].tokens == [7, 8]
     od.assert_close(events[-1].array[0, 0], stepper.step().logits, atol=1e-4)

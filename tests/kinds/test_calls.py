@@ -37,6 +37,7 @@ def batch_error(model, texts, **properties):
     return np.linalg.norm(together - alone, axis=1).max()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("properties", [F32, {"INFERENCE_PRECISION_HINT": "bf16"}], ids=["f32", "bf16"])
 def test_a_small_fault_of_padding_hides_neither_in_a_cache_that_is_not_there_nor_in_16_bits(
     properties, unmasked, tmp_path
@@ -48,6 +49,7 @@ def test_a_small_fault_of_padding_hides_neither_in_a_cache_that_is_not_there_nor
     assert od.diagnose(tmp_path / "case", moved_model=staged_models.tiny("embed"), **properties).healthy
 
 
+@pytest.mark.slow
 def test_a_setting_that_only_widens_the_limit_cures_nothing(unmasked, tmp_path):
     model, texts = staged_models.as_int8(unmasked, tmp_path / "int8"), [TEXT, " ".join(WORDS[:-3])]
     given = F32 | {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
@@ -94,7 +96,8 @@ def test_a_reranker_that_returns_nothing_is_no_pass(tmp_path):
     assert (finding.setting, finding.origin, finding.confirmed) == ("top_n", "application", True)
 
 
-@pytest.mark.parametrize(("weights", "reference"), [("fp32", "source"), ("int8", "fp32")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "reference"), [("fp32", "original"), ("int8", "fp32")])
 def test_a_fault_that_only_a_shorter_input_shows_is_found(weights, reference, tmp_path):
     from openvino_tokenizers import convert_tokenizer
 
@@ -111,27 +114,30 @@ def test_a_fault_that_only_a_shorter_input_shows_is_found(weights, reference, tm
     assert (result.findings[0].stage, result.findings[0].call) == ("tokens", 2)
 
 
+@pytest.mark.slow
 def test_many_healthy_calls_are_all_compared_and_one_is_followed(tmp_path):
     with od.capture(tmp_path / "case"):
         pipe = genai.TextEmbeddingPipeline(staged_models.tiny("embed"), "CPU")
         for length in range(1, 9):
             pipe.embed_query(" ".join(WORDS[:length]))
-    result = od.diagnose(tmp_path / "case", reference=staged_models.tiny("embed", "source"))
+    result = od.diagnose(tmp_path / "case", reference=staged_models.tiny("embed", "original"))
     assert (result.verdict, result.calls_checked, result.call) == ("healthy", 8, 7)
     assert {one.call for one in result.coverage if one.step == "model" and one.checked} == {*range(8)}
 
 
+@pytest.mark.slow
 def test_a_bundle_of_a_staged_pipeline_names_the_layer_elsewhere(tmp_path):
     embed, name = staged_models.tiny("embed"), "encoder.layer.1.intermediate.dense"
     broken = plants.scaled(embed, tmp_path / "m", name, 2)
     assert od.diagnose(broken, TEXT, bundle=tmp_path / "run.zip", **F32).healthy
     by_copy = od.diagnose(tmp_path / "run.zip", moved_model=embed)
-    by_source = od.diagnose(tmp_path / "run.zip", reference=staged_models.tiny("embed", "source"))
-    assert [(one.findings[0].layer, one.findings[0].confirmed) for one in (by_copy, by_source)] == [(name, True)] * 2
+    by_original = od.diagnose(tmp_path / "run.zip", reference=staged_models.tiny("embed", "original"))
+    assert [(one.findings[0].layer, one.findings[0].confirmed) for one in (by_copy, by_original)] == [(name, True)] * 2
 
 
+@pytest.mark.slow
 def test_a_staged_pipelines_reference_is_kept(tmp_path, monkeypatch):
-    models_, said = [staged_models.tiny("embed", one) for one in ("fp32", "source")], []
+    models_, said = [staged_models.tiny("embed", one) for one in ("fp32", "original")], []
     monkeypatch.setenv("OVDEBUG_CACHE", str(tmp_path))
     monkeypatch.delenv("OVDEBUG_KEEP")
     first, second = (od.diagnose(models_[0], TEXT, models_[1], progress=said.append, **F32) for _ in range(2))

@@ -61,7 +61,7 @@ def test_the_debugger_finds_a_layer_behind_a_picture(tmp_path):
     done = ovdebug(*arguments, model, input="step 2\ncompare layers.1.mlp.gate_proj\ncompare layers.1.mlp.up_proj\n")
     before, after = done.stdout.split("(ovdebug) compare")[1:]
     assert ("MISMATCH" in before, "MISMATCH" in after) == (False, True), done.stdout
-    assert_refused(ovdebug(*arguments, staged_models.tiny("llava", "source"), input=""), "diagnose --reference")
+    assert_refused(ovdebug(*arguments, staged_models.tiny("llava", "original"), input=""), "diagnose --reference")
 
 
 @pytest.mark.parametrize("backend", ["PA", "SDPA"])

@@ -37,13 +37,13 @@ def one_thread():
     torch.set_num_threads(before)
 
 
-def torch_kl(model, source, replies):
+def torch_kl(model, original, replies):
     """The oracle: mean KL over the replies' tokens, one unpadded sequence at a time."""
     kls = []
     with torch.no_grad():
         for reply in replies:
             ids, count = torch.tensor([reply.fed]), len(reply.tokens)
-            actual, expected = (one(ids).logits[0, -count:].double().log_softmax(-1) for one in (model, source))
+            actual, expected = (one(ids).logits[0, -count:].double().log_softmax(-1) for one in (model, original))
             kls.append((expected.exp() * (expected - actual)).sum(-1))
     return float(torch.cat(kls).mean())
 
@@ -53,7 +53,7 @@ def contest(tmp_path_factory):
     """Run the command on a tiny model that both caches know by an id, then run the script that it wrote."""
     folder = tmp_path_factory.mktemp("recipe")
     repository, revision = folder / "hub" / "models--owner--tiny", "0" * 40
-    shutil.copytree(tiny("qwen3", "source"), repository / "snapshots" / revision)
+    shutil.copytree(tiny("qwen3", "original"), repository / "snapshots" / revision)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(revision)
     for variant in ("fp32", "int4"):
@@ -73,6 +73,7 @@ def contest(tmp_path_factory):
     return commands.strict_json(result), folder
 
 
+@pytest.mark.slow
 def test_both_recipes_spend_the_budget_and_the_lowest_kl_wins(contest):
     report, _ = contest
     plain = (tiny("qwen3", "int4") / "openvino_model.bin").stat().st_size
@@ -88,12 +89,12 @@ def test_both_recipes_spend_the_budget_and_the_lowest_kl_wins(contest):
 
 def test_the_script_alone_builds_the_model_that_was_measured(contest):
     report, folder = contest
-    winner, source, kls = report[report["winner"]], Transformers(tiny("qwen3", "source")), []
+    winner, original, kls = report[report["winner"]], Transformers(tiny("qwen3", "original")), []
     stepper = ovdebug.Stepper(folder / "built")
     for prompt in PROMPTS[2::3]:
-        ids = source.encode(prompt)
-        whole = source.model.generate(torch.tensor([ids]), max_new_tokens=32, do_sample=False)
-        expected = source.model(whole).logits[0, len(ids) - 1 : -1].detach().log_softmax(-1)
+        ids = original.encode(prompt)
+        whole = original.model.generate(torch.tensor([ids]), max_new_tokens=32, do_sample=False)
+        expected = original.model(whole).logits[0, len(ids) - 1 : -1].detach().log_softmax(-1)
         stepper.start(ids)
         actual = torch.tensor(np.stack([stepper.step(token).logits for token in whole[0, len(ids) :].tolist()]))
         kls += (expected.exp() * (expected - actual.log_softmax(-1))).sum(-1).tolist()
@@ -106,9 +107,9 @@ def test_the_script_alone_builds_the_model_that_was_measured(contest):
 
 def test_the_script_is_calibrated_on_no_unseen_prompt_and_overwrites_nothing(contest):
     _, folder = contest
-    script, source = (folder / "r.py").read_text(), Transformers(tiny("qwen3", "source"))
+    script, original = (folder / "r.py").read_text(), Transformers(tiny("qwen3", "original"))
 
-    used = [" ".join(map(str, source.encode(prompt))) in script for prompt in PROMPTS]
+    used = [" ".join(map(str, original.encode(prompt))) in script for prompt in PROMPTS]
     again = commands.python("r.py", "built", cwd=folder)
 
     assert used == [True, True, False] * 3
@@ -118,17 +119,17 @@ def test_the_script_is_calibrated_on_no_unseen_prompt_and_overwrites_nothing(con
 
 @pytest.mark.parametrize("family", ["phi3", "gemma3_text"])
 def test_shares_match_finite_differences_and_add_up_to_the_kl(family, tmp_path):
-    reference, weights = Transformers(tiny(family, "source")), ovdebug.weights(tiny(family, "int4"))
-    source, model = copy.deepcopy(reference.model), copy.deepcopy(reference.model)
+    reference, weights = Transformers(tiny(family, "original")), ovdebug.weights(tiny(family, "int4"))
+    original, model = copy.deepcopy(reference.model), copy.deepcopy(reference.model)
     replies = record_replies(reference, PROMPTS[:4], 8, tmp_path)
 
     costs = choosing.rank(reference, weights, replies)
 
     def kl_at(everywhere, **gates):
         for cost in costs:
-            true, rounded = source.get_submodule(cost.name).weight, torch.tensor(weights[cost.name].dequantise())
+            true, rounded = original.get_submodule(cost.name).weight, torch.tensor(weights[cost.name].dequantise())
             model.get_submodule(cost.name).weight.data = true.data.lerp(rounded, gates.get(cost.name, everywhere))
-        return torch_kl(model, source, replies)
+        return torch_kl(model, original, replies)
 
     assert {cost.name for cost in costs} == {name for name in weights if ".layers." in name}
     assert sum(cost.kl for cost in costs) == pytest.approx(kl_at(1.0), rel=0.25)
@@ -141,7 +142,7 @@ def test_a_badly_rounded_weight_that_is_stored_transposed_costs_most(tmp_path):
     torch.manual_seed(0)
     config = transformers.GPT2Config(vocab_size=352, n_embd=32, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
-    transformers.AutoTokenizer.from_pretrained(tiny("llama", "source")).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(tiny("llama", "original")).save_pretrained(tmp_path)
     reference, bad = Transformers(tmp_path), "transformer.h.1.mlp.c_fc"
     steps = {name: 0.05 if name == bad else 0.005 for name in linear_shapes(reference) if name != "lm_head"}
     rounded = {name: (np.round(reference.matrix(name) / step) * step).copy for name, step in steps.items()}
@@ -152,7 +153,7 @@ def test_a_badly_rounded_weight_that_is_stored_transposed_costs_most(tmp_path):
 
 
 def test_ranking_lets_go_of_the_reference(tmp_path):
-    reference = Transformers(tiny("llama", "source"))
+    reference = Transformers(tiny("llama", "original"))
     weight = weakref.ref(reference.model.lm_head.weight)
 
     choosing.rank(reference, ovdebug.weights(tiny("llama", "int4")), record_replies(reference, ["Why?"], 2, tmp_path))
@@ -184,7 +185,7 @@ def test_names_stay_text_in_the_script():
 
     named = [node for node in body if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name)]
     values = {node.targets[0].id: ast.literal_eval(node.value) for node in named}
-    assert (values["SOURCE"], values["KEEP_INT8"], values["RUNTIME_OPTIONS"]) == (odd, [odd], {odd: odd})
+    assert (values["ORIGINAL"], values["KEEP_INT8"], values["RUNTIME_OPTIONS"]) == (odd, [odd], {odd: odd})
 
 
 def test_a_repeated_prompt_is_not_both_seen_and_unseen():
@@ -196,13 +197,13 @@ def test_a_repeated_prompt_is_not_both_seen_and_unseen():
 @pytest.mark.parametrize(
     ("variant", "reference", "given", "message"),
     [
-        ("int8", ("llama", "source"), {}, "no int4 or nf4 weights"),
+        ("int8", ("llama", "original"), {}, "no int4 or nf4 weights"),
         ("int4", None, {}, "none was given"),
         ("int4", ("llama", "fp32"), {}, "is not one"),
-        ("int4", ("qwen3", "source"), {}, "are unrelated"),
-        ("int4", ("llama", "source"), {"budget": float("nan")}, "0 or more"),
-        ("int4", ("llama", "source"), {"prompts": ["same"] * 9}, "at least 6 different"),
-        ("int4", ("llama", "source"), {"prompts": [*"abcde", "long " * 600]}, "512 positions"),
+        ("int4", ("qwen3", "original"), {}, "are unrelated"),
+        ("int4", ("llama", "original"), {"budget": float("nan")}, "0 or more"),
+        ("int4", ("llama", "original"), {"prompts": ["same"] * 9}, "at least 6 different"),
+        ("int4", ("llama", "original"), {"prompts": [*"abcde", "long " * 600]}, "512 positions"),
     ],
 )
 def test_bad_input_is_refused(variant, reference, given, message):

@@ -12,6 +12,7 @@ from tests.models import F32, PROMPT
 EXACT = F32 | {"KV_CACHE_PRECISION": "f32"}
 
 
+@pytest.mark.slow
 def test_paged_attention_of_2025_2_loses_mistrals_window(tmp_path, monkeypatch):
     monkeypatch.setitem(models.FAMILIES, "mistral", {"sliding_window": 32, "head_dim": 16})
     models.build_language_model(tmp_path, "mistral", models.make_tokenizer())
@@ -20,11 +21,12 @@ def test_paged_attention_of_2025_2_loses_mistrals_window(tmp_path, monkeypatch):
     assert first.summary.endswith("beyond the model's window of 32 tokens")
 
 
+@pytest.mark.slow
 def test_2025_2_shrinks_a_picture_without_smoothing_it():
     y, x = np.mgrid[:168, :168]
     stripes = np.stack([255 * (x % 2), 255 * y // 168, 255 * (y % 3 == 0)], -1).astype(np.uint8)
-    model, source = staged_models.tiny("llava"), staged_models.tiny("llava", "source")
-    result = od.diagnose(model, PROMPT, source, images=stripes, release="2025.2", max_new_tokens=8, **EXACT)
+    model, original = staged_models.tiny("llava"), staged_models.tiny("llava", "original")
+    result = od.diagnose(model, PROMPT, original, images=stripes, release="2025.2", max_new_tokens=8, **EXACT)
     assert (result.findings[0].cause, result.findings[0].origin) == ("preprocessing", "genai")
     assert {one.name: one.verdict for one in result.stages}["picture"] == "not checked"
 
@@ -38,6 +40,7 @@ def test_2026_2_makes_one_word_of_a_chinese_sentence(tmp_path):
     assert (first.summary, first.confirmed) == ("word_timestamps makes one word of several, with GenAI 2026.2", True)
 
 
+@pytest.mark.slow
 def test_the_reasoning_parser_of_2026_2_needs_an_opening_tag_although_told_otherwise(tiny, tmp_path):
     (tmp_path / "app.py").write_text(
         "import openvino_genai as g\n"

@@ -53,11 +53,17 @@ def test_a_release_is_read_as_users_type_it(typed):
 
 
 @pytest.mark.parametrize(
-    ("typed", "why"), [("latest", "not a release"), ("2025.2 --pre", "not a release"), ("2024.6", "2025.1 or later")]
+    ("typed", "with_genai", "why"),
+    [
+        ("latest", False, "not a release"),
+        ("2025.2 --pre", False, "not a release"),
+        ("2025.0", True, "too old. Choose 2025.1 or later"),
+        ("2024.1", False, "too old.* 2024.2 or later for a plain IR"),
+    ],
 )
-def test_what_is_no_supported_release_is_refused(typed, why):
+def test_what_is_no_supported_release_is_refused(typed, with_genai, why):
     with pytest.raises(OvdebugError, match=why):
-        parse_release(typed)
+        choose_release(typed, None, with_genai, print)
 
 
 @pytest.mark.portable

@@ -7,6 +7,8 @@ import venv
 from pathlib import Path
 
 import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
 import pytest
 
 import ovdebug as od
@@ -55,10 +57,11 @@ def test_bisect_finds_where_paged_attention_stops_dropping_the_system_message(ch
     )
     assert finding["summary"].endswith("paged attention: the system message is lost")
     assert document["versions"]["openvino"] == "2025.2.0"
-    assert document["reference"].endswith("under 2025.3")
-    assert any("logits come from the model's paged form" in note for note in document["notes"])
+    assert document["reference"].endswith("with OpenVINO 2025.3")
+    assert any("logits from the model's paged form" in note for note in document["notes"])
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_is_converted_again_pads_a_batch_as_before(tiny):
     prompts, options = ["Why?", PROMPT], {"ATTENTION_BACKEND": "SDPA", "max_new_tokens": 3, **F32}
     result = od.diagnose(tiny, prompts, batch=True, release="2025.3", **options)
@@ -80,6 +83,7 @@ def test_a_replay_under_another_release_than_the_scripts_says_so(chat):
     assert not result.healthy
 
 
+@pytest.mark.slow
 def test_a_plain_ir_runs_under_an_openvino_without_genai(scaling, tmp_path):
     recorded = ovdebug("run", *scaling, "--release", "2026.5.1", "--record", tmp_path / "trace", F32_FLAG)
     trace = od.Trace(tmp_path / "trace")
@@ -91,10 +95,39 @@ def test_a_plain_ir_runs_under_an_openvino_without_genai(scaling, tmp_path):
     assert (document["healthy"], document["release"]) == (True, "2026.5.1")
 
 
+@pytest.mark.slow
+def test_the_oldest_release_passes_a_sound_plain_ir_and_names_a_planted_fault(scaling, tmp_path):
+    plants.two_steps(broken := tmp_path / "broken.xml", 4.0)
+    options = (scaling[1], "--reference", scaling[0], "--release", "2024.2", "--json")
+    sound, faulty = (strict_json(ovdebug("diagnose", xml, *options)) for xml in (scaling[0], broken))
+    assert (sound["verdict"], sound["versions"]["openvino"]) == ("healthy", "2024.2.0")
+    assert [(one["layer"], one["confirmed"]) for one in faulty["findings"]] == [("scale", True)]
+    assert "layer scale: f32[4] min=-6 max=12" in ovdebug("run", *scaling, "--tap=**", "--release", "2024.2").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", ["2024.2", "2024.3", "2024.4", "2024.5", "2024.6", "2025.0"])
+def test_a_plain_ir_with_state_is_healthy_before_genai(release, tmp_path):
+    values = np.float32(np.random.default_rng(0).normal(size=(3, 1, 2, 4, 16)))
+    inputs = dict(zip("qkv", values, strict=True)) | {"beam_idx": np.int32([0])}
+    result = od.diagnose(plants.cached_attention(tmp_path / "m.xml"), inputs=inputs, release=release, **F32)
+    assert result.verdict == "healthy", str(result)
+
+
+@pytest.mark.slow
+def test_an_op_is_not_blamed_for_random_numbers_that_an_old_release_repeats(tmp_path):
+    x = ops.parameter([8], np.float32, name="x")
+    noise = ops.random_uniform(np.int64([8]), np.float32(0), np.float32(1), "f32")
+    ov.save_model(ov.Model([ops.add(x, noise)], [x]), tmp_path / "m.xml")
+    with pytest.raises(od.OvdebugError, match="random numbers"):
+        od.diagnose(tmp_path / "m.xml", inputs={"x": np.ones(8, np.float32)}, release="2024.2")
+
+
 def test_bisect_refuses_ends_that_do_not_differ(scaling):
     assert_refused(ovdebug("bisect", *scaling, "--good", "2025.2", "--bad", "2025.3"), "Neither 2025.2 nor 2025.3")
 
 
+@pytest.mark.slow
 def test_an_interpreter_needs_nothing_but_openvino_and_numpy(scaling, tmp_path):
     venv.create(bare := tmp_path / "bare")
     packages = Path(sysconfig.get_path("purelib", vars={"base": bare}))
@@ -106,6 +139,7 @@ def test_an_interpreter_needs_nothing_but_openvino_and_numpy(scaling, tmp_path):
     assert "max=12" in ovdebug("run", *scaling, "--python", bare).stdout
 
 
+@pytest.mark.slow
 def test_the_floor_taps_steps_and_names_a_layer(tiny, tiny_reference, tmp_path):
     export, layer = for_the_floor(tiny, tmp_path), "model.layers.2.mlp.up_proj"
     options = ("-p", PROMPT, "-n", 3, F32_FLAG, "--json")
@@ -127,6 +161,7 @@ def test_a_tokenizer_that_crashed_the_script_is_the_finding(tiny, tmp_path):
     assert (finding.cause, finding.setting, finding.confirmed) == ("crash", "tokenizer", True), str(finding)
 
 
+@pytest.mark.slow
 def test_a_system_message_reaches_a_release_without_chat_history():
     result = od.diagnose(models.tiny(), PROMPT, system="Be brief.", release="2025.2", max_new_tokens=4, **F32)
     assert (result.findings[0].setting, result.findings[0].origin) == ("start_chat", "genai")

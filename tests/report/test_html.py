@@ -1,10 +1,7 @@
 """The HTML report and the notebook fragments, in a real browser."""
 
 import io
-import os
 import re
-import shutil
-import sys
 from dataclasses import replace
 
 import ml_dtypes
@@ -27,38 +24,6 @@ from tests.models import F32, F32_FLAG, tiny
 
 HOSTILE = """</script><img src=x onerror="console.error('ran')"><!-- $(exit 1) {{7*7}}"""
 FAULTY = "model.layers.2.mlp.up_proj"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if program is None and sys.platform == "win32":
-        pytest.skip("Wine has no browser")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
-
-
-@pytest.fixture
-def visit(browser):
-    """Open a file. The test fails if the page logs anything, asks for anything, or has an element planted in it."""
-    page, complaints, opened = browser.new_page(viewport={"width": 1240, "height": 1400}), [], set()
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("pageerror", lambda error: complaints.append(error.stack))
-    page.on("request", lambda request: request.url.startswith((*opened, "data:")) or complaints.append(request.url))
-
-    def open_file(path):
-        opened.add(path.as_uri())
-        page.goto(path.as_uri())
-        return page
-
-    yield open_file
-    assert not page.locator("img:not(.exhibit img)").count()
-    page.close()
-    assert not complaints
 
 
 @pytest.fixture(scope="module")
@@ -186,7 +151,7 @@ def test_the_line_under_the_map_follows_the_keys_and_the_pointer(report, diagnos
 
     box = report.locator("#heat").bounding_box()
     report.mouse.move(box["x"] + 2, box["y"] + 2)
-    assert report.text_content("#cell").startswith(f"{layers[0].name}, step 0:")
+    assert report.text_content("#cell").startswith(f"Under the pointer (click to pick): {layers[0].name}, step 0:")
     report.mouse.move(0, 0)
     assert report.text_content("#cell").startswith(f"{layers[11].name}, step 3:")
 
@@ -208,7 +173,8 @@ def test_a_search_never_leaves_a_hidden_layer_in_the_panel(report, diagnosis):
     ("typed", "pattern"),
     [
         ("UP_Proj", "**up_proj"),
-        ("MODEL.layers.*", "model.layers.*"),
+        ("MODEL.layers.*.mlp.up_proj", "model.layers.*.mlp.up_proj"),
+        ("model.layers.2.*", "model.layers.2.**"),
         ("layers.*.MLP.*_proj", "**.layers.*.mlp.*_proj"),
         ("model.layers.2.**", "model.layers.2.**"),
         ("**:input", "**:input"),
@@ -395,13 +361,14 @@ def test_a_nan_shows_in_the_map_of_differences_where_its_indices_say(visit, tmp_
         return np.array(Image.open(io.BytesIO(page.screenshot(clip=cell.bounding_box()))).convert("L"))[1:-1, 1:-1]
 
     cell = page.locator("rect", has_text="nan")
-    assert cell.text_content() == "[1, 40, 200] to [1, 59, 209]: nan"
+    assert cell.text_content() == "[1, 45, 202] to [1, 49, 209]: nan"
     assert np.median(brightness(cell)) < 30, "the cell is dark"
     assert brightness(cell).max() > 200, "and has a cross"
-    assert brightness(page.locator("rect", has_text="[1, 40, 210] to")).min() > 230, "which stays inside it"
-    box, row = cell.bounding_box(), page.locator("text.row", has_text="[1, 40, :]").bounding_box()
+    assert brightness(page.locator("rect", has_text="[1, 45, 210] to")).min() > 230, "which stays inside it"
+    box, row = cell.bounding_box(), page.locator("text.row", has_text="[1, 45-49, :]").bounding_box()
     assert box["y"] < row["y"] + row["height"] / 2 < box["y"] + box["height"]
-    assert box["x"] <= page.locator("text.column", has_text="200").bounding_box()["x"] < box["x"] + box["width"]
+    first = page.locator("rect", has_text="[0, 0, 180] to").bounding_box()
+    assert first["x"] <= page.locator("text.column", has_text="180").bounding_box()["x"] < first["x"] + first["width"]
     assert page.locator("h2").first.text_content() == "Model minus reference"
     assert page.locator("#layer tr").first.locator("th").all_text_contents() == ["", "model", "reference"]
 
@@ -460,3 +427,43 @@ def test_the_stages_stand_in_a_row_above_what_each_side_saw(visit, tmp_path):
     assert sizes == [[84, 112]] * 3
     upright = np.array(Image.fromarray(subject.asked["images"]).resize((112, 84)))
     assert np.abs(result.exhibits[0].expected - upright.astype(int)).mean() < 3
+
+
+def test_the_arrow_keys_work_after_a_pick_by_link_and_leave_alt_to_the_browser(report, diagnosis):
+    names = [one.name for one in diagnosis.layers]
+    report.click("#largest button")
+    report.keyboard.press("ArrowRight")
+    assert report.text_content("#layer h2") == names[names.index(FAULTY) + 1]
+
+    key = "new KeyboardEvent('keydown', {key: 'ArrowLeft', altKey: true, cancelable: true})"
+    assert report.evaluate(f"document.getElementById('map').dispatchEvent({key})"), "the event is not cancelled"
+    assert report.text_content("#layer h2") == names[names.index(FAULTY) + 1]
+
+
+def test_a_layer_that_only_inherits_its_error_says_so_and_leads_to_the_fault(report):
+    assert not report.locator("#inherited").count()
+    report.fill("#filter", "model.layers.2.mlp.down_proj")
+    assert "comes from earlier layers" in report.text_content("#inherited")
+    assert "Fed the reference's inputs" in report.text_content("#layer")
+    assert FAULTY in report.text_content("#hidden")
+
+    report.click("#inherited button")
+    assert (report.text_content("#layer h2"), report.input_value("#filter")) == (FAULTY, "")
+
+
+def test_a_small_tensor_has_a_row_for_each_row_and_its_labels_keep_their_size(visit, tmp_path):
+    expected = np.zeros((40, 64), np.float32)
+    actual = expected.copy()
+    actual[17, 33] = 1
+    views = View.of_array(actual), View.of_array(expected)
+    write_page(tmp_path / "r.html", files_page(od.compare(actual, expected), (tmp_path / "a", tmp_path / "b"), views))
+    page = visit(tmp_path / "r.html")
+    page.set_viewport_size({"width": 360, "height": 800})
+
+    assert page.locator("text.row").all_text_contents() == [f"[{row}, :]" for row in range(40)]
+    cell, label = (
+        page.locator("rect", has_text="[17, 33]: 1").bounding_box(),
+        page.locator("text.row").nth(17).bounding_box(),
+    )
+    assert cell["y"] < label["y"] + label["height"] / 2 < cell["y"] + cell["height"]
+    assert label["height"] >= 10 and page.evaluate("document.documentElement.scrollWidth") <= 360

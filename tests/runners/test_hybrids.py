@@ -5,7 +5,7 @@ import openvino_genai as genai
 import pytest
 
 import ovdebug as od
-from ovdebug.runners.pytorch import stepper as source_stepper
+from ovdebug.runners.pytorch import stepper as original_stepper
 from tests.architectures import PROMPT, model
 from tests.models import F32
 
@@ -27,7 +27,7 @@ def granite():
 def granite_trace(tmp_path_factory):
     folder = tmp_path_factory.mktemp("granite") / "trace"
     with od.record(folder) as hook:
-        od.run_transformers(model("granitemoehybrid", "source"), PROMPT, 3, taps=["kv.**", "**.routing"], hooks=hook)
+        od.run_transformers(model("granitemoehybrid", "original"), PROMPT, 3, taps=["kv.**", "**.routing"], hooks=hook)
     return od.Trace(folder)
 
 
@@ -84,7 +84,7 @@ def test_taps_leave_a_hybrids_reply_as_it_is(granite):
     assert any("keeps conv and recurrent states to itself" in note for note in p.notes)
 
 
-def test_a_wrapped_model_has_its_sources_names_and_answers_to_the_irs_too():
+def test_a_wrapped_model_has_its_originals_names_and_answers_to_the_irs_too():
     names = []
     for pattern in ("model.layers.1", "model.model.layers.1"):
         stepped(model("qwen3_5_text"), 1, taps=pattern, hooks=lambda e: e.kind == "layer" and names.append(e.name))
@@ -97,7 +97,7 @@ def test_where_transformers_cache_fails_each_step_reads_all_tokens_again(granite
     whole = Layer.forward
     monkeypatch.setattr(Layer, "forward", lambda self, **k: whole(self, **k) * (k["hidden_states"].shape[1] > 1))
     with od.record(tmp_path / "trace") as hook, pytest.warns(od.OvdebugWarning, match="own cache changes the logits"):
-        od.run_transformers(model("granitemoehybrid", "source"), PROMPT, 3, taps="**.routing", hooks=hook)
+        od.run_transformers(model("granitemoehybrid", "original"), PROMPT, 3, taps="**.routing", hooks=hook)
     for name in ("logits", "model.layers.3.routing"):
         np.testing.assert_allclose(od.Trace(tmp_path / "trace")[2, name], granite_trace[2, name], atol=1e-4)
 
@@ -107,10 +107,10 @@ def test_an_error_of_transformers_is_ours_and_a_hooks_stays_its_own(monkeypatch)
         if event.kind == "layer":
             raise KeyError("mine")
 
-    source = source_stepper.Transformers(model("gpt_neox", "source"))
-    assert source.model.config._attn_implementation == "eager"
+    original = original_stepper.Transformers(model("gpt_neox", "original"))
+    assert original.model.config._attn_implementation == "eager"
     with pytest.raises(KeyError, match="mine"):
-        source_stepper.SourceStepper(source, "**", refuse).start("Hi").step()
-    monkeypatch.setattr(source.model.gpt_neox.layers[1], "forward", lambda *_, **__: 1 / 0)
+        original_stepper.OriginalStepper(original, "**", refuse).start("Hi").step()
+    monkeypatch.setattr(original.model.gpt_neox.layers[1], "forward", lambda *_, **__: 1 / 0)
     with pytest.raises(od.OvdebugError, match=r"transformers fails to run .*ZeroDivisionError"):
-        source_stepper.SourceStepper(source).start("Hi").step()
+        original_stepper.OriginalStepper(original).start("Hi").step()

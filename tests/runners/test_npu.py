@@ -56,6 +56,7 @@ def blob(tmp_path_factory):
     return str(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "blocks"),
     [(models.DISTILGPT2, "transformer.h.*"), pytest.param(models.SMOLLM, "model.layers.*", marks=pytest.mark.slow)],
@@ -229,6 +230,7 @@ def test_a_tapped_copy_comes_from_the_ir_and_says_so(tiny, blob):
             assert tokens(tiny, taps="model.layers.1", BLOB_PATH=path, **UNSPLIT) == tokens(tiny, **UNSPLIT)
 
 
+@pytest.mark.slow
 def test_no_blob_is_written(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (kept := tmp_path / "kept.blob").write_bytes(b"the user's")

@@ -28,8 +28,8 @@ def open_llm(export, backend, **options):
     ("model", "blocks"),
     [pytest.param(models.SMOLLM, "model.layers.*", marks=pytest.mark.slow), (models.DISTILGPT2, "transformer.h.*")],
 )
-def test_a_long_prompt_given_twice_matches_transformers(model, blocks, backend, record_source, tmp_path):
-    reference = record_source(model, LONG, 3)
+def test_a_long_prompt_given_twice_matches_transformers(model, blocks, backend, record_original, tmp_path):
+    reference = record_original(model, LONG, 3)
     assert len(reference.prompt_ids) > 256
     with (
         od.record(tmp_path) as hook,
@@ -54,10 +54,10 @@ def test_a_long_prompt_given_twice_matches_transformers(model, blocks, backend, 
 @both_backends
 @pytest.mark.parametrize("family", ["qwen3", "gemma3_text"])
 @pytest.mark.slow
-def test_every_layer_of_other_families_matches_transformers(family, backend, record_source, tmp_path):
+def test_every_layer_of_other_families_matches_transformers(family, backend, record_original, tmp_path):
     with od.record(tmp_path) as hook, open_llm(models.tiny(family), backend, taps=["**", "kv.**"], hooks=hook) as pipe:
         pipe.generate(PROMPT, max_new_tokens=6)
-    result = od.diff(tmp_path, record_source(models.tiny(family, "source")))
+    result = od.diff(tmp_path, record_original(models.tiny(family, "original")))
     assert result, str(result)
     assert not result.only_actual
     # Gemma's block 0 has a sliding window that is shorter than the prompt.
@@ -238,11 +238,11 @@ def test_text_embedding_rows_are_unpadded_and_match_transformers():
         genai.TextEmbeddingPipeline, export, taps="encoder.layer.2", hooks=events.append, verify=True, **F32
     ) as pipe:
         pipe.embed_documents(PROMPTS[:2])
-    source, layers = AutoModel.from_pretrained(models.MINILM), [event for event in events if event.kind == "layer"]
+    original, layers = AutoModel.from_pretrained(models.MINILM), [event for event in events if event.kind == "layer"]
     assert pipe.tap_check
     assert [event.sequence for event in layers] == [0, 1]
     for event in layers:
-        oracle = source(torch.tensor([event.token_ids]), output_hidden_states=True).hidden_states[3]
+        oracle = original(torch.tensor([event.token_ids]), output_hidden_states=True).hidden_states[3]
         od.assert_close(event.array, oracle, atol=1e-3)
 
 

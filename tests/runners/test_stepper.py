@@ -13,6 +13,7 @@ def pipeline_tokens(export, device, ids, count, **properties):
     return pipeline, pipeline.generate(od.to_tensor([ids]), max_new_tokens=count).tokens[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "weights", "prompt"),
     [
@@ -135,14 +136,17 @@ def test_a_cache_that_does_not_fit_changes_nothing(stepper):
     np.testing.assert_array_equal(stepper.kv(1).key, key)
 
 
-def test_a_step_that_a_hook_breaks_has_not_happened(tiny, stepper):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_step_that_a_hook_breaks_has_not_happened(tiny, stepper, threads):
     failures = [KeyboardInterrupt()]
 
     def fail_once(event):
         if event.step == 2 and event.kind == "layer" and failures:
             raise failures.pop()
 
-    tapped = od.Stepper(tiny, taps="model.layers.2", hooks=fail_once, **F32).start(PROMPT)
+    tapped = od.Stepper(tiny, taps="model.layers.2", hooks=fail_once, INFERENCE_NUM_THREADS=threads, **F32).start(
+        PROMPT
+    )
     with pytest.raises(KeyboardInterrupt):
         list(tapped.generate(5))
     list(tapped.generate(3))

@@ -1,9 +1,12 @@
+import gc
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
 import ovdebug as od
+from tests.models import F32
 
 X = np.array([1, 2, 3], np.float32)
 
@@ -152,7 +155,7 @@ def test_a_late_or_misshapen_assignment_is_refused(compiled):
         compiled(X)
 
 
-def test_a_saved_folder_checks_and_mends_a_later_run(compiled, tmp_path, capsys):
+def test_a_saved_folder_checks_and_fixes_a_later_run(compiled, tmp_path, capsys):
     with od.watch(od.SaveHook(tmp_path, only="y")):
         compiled(X), compiled(X * 2)
     check = od.CheckHook(tmp_path, assign=True)
@@ -201,3 +204,38 @@ def test_optimum_intels_generate_is_watched_and_steered(tiny):
         replies = [model.generate(torch.tensor([[5, 6]]), max_new_tokens=3)[0].tolist() for _ in range(2)]
     assert replies == [[5, 6, 40, 41, 42]] * 2
     assert steps == [(run, step) for run in range(2) for step in range(3)]
+
+
+def feed_of(ids):
+    rows = {"input_ids": ids, "attention_mask": [1] * len(ids), "position_ids": range(len(ids))}
+    return {name: np.array([row], np.int64) for name, row in rows.items()} | {"beam_idx": np.zeros(1, np.int32)}
+
+
+def test_a_model_that_is_compiled_in_the_block_shows_its_layers_and_works_afterwards(tiny):
+    feed, layer = feed_of([5, 6, 7]), "model.layers.1.mlp"
+
+    def silence(event):
+        if event.name == layer:
+            seen.append(event.array.copy())
+            event.assign(np.zeros_like(event.array))
+
+    seen = []
+    wanted = od.infer(tiny, feed, taps=layer, hooks=silence, **F32)["logits"]
+    with od.watch(silence, taps=layer):
+        request = ov.Core().compile_model(tiny / "openvino_model.xml", "CPU", F32).create_infer_request()
+        got = request.infer(feed)["logits"]
+    request.reset_state()
+    gc.collect()
+    plain = request.infer(feed)["logits"]
+
+    assert len(seen) == 2 and not np.allclose(plain, got, atol=0.01)
+    np.testing.assert_allclose(seen[1], seen[0], atol=1e-5)
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+    np.testing.assert_allclose(plain, od.infer(tiny, feed, **F32)["logits"], atol=1e-4)
+
+
+def test_taps_raise_a_hooks_own_error_and_refuse_a_model_that_was_compiled_before(tiny, compiled):
+    with pytest.raises(ZeroDivisionError), od.watch(lambda event: event.kind == "layer" and 1 / 0, taps="model.norm"):
+        ov.Core().compile_model(tiny / "openvino_model.xml", "CPU")(feed_of([5]))
+    with pytest.raises(od.OvdebugError, match="Compile it in there"), od.watch(print, taps="model.norm"):
+        compiled(X)

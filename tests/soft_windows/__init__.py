@@ -1,6 +1,21 @@
 """Windows' own Python with the stock Windows wheels, under Wine, in a profile folder that is hard on paths.
 
 It needs Linux on x86-64, micromamba, and Debian's wine, wine64 and binutils. It has no torch.
+
+Wine is not Windows. The interpreter, the wheels' libraries, paths and code pages are real. File locking, consoles,
+access rights and the limit on a path's length are Wine's version of them, and there is no driver and no virus scanner.
+torch is not installed there, so nothing that exports a model or runs its original has been tried.
+
+- Letters outside the code page: GenAI 2026.4.1 opens no VLM, image pipeline or GGUF file from such a path. ovdebug
+  gives it the folder's short name. On a drive without short names, set `TEMP` to a plain folder.
+- Letters outside ASCII: The NPU's compiler does not load from such a Python, and GenAI writes no `BLOB_PATH` there.
+- A pipe or a file as the output: It has the console's code page, with an escape for each letter that this lacks. JSON
+  is ASCII. `PYTHONUTF8=1` makes it UTF-8.
+- A file that a program has open or mapped: It is not replaced, and the error says so. A scratch folder goes once its
+  files are let go.
+- Paths beyond 260 characters: They need Windows' `LongPathsEnabled`, which the error names.
+- Printed commands: They can be pasted into PowerShell and cmd, or else say which of the two they are for. Tested with
+  Wine's cmd, and PowerShell 7 on Linux.
 """
 
 import hashlib

@@ -10,8 +10,8 @@ def original():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     class Original:
-        model = AutoModelForCausalLM.from_pretrained(models.tiny(variant="source"))
-        tokenizer = AutoTokenizer.from_pretrained(models.tiny(variant="source"))
+        model = AutoModelForCausalLM.from_pretrained(models.tiny(variant="original"))
+        tokenizer = AutoTokenizer.from_pretrained(models.tiny(variant="original"))
 
         def ids(self, prompt):
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

@@ -154,6 +154,7 @@ def test_a_damaged_export_under_a_right_loop_is_named(tiny, prompts, right, tmp_
     assert (top.cause, top.layer, top.confirmed) == ("layer", UP, True)
 
 
+@pytest.mark.slow
 def test_a_lone_ir_under_another_name_needs_no_tokenizer(tiny, prompts, tmp_path):
     for suffix in ("xml", "bin"):
         shutil.copy(tiny / f"openvino_model.{suffix}", tmp_path / f"llm.{suffix}")

@@ -29,6 +29,7 @@ def ask(model, tokenizer, prompts, /, side="left", opens=True, start="", longest
     return made[:, inputs.input_ids.shape[1] :].tolist()
 
 
+@pytest.mark.slow
 def test_batches_beams_samples_and_penalties_are_healthy(tiny, original, tmp_path):
     with od.capture(tmp_path / "case"):
         model = load(tiny, **F32)
@@ -39,7 +40,7 @@ def test_batches_beams_samples_and_penalties_are_healthy(tiny, original, tmp_pat
         stop = {"stop_strings": [original.tokenizer.decode(got[0][1:2])], "tokenizer": original.tokenizer}
         assert ask(model, original.tokenizer, [STORY, PROMPT], **stop)[0][2:] == [0] * (COUNT - 2)
     assert got == [original.reply(original.ids(one), COUNT) for one in (STORY, PROMPT)]
-    result = od.diagnose(tmp_path / "case", reference=models.tiny(variant="source"))
+    result = od.diagnose(tmp_path / "case", reference=models.tiny(variant="original"))
     assert (result.verdict, result.calls_checked) == ("healthy", 5), result
 
 
@@ -81,9 +82,9 @@ def test_a_damaged_export_is_named(tiny, original, tmp_path):
 
 def test_a_stop_token_that_the_export_lacks_is_named(tiny, original, tmp_path):
     token = original.reply(original.ids(PROMPT), 3)[-1]
-    source = plants.edit_json(
-        models.tiny(variant="source"), tmp_path / "source", "generation_config.json", eos_token_id=[2, token]
+    checkpoint = plants.edit_json(
+        models.tiny(variant="original"), tmp_path / "original", "generation_config.json", eos_token_id=[2, token]
     )
     with od.capture(tmp_path / "case"):
         assert len(ask(load(tiny, **F32), original.tokenizer, [PROMPT])[0]) == COUNT
-    assert od.diagnose(tmp_path / "case", reference=source).findings[0].cause == "generation-config"
+    assert od.diagnose(tmp_path / "case", reference=checkpoint).findings[0].cause == "generation-config"

@@ -105,6 +105,7 @@ def test_a_sampled_reply_passes_with_its_settings_only(real):
     )
 
 
+@pytest.mark.slow
 def test_an_empty_reply_is_explained_too(real):
     prompt = "Why do people care about the Sahara?"
     assert real.reply(prompt) == ""
@@ -139,6 +140,7 @@ def test_a_reply_that_the_server_ends_where_the_model_goes_on(real, tmp_path):
     assert "where the model goes on" in od.diagnose(tmp_path / "one.json", moved_model=real.model).findings[0].summary
 
 
+@pytest.mark.slow
 def test_a_log_is_read_and_its_requests_are_replayed_with_the_graphs_scheduler(tiny, maker, faults, tmp_path):
     (served := models.copy_of(tiny, tmp_path / "served")).joinpath("graph.pbtxt").write_text(GRAPH)
     setup, lacking = read_graph(served / "graph.pbtxt")

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import numpy as np
 import openvino.opset13 as ops
+import openvino_genai as genai
 import pytest
 
 import ovdebug as od
 from ovdebug.experiments.channel import OutOfTime
+from ovdebug.graph.ir import Graph
 from ovdebug.report.sweep import junit
+from ovdebug.sweep import made
 from ovdebug.sweep.findings import Findings
 from ovdebug.sweep.text_plan import TextPlan
 from tests import architectures, models, plants, staged_models
@@ -20,6 +23,8 @@ from tests.models import F32
 
 # No test may depend on how fast this machine is.
 ENOUGH = 3600
+# Without these, a plain question is left.
+MOST = ["prompt", "call", "batch", "chat", "spaces", "Chinese", "emoji", "digits", "text", "system"]
 
 
 @pytest.fixture
@@ -38,6 +43,12 @@ def check(tmp_path, monkeypatch):
     return run
 
 
+def at_position(last):
+    return lambda inputs: ops.equal(
+        ops.reduce_max(ops.reshape(inputs["position_ids"], [-1], False), [0]), np.int64(last)
+    )
+
+
 def found(result, *words):
     [fault] = [one for one in result.findings if all(word in one.finding.summary for word in words)]
     assert fault.shown and "ovdebug" not in "".join(imports_of(fault.script)), str(result)
@@ -54,6 +65,7 @@ def calls_of(fault):
     return Path(fault.script).read_text(encoding="utf-8").count("pipe.generate(")
 
 
+@pytest.mark.slow
 def test_genais_own_faults_are_listed_with_what_to_avoid_and_fail_only_a_strict_check(tiny, check):
     result = check(tiny, builds=["default", "adapter", "draft"], **F32)
     assert found(result, "no_repeat_ngram_size").needs == ("no_repeat_ngram_size",)
@@ -98,14 +110,12 @@ def test_whisper_keeps_an_earlier_language_on_the_npu(check):
     ("plant", "verb"), [(plants.crash_when, "crashes"), pytest.param(plants.hang_when, "hangs", marks=pytest.mark.slow)]
 )
 def test_a_call_that_never_returns_is_a_finding_and_the_others_are_still_judged(tiny, check, plant, verb, tmp_path):
-    def at_position_257(inputs):
-        return ops.equal(ops.reduce_max(ops.reshape(inputs["position_ids"], [-1], False), [0]), np.int64(257))
-
-    result = check(plants.edit_graph(tiny, tmp_path / "m", plant(at_position_257)), **F32)
+    result = check(plants.edit_graph(tiny, tmp_path / "m", plant(at_position(257))), **F32)
     assert python(found(result, verb).script, tiny).returncode == 0 and result.verdict == "faulty"
     assert {one.status for one in result.conditions if "bf16" not in one.name} == {"passed"}
 
 
+@pytest.mark.slow
 def test_a_tokenizer_that_loses_the_start_token_is_found_by_a_text(check, tmp_path):
     fault = found(check(models.gguf(tmp_path / "m.gguf", adds_start=True), **F32), "start token")
     assert (fault.finding.origin, fault.needs) == ("genai", ())
@@ -119,11 +129,63 @@ def test_a_fault_of_the_export_needs_the_reference(tiny, check, tmp_path):
     assert again["findings"][0]["layer"] == fault.finding.layer
 
 
+@pytest.mark.slow
+def test_a_rounded_export_meets_its_reference_at_late_positions_too(tiny, check, tmp_path):
+    def edit(model):
+        positions = next(port for port in model.inputs if port.any_name == "position_ids")
+        factors = ops.select(ops.greater_equal(positions, np.int64(128)), np.float32(-3), np.float32(1))
+        plants.behind_output(module, lambda x: ops.multiply(x, ops.unsqueeze(factors, np.int64(-1))))(model)
+
+    module = "model.layers.1.mlp.down_proj"
+    result = check(
+        plants.edit_graph(models.tiny(variant="int8"), tmp_path / "m", edit), reference=tiny, skip=MOST, **F32
+    )
+    assert [one.finding.layer for one in result.findings] in ([module], ["model.layers.1"])
+
+
+@pytest.mark.slow
+def test_two_faults_of_an_export_are_both_reported(tiny, check, tmp_path):
+    model = plants.scaled(tiny, tmp_path / "a", "model.layers.2.mlp.up_proj", -3)
+    model = plants.edit_json(model, tmp_path / "b", "generation_config.json", eos_token_id=5)
+    result = check(model, reference=tiny, skip=MOST, **F32)
+    assert sorted(one.finding.cause for one in result.findings) == ["generation-config", "layer"]
+    assert all(one.finding.summary in junit(result, False) for one in result.findings)
+    assert "INFERENCE_PRECISION_HINT=f32" in str(result)
+
+
+@pytest.mark.slow
+def test_a_template_may_refuse_only_what_the_references_does(tiny, check, tmp_path):
+    refusal = "{% if 'brief' in messages[0]['content'] %}{{ raise_exception('no') }}{% endif %}"
+    model = plants.with_template(tiny, tmp_path / "m", lambda template: refusal + template)
+    for reference, status, verdict in ((None, "refused", "healthy"), (tiny, "not judged", "incomplete")):
+        result = check(model, reference=reference, skip=MOST[:-1], **F32)
+        assert [x.status for x in result.conditions if "system" in x.name] == [status, "passed"]
+        assert result.verdict == verdict
+
+
+def test_a_reference_that_dies_is_no_fault_of_the_model(tiny, check, tmp_path):
+    def past_ten(inputs):
+        return ops.greater(ops.reduce_max(ops.reshape(inputs["position_ids"], [-1], False), [0]), np.int64(10))
+
+    reference = plants.edit_graph(tiny, tmp_path / "m", plants.crash_when(past_ten))
+    with pytest.raises(od.OvdebugError, match="says nothing of the model"):
+        check(tiny, reference=reference, skip=MOST, **F32)
+    assert od.diagnose(tiny, "Hi", reference=reference, max_new_tokens=32, **F32).verdict == "incomplete"
+
+
+@pytest.mark.slow
+def test_a_crash_while_rounding_is_measured_is_a_finding(tiny, check, tmp_path):
+    model = plants.edit_graph(models.tiny(variant="int8"), tmp_path / "m", plants.crash_when(at_position(45)))
+    result = check(model, reference=tiny, skip=MOST, **F32)
+    assert [one.finding.cause for one in result.findings] == ["crash"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "causes"), [pytest.param(None, [], marks=pytest.mark.slow), (0.001, ["weight-compression"])]
 )
 def test_what_rounding_costs_is_measured_and_gated(tiny, check, limit, causes, tmp_path):
-    result = check(models.tiny(variant="int4"), reference=tiny, max_kl=limit, **F32)
+    result = check(models.tiny(variant="int4"), reference=tiny, max_kl=limit, skip=MOST, **F32)
     assert [one.finding.cause for one in result.findings] == causes and result.healthy == (not causes), str(result)
     assert 0.001 < result.mean_kl < 0.3 and result.top1_agreement < 1 and result.tokens_measured > 100
     assert (tmp_path / "out").exists() == bool(causes)
@@ -143,6 +205,7 @@ def test_an_encoder_that_reads_its_padding_is_shrunk_to_two_texts(check, tmp_pat
     assert fault.finding.setting == "batch" and fault.shown and call.count("', '") == 1
 
 
+@pytest.mark.slow
 def test_logits_that_differ_are_no_fault_until_they_are_diagnosed(tiny, check, tmp_path, monkeypatch):
     def out_of_time(*_):
         raise OutOfTime
@@ -169,10 +232,46 @@ def test_what_was_not_reached_is_named_and_is_no_pass(tiny, tmp_path):
     assert done.returncode == 0 and "not reached: a plain question" in done.stdout
 
 
+@pytest.mark.slow
+def test_what_is_skipped_is_named_and_is_not_run(tiny, tmp_path):
+    model = plants.edit_graph(tiny, tmp_path / "m", plants.crash_when(at_position(257)))
+    result = od.check_model(model, features=0, skip=["BF16", "tpyo"], budget=ENOUGH, out=tmp_path / "out", **F32)
+    skipped = {one.name for one in result.conditions if one.status == "skipped" and not one.features}
+    assert result.healthy and len(skipped) == 3 and "You skipped 3 conditions" in str(result)
+    assert {one.status for one in result.conditions if one.features} == {"skipped"}
+    assert result.notes == ("No condition has 'tpyo' in its name.",)
+
+
+def test_ctrl_c_gives_what_has_been_tried(tiny, tmp_path):
+    def progress(line):
+        tried.extend([line] * ("Trying" in line))
+        if len(tried) == 2:
+            raise KeyboardInterrupt
+
+    tried = []
+    with pytest.raises(KeyboardInterrupt) as raised:
+        od.check_model(tiny, budget=ENOUGH, out=tmp_path / "out", progress=progress)
+    result = raised.value.result
+    assert [one.status for one in result.conditions[:3]] == ["passed", "passed", "not reached"]
+    assert result.verdict == "incomplete" and any(one.features for one in result.conditions)
+
+
+@pytest.mark.slow
+def test_a_fault_of_the_model_is_not_put_down_to_an_adapter(tmp_path):
+    model, adapter = architectures.model("gpt_neo"), tmp_path / "adapter"
+    made.write_adapter(adapter, Graph.read(model / "openvino_model.xml"), 0)
+    with od.capture(tmp_path / "case"):
+        config = genai.AdapterConfig(genai.Adapter(adapter / made.ADAPTER_FILE), made.ADAPTER_SCALE)
+        genai.LLMPipeline(model, "CPU", adapters=config, **F32).generate(architectures.PROMPT, max_new_tokens=2)
+    assert [one.setting for one in od.diagnose(tmp_path / "case").findings] == ["ATTENTION_BACKEND"]
+
+
 def test_bad_arguments_are_refused_before_any_work(tiny, tmp_path):
     (tmp_path / "notes.xml").write_text("mine")
     assert_refused(ovdebug("check", tiny, "--out", tmp_path), "not empty")
     assert_refused(ovdebug("check", tiny, "--junit", tmp_path / "notes.xml"), "no JUnit report")
     assert_refused(ovdebug("check", tiny, "--budget", 0, cwd=tmp_path), "--budget")
+    assert_refused(ovdebug("check", tiny, "--skip", " ", cwd=tmp_path), "--skip")
+    assert_refused(ovdebug("check", tiny, "--skip", "layer", "--reference", tiny, cwd=tmp_path), "Skip fewer")
     assert_refused(ovdebug("check", tiny, "--max-kl", 0.1, cwd=tmp_path), "--reference")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]

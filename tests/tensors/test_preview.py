@@ -8,6 +8,7 @@ from hypothesis.extra import numpy as hnp
 
 import ovdebug as od
 from ovdebug.tensors.elements import ELEMENT_TYPES
+from tests.commands import python
 
 
 def test_a_small_tensor_is_shown_whole_under_its_summary():
@@ -99,6 +100,16 @@ def test_the_statistics_of_a_narrow_type_are_those_of_openvinos_decoding(name, s
     assert isinstance(found.min, float) == ("f" in name)
 
 
+@pytest.mark.parametrize("size", [1_001, 300_001], ids=["decoded", "counted"])
+def test_a_file_of_bf16_is_shown_as_its_tensor_is_without_importing_ml_dtypes(size, tmp_path):
+    tensor = ov.Tensor(ov.Type.bf16, [size])
+    tensor.data.view(np.uint16)[:] = np.random.default_rng(0).integers(0, 1 << 16, size)
+    tensor.data.tofile(path := tmp_path / "x.bin")
+    shown = python("-X", "importtime", "-m", "ovdebug", "show", path, "--dtype", "bf16", "--shape", size)
+    assert shown.stdout.split() == str(od.preview(tensor, "x.bin")).split()
+    assert "numpy" in shown.stderr and "ml_dtypes" not in shown.stderr
+
+
 @pytest.mark.parametrize("dtype", ["<f2", ">f2", ">i2", "i1"])
 @pytest.mark.parametrize("part", [np.s_[:, ::2], np.s_[::-1, 1:]], ids=["strided", "reversed"])
 def test_the_statistics_of_a_large_array_hold_in_any_layout(dtype, part):
@@ -108,7 +119,7 @@ def test_the_statistics_of_a_large_array_hold_in_any_layout(dtype, part):
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int16])
-def test_no_value_is_lost_or_counted_twice_among_threads(dtype):
+def test_no_value_is_lost_or_counted_twice_among_pieces(dtype):
     array = np.random.default_rng(0).integers(-100, 120, (1 << 23) + 3, dtype)
     assert od.preview(array).statistics.mean == array.sum(dtype=np.int64) / array.size
 
@@ -117,3 +128,9 @@ def test_a_large_narrow_tensor_of_one_value_is_told_as_such():
     assert od.preview(np.full(1 << 20, np.nan, np.float16)).summary == "f16[1048576] !! 1048576 NaN"
     assert od.preview(od.zeros([1 << 20], "u4")).summary.endswith("min=0 max=0 mean=0 std=0 !! all zeros")
     assert od.preview(np.full(1_000_003, 0.1, np.float16)).statistics.std == 0
+
+
+def test_a_tensor_and_its_name_may_come_in_either_order(capsys):
+    values = np.arange(3.0)
+    od.print_tensor(values, "a")
+    assert capsys.readouterr().out.strip() == str(od.preview("a", values)) == str(od.preview(values, "a"))

@@ -93,12 +93,12 @@ def test_huge_channels_do_not_hide_an_error_in_the_others(precision, gpt2, tmp_p
 
 
 @pytest.mark.slow
-def test_a_real_model_matches_its_own_recording_and_its_source(precision, smollm, record_source, tmp_path):
+def test_a_real_model_matches_its_own_recording_and_its_original(precision, smollm, record_original, tmp_path):
     arguments = ["run", smollm, "-p", PROMPT, "-n", 2, *as_flags(precision)]
     own = recorded(smollm, tmp_path / "t", steps=2, **precision)
     result = ovdebug(*arguments, "--check", own)
     assert (result.returncode, "match: 0 of 70 tensors differ" in result.stdout) == (0, True), result.stdout
-    assert od.diff(own, record_source(models.SMOLLM), partial=True)
+    assert od.diff(own, record_original(models.SMOLLM), partial=True)
 
 
 def test_what_was_not_reached_is_no_pass_unless_accepted(precision, tiny, tmp_path):

@@ -1,4 +1,22 @@
-"""The bundle format: a ZIP file of bundle.json, a case and a trace. docs/bundles.md describes it."""
+"""The bundle format, version 2: a ZIP file of bundle.json, a case and a trace.
+
+Every later ovdebug opens this format, and version 1, which lacks `gaps`, `part` and `has_more`. It is a ZIP file of
+`bundle.json`, and the folders `case` and `trace` where it has them.
+
+Key of `bundle.json` - holds:
+- `format`, `version`: `"ovdebug-bundle"`, and 2.
+- `model`, `device`: The IR's or the pipeline's path on that machine, or the IR's name if `private`; where it ran.
+- `part`: Of a pipeline of several models, the path of the trace's IR within its folder. Else null.
+- `has_more`: Whether calls, tokens or inferences beyond the trace met no reference on that machine.
+- `files`, `graph`: Each file's SHA-256 by its name; the names of the IR's own files.
+- `environment`, `versions`: The machine as `ovdebug env --json` gives it; the versions that ran the model.
+- `findings`: As in JSON output, with a `rank` that orders them and the `proof`, whose figures are strings. `confirmed`
+  is derived again from those.
+- `unchecked`, `gaps`: Sentences on what that diagnosis did not cover, and those of them that are missed steps.
+- `prompt`, `templated`, `prompt_ids`: The text or the chat, whether the template was applied, and the ids that it gave.
+  Null and empty if the call had no such prompt.
+- `private`: Whether `--private` wrote it.
+"""
 
 import hashlib
 import json

@@ -1,4 +1,31 @@
-"""Another machine's bundle or trace against the models here. Nothing of it is run."""
+"""Another machine's bundle or trace against the models here. Nothing of it is run.
+
+1. The model here is `--model`, or the one at the same path, or an export of the reference. A note says whether its
+   files are that machine's, and names those that differ.
+2. That model is diagnosed against the reference on the CPU in f32. If all its files are that machine's, this makes that
+   model's calls from the bundle's case, and covers the tokenizer and the generation settings. So does a pipeline of
+   several models. Otherwise it starts from the trace's tokens, and its findings count only if it behaves as that
+   machine's did. Then calls and tokens beyond the trace make the verdict `incomplete`, unless they met a reference
+   there.
+3. Each of its layers then gets that machine's inputs. What it computes is what that machine should have computed. A
+   layer is confirmed if adding its error here brings that machine's outputs, and adding those of all sound layers does
+   not.
+
+With the same IR, such a layer has the `origin` `plugin`. With another it is null, since the files may be why. A model
+that is compressed otherwise than yours gives `unknown`: get a copy of it.
+
+That machine's own findings are kept, and marked as its own. What it missed makes the verdict here `incomplete` too.
+Only its findings cover its paged attention, its cache and the pipeline's features. To replay its calls on a device
+here, unzip the bundle and diagnose its folder `case`.
+
+A private bundle has no values, so nothing is compared: you see its findings, and whether the files differ. Without a
+fault, it is `incomplete`.
+
+A trace folder from `run --record` can be the subject too. It has no hashes, so the `origin` is null.
+
+A bundle is data. Only its trace and its case are unpacked, into the scratch folder, and the case is screened as any
+other. A bundle that unpacks to more than 2 GB is refused.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -222,7 +249,7 @@ class _Received:
             return plain_example(self.lab, reference, call, {name: outputs[0, name] for name in graph.outputs})
         theirs = TextExample.read(trace, steps or len(trace.steps), Needs(Graph.read(export.xml)))
         ours = reference.record(self.lab, Workload.of("generate", inputs=theirs.prompt_ids), EVERY_LAYER, theirs.tokens)
-        self.lab.stop_source()
+        self.lab.stop_original()
         return TextExample.read(ours, len(theirs.tokens), theirs.needs)
 
     def _of_all_calls(self, export: Export, reference: Reference, trace: Trace, steps: int | None) -> Diagnosis | None:

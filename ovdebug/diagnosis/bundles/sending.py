@@ -1,4 +1,22 @@
-"""Writing a bundle on the machine where the fault shows."""
+"""Writing a bundle on the machine where the fault shows.
+
+The command lists this as it writes. A bundle never holds weights.
+
+- System, versions, and the names and drivers of devices. By default: Yes. With `--private`: Yes.
+- Names and SHA-256 of the model's files, and of no other file in its folder. By default: Yes. With `--private`: Yes.
+- Findings. By default: Whole, so they may quote prompts and replies. With `--private`: Cause, layer, ops, kernel or
+  setting, and the figures of the proof.
+- The case: paths, settings, calls, prompts, pictures and sound. By default: Yes, except for a plain IR. With
+  `--private`: No.
+- A trace of the wrong call, or else of the longest. By default: Up to 100 MB. With `--private`: No.
+
+The trace is of the stepper or the plain IR on that machine's device, with nothing quantised at run time. To fit, it
+drops later steps first, then the parts of each block, then the end of the prompt. A plain IR keeps every n-th layer. Of
+a pipeline of several models, the trace and the hashes are of one IR: the blamed one, or else the one that strays most.
+
+With `--call N`, the case has only that call and its pipeline's settings. The earlier turns of its chat go too, and all
+earlier calls of that pipeline if the fault needs one. For `add_request`, all calls of that pipeline go.
+"""
 
 import math
 from dataclasses import replace
@@ -162,7 +180,8 @@ def _record(lab: Lab, sample: Sample, reply: Reply | None) -> tuple[Trace, str, 
     """
     user = sample.subject.setup
     own = [key for key in user.properties if key.islower() or key in (*PIPELINE_PROPERTIES, "CACHE_DIR")]
-    setup = replace(user, model=sample.model).changed(**dict.fromkeys(own), **unquantised(user.device, user.properties))
+    exact = unquantised(user.device, user.properties, user.release)
+    setup = replace(user, model=sample.model).changed(**dict.fromkeys(own), **exact)
     if sample.inputs is not None:
         trace, extent = _record_inputs(lab, replace(setup, kind=IR), sample.inputs)
         return trace, extent, not Graph.read(Path(sample.model)).is_stateful

@@ -1,4 +1,36 @@
-"""Making the user's calls, and judging each against the baseline and against what the script got."""
+"""Making the user's calls, and judging each against the baseline and against what the script got.
+
+The *baseline* is the same model with the script's device, precisions and backend, and no other feature. It is made to
+take the tokens of each reply, and says how far behind its own best token each one was. The script's pipeline is never
+tapped.
+
+How each kind of call is judged:
+- Greedy decoding: Token by token. Within what rounding explains, it is run again at full precision, where a real tie is
+  gone.
+- Sampling, penalties, beams: With its own settings.
+- Structured output: Against the grammar, and against the baseline under it, where the two first part.
+- Cache eviction that evicts, sparse attention: Without it, since it drops tokens by design. If it changes a reply, the
+  verdict is `incomplete`.
+- An adapter: Against a new pipeline with that adapter. The adapter itself is checked apart.
+
+For a reply that is wrong, cut short, an error or a crash, the differences from the baseline are taken away one at a
+time: the chat, the batch, beams, several sequences, a streamer that stops, earlier calls, a change of adapters, the
+draft model, prompt lookup, `CACHE_DIR`, GGUF and each field of the scheduler. Those that the fault needs are named. The
+cheapest of them is then taken from the script's own calls; if that cures it, the finding is confirmed and has that
+`fix`. Each try is one build. A wrong reply in a chat is also held against the conversation without its system message,
+and without its earlier turns.
+
+Each distinct prompt then gets the other checks as a lone prompt does, and each reply and returned sequence is compared
+with the reference to its last token. In a long script, `--call N` checks one call alone. Settings that the script chose
+itself are not blamed. If those checks find a fault that depends on the shape of a pass, the baseline is no yardstick,
+and how a call differs from it is only noted. A module's fault counts as such if the prompt gives other logits in parts
+than at once.
+
+If the replay gives another reply than the script got, and neither a tie nor a draw explains it, the finding is
+`unknown`: what differs is then not in the case, or was not replayed. A call that was not replayed, or that returned
+nothing, makes the verdict `incomplete`. A pipeline that could not be built is only a note if the script went on to
+build another.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -110,7 +142,7 @@ class CallCheck:
             attempt, request = judge.unanswered(*self._making, death.call or 0)
             finding = self.explain(Problem(judge, attempt, request, crash_symptom(death, call)))
             return finding if death.call is not None else replace(finding, call=None)
-        self._ask_of_the_script()
+        self.ask_of_the_script()
         return None
 
     def make(self) -> None:
@@ -149,7 +181,7 @@ class CallCheck:
         return problem
 
     def explain(self, problem: Problem) -> Finding:
-        finding = self.placed(search(problem.inquiry(), self.subject.numbers.__getitem__), problem.request)
+        finding = self.placed(search(problem.search_task(), self.subject.numbers.__getitem__), problem.request)
         return finding.adding(*[InF32()] * problem.is_in_f32, *[SamplingOff()] * problem.is_unsampled)
 
     def _check_in(self, run: _Run, index: int) -> Problem | None:
@@ -255,8 +287,8 @@ class CallCheck:
         else:
             self._found(request, Finding("unknown", ScriptDiffers(seen, False, observed.omitted), rank=Rank.SYMPTOM))
 
-    def _ask_of_the_script(self) -> None:
-        """The replay has run to its end. Did the script's process end in a call, or did GenAI ignore an argument?"""
+    def ask_of_the_script(self) -> None:
+        """This needs no model. Did the script's process end in a call, or did GenAI ignore an argument?"""
         if (observed := self.subject.observed) is None:
             return
         for call, entry in [(None, observed.built), *zip(self.subject.numbers, observed.entries, strict=True)]:

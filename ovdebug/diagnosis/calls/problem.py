@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ovdebug.diagnosis.search import Inquiry
+from ovdebug.diagnosis.search import SearchTask
 from ovdebug.kinds.judge import Answered, Attempt, CallJudge
 from ovdebug.kinds.symptoms import Sign, Symptom
 
@@ -19,11 +19,11 @@ class Problem:
     # Whether it is not the user's own request, but the same with sampling off.
     is_unsampled: bool = False
 
-    def inquiry(self) -> Inquiry:
+    def search_task(self) -> SearchTask:
         request = self.request
         features = [*self.judge.features(self.attempt, request, self.symptom.sign == Sign.CRASH)]
         row = request.row if request.rows > 1 else None
-        return Inquiry(self.attempt, self.symptom, features, self._symptom_in, request.in_chat, row)
+        return SearchTask(self.attempt, self.symptom, features, self._symptom_in, request.in_chat, row)
 
     def _symptom_in(self, attempt: Attempt, doing: str, repeat: int) -> Symptom | None:
         judge = self.judge.on_its_device(attempt.setup)

@@ -1,4 +1,12 @@
-"""Does an adapter fit the model, and does GenAI add it as PEFT would? The oracle is the IR with its products added."""
+"""Does an adapter fit the model, and does GenAI add it as PEFT would? The oracle is the IR with its products added.
+
+The model itself is compared with the reference without the adapter. A reference that has the adapter merged in is
+recognised by its weights; it is then held to the alpha, the other weights, the prompt's ids and the logits of every
+token.
+
+An adapter that is given in memory or as GGUF, that replaces the embeddings or the head, or that is for another pipeline
+than text, makes the verdict `incomplete`.
+"""
 
 import math
 import re
@@ -8,13 +16,13 @@ from pathlib import Path
 
 import numpy as np
 
-from ovdebug.cases.screening import is_remote
 from ovdebug.checks.coverage import ADAPTER, Compared, Coverage, Missed
 from ovdebug.checks.precision import AGREEMENT, SIGMAS
 from ovdebug.diagnosis.code.merged import SAME_SCALE, Merged, files_of, in_genai
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.experiments.bench import Bench
+from ovdebug.files import is_remote
 from ovdebug.graph.ir import Graph
 from ovdebug.graph.low_rank import add_products, fitting
 from ovdebug.graph.weight_check import other_checkpoint
@@ -23,11 +31,11 @@ from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.kinds.text.requests import Request
 from ovdebug.models.adapters import Adapter, read_adapter
 from ovdebug.models.hub import is_hub_id
-from ovdebug.models.references import is_source
+from ovdebug.models.references import is_original
 from ovdebug.references.reference import Reference
 from ovdebug.references.weights import weight_verdicts
 from ovdebug.runners.devices import has_taps
-from ovdebug.runners.references import OnePass, can_read_at_once, read_at_once
+from ovdebug.runners.one_pass import OnePass, can_read_at_once
 from ovdebug.traces.event import Event
 
 # A product acts on every token alike, and the reply is held against the baseline with the adapter to its end.
@@ -95,7 +103,12 @@ class AdapterCheck:
             return self._missed("It also replaces the embeddings or the head, which ovdebug cannot follow.")
         findings = [finding for path, one in adapters.items() for finding in self._of_the_file(path, one)]
         self.tokens = self.tokens[:_STEPS] or [0]
-        findings += self._of_the_scale(alphas, adapters)
+        scale = [*self._of_the_scale(alphas, adapters)]
+        if any(isinstance(one.facts, Misapplied) for one in scale):
+            off = dict.fromkeys(alphas, 0.0)
+            if self._gap(self._in_genai(off), off, False).worst > AGREEMENT:
+                return findings + self._missed("GenAI's logits are off with an alpha of 0 too.")
+        findings += scale
         against = "the same model with the adapter's products added by ovdebug, on the CPU in f32"
         self.coverage.append(Coverage.of(ADAPTER, Compared.WHOLE, against=against))
         return findings
@@ -120,7 +133,7 @@ class AdapterCheck:
         if is_remote(base):
             return
         if not is_hub_id(base):
-            if is_source(base) and any(Path(base).glob("*.safetensors")):
+            if is_original(base) and any(Path(base).glob("*.safetensors")):
                 verdicts = weight_verdicts(self.baseline.lab, self.baseline.pipeline.model, str(Path(base).absolute()))
                 if difference := other_checkpoint(verdicts):
                     yield _of_the_script(OtherBase(name, base, export.name, difference), Rank.GENERATION)
@@ -177,7 +190,7 @@ class AdapterCheck:
             proof=proof,
             setting="adapters",
             origin="genai" if alphas[path] == 1 else "application",
-            fix={"adapters": {path: wanted[0]}} if after else None,
+            fix={"adapters": right} if after else None,
             rank=Rank.GENERATION,
         )
 
@@ -213,5 +226,5 @@ def _read_adapted(
         for name, weight in fitting(graph, products).items():
             scaled.append((weight, products[name], alpha * ((as_peft and products[name].scale) or 1.0)))
     at_once = len(tokens) if can_read_at_once(export) else 1
-    read_at_once(OnePass.of(export, at_once, add_products(graph, scaled)), ids, tokens, keep)
+    OnePass.of(export, at_once, add_products(graph, scaled)).read(ids, tokens, keep)
     return rows

@@ -21,7 +21,8 @@ class OtherText:
 
 
 def ask(check: TextCheck) -> Iterator[Finding]:
-    tokens, expected = check.example.tokens, check.example.text
+    example = check.example.forced or check.example
+    tokens, expected = example.tokens, example.text
     if "detokenizer" in check.unused:
         return
     if expected is None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ovdebug.checks.logits import tie_limit
-from ovdebug.checks.precision import AGREEMENT
+from ovdebug.checks.precision import AGREEMENT, ALIKE
 from ovdebug.diagnosis.code.examination import Examination
 from ovdebug.diagnosis.code.processing import apart
 from ovdebug.diagnosis.findings import Finding, Rank
@@ -11,7 +11,6 @@ from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.diagnosis.result import StageResult
 from ovdebug.kinds.staged import ties
 from ovdebug.kinds.staged.data import PICTURE, Outcome
-from ovdebug.kinds.staged.judge import ALIKE
 from ovdebug.runners.pipelines.ends import Pass, numbered
 
 

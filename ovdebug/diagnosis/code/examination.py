@@ -36,7 +36,7 @@ class Examination:
     request: Call
     reference: Reference
     expected: Expected = field(init=False)
-    # Of a source: the episode of each model whose layers were recorded.
+    # Of an original: the episode of each model whose layers were recorded.
     recorded: dict[str, jobs.Recorded] = field(default_factory=dict)
     recordings: Path = field(init=False)
     # How far a stage may differ beyond rounding: at first what the reference allows, which an experiment can narrow.
@@ -46,14 +46,14 @@ class Examination:
     notes: list[str] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
     # Copies of the export with other settings. The lab remembers a run by its folder.
-    twins: dict[str, Path] = field(default_factory=dict)
+    copies: dict[str, Path] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if export := self.reference.export:
             setup, files = reference_setup(self.kind, export, self.plain, self.request)
             self.expected = Expected(self.follow("Running the reference on the CPU at full precision", setup), files)
         else:
-            self.run_source({})
+            self.run_original({})
         if error := self.expected.flow.outcome.error:
             raise OvdebugError(f"GenAI refuses this input on the CPU too: {error}. Check the input and its settings.")
         self.leeway = dict(self.expected.limits)
@@ -87,16 +87,16 @@ class Examination:
         """Return how far a stage that is right may be from the reference."""
         return AGREEMENT + self.leeway.get(stage, 0)
 
-    def run_source(self, chosen: Mapping[str, int]) -> None:
-        """Run the source, and record the layers of these episodes in the place of the largest."""
-        request = self.kind.for_the_source(self.request, lambda: self.follow(_FOLLOWING, self.plain))
+    def run_original(self, chosen: Mapping[str, int]) -> None:
+        """Run the original, and record the layers of these episodes in the place of the largest."""
+        request = self.kind.for_the_original(self.request, lambda: self.follow(_FOLLOWING, self.plain))
         arguments = str(self.reference.location), self.setup.kind, self.setup.model, self.plain.properties, request
         name, doing = arguments[0], f"Running the reference: {self.reference.name}"
         today = day_in_prompt(bool(self.kind.decoder) and has_dated_template(name), request)
         key = key_of([name, self.setup.model], arguments, dict(chosen), today)
         label = kept.Label(key, name, f"a call of {self.setup.kind}: {self.kind.prompt(request)[:60]}")
         (self.expected, self.recorded), self.recordings = record_once(
-            self.lab, label, doing, jobs.run_source, *arguments, dict(chosen)
+            self.lab, label, doing, jobs.run_original, *arguments, dict(chosen)
         )
         self.lab.stop()  # torch keeps its memory for as long as its process lives.
 

@@ -1,4 +1,14 @@
-"""Is the IR that GenAI makes of a GGUF file what the file says? Its own weights and metadata are the oracle."""
+"""Is the IR that GenAI makes of a GGUF file what the file says? Its own weights and metadata are the oracle.
+
+The IR that GenAI makes of a Llama, Qwen2 or Qwen3 file gets the original model's module paths, so weights and layers
+pair with a reference's. The `gguf` package reads the file itself, and GenAI's IR is held to its weights, its rotary
+settings, its norms' epsilon, its template and its tokenizer. A tensor that GenAI does not read is a finding. How text
+is split is known for the tokenizers of GPT-2, SmolLM, Qwen2 and Llama 3; any other needs a `--reference`, and a note
+says so.
+
+GenAI rounds the offset of each block of Q4_1 and Q4_K to a whole step, which counts as rounding. No K-quantised file
+has been run.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -7,15 +7,18 @@ from difflib import SequenceMatcher
 from enum import Enum
 from typing import Any
 
+from ovdebug.diagnosis.code import template_file
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.errors import OvdebugError
 from ovdebug.kinds.gap import Gap
-from ovdebug.kinds.text.baseline import FOLLOWING, follow_ids, logits_of
+from ovdebug.kinds.text.baseline import FOLLOWING, Baseline, follow_ids, logits_of
+from ovdebug.kinds.text.requests import Request
+from ovdebug.references.reference import Reference
 from ovdebug.runners.prompts import encode_prompt, is_templated, render_prompt
 from ovdebug.text import first_difference
-from ovdebug.tokens.chat import Chat, lone_text, prompt_text
+from ovdebug.tokens.chat import Chat, last_text, prompt_text
 
 _MARKER = "ovdebug-marker"
 
@@ -23,6 +26,10 @@ IdsPattern = Enum(
     "IdsPattern",
     "TEMPLATE_TWICE NO_TEMPLATE EXTRA_TEMPLATE OTHER_TEMPLATE BOS_DOUBLED BOS_ADDED BOS_MISSING OTHER_SPLIT "
     "SPACE_ADDED SPACE_DROPPED SPACE_AROUND TRUNCATED OTHER_SYSTEM ADDED_SYSTEM NO_SYSTEM NO_ANSWER_START OTHER",
+)
+_OF_THE_TEMPLATE = (
+    *(IdsPattern.NO_TEMPLATE, IdsPattern.OTHER_TEMPLATE, IdsPattern.SPACE_AROUND, IdsPattern.NO_ANSWER_START),
+    *(IdsPattern.OTHER_SYSTEM, IdsPattern.ADDED_SYSTEM, IdsPattern.NO_SYSTEM),
 )
 
 
@@ -44,7 +51,12 @@ class OtherIds:
     lengths: tuple[int, int]
     at: int
     labels: list[list[str]]
-    gap: Gap
+    # With the reference's ids, where the model was run.
+    gap: Gap | None
+    # GenAI then applies the template, whatever apply_chat_template says.
+    in_chat: bool = False
+    # The start token that the text has, and that the tokenizer would add again without the template.
+    start: str | None = None
 
 
 @dataclass(frozen=True)
@@ -75,25 +87,45 @@ class TruncatedPrompt:
 
 def ask(check: TextCheck) -> Iterator[Finding]:
     ours, theirs = check.fed_ids, check.example.prompt_ids
-    lost = _lost_turn(check)
-    if (at := first_difference(ours, theirs)) is None:
-        yield from [lost] if lost else _ask_alone(check)
-        return
-    pattern, origin = (lost.facts, lost.origin) if lost else _pattern(check, ours, theirs)
-    labels = [[*map(check.baseline.vocabulary.label, ids[at : at + 5])] for ids in (ours, theirs)]
-    facts = OtherIds(pattern, (len(ours), len(theirs)), at, labels, check.gap)
-    finding = Finding("input", facts, proof=_proof(check), origin=origin, rank=Rank.INPUT)
-    if origin == "export" and (culprit := _in_genai(check, pattern)):
-        finding = replace(finding.adding(culprit), origin="genai", fix={"inputs": "text" if culprit.text else "ids"})
-    yield finding
+    if ours != theirs:
+        yield of_other_ids(check.baseline, check.request, check.reference, ours, theirs, _proof(check), check.gap)
+    elif lost := _lost_turn(check.baseline, check.request):
+        yield lost.adding(template_file.find(check.baseline, check.request, check.reference, None))
+    else:
+        yield from _ask_alone(check)
 
 
-def _in_genai(check: TextCheck, pattern: IdsPattern | LostTurn) -> InGenai | None:
+def of_other_ids(
+    baseline: Baseline,
+    request: Request,
+    reference: Reference,
+    ours: list[int],
+    theirs: list[int],
+    proof: Proof,
+    gap: Gap | None,
+) -> Finding:
+    lost, at = _lost_turn(baseline, request), first_difference(ours, theirs) or 0
+    pattern, origin = (lost.facts, lost.origin) if lost else _pattern(baseline, request, ours, theirs)
+    labels = [[*map(baseline.vocabulary.label, ids[at : at + 5])] for ids in (ours, theirs)]
+    prompt, tokenizer = request.prompt, baseline.tokenizer
+    # A lone text becomes a chat too, to carry a template, ids or a date.
+    in_chat = request.in_chat or (isinstance(prompt, Chat) and not (prompt.clock or prompt.template or prompt.ids))
+    start = tokenizer.get_bos_token() if theirs[:2] == [tokenizer.get_bos_token_id()] * 2 else None
+    facts = OtherIds(pattern, (len(ours), len(theirs)), at, labels, gap, in_chat, start)
+    finding = Finding("input", facts, proof=proof, origin=origin, rank=Rank.INPUT)
+    if origin == "export" and (culprit := _in_genai(baseline, request, theirs, pattern)):
+        return replace(finding.adding(culprit), origin="genai", fix={"inputs": "text" if culprit.text else "ids"})
+    if lost or pattern in _OF_THE_TEMPLATE:
+        return finding.adding(template_file.find(baseline, request, reference, theirs))
+    return finding
+
+
+def _in_genai(baseline: Baseline, request: Request, theirs: list[int], pattern: object) -> InGenai | None:
     """Say which of GenAI's own parts has made the wrong ids, if the model's files are right."""
-    baseline, prompt, theirs = check.baseline, check.request.prompt, check.example.prompt_ids
+    prompt = request.prompt
     if (files := baseline.files) is None or isinstance(prompt, list) or (isinstance(prompt, Chat) and prompt.ids):
         return None
-    templated, text = check.request.settings["apply_chat_template"], baseline.vocabulary.text(theirs)
+    templated, text = request.settings["apply_chat_template"], baseline.vocabulary.text(theirs)
     is_engine = files.is_misrendered(prompt, templated)
     is_reader = baseline.export.gguf and (files.ids(prompt, templated) == theirs or pattern == IdsPattern.OTHER_SPLIT)
     cures = encode_prompt(baseline.tokenizer, text, False) == theirs
@@ -113,9 +145,9 @@ def _proof(check: TextCheck) -> Proof:
     return test(lambda gap: gap.worst, fed_its_own(0), change, ("feeding its own again", fed_its_own(1)), healthy)
 
 
-def _lost_turn(check: TextCheck) -> Finding | None:
+def _lost_turn(baseline: Baseline, request: Request) -> Finding | None:
     """Put a marker in place of each message in turn, and see whether the template passes it on."""
-    chat, tokenizer = check.request.prompt, check.baseline.tokenizer
+    chat, tokenizer = request.prompt, baseline.tokenizer
     if not isinstance(chat, Chat):
         return None
 
@@ -163,21 +195,25 @@ def is_padded(ids: list[int], tokenizer: Any) -> bool:
     return tokenizer.get_pad_token_id() in ends
 
 
-def _pattern(check: TextCheck, ours: list[int], theirs: list[int]) -> tuple[IdsPattern, Origin | None]:
-    prompt, tokenizer = check.request.prompt, check.baseline.tokenizer
-    templated = check.request.settings["apply_chat_template"] and bool(tokenizer.chat_template)
-    if templated and (text := lone_text(prompt)) and is_templated(tokenizer, text):
+def _pattern(
+    baseline: Baseline, request: Request, ours: list[int], theirs: list[int]
+) -> tuple[IdsPattern, Origin | None]:
+    prompt, tokenizer = request.prompt, baseline.tokenizer
+    templated = request.settings["apply_chat_template"] and bool(tokenizer.chat_template)
+    if templated and (text := last_text(prompt)) and is_templated(tokenizer, text):
         return IdsPattern.TEMPLATE_TWICE, "application"
     # The script has made the ids itself. They are its fault where the export's files give the right ones.
     is_own = isinstance(prompt, Chat) and prompt.ids is not None
-    is_own = is_own and (files := check.baseline.files) is not None and files.ids(prompt, True) == theirs  # type: ignore[arg-type]
-    return _tokenizer_pattern(check, ours, theirs, templated), "application" if is_own else "export"
+    is_own = is_own and (files := baseline.files) is not None and files.ids(prompt, True) == theirs  # type: ignore[arg-type]
+    return _tokenizer_pattern(baseline, request, ours, theirs, templated), "application" if is_own else "export"
 
 
-def _tokenizer_pattern(check: TextCheck, ours: list[int], theirs: list[int], templated: bool) -> IdsPattern:
-    tokenizer, vocabulary = check.baseline.tokenizer, check.baseline.vocabulary
+def _tokenizer_pattern(
+    baseline: Baseline, request: Request, ours: list[int], theirs: list[int], templated: bool
+) -> IdsPattern:
+    tokenizer, vocabulary = baseline.tokenizer, baseline.vocabulary
     our_text, their_text, bos = vocabulary.text(ours), vocabulary.text(theirs), tokenizer.get_bos_token_id()
-    prompt = prompt_text(check.request.prompt)
+    prompt = prompt_text(request.prompt)
     if ours[1:] == theirs and (ours[0] in (bos, ours[1]) or not tokenizer.decode(ours[:1])):
         return IdsPattern.BOS_DOUBLED if ours[0] == ours[1] else IdsPattern.BOS_ADDED
     if ours == theirs[1:] and (theirs[0] == bos or not tokenizer.decode(theirs[:1])):

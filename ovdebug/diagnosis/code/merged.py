@@ -19,7 +19,7 @@ from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
 from ovdebug.kinds.text.baseline import FOLLOWING, Baseline, follow_ids, logits_of
 from ovdebug.kinds.text.requests import Request
 from ovdebug.models.adapters import read_adapter
-from ovdebug.models.references import Source, is_source
+from ovdebug.models.references import OriginalModel, is_original
 from ovdebug.references.reference import Reference
 from ovdebug.runners.devices import FULL_PRECISION, has_taps
 
@@ -96,7 +96,7 @@ class Merged:
             templated = request.settings["apply_chat_template"]
             asked = Workload.of("generate", inputs=request.prompt, apply_chat_template=templated)
             theirs.append(self.reference.record(baseline.lab, asked, (), tokens))
-        baseline.lab.stop_source()
+        baseline.lab.stop_original()
         pairs = [*zip(replies, theirs, strict=True)]
         gaps = [Gap.of_logits(in_genai(baseline, *reply), logits_of(trace, reply[1])) for reply, trace in pairs]
         return all(x.prompt_ids == baseline.ids(reply[0]) for reply, x in pairs), max(gaps, key=lambda one: one.worst)
@@ -125,4 +125,6 @@ def in_genai(
 def _fit(bench: Bench, model: str, reference: str, path: str) -> tuple[float, float]:
     products = read_adapter(Path(path)).products
     pairs = [(x, products[name]) for name, x in fitting(Graph.read(bench.export(model).xml), products).items()]
-    return merged_scale(pairs, Originals(Source(reference) if is_source(reference) else bench.export(reference)))
+    return merged_scale(
+        pairs, Originals(OriginalModel(reference) if is_original(reference) else bench.export(reference))
+    )

@@ -12,6 +12,7 @@ import numpy as np
 
 from ovdebug.checks.coverage import Coverage, Missed
 from ovdebug.checks.precision import AGREEMENT, CLEARLY_MORE
+from ovdebug.diagnosis.code import template_file
 from ovdebug.diagnosis.code.examination import Examination
 from ovdebug.diagnosis.findings import Cause, Finding, Origin, Rank
 from ovdebug.diagnosis.proof import AGAIN, test
@@ -113,7 +114,7 @@ def _ask_of_settings(exam: Examination, suspects: list[Suspect], before: Reading
         if (same := guilty.get(suspect.setting)) and same.file:
             exam.notes.append(f"{both_values(suspect)} GenAI follows {same.file} here, but keep the two alike.")
         else:
-            exam.notes.append(f"{both_values(suspect)} That makes no difference to this input.")
+            exam.notes.append(f"{both_values(suspect)} That makes no difference to this input, but may to others.")
     return controls
 
 
@@ -141,11 +142,11 @@ def with_settings(path: Path, section: str | None, settings: dict[str, Any]) -> 
 def _changed(exam: Examination, setup: Setup, suspects: Sequence[Suspect]) -> tuple[Setup, Call]:
     """Return the setup and the request with the reference's values for these settings."""
     if in_files := [one for one in suspects if one.file]:
-        if (key := repr(in_files)) not in exam.twins:
-            exam.twins[key] = copy = exam.lab.twin_folder(exam.export.folder)
+        if (key := repr(in_files)) not in exam.copies:
+            exam.copies[key] = copy = exam.lab.folder_copy(exam.export.folder)
             for one in in_files:
                 with_settings(copy / str(one.file), one.section, {one.setting: one.theirs})
-        setup = replace(setup, model=str(exam.twins[key]))
+        setup = replace(setup, model=str(exam.copies[key]))
     properties = {one.setting: one.theirs for one in suspects if one.where == "property"}
     arguments = {one.setting: one.theirs for one in suspects if one.where == "argument"}
     return setup.changed(**properties), exam.request.changed(**arguments)
@@ -187,7 +188,9 @@ def _readings(exam: Examination, flow: Flow) -> Readings:
     last = kind.steps[-1].name
     distance = kind.distance(flow.outcome, exam.expected.flow.outcome)
     if last not in found or distance >= found[last].distance:
-        found[last] = _Reading(distance, kind.against(flow.outcome, exam.expected.flow.outcome))
+        said = kind.against(flow.outcome, exam.expected.flow.outcome)
+        # The user's own reply may differ all the same, by an earlier stage.
+        found[last] = _Reading(distance, said if distance else "from the reference's model outputs, the same result")
     return found
 
 
@@ -205,7 +208,10 @@ def apart(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, str]:
             return math.inf, f"{ours.size} values against {theirs.size}, and from index {at} on {shown}"
     if ours.squeeze().shape != theirs.squeeze().shape:
         return math.inf, f"the shape {list(ours.shape)} against {list(theirs.shape)}"
-    error = np.linalg.norm(ours.reshape(-1).astype(np.float64) - theirs.reshape(-1))
+    # A mask has infinities.
+    compared = ~(np.isinf(theirs) & (ours.reshape(theirs.shape) == theirs))
+    ours, theirs = ours.reshape(theirs.shape)[compared], theirs[compared]
+    error = np.linalg.norm(ours.astype(np.float64) - theirs)
     distance = float(np.nan_to_num(error / (np.linalg.norm(theirs.astype(np.float64)) or 1), nan=math.inf))
     return distance, f"off by {distance:.2g} (relative L2)" if distance else "the same"
 
@@ -240,7 +246,9 @@ def _names(suspects: Sequence[Suspect]) -> str:
 def both_values(suspect: Suspect) -> str:
     ours = "is not set" if suspect.ours is None else f"is {suspect.ours!r:.120}"
     where = f" in the export's {suspect.file}" if suspect.file else ""
-    return f"{suspect.setting} {ours}{where}, and the reference's {suspect.source} calls for {suspect.theirs!r:.120}."
+    return (
+        f"{suspect.setting} {ours}{where}, and the reference's {suspect.their_file} calls for {suspect.theirs!r:.120}."
+    )
 
 
 def _finding(
@@ -266,18 +274,21 @@ def _finding(
     limit = min(exam.limit(name), CLEARLY_MORE * after[name].distance + AGREEMENT)
     others = "changing the other settings instead" if len(every) > 1 else AGAIN
     proof = test(partial(_distance, name), before, (f"changing {setting}", after), (others, control), limit)
-    origin: Origin = "export" if suspect.file else "application"
+    # A script's own template is never a suspect.
+    also = (template_file.of_export(exam.export, exam.reference, suspect.theirs),) if setting == "chat_template" else ()
+    origin: Origin = "export" if suspect.file or also else "application"
     if suspect.where == "property" and setting not in exam.setup.properties:
         origin = "genai"
     in_file = {"file": suspect.file, "section": suspect.section} if suspect.file else {}
     return Finding(
         cause,
         facts,
+        also=also,
         proof=proof,
         setting=setting,
         origin=origin,
         stage=name,
-        file=suspect.file or suspect.source,
+        file=suspect.file or suspect.their_file,
         fix={_FIX_KEYS[suspect.where]: {setting: suspect.theirs}, **in_file},
         rank=Rank.INPUT if cause == "preprocessing" else Rank.GENERATION,
     )

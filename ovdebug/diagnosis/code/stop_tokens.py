@@ -12,7 +12,7 @@ from ovdebug.kinds.judge import Attempt
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.kinds.text.own_files import OwnFiles
 from ovdebug.kinds.text.requests import Request, with_settings
-from ovdebug.models.pipelines import VISION_LANGUAGE
+from ovdebug.models.pipelines import SEEING
 from ovdebug.runners.pipelines.ends import of_model
 from ovdebug.tokens.vocabulary import Vocabulary
 
@@ -25,7 +25,7 @@ class LostStop:
 
 def ask_of_a_pipeline(exam: Examination) -> Iterator[Finding]:
     passes, export = of_model(exam.expected.flow.passes, exam.kind.decoder or ""), exam.export
-    if exam.kind.pipeline != VISION_LANGUAGE or not passes or any(x.setting == "eos_token_id" for x in exam.findings):
+    if exam.kind.pipeline not in SEEING or not passes or any(x.setting == "eos_token_id" for x in exam.findings):
         return
     ours, size = {*export.generation_config().stop_token_ids}, passes[0].outputs["logits"].shape[-1]
     if (wanted := usable_stops(ours, size, export.tokenizer, OwnFiles(export, export.tokenizer))) != ours:

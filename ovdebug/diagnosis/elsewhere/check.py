@@ -43,7 +43,7 @@ class ElsewhereCheck(CallCheck, ABC, Generic[Reply]):
             if self._verdicts[-1].finding:
                 break
         self.asked = self.judged = [one.request for one in self._verdicts]
-        self._ask_of_the_script()
+        self.ask_of_the_script()
 
     def check(self, index: int) -> Problem | None:
         if (verdict := self._verdicts[index]).finding is None:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from itertools import chain, zip_longest
 from typing import Any
 
-from ovdebug.diagnosis.elsewhere.reading import Given
+from ovdebug.diagnosis.elsewhere.reading import ReplyContext
 from ovdebug.errors import OvdebugError
 from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.kinds.text.requests import Request
@@ -43,7 +43,7 @@ class Guess(Enum):
 @dataclass(frozen=True)
 class Hypothesis:
     guess: Guess
-    given: Given
+    given: ReplyContext
     # What the report says of it.
     values: dict[str, Any] = field(default_factory=dict)
 
@@ -51,7 +51,7 @@ class Hypothesis:
 class Hypotheses:
     """`given` is the request as it should have reached the model."""
 
-    def __init__(self, baseline: Baseline, request: Request, given: Given) -> None:
+    def __init__(self, baseline: Baseline, request: Request, given: ReplyContext) -> None:
         self._baseline, self._tokenizer, self._given = baseline, baseline.tokenizer, given
         prompt = request.prompt
         self._text = "" if isinstance(prompt, list) else prompt_text(prompt)

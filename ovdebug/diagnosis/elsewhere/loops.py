@@ -1,4 +1,19 @@
-"""A script's own loop, or transformers', against the same tokens fed properly to a fresh request."""
+"""A script's own loop, or transformers', against the same tokens fed properly to a fresh request.
+
+A call is one sequence, from its prompt to the next. Its tokens are read from what the loop fed. The last token is never
+fed, so the likeliest stands for it. The script's logits at each step are compared with those of the same tokens, fed
+properly to a fresh request. Then the model gets the usual checks, with `--reference` too.
+
+Each has the script's `line`. A wrong input is fed both ways in f32, and is no finding if the logits are the same.
+
+A loop's sampler is not known. Its tokens pass if a temperature of 1.25 could have drawn them, and else the verdict is
+`incomplete`. Where the prompt is fed token by token, that is asked of the last four. When a loop stops, and how it
+makes and decodes its ids, is not judged.
+
+To notice a late read, an array that shares a request's memory is handed out as a subclass of `np.ndarray`. Native code
+can read it unnoticed, so a script is `incomplete` if it keeps three such arrays from one line, or one unread for longer
+than a later one.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -123,7 +138,7 @@ class LoopCheck(ElsewhereCheck[Looped]):
         own, limit = mistake.seen.top, self._limit(None)
         if self._is_exact and distance(own, alone) <= limit < apart(own, fed, alone):
             return None  # The script's state was not as it seemed.
-        right = self._fed("Feeding it properly", self._exact, mistake.right, mistake.seen.row)
+        right = self._fed("Feeding the same tokens correctly", self._exact, mistake.right, mistake.seen.row)
         seen = own if self._is_exact and distance(own, alone) > AGREEMENT else fed
         change, control = ("feeding it properly", right), ("feeding it as before", fed)
         proof = test(lambda top: distance(top, alone), seen, change, control, AGREEMENT)

@@ -1,7 +1,7 @@
 """Is a reply that was made elsewhere one that this model gives? If not, under which hypothesis is it?"""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -12,9 +12,10 @@ from ovdebug.checks.precision import GROUP, PRECISION, cache_types, noise, outpu
 from ovdebug.checks.sampler import Sampler
 from ovdebug.diagnosis.elsewhere.check import ElsewhereCheck, Verdict
 from ovdebug.diagnosis.elsewhere.hypotheses import Guess, Hypotheses, Hypothesis
-from ovdebug.diagnosis.elsewhere.reading import Choice, Given, Reading, read_reply
+from ovdebug.diagnosis.elsewhere.reading import Choice, Reading, ReplyContext, read_reply
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.proof import test
+from ovdebug.diagnosis.result import TokenFit
 from ovdebug.diagnosis.search import of_a_promise
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import STEPPER, Setup
@@ -89,14 +90,19 @@ class TooLong:
 
 @dataclass(eq=False)
 class PastedCheck(ElsewhereCheck[Pasted]):
+    # How each token fits, by its call.
+    fits: dict[int, tuple[TokenFit, ...]] = field(default_factory=dict)
+
     def _judge(self, request: Request, reply: Pasted) -> Verdict:
         baseline = self._baseline
         request = replace(request, settings=request.settings | reply.settings)
-        given = Given(baseline.ids(request), Sampler.of(request.settings), reply.reply)
+        given = ReplyContext(baseline.ids(request), Sampler.of(request.settings), reply.reply)
         if why := self._why_not(request, given):
             self._note(request, Missed.UNJUDGED, why=why)
             return Verdict(replace(request, answer=Answer([])))
         reading = self._read("Reading the reply", given, True)
+        show = baseline.vocabulary.show
+        self.fits[request.call] = tuple(TokenFit(show(x.best), x.lead, x.slack, x.rule) for x in reading.choices)
         text = reply.reply if isinstance(reply.reply, str) else baseline.tokenizer.decode(reading.tokens)
         asked = replace(request, answer=Answer(reading.tokens, text))
         shown = replace(asked, settings=asked.settings | {"max_new_tokens": max(len(reading.tokens), 1)})
@@ -131,7 +137,7 @@ class PastedCheck(ElsewhereCheck[Pasted]):
         self._chosen(request, Compared.WHOLE, against=against)
         return Verdict(shown, finding, step)
 
-    def _why_not(self, request: Request, given: Given) -> str | None:
+    def _why_not(self, request: Request, given: ReplyContext) -> str | None:
         if request.has_beams or request.grammar or request.adapters or self._baseline.adapters:
             return "a reply from beams, a grammar or an adapter cannot be read from its text alone"
         if not given.ids:
@@ -140,7 +146,7 @@ class PastedCheck(ElsewhereCheck[Pasted]):
         return "its prompt is longer than the model's context" if is_long else None
 
     def _of_the_tokens(
-        self, request: Request, reply: Pasted, given: Given, reading: Reading
+        self, request: Request, reply: Pasted, given: ReplyContext, reading: Reading
     ) -> tuple[Finding, int] | None:
         """A greedy reply that only just passes is still wrong if a hypothesis explains far more of it."""
         fit, guesses = reading.fit, Hypotheses(self._baseline, request, given)
@@ -192,7 +198,7 @@ class PastedCheck(ElsewhereCheck[Pasted]):
         return replace(finding, setting=best.values.get("setting")), step
 
     def _of_the_end(
-        self, request: Request, reply: Pasted, given: Given, reading: Reading
+        self, request: Request, reply: Pasted, given: ReplyContext, reading: Reading
     ) -> tuple[Finding | None, int | None]:
         assert request.answer is not None
         baseline, count, stop = self._baseline, len(reading.tokens), reading.stop
@@ -256,7 +262,7 @@ class PastedCheck(ElsewhereCheck[Pasted]):
             work += weights * len(one.given.ids)
             yield one
 
-    def _read(self, doing: str, given: Given, is_whole: bool) -> Reading:
+    def _read(self, doing: str, given: ReplyContext, is_whole: bool) -> Reading:
         setup = Setup(STEPPER, self._baseline.pipeline.model)
         return self._baseline.lab.compute(doing, read_reply, setup, given, self._limit, is_whole)
 

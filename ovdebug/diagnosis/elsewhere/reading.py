@@ -1,4 +1,14 @@
-"""The job that finds the tokens from which a text was most likely made, and how well they fit a model's logits."""
+"""The job that finds the tokens from which a text was most likely made, and how well they fit a model's logits.
+
+The model runs on the CPU in f32, and follows the text. A text splits into tokens in many ways, so at each step it takes
+the likeliest token that fits, and goes back up to four tokens where that leads to a misfit. Special tokens, stray white
+space at either end, carriage returns and a cut in mid-token are allowed for.
+
+A token misfits if the settings rule it out by more than 16 bits could round, with 8-bit activations beside quantised
+weights. If you know the precision, pass it, as in `--property INFERENCE_PRECISION_HINT=f32 --property
+KV_CACHE_PRECISION=f16`, and the limit is tighter. Smaller surprises add up, as a likelihood ratio against a warmer
+sampler. `first_divergent_step` is the first misfit.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -30,7 +40,7 @@ _KEPT_BYTES = 2e8
 
 
 @dataclass(frozen=True)
-class Given:
+class ReplyContext:
     """What a reply is held against. `stale` tokens are left in the cache, while the ids are numbered from the start."""
 
     ids: list[int]
@@ -73,7 +83,7 @@ class Reading:
         return self.choices[-1].fit if self.choices else Plausibility()
 
 
-def read_reply(bench: Bench, setup: Setup, given: Given, limit: float, is_whole: bool) -> Reading:
+def read_reply(bench: Bench, setup: Setup, given: ReplyContext, limit: float, is_whole: bool) -> Reading:
     """`limit` is how far rounding may move the logits. Unless it `is_whole`, the reading ends at the first misfit."""
     model = bench.hold(("reading", setup), lambda: _Model(bench, setup))
     return _Reader(model, given, limit).read(is_whole, bench)
@@ -90,7 +100,7 @@ class _Model:
         self._fed: list[int] = []
         self._rows: dict[tuple[int, ...], np.ndarray] = {}
 
-    def logits(self, given: Given, tokens: list[int]) -> np.ndarray:
+    def logits(self, given: ReplyContext, tokens: list[int]) -> np.ndarray:
         decoder, whole = self._decoder, [*given.ids, *tokens]
         if self._prompt != (given.ids, given.stale):
             self._fed = [] if given.stale or (self._prompt and self._prompt[1]) else self._fed
@@ -123,7 +133,7 @@ class _Step:
 
 
 class _Reader:
-    def __init__(self, model: _Model, given: Given, limit: float) -> None:
+    def __init__(self, model: _Model, given: ReplyContext, limit: float) -> None:
         self._model, self._given, self._limit, self._sampler = model, given, limit, given.sampler
         self._speller = Speller(model.pieces, given.reply) if isinstance(given.reply, str) else None
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -50,6 +51,16 @@ class Change:
     setup: Setup | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class SoundExport:
+    """The IR in f32 gives these `outputs`. Over all replies, it is within a `gap` of f32's own from the `oracle`."""
+
+    oracle: Reference
+    weights: list[WeightVerdict]
+    outputs: list[np.ndarray]
+    gap: Gap
+
+
 @dataclass(eq=False, kw_only=True)
 class ModelCheck:
     """`outputs` and `run` are the `subject`'s. Questions add notes, and see the findings of those before them."""
@@ -64,6 +75,8 @@ class ModelCheck:
     # The verdicts on the weights, where they were compared already.
     weights: list[WeightVerdict] | None = None
     probes: list[ProbedLayers] = field(default_factory=list)
+    # Takes the place of the probe of the export.
+    sound: SoundExport | None = None
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     coverage: list[Coverage] = field(default_factory=list)
@@ -141,16 +154,26 @@ class ModelCheck:
     @property
     def is_compressed(self) -> bool:
         """Whether the weights are rounded where the reference's are not."""
+        if self.sound:
+            return self.sound.oracle != self.reference
         return self.export_probe is not None and self.export_probe.compressed
 
     @property
     def outputs_in_f32(self) -> list[np.ndarray]:
         """Those of the same IR on the CPU at full precision."""
+        if self.sound:
+            return self.sound.outputs
         return self.export_probe.survey.outputs if self.export_probe else self.example.outputs
 
     @property
+    def own_example(self) -> Example:
+        """The example with the layers of the same IR on the CPU at full precision."""
+        has_them = self.is_self and not self.sound
+        return self.example if has_them else self.example.against_itself(self.lab, self.subject.model)
+
+    @property
     def repeated(self) -> list[np.ndarray]:
-        return self.example.measure(self.lab, self.subject, "Repeating that", attempt=1)[0]
+        return self.example.measure(self.lab, self.subject, "Running the model again", attempt=1)[0]
 
     def excess(self, gap: Gap, healthy: Gap | None = None) -> float:
         """Return how many times a gap is over what rounding adds to a healthy one, by default that of the IR in f32."""
@@ -188,7 +211,7 @@ class ModelCheck:
             quantised = self.probes[0].quantised or not self.probes[0].survey.readings
         else:
             quantised = bits(self.run.weights) <= 8
-        applies = {GROUP: quantised, CACHE: self.gap.kl is not None}
+        applies = {GROUP: quantised, CACHE: self.gap.kl is not None or bits(effective.get(CACHE)) <= 8}
         return {
             key: value for key, value in exact.items() if effective.get(key, value) != value and applies.get(key, True)
         }
@@ -226,7 +249,7 @@ class ModelCheck:
         weights, if its outputs stray from those in f32. On a GPU that is left to a search with few cuts.
         """
         subject, example = self.subject, self.example
-        if not self.is_self:
+        if not (self.is_self or self.sound):
             in_f32 = Setup(example.probe_kind, subject.model, "CPU", FULL_PRECISION)
             self.probes.append(
                 ProbedLayers(self.lab, in_f32, example, "export", self._weights(), self.notes, self.coverage)
@@ -234,13 +257,13 @@ class ModelCheck:
             yield self.probes[0]
         if is_cpu(subject.device):
             is_in_f32 = self.precision == "f32" and subject.release == self.lab.trusted
-            is_wanted = self.is_self or (not is_in_f32 and self._strays())
+            is_wanted = (self.is_self and not self.sound) or (not is_in_f32 and self._strays())
         else:
             is_wanted = self._strays() and is_npu(subject.device)
         if is_wanted:
             own = replace(subject, kind=example.probe_kind).changed(**dict.fromkeys(PIPELINE_PROPERTIES))
             probe = own.changed(**unquantised(subject.device, subject.properties))
-            example = example if self.is_self else example.against_itself(self.lab, subject.model)
+            example = self.own_example
             try:
                 self.probes.append(ProbedLayers(self.lab, probe, example, "plugin", [], self.notes, self.coverage))
             except BuildFailed as error:
@@ -254,12 +277,15 @@ class ModelCheck:
         verdicts = (
             self.reference.compare_weights(self.lab, self.subject.model) if self.weights is None else self.weights
         )
+        self.note_unknown(verdicts)
+        return verdicts
+
+    def note_unknown(self, verdicts: list[WeightVerdict]) -> None:
         if unknown := [one for one in verdicts if one.status == "unknown"]:
             self.notes.append(
                 f"{counted(len(unknown), 'weight')} of {len(verdicts)}, such as {unknown[0].name}, could be judged "
                 f"only on this input: {unknown[0].detail}."
             )
-        return verdicts
 
     def _strays(self) -> bool:
         if self.probes and self.probes[0].survey.non_finite:
@@ -272,7 +298,9 @@ class ModelCheck:
             self.agreed = (
                 f"Layers were judged on the CPU in f32. On {where}, the model gives the same outputs as there."
                 if self.probes
-                else f"On {where}, the untouched model's outputs agree with the CPU's in f32, so no layer was cut."
+                else f"On {where}, the logits agree with those in f32, so no layer was measured. --thorough does that."
+                if self.sound and is_cpu(self.subject.device)
+                else f"On {where}, the model's outputs agree with the CPU's in f32, so no layer was measured."
             )
         return strays
 
@@ -291,6 +319,8 @@ class TextCheck(ModelCheck):
     unused: frozenset[str] = frozenset()
     # A script's own request, with its own limits.
     captured: Request | None = None
+    # The reference's own reply, where the example is the user's.
+    own_reply: TextExample | None = None
 
     @property
     def tokens(self) -> list[int]:
@@ -305,6 +335,42 @@ class TextCheck(ModelCheck):
         """The first step at which the two sides take other tokens, or at which only one goes on."""
         step = first_difference(self.tokens, self.example.tokens)
         return None if step == len(self.example.tokens) and not self.example.stopped else step
+
+    def to_measure(self) -> "TextCheck":
+        """Return a copy for the questions about the model. A reply that is cut where the two part is too short."""
+        if (forced := self.example.forced) is None:
+            return copy(self)
+        example = forced.shortened(self.steps)
+        outputs = example.measure(self.lab, self.subject, FOLLOWING)[0]
+        return replace(self, example=example, outputs=outputs, own_reply=self.example)
+
+    def on_its_own_reply(self) -> "TextCheck":
+        own = self.own_reply
+        return replace(self, example=own, outputs=self.outputs[: len(own.tokens)], own_reply=None) if own else self
+
+    def with_layers(self) -> "TextCheck":
+        """Have the reference record its layers, if it has not."""
+        if self.example.is_bare and self.example.origin:
+            self.example = self.example.followed_by(self.lab, self.example.origin)
+            self.gap = self.example.gap(self.outputs)
+        return self
+
+    def of_example(self, example: TextExample, setup: Setup) -> "TextCheck":
+        """Return the check of other tokens, which a setup is made to take."""
+        outputs, run = example.measure(self.lab, setup, FOLLOWING)
+        return TextCheck(
+            lab=self.lab,
+            subject=setup,
+            example=example,
+            reference=example.origin or self.reference,
+            outputs=outputs,
+            run=run,
+            baseline=self.baseline,
+            request=replace(self.request, prompt=example.prompt_ids),
+            answer=Answer(example.tokens),
+            fed_ids=example.prompt_ids,
+            given=self.given,
+        )
 
     def tokens_with(self, **settings: Any) -> list[int]:
         """Generate with other settings."""
@@ -323,8 +389,17 @@ class TextCheck(ModelCheck):
         tokens = baseline.answer(request, **GREEDY, max_new_tokens=steps, ignore_eos=True, stop_strings=set()).tokens
         rows, step = example.measure(self.lab, setup, FOLLOWING)[0], first_difference(tokens or [], example.tokens)
         if step is None:
-            return True, f"GenAI's own pipeline, untapped, gives the reference's {counted(steps, 'token')}."
+            return (
+                True,
+                f"Without debug outputs, GenAI gives the reference's {counted(steps, 'token')}.",
+            )
         row = rows[min(step, steps - 1)]
         if tokens and step < len(tokens) and row.max() - row[tokens[step]] <= tie_limit(row, self.agreement):
-            return True, f"GenAI's own pipeline, untapped, does as measured, and leaves the reference at step {step}."
-        return False, f"GenAI's own pipeline, untapped, takes another token than was measured, at step {step}."
+            return (
+                True,
+                f"Without debug outputs, GenAI does as measured, and leaves the reference at step {step}.",
+            )
+        return (
+            False,
+            f"Without debug outputs, GenAI takes another token than was measured, at step {step}.",
+        )

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from ovdebug.checks.precision import bits
+from ovdebug.checks.precision import AGREEMENT, bits
 from ovdebug.checks.routing import Flip
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.model.check import ModelCheck
+from ovdebug.diagnosis.model.check import ModelCheck, SoundExport
 from ovdebug.diagnosis.model.layers.blame import keys
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.model.layers.suspects import compression_ratio, rms
@@ -45,7 +45,16 @@ class RoundingUndone:
     by_blocks: bool
 
 
+@dataclass(frozen=True)
+class RoundedAlike:
+    """The gap in f32 once the original model has the same rounded weights."""
+
+    gap: Gap
+
+
 def ask(check: ModelCheck) -> Iterator[Finding]:
+    if check.sound and check.is_compressed:
+        yield from _of_a_sound_export(check, check.sound)
     probed = check.export_probe
     if not probed or not probed.compressed or check.found("layer", "unknown") or probed.survey.non_finite:
         return
@@ -70,6 +79,18 @@ def ask(check: ModelCheck) -> Iterator[Finding]:
             return  # Most of the gap is something else's.
         finding = replace(finding.adding(undone), proof=proof)
     yield finding
+
+
+def _of_a_sound_export(check: ModelCheck, sound: SoundExport) -> Iterator[Finding]:
+    cost, rounded = check.example.gap(sound.outputs), [one for one in sound.weights if one.status == "rounded"]
+    if cost.worst <= AGREEMENT or check.found("layer", "unknown"):
+        return
+    kinds = Counter(one.storage for one in rounded).most_common()
+    facts = WeightRounding(check.gap, cost, kinds, [one.error or 0 for one in rounded], None, len(rounded), [], False)
+    change = "running it in f32, and giving the original model the same rounded weights", sound.gap
+    proof = test(lambda gap: gap.worst, check.gap, change, ("only running it in f32", cost), AGREEMENT)
+    finding = Finding("weight-compression", facts, proof=proof, origin="compression", rank=Rank.COMPRESSION)
+    yield finding.adding(RoundedAlike(sound.gap))
 
 
 def _undo(probed: ProbedLayers) -> tuple[Proof, RoundingUndone]:

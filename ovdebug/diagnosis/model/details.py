@@ -15,6 +15,8 @@ from ovdebug.tokens.logits import candidates
 from ovdebug.tokens.vocabulary import Vocabulary
 
 _ALTERNATIVES = 5
+# Where a reference's reply ends that is known only so far.
+PARTED = "the first token that differs"
 
 
 def reply(vocabulary: Vocabulary, request: Request, ids: list[int], answer: Answer) -> Reply:
@@ -33,6 +35,8 @@ def reply(vocabulary: Vocabulary, request: Request, ids: list[int], answer: Answ
 def reference_reply(check: TextCheck) -> Reply:
     example, vocabulary = check.example, check.baseline.vocabulary
     ended = f"the stop token {vocabulary.label(example.tokens[-1])}" if example.stopped else "the token limit"
+    if example.forced and check.divergence is not None:
+        ended = PARTED
     text = check.baseline.tokenizer.decode(example.tokens) if example.text is None else example.text
     return Reply(
         tuple(example.prompt_ids), tuple(example.tokens), tuple(map(vocabulary.show, example.tokens)), text, ended

@@ -34,7 +34,7 @@ Reproduce = Callable[[Finding, Location | ProbedLayers | None], None]
 def examine_model(check: ModelCheck, blank: Diagnosis, reproduce: Reproduce | None) -> Diagnosis:
     """Ask the questions about layers and settings, and fill a diagnosis in."""
     gap, located = check.gap, None
-    if check.is_self:
+    if check.is_self or check.sound:
         routing.settle(check)
     for probed in check.probe_layers():
         _ask_of_layers(check, probed)
@@ -66,7 +66,7 @@ def examine_model(check: ModelCheck, blank: Diagnosis, reproduce: Reproduce | No
         coverage.append(Coverage.of(MODEL, Missed.QUANTISED_ACTIVATIONS, gap=str(gap)))
     if check.reference.trace and check.is_compressed:
         coverage.append(Coverage.of(MODEL, NoOracle.NO_WEIGHTS))
-    weights = check.probes[0].weights if check.probes else []
+    weights = check.sound.weights if check.sound else check.probes[0].weights if check.probes else []
     properties = {key: value for key, value in check.run.properties.items() if key != "enable_prefix_caching"}
     return replace(
         blank,
@@ -113,8 +113,9 @@ def _ask_of_the_device(check: ModelCheck) -> tuple[Finding, Location] | None:
 def _ask_in_f32(check: ModelCheck) -> tuple[Finding, Location] | None:
     """What has passed only under the limit of 16 bits or of a quantised cache must be right without those."""
     subject, in_f32, limit = check.subject, check.outputs_in_f32, check.f32_limit
-    # Without paged attention, that run on the CPU is the one that the layers were judged in.
-    is_known = is_cpu(subject.device) and check.run.backend != "PA" and subject.release == check.lab.trusted
+    # On the CPU, that run has shown the export sound, or is the one without paged attention that judged its layers.
+    is_judged = check.sound is not None or check.run.backend != "PA"
+    is_known = is_cpu(subject.device) and is_judged and subject.release == check.lab.trusted
     if is_known or check.exact is None or any(one.rank < Rank.RISK for one in check.findings):
         return None
     if not limit < (own := check.example.gap(check.outputs, in_f32).worst) < float("inf"):
@@ -147,12 +148,12 @@ def _ask_of_layers(check: ModelCheck, probed: ProbedLayers) -> None:
     if probed.origin == "plugin" and probed.example.gap(probed.example.outputs).finite:
         untouched = probed.example.gap(check.outputs)
         if is_made_by_cuts(probed.gap, untouched, check.agreement):
-            check.notes.append(f"Adding debug outputs caused an error that the untouched model lacks: {probed.gap}.")
+            check.notes.append(f"Adding debug outputs caused an error that the unchanged model lacks: {probed.gap}.")
             check.probes.remove(probed)
             return
         if untouched.worst <= check.agreement and (probed.suspects or probed.survey.non_finite):
             name = first.name if first else probed.suspects[0].reading.name
-            check.notes.append(f"Once it is cut, {name} is off. The untouched model's outputs do not show that.")
+            check.notes.append(f"With debug outputs added, {name} is off. The unchanged model does not show that.")
             probed.survey = replace(probed.survey, non_finite=None)
             return
     check.findings += [*cache.ask_beside(probed, [*faulty_modules.ask(probed)]), *overflow.ask(check, probed)]

@@ -10,6 +10,7 @@ from ovdebug.diagnosis.model.kernels.faults import Fault, FaultKind
 from ovdebug.diagnosis.model.kernels.regions import CutEffect
 from ovdebug.diagnosis.model.kernels.search import Cure, KernelSearch, Location
 from ovdebug.diagnosis.proof import Proof
+from ovdebug.errors import OvdebugError
 from ovdebug.graph.ir import common_module
 from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.gap import Gap
@@ -45,6 +46,8 @@ class FaultyOps:
     absorbed: list[str]
     cure: Cure | None
     workarounds: tuple[tuple[str, Any], ...] = ()
+    # The whole model's gap on that device in f32, and whether that is right.
+    in_f32: tuple[Gap, bool] | None = None
 
 
 def ask(check: ModelCheck) -> tuple[Finding, Location] | None:
@@ -107,11 +110,12 @@ def _finding(check: ModelCheck, location: Location) -> Finding:
     module = common_module(node.module for node in named if node.module is not None) if has_modules else ""
     alone, effect = _alone(location, fault) if fault else None, location.region.effect
     gap, absorbed = location.gap, _absorbed(location)
+    whole = _in_f32(check) if alone and alone.is_right_in_f32 is not None else None
     is_overflow = fault is not None and fault.kind == FaultKind.OVERFLOW
     kernels = dict.fromkeys(kernel.name for kernel in location.kernels if kernel.name)
     return Finding(
         "overflow" if is_overflow else "layer",
-        FaultyOps(device, check.precision, gap, module, effect, alone, location.kernels, absorbed, cure),
+        FaultyOps(device, check.precision, gap, module, effect, alone, location.kernels, absorbed, cure, (), whole),
         proof=_proof(location),
         layer=module or named[-1].name,
         setting=PRECISION if fault and fault.is_right_in_f32 else None,
@@ -122,6 +126,17 @@ def _finding(check: ModelCheck, location: Location) -> Finding:
         fix=cure.edit.data if cure else None,
         rank=Rank.BLOCKING if is_overflow else Rank.LAYER,
     )
+
+
+def _in_f32(check: ModelCheck) -> tuple[Gap, bool] | None:
+    """The plugin may fuse the ops otherwise within the model than alone."""
+    if check.exact is None:
+        return None
+    try:
+        gap = check.example.gap(check.example.measure(check.lab, check.exact, "Running it in f32")[0])
+    except OvdebugError:
+        return None
+    return gap, check.excess(gap) <= 1
 
 
 def _alone(location: Location, fault: Fault) -> OpsAlone:

@@ -54,7 +54,7 @@ def _longest_right(check: TextCheck, fault: Finding, marks: list[int], is_wanted
     def are_wrong(lengths: list[int]) -> dict[int, bool]:
         asked = [Workload.of("generate", inputs=ids[:n], at_once=True) for n in lengths]
         theirs = [lab.run(_DOING, Setup(REFERENCE, model), one, taps=(), follow=tokens[:1]) for one in asked]
-        lab.stop_source()
+        lab.stop_original()
         ours = [follow_ids(lab, _DOING, setup, ids[:n], tokens[:1]) for n in lengths]
         gaps = (Gap.of_logits(logits_of(a, [0]), logits_of(e, [0])) for a, e in zip(ours, theirs, strict=True))
         return {n: not gap.worst <= limit for n, gap in zip(lengths, gaps, strict=True)}

@@ -1,6 +1,21 @@
 """The NPU's LLM mode gives wrong logits: with which of its settings, and from which module on?
 
 A real NPU shows no layer in that mode. But the CPU can execute what the plugin makes of a model, and then taps run.
+
+In a mixture of experts, logits that part at a near tie between two experts are no finding. The plugin's router cannot
+be steered, so the verdict is `incomplete`.
+
+A real NPU shows neither extra outputs nor its cache in the LLM mode. So layers come from two other runs:
+
+- A copy with fixed shapes and no cache, on the NPU, for faults of its arithmetic. The stepper's taps use it too. It is
+  compiled for the next power of two in length, as the LLM mode compiles for the prompt but in one part, and reads the
+  whole sequence again at each step.
+- **The LLM mode with `NPUW_DEVICES=CPU`**, for faults of the rewriting. If it is wrong in the same way, each block's
+  modules are tapped there, and the first that differs from the CPU's is the `layer`. If not, the finding says why no
+  layer can be named.
+
+A fault that needs an earlier call gets no layer. For the parts that the LLM mode really runs, the plugin has a check of
+its own.
 """
 
 from collections.abc import Callable
@@ -10,12 +25,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ovdebug.checks.coverage import MODEL, Coverage, Missed
 from ovdebug.checks.precision import PRECISION, token_limit
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
 from ovdebug.diagnosis.model.paging import FirstModule
+from ovdebug.diagnosis.model.routing import is_tie_at
 from ovdebug.diagnosis.proof import AGAIN, test
-from ovdebug.diagnosis.search import Inquiry, OnTheCpu, search
+from ovdebug.diagnosis.search import OnTheCpu, SearchTask, search
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import Setup
@@ -28,6 +45,7 @@ from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.judge import Attempt
 from ovdebug.kinds.limits import allowed_noise
 from ovdebug.kinds.symptoms import OtherLogits, Sign, Symptom
+from ovdebug.kinds.text.example import TextExample
 from ovdebug.models.exports import find_export
 from ovdebug.runners import npu
 from ovdebug.runners.decoder import Decoder
@@ -64,8 +82,8 @@ class RightWithoutCache:
     gap: Gap
 
 
-def explain(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool]) -> Finding:
-    """`example` is the check's own, or a longer one."""
+def explain(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool]) -> Finding | Coverage:
+    """`example` is the check's own, or a longer one. What may be a router's tie is no finding, and no pass."""
     lab, setup = check.lab, check.subject
 
     def gap_of(one: Setup, doing: str, repeat: int = 0) -> Gap:
@@ -85,7 +103,7 @@ def explain(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool]
     if "NPUW_WHISPER" not in setup.properties:
         tried += features.llm_features(setup, find_export(Path(setup.model)).text_config, lengths)
     symptom = Symptom(Sign.WRONG, OtherLogits(str(gap_of(setup, "Reading the logits"))))
-    finding = search(Inquiry(Attempt.of_a_build(setup), symptom, tried, symptom_in), int)
+    finding = search(SearchTask(Attempt.of_a_build(setup), symptom, tried, symptom_in), int)
     if not finding.confirmed and OnTheCpu(True) in finding.also:
         # No setting cures it, but the mode itself is the cause.
         control = next((f"doing without {one}" for one in finding.facts.innocent), AGAIN)
@@ -99,7 +117,9 @@ def explain(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool]
         return finding.adding(NoModule(Blind.NO_TAPS, str(error)))
 
 
-def _with_module(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool], finding: Finding) -> Finding:
+def _with_module(
+    check: ModelCheck, example: Example, is_wrong: Callable[[Gap], bool], finding: Finding
+) -> Finding | Coverage:
     setup = check.subject
     hosted = setup.changed(**npu.changing(setup.properties, {"NPUW_DEVICES": "CPU", PRECISION: "f32"}))
     own, outputs = (example.measure(check.lab, x, "Trying the plugin's models on the CPU")[0] for x in (setup, hosted))
@@ -117,8 +137,11 @@ def _with_module(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], 
     if not is_wrong(Gap.of_logits(logits, example.outputs[:steps])):
         return finding.adding(NoModule(Blind.TAPS_CURE))
     limit = token_limit(allowed_noise(check.run))
-    for step, name, module, error in errors:
-        if not error <= limit:
+    for step, name, module, rows in errors:
+        if not (error := float(rows.max(initial=0))) <= limit:
+            off = np.flatnonzero(~(rows <= limit))
+            if isinstance(example, TextExample) and is_tie_at(check, example, module, step, off, limit):
+                return Coverage.of(MODEL, Missed.ROUTER_TIE_ON_NPU, module=module)
             place = FirstModule(name, example.first_step + step if step else None, error)
             return replace(finding.adding(place), layer=module)
     return finding.adding(NoModule(Blind.NONE_OFF))
@@ -126,12 +149,12 @@ def _with_module(check: ModelCheck, example: Example, is_wrong: Callable[[Gap], 
 
 def compare_modules(
     bench: Bench, setup: Setup, feeds: list[Feed]
-) -> tuple[list[tuple[int, str, str, float]], list[np.ndarray]]:
-    """Return the worst token's error at each step and module, against the CPU in f32, and the logits of each step."""
+) -> tuple[list[tuple[int, str, str, np.ndarray]], list[np.ndarray]]:
+    """Return each token's error at each step and module, against the CPU in f32, and the logits of each step."""
     bench.release()
     theirs, _ = _sketch(replace(setup, device="CPU", properties=FULL_PRECISION), feeds)
     ours, logits = _sketch(setup, feeds)
-    errors = [(*place, _error(ours[place], rows[0])) for place, rows in theirs.items() if place in ours]
+    errors = [(*place, _errors(ours[place], rows[0])) for place, rows in theirs.items() if place in ours]
     return errors, logits
 
 
@@ -152,13 +175,13 @@ def _sketch(setup: Setup, feeds: list[Feed]) -> tuple[dict[tuple[int, str, str],
     return found, logits
 
 
-def _error(chunks: list[np.ndarray], expected: np.ndarray) -> float:
+def _errors(chunks: list[np.ndarray], expected: np.ndarray) -> np.ndarray:
     """A chunk that is not full has its padding at one end or the other."""
-    worst = 0.0
+    found = [np.empty(0)]
     for chunk in chunks:
         wanted, expected = expected[: len(chunk)], expected[len(chunk) :]
         if count := len(wanted):
             sizes = np.linalg.norm(wanted, axis=1).clip(np.finfo(np.float32).tiny)
             ends = (np.linalg.norm(rows - wanted, axis=1) / sizes for rows in (chunk[:count], chunk[-count:]))
-            worst = max(worst, min(float(np.nan_to_num(one, nan=np.inf).max()) for one in ends))
-    return worst
+            found.append(min((np.nan_to_num(one, nan=np.inf, posinf=np.inf) for one in ends), key=np.max))
+    return np.concatenate(found)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ovdebug.checks.coverage import Missed
 from ovdebug.checks.logits import logit_error, tie_limit
 from ovdebug.checks.precision import AGREEMENT, CACHE, PRECISION
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
@@ -48,6 +49,8 @@ class NearTie:
 
 
 def ask(check: ModelCheck) -> Iterator[Finding]:
+    if any(one.reason == Missed.ROUTER_TIE_ON_NPU for one in check.coverage):
+        return
     causes = ("layer", "overflow", "state", "runtime-setting", "weight-compression", "unknown")
     numeric = any(one.cause in causes and one.rank not in (Rank.RISK, Rank.MINOR) for one in check.findings)
     gap, first_step = check.gap, check.example.first_step
@@ -57,6 +60,7 @@ def ask(check: ModelCheck) -> Iterator[Finding]:
         has_layers, is_complete = (bool(probed.verdicts), probed.survey.complete) if probed else (None, True)
         yield Finding("unknown", UnexplainedGap(gap, first_step, has_layers, is_complete), rank=Rank.UNEXPLAINED)
     elif isinstance(check, TextCheck) and not any(finding.rank < Rank.RISK for finding in check.findings):
+        check = check.on_its_own_reply()
         if check.answer.error:
             yield Finding("unknown", GenerateError(check.answer.error), rank=Rank.INPUT)
         elif (step := check.divergence) is not None and (tie := _tie(check, step)):
@@ -111,7 +115,7 @@ def _within_the_noise(check: TextCheck, step: int, tie: NearTie) -> Finding | No
     limits = np.array([tie_limit(row, level) for row in example.logits])
     if tie.lead > limits[step]:
         return None
-    steps = zip(example.logits, check.outputs_in_f32, example.tokens, strict=True)
+    steps = zip(example.logits, check.outputs_in_f32, example.tokens, strict=False)
     leads = np.array([row[token] - row[best_token(own)] for row, own, token in steps])
     flips, close = leads > 0, leads <= limits
     change, control = (

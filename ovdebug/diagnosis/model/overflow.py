@@ -6,7 +6,7 @@ from math import inf
 
 from ovdebug.checks.precision import F16_MAX, GROUP, PRECISION, SCALE, noise, output_limit
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
-from ovdebug.diagnosis.model.check import ModelCheck
+from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.model.layers.survey import NonFinite
 from ovdebug.diagnosis.proof import AGAIN, test
@@ -71,9 +71,11 @@ def ask(check: ModelCheck, probed: ProbedLayers) -> Iterator[Finding]:
 
 def ask_of_headroom(check: ModelCheck) -> Iterator[Finding]:
     """Predict an overflow from a run that had none."""
-    if not check.probes or check.found("overflow", "layer") or not (peaks := f32_peaks(check.probes[0])):
+    peaks, subject = f32_peaks(check.probes[0]) if check.probes else {}, check.subject
+    if check.sound and isinstance(check, TextCheck) and check.example.peak:
+        peaks = dict([check.example.peak])
+    if check.found("overflow", "layer") or not peaks:
         return
-    probed, subject = check.probes[0], check.subject
     over = [name for name, peak in peaks.items() if peak > F16_MAX]
     if over and check.precision == "f16" and not check.is_probed:
         check.notes.append(f"{over[0]} reaches {peaks[over[0]]:,.0f}, beyond f16, but {subject.device} handles it.")
@@ -82,7 +84,8 @@ def ask_of_headroom(check: ModelCheck) -> Iterator[Finding]:
         name = max(peaks, key=peaks.__getitem__)
         if peaks[name] > F16_MAX / 4:
             check.notes.append(
-                f"f16 headroom is only {F16_MAX / peaks[name]:.1f} times: {name} reaches {peaks[name]:,.0f}."
+                f"f16 headroom is only {F16_MAX / peaks[name]:.1f} times: {name} reaches {peaks[name]:,.0f}. "
+                "That is no fault here, but another input could overflow on a GPU or an NPU."
             )
         return
     proof, emulated = None, None
@@ -95,7 +98,7 @@ def ask_of_headroom(check: ModelCheck) -> Iterator[Finding]:
         wide, control = check.changing(emulate="bf16").gap, check.changing(emulate="f16", **{GROUP: "0"}).gap
         change, emulated = ("emulating bf16 instead", wide), (narrow, wide)
         proof = test(lambda gap: gap.worst, narrow, change, ("f16 with unquantised activations", control), healthy)
-    facts, module = OverflowRisk(over[0], peaks[over[0]], emulated), probed.survey.modules[over[0]]
+    facts, module = OverflowRisk(over[0], peaks[over[0]], emulated), check.probes[0].survey.modules[over[0]]
     yield Finding("overflow", facts, proof=proof, layer=module, origin="plugin", rank=Rank.RISK)
 
 

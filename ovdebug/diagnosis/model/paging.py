@@ -101,7 +101,7 @@ def ask(check: ModelCheck) -> Finding | None:
     if ours.worst <= AGREEMENT < theirs.worst:
         check.notes.append(f"The export's fault shows only with SDPA: {theirs}. Paged attention in f32 has {ours}.")
         return None
-    control = gap_of(paged, "Repeating that", 1)
+    control = gap_of(paged, "Running the model again", 1)
     proof = test(lambda gap: gap.worst, before, (f"passing {BACKEND}=SDPA", after), (AGAIN, control), AGREEMENT)
     fix = {"properties": {key: value for key, value in _SDPA.items() if value or key in subject.properties}}
     finding = Finding("state", PagedGap(before, after), proof=proof, setting=BACKEND, fix=fix, rank=Rank.STATE)

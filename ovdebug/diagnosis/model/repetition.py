@@ -28,7 +28,9 @@ def ask(check: ModelCheck) -> Iterator[Finding]:
         return
 
     def once_more(attempt: int) -> Gap:
-        return example.gap(example.measure(check.lab, check.subject, "Repeating that", attempt)[0], check.outputs)
+        return example.gap(
+            example.measure(check.lab, check.subject, "Running the model again", attempt)[0], check.outputs
+        )
 
     control = once_more(2)
     first, second = (_in_a_new_process(check, attempt) for attempt in (3, 4))
@@ -40,7 +42,7 @@ def ask(check: ModelCheck) -> Iterator[Finding]:
 def _in_a_new_process(check: ModelCheck, attempt: int) -> list[np.ndarray]:
     """The check's own run is no yardstick, since others may have come before it."""
     check.lab.stop()
-    return check.example.measure(check.lab, check.subject, "Repeating that", attempt)[0]
+    return check.example.measure(check.lab, check.subject, "Running the model again", attempt)[0]
 
 
 def _limit(check: ModelCheck) -> float:

@@ -1,6 +1,19 @@
-"""Do the logits differ only because a router's choice of experts was a tie? Then go on with the ties taken out."""
+"""Do the logits differ only because a router's choice of experts was a tie? Then go on with the ties taken out.
+
+`model.layers.3.routing` holds a block's router scores. The values between a router and the sum of its experts are in an
+order that is the exporter's own, so `**` leaves them out.
+
+Two experts that score alike are a tie, like two tokens. A note gives its position and margin, and everything else is
+judged with the reference's routing. It is a `near-tie` only where it changes the reply.
+
+A finding has an `expert` where one expert's weight is wrong. Against a trace, it is the one expert that all wrong
+tokens went to, if chance explains that less than once in a thousand times. Any other fault after the router's scores is
+given to the whole mixture.
+"""
 
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from ovdebug.checks.precision import token_limit
 from ovdebug.checks.routing import Flip
@@ -11,9 +24,11 @@ from ovdebug.experiments.data import REFERENCE, Setup, Workload
 from ovdebug.graph.routers import find_routers
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.limits import allowed_noise
+from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.routing import Routing, follow_routed
 from ovdebug.runners.devices import is_npu
 from ovdebug.text import counted, joined
+from ovdebug.traces.trace import Trace
 
 _STEERING = "Running it with the routers' ties broken as in f32"
 
@@ -35,6 +50,22 @@ def settle(check: ModelCheck) -> None:
         _of_the_export(check)
         if not is_npu(check.subject.device):
             _of_the_subject(check, {router.name: router.chosen for router in routers})
+
+
+def is_tie_at(check: ModelCheck, example: TextExample, module: str, step: int, rows: np.ndarray, limit: float) -> bool:
+    """Whether a module has a router, and scores that are off by the limit can choose otherwise for all these tokens."""
+    routers = find_routers(check.baseline.graph) if isinstance(check, TextCheck) else ()
+    if (router := next((one for one in routers if f"{one.mixture}.".startswith(f"{module}.")), None)) is None:
+        return False
+    scores = _scores_in_f32(check, example, [router.name])[step, router.name]
+    scores = np.sort(scores.reshape(-1, scores.shape[-1])[rows].astype(np.float32))
+    margins = scores[:, -router.chosen] - scores[:, -router.chosen - 1]
+    return bool((margins <= limit * np.linalg.norm(scores, axis=1)).all())
+
+
+def _scores_in_f32(check: ModelCheck, example: TextExample, routers: list[str]) -> Trace:
+    asking, doing = Workload.of("generate", inputs=example.prompt_ids), "Reading the routers' scores in f32"
+    return check.lab.run(doing, Setup(REFERENCE, check.subject.model), asking, taps=routers, follow=example.tokens)
 
 
 def _of_the_export(check: TextCheck) -> None:
@@ -64,8 +95,7 @@ def _of_the_subject(check: TextCheck, chosen: dict[str, int]) -> None:
     example, in_f32 = check.example, check.outputs_in_f32
     if not (before := example.gap(check.outputs, in_f32)).finite or before.worst <= check.agreement:
         return
-    asking, doing = Workload.of("generate", inputs=example.prompt_ids), "Reading the routers' scores in f32"
-    trusted = lab.run(doing, Setup(REFERENCE, subject.model), asking, taps=[*chosen], follow=example.tokens)
+    trusted = _scores_in_f32(check, example, [*chosen])
     routing = Routing(str(trusted.folder), chosen, token_limit(allowed_noise(check.run)))
     if not (ties := follow_routed(lab, _STEERING, subject, example.prompt_ids, example.tokens, routing)[1]):
         return

@@ -169,13 +169,17 @@ def _ask_of_backend(check: ModelCheck) -> Iterator[Finding]:
     rank = Rank.SYMPTOM if check.found("layer") else Rank.STATE
     if check.run.backend == "PA" and _worse(check, gap, (other := check.changing(**{BACKEND: "SDPA"})).gap):
         finding = Finding("state", UnexplainedBySettings("paged attention", device, gap, other.gap), setting=BACKEND)
-        proof, fix = check.proof(other), {"properties": {BACKEND: "SDPA"}}
+        unscheduled = {"scheduler_config": None} if "scheduler_config" in check.subject.properties else {}
+        proof, fix = check.proof(other), {"properties": {BACKEND: "SDPA", **unscheduled}}
         # The backends give a layer other shapes, so a faulty one may act on each otherwise. No experiment tells.
         finding = finding if check.found("layer") else replace(finding, proof=proof, origin="plugin", fix=fix)
         yield replace(finding, rank=rank)
     elif is_npu(device) and gap.kl is not None:
-        finding = llm_mode.explain(check, check.example, lambda one: _worse(check, one, floor))
-        finding = finding.adding(llm_mode.RightWithoutCache(floor)) if check.is_probed else finding
+        found = llm_mode.explain(check, check.example, lambda one: _worse(check, one, floor))
+        if not isinstance(found, Finding):
+            check.coverage.append(found)
+            return
+        finding = found.adding(llm_mode.RightWithoutCache(floor)) if check.is_probed else found
         yield replace(finding, rank=max(rank, finding.rank))
     else:
         facts = UnexplainedBySettings("fusions" if check.is_probed else "device", device, gap, floor)

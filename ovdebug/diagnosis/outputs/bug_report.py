@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from ovdebug.diagnosis.findings import Finding, Rank
+from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.kernels.reproducer import write_ops
 from ovdebug.diagnosis.model.kernels.search import Location
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
@@ -19,15 +19,6 @@ from ovdebug.releases.release import Release
 from ovdebug.runners.devices import FULL_PRECISION
 from ovdebug.runners.environment import describe_environment
 from ovdebug.text import visible
-
-_PROJECTS: dict[str | None, str] = {
-    "plugin": "openvinotoolkit/openvino",
-    "genai": "openvinotoolkit/openvino.genai",
-    "export": "huggingface/optimum-intel",
-    "compression": "openvinotoolkit/nncf",
-}
-# These are what a choice costs, and nobody's bug.
-_NO_BUGS = ("near-tie", "weight-compression", "runtime-setting", "capacity", "generation-config")
 
 
 @dataclass
@@ -58,11 +49,11 @@ class Reporter:
     def report(self, result: Diagnosis, release: Release | None) -> list[str]:
         """Write the report, if a finding is some project's fault. Return notes on all that was written."""
         candidates = [self._finding] if self._finding and self._has_script else result.findings
-        if (finding := next(filter(_is_a_bug, candidates), None)) is None:
+        if (finding := next((one for one in candidates if one.tracker), None)) is None:
             return [self._outcome]
         machine = self.lab.compute("Looking at this machine", environment_of, Setup(IR, "", release=release))
         write_text(path := self.folder / "report.md", self._markdown(finding, result, machine))
-        return [self._outcome, f"Read {path}, and paste it into an issue at {_tracker(finding)}"]
+        return [self._outcome, f"Read {path}, and paste it into an issue at {finding.tracker}"]
 
     @property
     def _has_script(self) -> bool:
@@ -75,13 +66,13 @@ class Reporter:
         facts = {"ops": types, "kernel": finding.kernel, "setting": finding.setting}
         found = [f"{finding.cause}, {'confirmed by experiment' if finding.confirmed else 'not confirmed'}"]
         if not self.private:
-            found = str(finding).splitlines()[:-1]  # Its advice is for the user.
+            found = [f"{found[0]}: {finding.summary}", *(f"  - {line}" for line in finding.evidence)]
         settings = {key: value for key, value in result.properties.items() if not self.private or key in FULL_PRECISION}
         run = {"model": None if self.private else result.model, "device": result.device, "backend": result.backend}
         devices = {f"{name} {key}": value for name, known in machine["devices"].items() for key, value in known.items()}
         sections = [
             f"# [Bug]: {what} from {types}" if types else f"# [Bug]: {what}",
-            f"<!-- For {_tracker(finding)} -->",
+            f"<!-- For {finding.tracker} -->",
             "## What goes wrong",
             _block([*found, *_pairs(facts)]),
             "## How to reproduce it",
@@ -106,14 +97,6 @@ class Reporter:
 
 def environment_of(bench: Bench, setup: Setup) -> dict[str, Any]:
     return asdict(describe_environment())
-
-
-def _is_a_bug(finding: Finding) -> bool:
-    return finding.origin in _PROJECTS and finding.cause not in _NO_BUGS and finding.rank != Rank.RISK
-
-
-def _tracker(finding: Finding) -> str:
-    return f"https://github.com/{_PROJECTS[finding.origin]}/issues"
 
 
 def _pairs(facts: dict[str, Any]) -> list[str]:

@@ -1,4 +1,26 @@
-"""`--fix`: a copy of the model with each confirmed edit, written once all that was asked of the model goes well."""
+"""`--fix`: a copy of the model with each confirmed edit, written once all that was asked of the model goes well.
+
+An edit changes the XML alone, and not what the model means. It goes to the blocks that were seen to be wrong, or else
+to the same ops of every block. A finding's `fix` names it as `edit`, with its `ops`:
+
+- `output` makes the ops' values further outputs, and `copy` passes them through `Maximum(x, x)`. No plugin fuses across
+  either, so they are tried for ops that are wrong together.
+- `f32` marks ops as `precise`. For an overflow, those are all that make or read a value over half of f16's range. Norms
+  in `apart` are kept from being fused, since a fused one takes f16.
+- `scale` makes its `factor` the model's ACTIVATIONS_SCALE_FACTOR.
+
+Before anything is written, the copy gets a whole diagnosis: your prompts or calls run untapped in your pipeline,
+against the same reference. If that finds a fault of the plugin, there is no copy, and a note says why. Both models are
+then timed in turns, twice each, and the best runs compared. A difference within the spread of either's runs is called
+noise. The exit status stays 1, since the original has a fault.
+
+The folder gets copies of the export's files, not links, and appears whole or not at all. The original is only read.
+
+- A copy is right for the inputs, the device and the release that were tried. For an overflow, give several prompts.
+- No edit fixes one op that is wrong in f32 too, a faulty weight, or a fault of GenAI.
+- Two faults that need different edits get no copy.
+- `--emulate` has no kernels, and an NPU's language model is not taken apart. Neither gets an edit.
+"""
 
 import json
 import shutil
@@ -12,7 +34,7 @@ from ovdebug.diagnosis.code.processing import with_settings
 from ovdebug.diagnosis.diagnoser import Diagnoser
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.outputs.timing import time_in_turns
-from ovdebug.diagnosis.result import Diagnosis, Mended
+from ovdebug.diagnosis.result import Diagnosis, FixedModel
 from ovdebug.diagnosis.steps.steps import Steps
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import IR
@@ -36,9 +58,10 @@ def write_fixed(diagnoser: Diagnoser, result: Diagnosis, folder: Path) -> Diagno
     subjects = [one.subject for one in diagnoser.opened if one.subject.setup.model == steps.subject.setup.model]
     cured = [one for one in cured if one.call is None or any(one.call in subject.numbers for subject in subjects)]
     export, setup = steps.judge.export, steps.subject.setup
-    copy = diagnoser.lab.twin_folder(export.folder, export.xml.stem if setup.kind == IR else None)
+    copy = diagnoser.lab.folder_copy(export.folder, export.xml.stem if setup.kind == IR else None)
     original, model = (place if setup.kind in STAGED else place / export.xml.name for place in (export.folder, copy))
-    again, changes = Diagnoser(diagnoser.lab, steps.reference, diagnoser.limit, diagnoser.portable), "the edit"
+    again = Diagnoser(diagnoser.lab, steps.reference, diagnoser.limit, diagnoser.portable, thorough=diagnoser.thorough)
+    changes = "the edit"
     try:
         edited = _apply(cured, export, copy)
         changes = "; ".join(line for lines in edited.values() for line in lines)
@@ -59,7 +82,7 @@ def write_fixed(diagnoser: Diagnoser, result: Diagnosis, folder: Path) -> Diagno
     if any(one.fix and one.fix.get("edit") and Edit.of(one.fix).kind == "output" for one in cured):
         evidence.append("The model's own outputs come first, and the extra ones can be ignored.")
     summary = f"{folder / export.xml.name if setup.kind == IR else folder} is a copy of the model with {changes}."
-    return replace(result, mended=Mended(str(folder), cured[0].fix or {}, summary, tuple(evidence), slowdown))
+    return replace(result, mended=FixedModel(str(folder), cured[0].fix or {}, summary, tuple(evidence), slowdown))
 
 
 def _apply(findings: list[Finding], export: Export, copy: Path) -> dict[Path, list[str]]:
@@ -101,11 +124,11 @@ def _write(export: Export, copy: Path, edited: list[Path], folder: Path, is_plai
 
 
 def _how_it_went(after: Diagnosis) -> str:
-    where = f"Untapped, in your pipeline on {after.device}"
+    where = f"With the copy in your pipeline on {after.device}"
     if after.stages:
         return f"{where}, against the reference: {after.outcome}."
     if after.expected is None or after.mean_kl is None:
-        return f"Run untouched on {after.device}, its outputs are within {after.distance or 0:.1g} of the reference's."
+        return f"On {after.device}, the copy's outputs are within {after.distance or 0:.1g} of the reference's."
     step = after.first_divergent_step
     gives = counted(len(after.expected.tokens), "token") if step is None else f"tokens up to step {step}"
     return f"{where}, it gives the reference's {gives}; mean KL {after.mean_kl:.2g}."

@@ -25,7 +25,7 @@ def time_in_turns(timer: Timer, original: str, fixed: str) -> tuple[float | None
     # The spread is over all rounds, so where they disagree on which model is faster, it exceeds the difference.
     spread = max(max(times) / min(times) for times in (before, after)) - 1
     difference = max(slowdown, 1 / slowdown) - 1
-    verdict = ", so that is noise" if difference < spread else ""
+    verdict = ", so there is no measurable slowdown" if difference < spread else ""
     return slowdown, (
         f"It takes {slowdown:.2f} times as long here: {min(after):.3g} s against {min(before):.3g} s. "
         f"Each is the best of {len(before)} runs, and one model's runs differ by up to {spread:.0%}{verdict}."

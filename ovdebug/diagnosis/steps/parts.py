@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ovdebug.checks.coverage import Compared, Coverage, Missed
-from ovdebug.checks.precision import AGREEMENT
+from ovdebug.checks.precision import AGREEMENT, bits
 from ovdebug.diagnosis.code.examination import Examination
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model.check import ModelCheck
@@ -63,7 +63,7 @@ class MeasuredPart:
     outputs: list[list[np.ndarray]]
     run: Run
     shown: int
-    # Whether the source gives its outputs, and the inputs that only GenAI makes.
+    # Whether the original gives its outputs, and the inputs that only GenAI makes.
     is_paired: bool
     borrowed: list[str]
 
@@ -75,7 +75,7 @@ class MeasuredPart:
 def examine_parts(
     exam: Examination, flow: Flow, blank: Diagnosis, reproduce: Reproduce | None
 ) -> dict[MeasuredPart, Diagnosis]:
-    """Add findings and verdicts, and return each model's own diagnosis. `flow` has the inputs that a source lacks."""
+    """Add findings and verdicts, and return each model's diagnosis. `flow` has the inputs that an original lacks."""
     irs = {part_name(xml): xml for xml in exam.export.irs}
     staged = {model: stage.name for stage in exam.kind.steps for model in stage.models}
     # A model that the kind does not know belongs to the first stage that has any.
@@ -93,7 +93,7 @@ def examine_parts(
         except OvdebugError as error:
             exam.coverage.append(replace(Coverage.of(stage, Missed.FAILED, error=str(error)), model=name))
     if any(one.name in exam.recorded and exam.recorded[one.name].episode != one.shown for one in parts):
-        exam.run_source({one.name: one.shown for one in parts if one.name in exam.recorded})
+        exam.run_original({one.name: one.shown for one in parts if one.name in exam.recorded})
     results = {part: _examine(exam, part, blank, reproduce) for part in parts}
     _gather(exam, results)
     return results
@@ -119,11 +119,21 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
     found = [Episode.of(graph, one) for one in grouped]
     room.require_for_layers(exam.lab, xml, found[largest(grouped)].passes[0].inputs, 1)
     subject = Setup(found[0].probe_kind, str(xml.absolute()), device, properties, setup.emulate, setup.release)
-    doing = f"Running {name} on {device}"
+    if name in exam.kind.choosing:
+        subject = replace(subject, device="CPU", properties=FULL_PRECISION, emulate=None)
+        exam.coverage.append(replace(Coverage.of(stage, Compared.ONLY_IN_F32), model=name))
+    doing = f"Running {name} on {subject.device}"
     outputs, run = exam.lab.compute(doing, run_untouched, subject, [one.passes for one in found], 0)
     errors = [one.gap(given).worst for one, given in zip(found, outputs, strict=True)]
     shown = largest(grouped)
-    if max(errors) > max(_FAR_WORSE * errors[shown], allowance(run)):
+    is_rounded = name in exam.kind.choosing and bits(run.weights) < 32 and not exam.is_self
+    if is_rounded and any(same := [*map(_same_choices, found, outputs)]):
+        # Rounded weights change a close choice, and nothing says how close it was. Layers and weights show a fault.
+        shown, count = same.index(max(same)), max(same) * len(graph.outputs)
+        whole, outputs[shown] = found[shown], outputs[shown][:count]
+        choices = [x if x is not None and x.dtype.kind == "i" else None for x in whole.expected[:count]]
+        found[shown] = replace(whole, passes=whole.passes[: max(same)], expected=choices)
+    elif max(errors) > max(_FAR_WORSE * errors[shown], allowance(run)):
         shown = errors.index(max(errors))
     elif len(found) > 1 and max(errors) > AGREEMENT:
         # Rounding on the device can hide that one episode is worse.
@@ -144,8 +154,15 @@ def _measure(exam: Examination, flow: Flow, name: str, stage: str, xml: Path) ->
     )
 
 
+def _same_choices(episode: Episode, outputs: list[np.ndarray]) -> int:
+    """Return how many of an episode's first passes give the reference's integers."""
+    pairs = enumerate(zip(outputs, episode.expected, strict=True))
+    others = (n for n, (a, e) in pairs if e is not None and a.dtype.kind == "i" and not np.array_equal(a, e))
+    return next(others, len(outputs)) * len(episode.passes) // len(outputs)
+
+
 def _fit_together(ours: Pass, theirs: Pass) -> bool:
-    """Whether GenAI's inputs can stand beside the source's values. After a wrong stage, their sizes may differ."""
+    """Whether GenAI's inputs can stand beside the original's values. After a wrong stage, their sizes may differ."""
     pairs = ((ours.inputs, theirs.inputs), (ours.outputs, theirs.outputs))
     return all(a[name].size == e[name].size for a, e in pairs for name in a.keys() & e.keys())
 
@@ -156,6 +173,8 @@ def _examine(exam: Examination, part: MeasuredPart, blank: Diagnosis, reproduce:
     weights = None
     if reference.export:
         example = PartExample.recorded(exam.lab, episode, str(reference.export.xml.absolute()))
+        if part.name in exam.kind.choosing:
+            example = replace(example, expected=episode.expected)
     else:
         recorded = exam.recorded[part.name]
         example = PartExample(episode.passes, episode.expected, episode.stepwise, Trace(exam.recordings / part.name))

@@ -9,12 +9,13 @@ import numpy as np
 from ovdebug.checks.coverage import MODEL, Coverage, Missed, NoOracle
 from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.model import repetition
+from ovdebug.diagnosis.model import read_back, repetition
 from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.model.examining import examine_model
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
 from ovdebug.errors import OvdebugError
+from ovdebug.graph.ir import Graph
 from ovdebug.kinds import room
 from ovdebug.kinds.plain.example import PlainExample, plain_example
 from ovdebug.kinds.plain.kind import Inference, PlainJudge
@@ -60,7 +61,7 @@ class PlainSteps(Steps[PlainJudge]):
             return replace(self.blank, findings=(finding,))
         check.notes += [f"The input {name} holds NaN, which does not reach the outputs." for name in with_nan]
         check.findings += repetition.ask(check)
-        if check.findings and (drawing := [node.name for node in graph.nodes if node.type in _RANDOM]):
+        if drawing := _drawing(check, graph):
             raise OvdebugError(
                 f"{listing(drawing)} draws other random numbers in each run, so no two runs can be compared. "
                 "Give it a seed, or make its values an input."
@@ -72,7 +73,19 @@ class PlainSteps(Steps[PlainJudge]):
             check.notes.append(f"The model keeps state, so {count + 1} inferences were compared. -n sets how many.")
         if check.is_self:
             check.coverage.append(Coverage.of("export", NoOracle.SELF_REFERENCE))
-        return examine_model(check, self.blank, self.reproduce)
+        result = examine_model(check, self.blank, self.reproduce)
+        if not (graph.is_stateful and all(one.expected for one in result.findings)):
+            return result
+        check.coverage = []
+        findings = (*read_back.ask(check), *result.findings)
+        return replace(result, findings=findings, coverage=(*result.coverage, *check.coverage))
+
+
+def _drawing(check: ModelCheck, graph: Graph) -> list[str]:
+    """Return the random ops that keep runs from being compared. Some releases draw only once for each build."""
+    nodes = [node for node in graph.nodes if node.type in _RANDOM]
+    unseeded = [node for node in nodes if not any(node.op.get_attributes()[key] for key in ("global_seed", "op_seed"))]
+    return [node.name for node in (nodes if check.findings else unseeded * (check.gap.worst > check.allowance))]
 
 
 def _ask_of_outputs(check: ModelCheck, example: PlainExample) -> None:

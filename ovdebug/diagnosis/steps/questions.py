@@ -13,7 +13,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.documents import digest
 from ovdebug.graph.language import vocabulary_size
 from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
-from ovdebug.kinds.text.example import TextExample, record_replies, rendered_by_genai_alone
+from ovdebug.kinds.text.example import TextExample, record_reply, rendered_by_genai_alone
 from ovdebug.kinds.text.kind import DETOKENIZER, PROMPT, STOPPING
 from ovdebug.kinds.text.requests import GREEDY, SPECULATION, Answer, Request
 from ovdebug.references.reference import Reference
@@ -62,24 +62,33 @@ def text_examples(
             )
         traces = [_for_prompt(recorded, baseline, asked[0])]
     else:
-        traces = record_replies(baseline, reference, asked, EVERY_LAYER if with_layers else ())
+        taps = EVERY_LAYER if with_layers else ()
+        traces = [record_reply(baseline, reference, x, taps, None if taps else _forced(baseline, x)) for x in asked]
     setup, needs, examples = baseline.pipeline, baseline.needs, []
     for request, trace in zip(asked, traces, strict=True):
         steps = request.settings["max_new_tokens"]
         if is_npu(setup.device):
             steps = min(steps, max(npu_limits(setup.properties)[1] - len(trace.prompt_ids), 1))
-        example = TextExample.read(trace, steps, needs)
+        is_forced = not (recorded or with_layers) and _forced(baseline, request)
+        example = TextExample.read(trace, len(trace.tokens) if is_forced else steps, needs)
         if not recorded:
-            example = replace(example, origin=reference, window=baseline.window(request))
+            window = baseline.window(request) if with_layers else None
+            example = replace(example, origin=reference, window=window, is_bare=not with_layers)
         if baseline.files and reference.is_model(setup.model) and example.text is not None:
             example = replace(example, text=baseline.files.text(example.tokens) or example.text)
-        examples.append(example)
+        examples.append(example.while_likeliest(steps) if is_forced else example)
         if (ours := vocabulary_size(baseline.graph)) not in (None, theirs := example.logits[0].shape[-1]):
             raise OvdebugError(
                 f"The reference has a vocabulary of {theirs:,} tokens, and {baseline.export.name} one of {ours:,}. "
-                "Give the model's own source as the reference."
+                "Give its original model as the reference."
             )
     return examples
+
+
+def _forced(baseline: Baseline, request: Request) -> list[int] | None:
+    """Where a reading takes long, the reference reads only the user's reply. Its own is known until the two part."""
+    tokens = request.answer and request.answer.tokens
+    return tokens if tokens and baseline.needs.is_costly(len(baseline.ids(request))) else None
 
 
 def open_check(
@@ -144,7 +153,7 @@ def open_check(
 
 def _untapped(run: Run) -> list[str]:
     form = "the model's paged form" if run.backend == "PA" else "a stepper"
-    return [f"The pipeline ran untapped for its tokens; logits come from {form}, with built-in ops.", *run.notes]
+    return [f"Tokens come from your pipeline, and logits from {form}, with built-in ops.", *run.notes]
 
 
 def _meant(request: Request, example: TextExample, given: set[str]) -> dict[str, Any]:
@@ -166,9 +175,13 @@ def _what_it_lacks(check: TextCheck, trace: Trace) -> list[Coverage]:
 
 def _own_answer(baseline: Baseline, own: Request, request: Request) -> Answer | None:
     """Return the user's own reply, where it is the baseline's answer to this very request."""
-    limit = request.settings["max_new_tokens"]
-    same = question_key(replace(own, settings=own.settings | {"max_new_tokens": limit})) == question_key(request)
-    if not same or own.ended_early or own.answer is None or own.answer.tokens is None:
+    if own.ended_early or own.answer is None or own.answer.tokens is None:
+        return None
+    limit, settings = request.settings["max_new_tokens"], request.settings
+    idle: dict[str, Any] = {"max_new_tokens": limit}
+    if not {settings["eos_token_id"], *settings["stop_token_ids"]} & {*own.answer.tokens[:limit]}:
+        idle["ignore_eos"] = settings["ignore_eos"]
+    if question_key(replace(own, settings=own.settings | idle)) != question_key(request):
         return None
     if len(own.answer.tokens) <= limit:
         return own.answer if own.settings["max_new_tokens"] >= limit else None

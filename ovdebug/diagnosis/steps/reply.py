@@ -1,6 +1,25 @@
 """Every token of a reply against the reference, which reads prompt and reply in one pass.
 
 That costs one prefill. Layers are looked at only from where the logits go wrong.
+
+The reference reads the prompt and your whole reply in one pass, and each token's logits are held against its own. Where
+they first go wrong, the layers are compared from 4 tokens before to 8 tokens on.
+
+When each kind of model's logits pass:
+- Any: Every token is within the limit of f32.
+- Beyond that, on a CPU or a GPU: Every token is within that limit once it runs in f32, with nothing quantised. Your own
+  run must also have a mean KL below 0.02, and no token at four times its limit; a hybrid or a mixture of experts needs
+  only the KL.
+- Beyond that, on an NPU: At most one token in 64 is over the limit of its types, and none four times. A GPU's run in
+  f32 gets that leeway too.
+- With compressed weights: They pass against the original model with the same weights. Where it cannot have those:
+  against the same IR on the CPU in f32, whose layers are then compared at the reply's last two tokens too.
+
+Where a long sequence is wrong and a shorter call is right, or the sequence is longer than a window, a rotary switch or
+a chunk of the model's config, `diagnose` searches the length at which the logits go wrong, and names the setting that
+it matches.
+
+A trace cannot read another reply. Where yours leaves the trace's tokens, the same IR on the CPU in f32 takes its place.
 """
 
 from collections.abc import Sequence
@@ -23,7 +42,7 @@ from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.channel import WorkerDied
-from ovdebug.experiments.data import Setup, Workload
+from ovdebug.experiments.data import Setup
 from ovdebug.graph.routers import find_routers
 from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
@@ -41,9 +60,8 @@ from ovdebug.traces.trace import Trace
 
 # Layers are looked at for so many tokens before the first wrong one, and from it on.
 _BEFORE, _AFTER = 4, 8
-# Rounding tips a rare token over its limit, but not far. docs/verdicts.md has the measurement.
-_RARE, _FAR = 1 / 64, 4
-_PARTED = "the first token that differs"
+# Rounding tips a rare token over its limit, but not far. checks/precision.py has the measurement.
+_RARE, FAR = 1 / 64, 4
 
 
 @dataclass(frozen=True)
@@ -105,8 +123,8 @@ class WholeReply:
         if check.is_compressed and not self.reference.trace:
             result = costing(result, gap) if count > known else result
             # The weights' rounding would hide a fault of the logits, but not one of a layer.
-            result = self._with_layers(check, result) if count > known else result
-            theirs = self.read_by(own)
+            result = self._with_layers(check, result) if count > known and not check.sound else result
+            theirs = self.read_by(check.sound.oracle if check.sound else own)
         if (error := self.first_error(check, theirs)) is None:
             return result if check.is_compressed else self._with_tie(check, result, theirs)
         return self._located(check, result, *error, theirs, reproduce)
@@ -126,9 +144,7 @@ class WholeReply:
         )
 
     def read_by(self, reference: Reference) -> Trace:
-        return reference.record(
-            self.baseline.lab, Workload.of("generate", inputs=self.ids, at_once=True), (), self.tokens
-        )
+        return self.example.read_by(self.baseline.lab, reference, self.ids, self.tokens)
 
     def follow(self, setup: Setup, attempt: int = 0) -> Trace:
         return follow_ids(self.baseline.lab, FOLLOWING, setup, self.ids, self.tokens, attempt)
@@ -140,7 +156,7 @@ class WholeReply:
         if not isinstance(text := theirs.run.text, str) or check.is_self or self.reference.trace:
             return []
         whole = copy(check)
-        whole.example = replace(check.example, tokens=self.tokens, text=text)
+        whole.example = replace(check.example, tokens=self.tokens, text=text, forced=None)
         whole.answer = Answer(self.tokens, self.baseline.tokenizer.decode(self.tokens))
         return [*detokenizer.ask(whole)]
 
@@ -167,7 +183,7 @@ class WholeReply:
         expected, step = actual, first_difference(self.tokens, best)
         if step is not None:
             answer = Answer(best[: step + 1], self.baseline.tokenizer.decode(best[: step + 1]))
-            expected = replace(details.reply(vocabulary, request, self.ids, answer), ended=_PARTED)
+            expected = replace(details.reply(vocabulary, request, self.ids, answer), ended=details.PARTED)
         return replace(result, expected=expected, first_divergent_step=step, mean_kl=gap.kl, top1_agreement=gap.top1)
 
     @property
@@ -178,7 +194,11 @@ class WholeReply:
     def _with_tie(self, check: TextCheck, result: Diagnosis, theirs: Trace) -> Diagnosis:
         """The logits are right, and yet the reply leaves the reference's late."""
         step, is_shown = result.first_divergent_step, result.actual and [*result.actual.tokens] == self.tokens
-        if step is None or not (is_shown and result.expected and result.expected.ended == _PARTED):
+        if (
+            step is None
+            or step < len(self.example.tokens)
+            or not (is_shown and result.expected and result.expected.ended == details.PARTED)
+        ):
             return result
         row, label = theirs[step, "logits"][0, -1], self.baseline.vocabulary.label
         took, best = self.tokens[step], result.expected.tokens[step]
@@ -210,7 +230,7 @@ class WholeReply:
             return check.exact, step
         # After a router's tie or through a recurrence, one token can pass any limit. Then only the whole cost counts.
         amplifies = is_hybrid(self.baseline.graph) or find_routers(self.baseline.graph)
-        is_costly = gap.loss >= TOLERABLE_LOSS or (gap.worst > _FAR * check.allowance and not amplifies)
+        is_costly = gap.loss >= TOLERABLE_LOSS or (gap.worst > FAR * check.allowance and not amplifies)
         return (
             (check.subject, int(gap.distances.argmax())) if is_costly and not check.found("runtime-setting") else None
         )
@@ -230,7 +250,8 @@ class WholeReply:
         if not findings:
             return result
         kept = tuple(one for one in result.findings if one.cause != "weight-compression")
-        return _with(replace(result, findings=kept, layers=details.layer_details(probed), steps=()), findings)
+        result = replace(result, layers=details.layer_details(probed), steps=(), first_step=example.first_step)
+        return _with(replace(result, findings=kept), findings)
 
     def _located(
         self, check: TextCheck, result: Diagnosis, setup: Setup, step: int, theirs: Trace, reproduce: Reproduce | None
@@ -238,10 +259,13 @@ class WholeReply:
         """Ask all questions again, at the tokens around the first error."""
         facts = LateError(step, len(self.tokens), self._gap(setup, theirs))
         window = None
-        if is_npu(setup.device) and (finding := self._of_the_llm_mode(check, theirs)).confirmed:
-            return _with(result, [finding.adding(facts)])
+        of_the_mode = self._of_the_llm_mode(check, theirs) if is_npu(setup.device) else None
+        if isinstance(of_the_mode, Coverage):
+            return replace(result, coverage=(*result.coverage, of_the_mode))
+        if of_the_mode and of_the_mode.confirmed:
+            return _with(result, [of_the_mode.adding(facts)])
         try:
-            window = self._check_of(check, setup, max(step - _BEFORE, 0), step + _AFTER)
+            window = check.of_example(self._window(check, max(step - _BEFORE, 0), step + _AFTER), setup)
             late = examine_model(window, result, reproduce)
         except WorkerDied:
             raise
@@ -250,9 +274,11 @@ class WholeReply:
         extra = [facts, *([InF32()] if setup != check.subject else [])]
         found = [one.adding(*extra) for one in late.findings if one.rank <= Rank.UNEXPLAINED]
         result = replace(result, coverage=(*result.coverage, *(one for one in late.coverage if one.is_gap)))
-        if found:
+        if found and window:
             kept = tuple(one for one in result.findings if one.rank < Rank.COMPRESSION)
-            return _with(replace(result, findings=kept, layers=late.layers, steps=()), found)
+            steps = details.step_details(window.gap, window.outputs, window.example.logits, self.baseline.vocabulary)
+            result = replace(result, layers=late.layers, steps=steps, first_step=window.example.first_step)
+            return _with(replace(result, findings=kept), found)
         if (
             setup == check.subject
             and check.exact
@@ -265,11 +291,11 @@ class WholeReply:
             proof = test(lambda gap: gap.worst, facts.gap, change, control, check.f32_limit)
             finding = Finding("runtime-setting", replace(facts, in_f32=in_f32), proof=proof, fix={"properties": exact})
             return _with(result, [replace(finding, setting=PRECISION, origin="plugin", rank=Rank.PRECISION)])
-        if is_npu(setup.device):
-            return _with(result, [finding.adding(facts)])
+        if of_the_mode:
+            return _with(result, [of_the_mode.adding(facts)])
         return _with(result, [Finding("unknown", facts, rank=Rank.UNEXPLAINED)])
 
-    def _of_the_llm_mode(self, check: TextCheck, theirs: Trace) -> Finding:
+    def _of_the_llm_mode(self, check: TextCheck, theirs: Trace) -> Finding | Coverage:
         """A look at the layers reads the reply's start as a part of the prompt, which this mode computes otherwise."""
         tokens = self.tokens
         example = replace(self.example, prompt_ids=self.ids, tokens=tokens, logits=[*logits_of(theirs, tokens)])
@@ -286,29 +312,12 @@ class WholeReply:
         )
         return Gap.of_logits(ours, expected).loss < TOLERABLE_LOSS
 
-    def _check_of(self, check: TextCheck, setup: Setup, start: int, stop: int) -> TextCheck:
-        example = self._window(check, start, stop)
-        outputs, run = example.measure(check.lab, setup, FOLLOWING)
-        return TextCheck(
-            lab=check.lab,
-            subject=setup,
-            example=example,
-            reference=example.origin or check.reference,
-            outputs=outputs,
-            run=run,
-            baseline=check.baseline,
-            request=replace(check.request, prompt=example.prompt_ids),
-            answer=Answer(example.tokens),
-            fed_ids=example.prompt_ids,
-            given=check.given,
-        )
-
 
 def read_together(replies: Sequence[WholeReply], check: TextCheck) -> None:
     """Have each build read all replies in turn, so that it is made once. The lab remembers what it gave."""
     left = [one for one in replies if not one.is_covered]
     own = ExportReference.at(check.subject.model)
-    for reply in left if check.is_compressed else ():
+    for reply in left if check.is_compressed and not check.sound else ():
         reply.read_by(own)
     for setup in filter(None, (check.subject, check.exact if check.allowance > check.f32_limit else None)):
         for reply in left:
@@ -329,7 +338,7 @@ def costing(result: Diagnosis, gap: Gap) -> Diagnosis:
 def _first_over(gap: Gap, limit: float, rare: float) -> int | None:
     """Return the first step beyond a limit, unless only this share of them is, and none far."""
     over = ~(gap.distances <= limit)
-    return int(over.argmax()) if over.mean() > rare or not gap.worst <= _FAR * limit else None
+    return int(over.argmax()) if over.mean() > rare or not gap.worst <= FAR * limit else None
 
 
 def _with(result: Diagnosis, findings: list[Finding]) -> Diagnosis:

@@ -1,7 +1,29 @@
-"""A pipeline of several stages against the reference, stage by stage."""
+"""A pipeline of several stages against the reference, stage by stage.
+
+Each stage gets the reference's input, so a fault of one is not held against the next.
+
+1. Your calls run untapped on your device, and are compared with each call alone, on the CPU in f32. Where they differ,
+   one thing is changed at a time: padding, properties, the batch, earlier calls, the backend, the precision. A change
+   must bring the result within the original run's limit. What is only within a 16-bit limit runs again in f32.
+2. GenAI's own code runs on the CPU, with each model's outputs replaced by the reference's. What it feeds the next model
+   must then be the reference's: ids exactly, and floats within 0.4%. A scheduler gets its `beta_end` more, since
+   GenAI's timesteps are whole numbers. Pixels may differ by twice as much as the reference's resizer does from taking
+   the nearest pixel, on that picture. Where fine detail makes that a wide limit, a smooth picture of the same size is
+   tried too.
+3. Each model runs on your device with the reference's inputs, and gets the same checks as a language model. All of its
+   runs are compared, such as each step of the denoiser, and the worst is looked into.
+
+The reference is the original model in transformers or diffusers, with the model's sentence-transformers files and
+GenAI's own noise; or another export. Without one, the folder is its own reference on the CPU in f32, which checks the
+device and your calls, and leaves GenAI's own stages `not checked`.
+
+Of a case, every distinct input is followed stage by stage, up to the first call that is off; `--call N` chooses one. To
+embed or rank, only the largest is, and any other whose ids or result are not the reference's.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 import numpy as np
 
@@ -11,7 +33,8 @@ from ovdebug.diagnosis.calls.problem import Problem
 from ovdebug.diagnosis.code import ending, processing, stop_tokens
 from ovdebug.diagnosis.code.examination import Examination, reference_setup
 from ovdebug.diagnosis.findings import Rank
-from ovdebug.diagnosis.result import Diagnosis, Exhibit, Reply, StageResult
+from ovdebug.diagnosis.model.details import step_details
+from ovdebug.diagnosis.result import Diagnosis, Exhibit, Reply, StageResult, StepDetail
 from ovdebug.diagnosis.steps.parts import MeasuredPart, examine_parts
 from ovdebug.diagnosis.steps.shown import with_own_reply
 from ovdebug.diagnosis.steps.steps import Examined, Question, Sample, Steps
@@ -20,11 +43,12 @@ from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import Call
 from ovdebug.experiments.documents import digest
 from ovdebug.kinds import room
-from ovdebug.kinds.staged import jobs
+from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.staged import jobs, ties
 from ovdebug.kinds.staged.data import Flow, Outcome
 from ovdebug.kinds.staged.judge import StagedJudge, StagedRequest
 from ovdebug.kinds.staged.kind import in_force
-from ovdebug.models.pipelines import IMAGE, VISION_LANGUAGE, pipeline_of
+from ovdebug.models.pipelines import DIFFUSING, SEEING, pipeline_of
 from ovdebug.references.models import ExportReference
 from ovdebug.runners.prompts import settings_text
 from ovdebug.text import first_difference, visible
@@ -46,12 +70,13 @@ class StagedSteps(Steps[StagedJudge]):
             )
         if given.export and pipeline_of(given.export, True) != pipeline_of(export, True):
             raise OvdebugError(f"{given.name} is no model for {kind.pipeline}. Give a whole export, or the original.")
-        if not given.export and not kind.has_source(export):
-            self._skipped = [Coverage.of(MODEL, Missed.SOURCE_NOT_RUN, name=given.name)]
+        if not given.export and not kind.has_original(export, self.subject.workload):
+            self._skipped = [Coverage.of(MODEL, Missed.ORIGINAL_NOT_RUN, name=given.name)]
             self.reference = ExportReference(export)
         room.require_for_models(self.lab, export.irs, not self.reference.export)
         described = self.reference.description
-        described = described.replace(" in transformers,", " in diffusers,") if kind.pipeline == IMAGE else described
+        if kind.pipeline in DIFFUSING:
+            described = described.replace(" in transformers,", " in diffusers,")
         self.blank = replace(self.blank, reference=described)
         return []
 
@@ -101,7 +126,7 @@ class StagedSteps(Steps[StagedJudge]):
                 doing, jobs.follow_briefly, reference_setup(kind, export, plain, requests[0])[0], requests
             )
         else:
-            theirs = self.lab.compute(doing, jobs.run_source_briefly, str(self.reference.location), plain, requests)
+            theirs = self.lab.compute(doing, jobs.run_original_briefly, str(self.reference.location), plain, requests)
             self.lab.stop()  # torch keeps its memory for as long as its process lives.
         distances = [
             kind.distance(a.outcome, e.outcome) if _fed_alike(a, e) else np.inf
@@ -164,7 +189,7 @@ class StagedSteps(Steps[StagedJudge]):
         # The greedy reply must reach as many positions as the user's own.
         if (
             sampled := max(len(self._own(x).outcome.tokens or ()) for x in question)
-        ) > length and kind.pipeline == VISION_LANGUAGE:
+        ) > length and kind.pipeline in SEEING:
             alone, length = alone.changed(ignore_eos=True, max_new_tokens=sampled), sampled
         request = kind.plainly(alone, self.limit or length + 1)
         exam = Examination(self.judge, setup.changed(adapters=None), request, self.reference)
@@ -256,8 +281,22 @@ class StagedSteps(Steps[StagedJudge]):
             return replace(result, distance=kind.distance(own, wanted.outcome)), shown
         vocabulary, limit = Vocabulary.of(exam.export.tokenizer), exam.request.arguments.get("max_new_tokens")
         actual, expected = (_reply(vocabulary, side, limit) for side in (own, wanted.outcome))
-        result = replace(result, actual=actual, expected=expected, tokens_checked=len(expected.tokens))
+        steps = _token_choices(exam, own, vocabulary) if self.thorough else ()
+        result = replace(result, actual=actual, expected=expected, tokens_checked=len(expected.tokens), steps=steps)
         return replace(result, first_divergent_step=first_difference(actual.tokens, expected.tokens)), shown
+
+
+def _token_choices(exam: Examination, own: Outcome, vocabulary: Vocabulary) -> tuple[StepDetail, ...]:
+    """Return both sides' likeliest tokens, as far as GenAI on the CPU in f32 gives the user's reply."""
+    flow, wanted = exam.follow("Reading the logits of the reply", exam.plain), exam.expected.flow
+    tokens = flow.outcome.tokens or []
+    left, parted = (first_difference(tokens, side.tokens or []) for side in (own, wanted.outcome))
+    count = min(len(tokens) if left is None else left, len(tokens) if parted is None else parted + 1)
+    pairs = zip(*(ties.reply_logits(exam.kind, side)[:count] for side in (flow, wanted)), strict=False)
+    if not (rows := [*takewhile(lambda pair: pair[0].shape == pair[1].shape, pairs)]):
+        return ()
+    ours, theirs = zip(*rows, strict=True)
+    return step_details(Gap.of_logits(ours, theirs), ours, theirs, vocabulary)
 
 
 def _of_an_older_release(exam: Examination) -> Iterator[Coverage]:

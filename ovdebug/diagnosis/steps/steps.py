@@ -55,6 +55,10 @@ class Steps(ABC, Generic[Judge]):
     limit: int | None
     blank: Diagnosis
     reproduce: Reproduce | None
+    # Whether to go on after a confirmed cause, and to look at the layers where the outputs are right.
+    thorough: bool
+    # What was found and confirmed before any model ran. Then none does.
+    answer: Diagnosis | None = None
     calls: CallCheck = field(init=False)
 
     def start(self) -> list[Diagnosis]:
@@ -66,7 +70,7 @@ class Steps(ABC, Generic[Judge]):
         return digest(index)
 
     def prepare(self, questions: Sequence[Question]) -> Sequence[Question]:
-        """Run the reference before the calls are judged, where that saves a build. Return the questions that can be."""
+        """Return the questions whose calls can be judged."""
         return questions
 
     @abstractmethod

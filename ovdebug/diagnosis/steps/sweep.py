@@ -9,7 +9,7 @@ from ovdebug.diagnosis.code import capacity
 from ovdebug.diagnosis.result import Trial
 from ovdebug.errors import OvdebugError
 from ovdebug.kinds.text.baseline import FOLLOWING, Baseline
-from ovdebug.kinds.text.example import TextExample, record_replies
+from ovdebug.kinds.text.example import TextExample, record_reply
 from ovdebug.kinds.text.requests import Request
 from ovdebug.references.reference import Reference
 from ovdebug.runners.prompts import encode_prompt
@@ -39,8 +39,8 @@ def stretch(
     count = sum(capacity.ask_before_running(baseline, size) is None for size in sizes)
     if count:
         baseline.needs.require(sizes[count - 1], _STEPS, reference, baseline.lab)
-    traces = record_replies(baseline, reference, asked[:count], ()) if count else []
-    baseline.lab.stop_source()
+    traces = [record_reply(baseline, reference, one, ()) for one in asked[:count]]
+    baseline.lab.stop_original()
     trials, onset = _measure(baseline, texts[:count], [TextExample.read(one, _STEPS, baseline.needs) for one in traces])
     trials += [Trial(texts[i], sizes[i], None, None, None, "capacity") for i in range(count, len(texts))]
     return texts[min(count, len(texts) - 1) if onset is None else onset], trials

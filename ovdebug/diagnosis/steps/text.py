@@ -2,23 +2,27 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import islice
 
 from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed
 from ovdebug.diagnosis.calls import omissions, padding
+from ovdebug.diagnosis.calls.check import CallCheck
 from ovdebug.diagnosis.calls.problem import Problem
-from ovdebug.diagnosis.code import capacity, gguf, stop_tokens
+from ovdebug.diagnosis.code import capacity, gguf, stop_tokens, template
 from ovdebug.diagnosis.code.adapters import AdapterCheck
 from ovdebug.diagnosis.code.merged import Merged
+from ovdebug.diagnosis.elsewhere.pasted import PastedCheck
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.model import details, length
+from ovdebug.diagnosis.model import details, length, soundness
 from ovdebug.diagnosis.model.cache import depends_on_split
 from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.model.examining import examine_model
 from ovdebug.diagnosis.model.near_ties import PartedReplies
+from ovdebug.diagnosis.model.soundness import Oracle, Reading, find_oracle
 from ovdebug.diagnosis.result import Diagnosis, Reply
+from ovdebug.diagnosis.steps import shortening
 from ovdebug.diagnosis.steps.questions import open_check, question_key, question_of, text_examples
 from ovdebug.diagnosis.steps.reply import WholeReply, read_together
 from ovdebug.diagnosis.steps.shown import with_own_reply
@@ -32,6 +36,7 @@ from ovdebug.kinds.symptoms import Broken, Sign
 from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.kinds.text.judge import TextJudge
+from ovdebug.kinds.text.kind import PROMPT
 from ovdebug.kinds.text.requests import Answer, Request, requests
 from ovdebug.references.models import ExportReference
 from ovdebug.runners.devices import FULL_PRECISION, is_npu
@@ -60,6 +65,9 @@ class TextSteps(Steps[TextJudge]):
 
     def start(self) -> list[Diagnosis]:
         self.blank = replace(self.blank, backend=self._baseline.asked_backend)
+        if not self.thorough and (answer := self._of_the_template()):
+            self.answer = answer
+            return []
         if (merged := Merged.find(self._baseline, self.reference)) is not None:
             self._merged, self.reference = merged, ExportReference(self._baseline.export)
         results = [] if self.subject.observed else self._start_with_prompts()
@@ -75,7 +83,6 @@ class TextSteps(Steps[TextJudge]):
         return question_key(self._question(index))
 
     def prepare(self, questions: Sequence[Question]) -> Sequence[Question]:
-        self._record([one for one in questions if not self._unaskable(one)])
         return [one for one in questions if not self._refusal(self._request(one[0]))]
 
     def examine(self, questions: Sequence[Question], problems: Mapping[int, Problem]) -> Iterator[Examined]:
@@ -143,7 +150,8 @@ class TextSteps(Steps[TextJudge]):
         ]
         if self._is_elsewhere and not request.has_stopped(reply.tokens):
             reply = replace(reply, ended="")
-        return replace(reply, chosen_by=", ".join(filter(None, chosen)))
+        fits = self.calls.fits.get(request.call, ()) if isinstance(self.calls, PastedCheck) else ()
+        return replace(reply, chosen_by=", ".join(filter(None, chosen)), fits=fits)
 
     def _answers(self, index: int) -> list[Answer]:
         asked, observed = self._asked(index), self.subject.observed
@@ -175,6 +183,30 @@ class TextSteps(Steps[TextJudge]):
 
     def _unanswered(self) -> list[Request]:
         return requests(self.subject.setup, self.subject.workload, self._baseline.own, [])
+
+    def _of_the_template(self) -> Diagnosis | None:
+        """A chat's later turns hold replies, and a call that did not end well has more to explain than its ids."""
+        subject, observed = self.subject, self.subject.observed
+        if observed and (self._is_elsewhere or PROMPT in observed.unused or not observed.has_ended_well):
+            return None
+        with suppress(OvdebugError):  # What is wrong with a call is found by making it.
+            for request in (x for x in self._unanswered() if subject.wants(x.call) and not (x.in_chat and x.call)):
+                if finding := template.ask(self._baseline, self.reference, request):
+                    entry = Coverage.of(PROMPT, Compared.WHOLE, against=self.reference.description)
+                    return replace(
+                        self.blank,
+                        prompt=prompt_text(request.prompt),
+                        findings=(CallCheck(subject, self.judge).placed(finding, request),),
+                        coverage=(entry.at(subject.numbers[request.call]),),
+                        remarks=("Only the tokenizers were compared. Add --thorough to see the effect on the reply.",),
+                        call=subject.call_in_case(request.call),
+                    )
+        return None
+
+    @cached_property
+    def _oracle(self) -> Oracle:
+        is_wanted = not (self.thorough or self._is_its_own_oracle)
+        return find_oracle(self._baseline, self.reference) if is_wanted else Oracle(None, [])
 
     def _start_with_prompts(self) -> list[Diagnosis]:
         """Stretch the prompt of a sweep, and leave out the calls whose prompt is too long to run."""
@@ -253,13 +285,29 @@ class TextSteps(Steps[TextJudge]):
             asked.append(request := self._question(question[0]))
             self._require_room(length := len(self._baseline.ids(request)))
             size += self._baseline.needs.trace(length, self._steps)
-        examples = text_examples(self._baseline, self.reference, asked, self._has_answered, not self._is_its_own_oracle)
+        is_bare = self._is_its_own_oracle or self._oracle.reference or self._oracle.has_wrong_weights
+        examples = text_examples(self._baseline, self.reference, asked, self._has_answered, not is_bare)
         self._examples, self._has_answered = {}, True
         for question, example in zip(questions, examples, strict=False):
             self._examples[question[0]] = example
             for reply in () if self._is_its_own_oracle else self._replies(question, example):
                 reply.prepare()
-        self.lab.stop_source()
+        for question, example in zip(questions, examples, strict=False):
+            soundness.read_ahead(self._baseline, self._oracle, example, self._readings(question, example))
+        self.lab.stop_original()
+
+    def _readings(self, question: Question, example: TextExample) -> list[Reading]:
+        return [(one.ids, one.tokens) for one in self._replies(question, example)]
+
+    def _of_the_model(self, question: Question, check: TextCheck) -> Diagnosis:
+        """Look at layers only where the logits or the weights are wrong, and then first on a short prompt."""
+        if not check.example.is_bare:
+            return examine_model(check, self.blank, self.reproduce)
+        if sound := soundness.ask(check, self._oracle, self._readings(question, check.example)):
+            soundness.accept(check, sound)
+            return examine_model(check, self.blank, self.reproduce)
+        found = shortening.ask(check, self._oracle, self.blank, self.reproduce)
+        return found or examine_model(check.with_layers(), self.blank, self.reproduce)
 
     def _open(self, index: int, is_wrong: bool) -> TextCheck | Diagnosis:
         """What makes the user's call fail may keep its logits from being read too."""
@@ -300,13 +348,13 @@ class TextSteps(Steps[TextJudge]):
             check.coverage += self._adapters[key].coverage
             check.notes += self._adapters[key].notes
         # The questions may take ties out of what they measure. What is shown is the run as it was.
-        examined, vocabulary = copy(check), self._baseline.vocabulary
+        examined, vocabulary = check.to_measure(), self._baseline.vocabulary
         result = replace(
-            examine_model(examined, self.blank, self.reproduce),
+            self._of_the_model(question, examined),
             backend=check.run.backend if self._baseline.tapped or check.run.backend == "PA" else self.blank.backend,
             prompt=prompt_text(check.request.prompt),
             first_divergent_step=check.divergence,
-            tokens_checked=len(check.example.tokens),
+            tokens_checked=len(examined.example.tokens),
             actual=details.reply(vocabulary, check.request, check.fed_ids, check.answer),
             expected=details.reference_reply(check),
             steps=details.step_details(check.gap, check.outputs, check.example.logits, vocabulary),
@@ -329,6 +377,8 @@ class TextSteps(Steps[TextJudge]):
         count, right = len(check.fed_ids), self._shortest_right
         if all(one.expected or one.rank >= Rank.COMPRESSION for one in result.findings):
             self._shortest_right = min(right or count, count)
+        if any(isinstance(facts, shortening.InTheStart) for one in result.findings for facts in one.also):
+            return result
         return replace(result, findings=length.ask(check, result.findings, right if right and right < count else None))
 
     def _with_its_files(self, result: Diagnosis) -> Diagnosis:

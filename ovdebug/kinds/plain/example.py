@@ -103,5 +103,5 @@ def _outputs(trace: Trace, call: Call, names: list[str]) -> list[np.ndarray]:
 
 def _record(lab: Lab, reference: Reference, call: Call, names: list[str]) -> Trace:
     trace = reference.record(lab, Workload((call.changed(outputs=names),)), EVERY_LAYER)
-    lab.stop_source()
+    lab.stop_original()
     return trace

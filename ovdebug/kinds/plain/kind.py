@@ -19,7 +19,7 @@ from ovdebug.graph.language import fed_length, one_more
 from ovdebug.kinds import timing
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.judge import Attempt, Feature, of_cache_dir
-from ovdebug.kinds.kind import Given, PipelineStep
+from ovdebug.kinds.kind import FlagInputs, PipelineStep
 from ovdebug.kinds.limits import allowance
 from ovdebug.kinds.plain.example import run_plain
 from ovdebug.kinds.symptoms import OtherResult, Raised, Sign, Symptom
@@ -37,12 +37,16 @@ _INFERENCES = 8
 class PlainKind:
     steps: ClassVar[tuple[PipelineStep, ...]] = (PipelineStep(MODEL),)
 
-    def ask(self, given: Given, setup: Setup) -> list[Call]:
+    def ask(self, given: FlagInputs, setup: Setup) -> list[Call]:
         if is_gguf(Path(setup.model)):
             raise OvdebugError("--input runs an IR, not a GGUF file. Give a prompt with -p.")
         graph = Graph.read(Path(setup.model))
-        feed, later = _read(graph, given.inputs), list[dict[str, np.ndarray]]()
-        for count in range((given.steps or _INFERENCES) - 1 if graph.is_stateful else 0):
+        feed, *later = (_read(graph, one) for one in given.inputs)
+        if later and not graph.is_stateful:
+            raise OvdebugError(f"{graph.path} keeps no state, so it takes each input once. Diagnose them one by one.")
+        if later and given.steps:
+            raise OvdebugError("The inputs say how many inferences there are. Leave -n out.")
+        for count in range((given.steps or _INFERENCES) - 1 if graph.is_stateful and not later else 0):
             # A language model's mask and positions must grow with its cache.
             is_language = "attention_mask" in feed and feed.keys() & {"input_ids", "inputs_embeds"}
             last = later[-1] if later else feed

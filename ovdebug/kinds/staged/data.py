@@ -55,10 +55,17 @@ class Flow:
     passes: list[Pass]
     outcome: Outcome
 
+    @classmethod
+    def joined(cls, flows: Sequence["Flow"], stack: Callable[[list[np.ndarray]], np.ndarray]) -> "Flow":
+        """Return those of several texts as that of one batch, which has the first error if there is any."""
+        failed = next((one.outcome for one in flows if one.outcome.error), None)
+        outcome = failed or Outcome(stack([np.asarray(one.outcome.values) for one in flows]))
+        return cls([one for flow in flows for one in flow.passes], outcome)
+
 
 @dataclass(frozen=True)
 class Suspect:
-    """A setting that is not as the reference has it in its file `source`.
+    """A setting that is not as the reference has it in its file `their_file`.
 
     It is a key of the export's `file`, within its `section`; or else a property of the pipeline or an argument.
     """
@@ -66,7 +73,7 @@ class Suspect:
     setting: str
     ours: Any
     theirs: Any
-    source: str
+    their_file: str
     where: Literal["file", "property", "argument"] = "file"
     file: str | None = None
     section: str | None = None
@@ -102,7 +109,7 @@ class Expected:
     missed: list[str] = field(default_factory=list)
     # The stages whose values came from GenAI.
     borrowed: list[str] = field(default_factory=list)
-    # Only the source of a vision-language model has these.
+    # Only the original of a vision-language model has these.
     pictures: TrialPictures | None = None
 
 

@@ -34,7 +34,8 @@ def of_calls(kind: StagedKind, attempt: Attempt, alone: Call) -> Iterator[Featur
 
     if len(kind.alone(alone)) > 1:
         # The export's mask or GenAI's padding may be at fault.
-        yield Feature("batch", "a batch", apart, {"batch": False}, cost=3, origin=None)
+        is_padded = bool(kind.paddings(attempt.setup))
+        yield Feature("batch", "a batch", apart, {"batch": False}, cost=3, origin=None if is_padded else "genai")
     if attempt.earlier:
         yield earlier_calls(first)
 

@@ -1,4 +1,4 @@
-"""A worker's jobs: making calls as the user does, following one request through a pipeline, and running its source."""
+"""A worker's jobs: making calls as the user does, following a request through a pipeline, and running its original."""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -35,6 +35,7 @@ from ovdebug.traces.recorder import record
 
 # These make the setup, and are not called again.
 _BUILDING = ("reshape", "compile")
+_NO_PIPELINE = "Capture a script that runs it with optimum-intel, or give one of its IRs with --input"
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,12 +92,12 @@ def follow_briefly(bench: Bench, setup: Setup, requests: list[Call]) -> list[Flo
     return [*map(_without_outputs, _follow_each(bench, setup, requests, []))]
 
 
-def run_source_briefly(bench: Bench, name: str, setup: Setup, requests: list[Call]) -> list[Flow]:
-    """The same for the source."""
+def run_original_briefly(bench: Bench, name: str, setup: Setup, requests: list[Call]) -> list[Flow]:
+    """The same for the original."""
     bench.release()
     kind, export = STAGED_KINDS[setup.kind], bench.export(setup.model)
     with _in_torch(name):
-        return [_without_outputs(kind.source(name, export, setup, one)[0].flow) for one in requests]
+        return [_without_outputs(kind.original(name, export, setup, one)[0].flow) for one in requests]
 
 
 def _without_outputs(flow: Flow) -> Flow:
@@ -106,10 +107,12 @@ def _without_outputs(flow: Flow) -> Flow:
 def _follow_each(bench: Bench, setup: Setup, requests: list[Call], given: list[Pass]) -> list[Flow]:
     bench.release()
     kind, revive = STAGED_KINDS[setup.kind], Reviver(bench.kept)
-    ends = Ends(bench.export(setup.model))
+    ends = Ends(export := bench.export(setup.model))
     with ExitStack() as stack:
         with _building(setup):
-            tapped = ends.pipeline(setup.kind, revive(setup.properties), lambda x, y: kind.construct(x, "CPU", dict(y)))
+            tapped = ends.pipeline(
+                setup.kind, revive(setup.properties), lambda x, y: kind.construct_tapped(x, export, dict(y))
+            )
             pipeline = stack.enter_context(tapped)
         ends.given = numbered(given)
         groups, done = [list[Flow]() for _ in requests], 0
@@ -122,7 +125,7 @@ def _follow_each(bench: Bench, setup: Setup, requests: list[Call], given: list[P
     return [*map(kind.gathered, groups)]
 
 
-def run_source(
+def run_original(
     bench: Bench,
     name: str,
     pipeline: str,
@@ -138,7 +141,7 @@ def run_source(
     graphs = {part_name(xml): Graph.read(xml) for xml in export.irs}
     shutil.rmtree(folder, ignore_errors=True)
     with _in_torch(name):
-        expected, parts = STAGED_KINDS[pipeline].source(
+        expected, parts = STAGED_KINDS[pipeline].original(
             name, export, Setup(pipeline, model, "CPU", properties), request
         )
         own = [one for one in expected.flow.passes if one.model in graphs]
@@ -185,7 +188,8 @@ def _building(setup: Setup) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError) as error:
-        raise BuildFailed(f"GenAI cannot load {setup.model} as a {setup.kind} on {setup.device}", error) from error
+        what, advice = f"GenAI cannot load {setup.model} as a {setup.kind} on {setup.device}", [_NO_PIPELINE]
+        raise BuildFailed(what, error, *advice * ("model type" in str(error))) from error
 
 
 @contextmanager
@@ -199,12 +203,12 @@ def _in_torch(name: str) -> Iterator[None]:
             yield
     except (TypeError, ValueError, RuntimeError, IndexError, AttributeError, KeyError) as error:
         raise OvdebugError(
-            f"{name} does not run on this input: {first_line(error)}. Give the source that the model was exported from."
+            f"{name} does not run on this input: {first_line(error)}. Give the model that was exported."
         ) from error
 
 
 def _named(one: Pass, graph: Graph) -> Pass:
-    """Keep the values that the IR has. A source leaves the name empty for the IR's first input or output."""
+    """Keep the values that the IR has. An original leaves the name empty for the IR's first input or output."""
     inputs, outputs = (
         {name: values for key, values in given.items() if (name := key or next(iter(known))) in known}
         for given, known in ((one.inputs, graph.inputs), (one.outputs, graph.outputs))

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from ovdebug.cases.folder import Entry
-from ovdebug.checks.coverage import SAMPLER, Compared, Coverage, Missed
+from ovdebug.checks.coverage import CALL, SAMPLER, Compared, Coverage, Missed, NoOracle
 from ovdebug.checks.logits import tie_limit
-from ovdebug.checks.precision import AGREEMENT, noise, output_limit
+from ovdebug.checks.precision import AGREEMENT, ALIKE, noise, output_limit
 from ovdebug.checks.sampler import Sampler
 from ovdebug.experiments.data import Call, Setup, Workload
 from ovdebug.experiments.documents import digest
@@ -38,8 +38,6 @@ from ovdebug.runners.prompts import non_greedy, settings_text
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 from ovdebug.traces.event import Run
 
-# Two pictures that have nothing in common are 1.4 apart. Within this, most of one is still in the other.
-ALIKE = 0.5
 _PLAIN_WORDS = re.compile(r"( [A-Z]?[a-z]+[,.?!]?)+")
 
 
@@ -248,11 +246,14 @@ class StagedJudge:
         if entry.result is None:
             return None  # The script did not wait for the result.
         got = self.kind.captured(asked.given, entry.result)
-        if self.kind.distance(got, asked.outcome) <= max(self._limit_of(asked.run), output_limit(noise(types))):
+        limit = max(self._limit_of(asked.run), output_limit(noise(types)))
+        if self.kind.distance(got, asked.outcome) <= (ALIKE if self.kind.is_random else limit):
             return None
         return Symptom(Sign.UNJUDGED, self.kind.against(got, asked.outcome))
 
     def delivered(self, entry: Entry, asked: StagedRequest) -> Iterator[Broken | Coverage]:
+        if self.kind.is_random and not entry.error:
+            yield Coverage.of(CALL, NoOracle.RANDOM_DROPOUT)
         if entry.error or entry.result is None or not self.kind.decoder:
             return
         got = self.kind.captured(asked.given, entry.result)

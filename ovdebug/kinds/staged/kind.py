@@ -11,24 +11,24 @@ import numpy as np
 
 from ovdebug.checks.coverage import Coverage, NoOracle
 from ovdebug.errors import OvdebugError
-from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import Describer
 from ovdebug.experiments.lab import Lab
 from ovdebug.kinds.judge import BACKEND, CallJudge
-from ovdebug.kinds.kind import Given, PipelineStep
+from ovdebug.kinds.kind import FlagInputs, PipelineStep
 from ovdebug.kinds.staged.data import CallState, Expected, Flow, Outcome, Suspect
 from ovdebug.kinds.symptoms import Broken
 from ovdebug.models.exports import Export, find_export, read_json
-from ovdebug.models.pipelines import VISION_LANGUAGE
+from ovdebug.models.pipelines import SEEING
 from ovdebug.releases import genai
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, has_taps
 from ovdebug.runners.pipelines import building
 from ovdebug.runners.prompts import check_generation
-from ovdebug.runners.pytorch.parts import SourcePart
+from ovdebug.runners.pytorch.parts import OriginalPart
 from ovdebug.text import first_difference
 
-# A source's parts, by the IRs that were made of them.
-Parts = dict[str, SourcePart]
+# An original's parts, by the IRs that were made of them.
+Parts = dict[str, OriginalPart]
 # About the length of a spoken syllable.
 _WORD_SECONDS = 0.2
 
@@ -40,8 +40,8 @@ class SettingsFile:
     name: str
     keys: tuple[str, ...] = ()
     section: str | None = None
-    # What the source calls the file.
-    source: str | None = None
+    # What the original calls the file.
+    their_file: str | None = None
 
     def read(self, folder: Path) -> dict[str, Any] | None:
         if not (path := folder / self.name).is_file():
@@ -56,7 +56,7 @@ class StagedKind(ABC):
     # In order. The last one makes the result.
     steps: ClassVar[tuple[PipelineStep, ...]]
     files: ClassVar[tuple[SettingsFile, ...]] = ()
-    # What it takes of `Given`, and how to say so.
+    # What it takes of `FlagInputs`, and how to say so.
     takes: ClassVar[tuple[str, ...]]
     usage: ClassVar[str]
     # GenAI's class for the settings of a call.
@@ -67,12 +67,16 @@ class StagedKind(ABC):
     summed_tokens: ClassVar[int] = 0
     # Whether rounding grows from pass to pass without bound, so that results are held to no limit.
     accumulates: ClassVar[bool] = False
+    # Whether the script's own result came from random numbers that no replay can draw again.
+    is_random: ClassVar[bool] = False
+    # The models that give a choice and not its logits. Rounding could change that, so they run on the CPU in f32.
+    choosing: ClassVar[tuple[str, ...]] = ()
     # The properties that only shape a batch or place a model.
     batching: ClassVar[tuple[str, ...]] = ()
     # What a case cannot hold, and the stage that is then not the script's.
     set_by: ClassVar[Mapping[str, str]] = {}
 
-    def ask(self, given: Given, setup: Setup) -> list[Call]:
+    def ask(self, given: FlagInputs, setup: Setup) -> list[Call]:
         flags = {"prompts": "-p", "images": "--image", "audio": "--audio", "documents": "--document"}
         has = {name: given.audio is not None if name == "audio" else len(getattr(given, name)) for name in flags}
         if extra := [flag for name, flag in flags.items() if has[name] and name not in self.takes]:
@@ -83,7 +87,7 @@ class StagedKind(ABC):
             raise OvdebugError(f"A call of {self.pipeline} takes no {next(iter(given.settings))}. Use --property.")
         if self.decoder is None and (given.steps or not given.chat_template):
             raise OvdebugError(f"{self.pipeline} generates no tokens. Leave -n and --no-chat-template out.")
-        if self.pipeline != VISION_LANGUAGE and not all(isinstance(one, str) for one in given.prompts):
+        if self.pipeline not in SEEING and not all(isinstance(one, str) for one in given.prompts):
             raise OvdebugError(f"{self.pipeline} takes no conversation. {self.usage}")
         given = replace(given, settings=Describer()(check_generation(given.settings, self.config or "")))
         if not (calls := self._ask(given)):
@@ -91,7 +95,7 @@ class StagedKind(ABC):
         return calls
 
     @abstractmethod
-    def _ask(self, given: Given) -> list[Call]: ...
+    def _ask(self, given: FlagInputs) -> list[Call]: ...
 
     @abstractmethod
     def named(self, call: Call) -> Call:
@@ -149,7 +153,7 @@ class StagedKind(ABC):
         return flows[-1]
 
     def plainly(self, request: Call, steps: int) -> Call:
-        """Return a request without the arguments that the source cannot follow."""
+        """Return a request without the arguments that the original cannot follow."""
         return request.changed(adapters=None)
 
     def for_genai(self, properties: dict[str, Any]) -> dict[str, Any]:
@@ -160,6 +164,10 @@ class StagedKind(ABC):
         native = getattr(genai, self.pipeline)
         return building.construct(native, self.pipeline, device, folder, self.for_genai(properties))
 
+    def construct_tapped(self, folder: Path, export: Export, properties: dict[str, Any]) -> Any:
+        """Build it on the CPU from a `folder` that has the export with taps."""
+        return self.construct(folder, "CPU", properties)
+
     @abstractmethod
     def invoke(self, pipeline: Any, method: str, arguments: dict[str, Any], state: CallState) -> Outcome:
         """Make a call that gives a result."""
@@ -169,15 +177,15 @@ class StagedKind(ABC):
         """Read a result as a case holds it."""
 
     @abstractmethod
-    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
-        """Run the source in f32, and note what each IR should be fed and should give."""
+    def original(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+        """Run the original in f32, and note what each IR should be fed and should give."""
 
-    def has_source(self, export: Export) -> bool:
-        """Whether `source` knows how such a model is run."""
+    def has_original(self, export: Export, workload: Workload) -> bool:
+        """Whether `original` knows how such a model is run on these calls."""
         return True
 
-    def for_the_source(self, request: Call, own: Callable[[], Flow]) -> Call:
-        """Add what the source may have to take over from GenAI's `own` flow."""
+    def for_the_original(self, request: Call, own: Callable[[], Flow]) -> Call:
+        """Add what the original may have to take over from GenAI's `own` flow."""
         return request
 
     @abstractmethod
@@ -192,8 +200,10 @@ class StagedKind(ABC):
             known = file.keys or [key for key in theirs if not key.startswith("_") or key == "_class_name"]
             for key in known:
                 if ours is not None and theirs.get(key) is not None and ours.get(key) != theirs[key]:
-                    source = file.source or file.name
-                    found.append(Suspect(key, ours.get(key), theirs[key], source, file=file.name, section=file.section))
+                    their_file = file.their_file or file.name
+                    found.append(
+                        Suspect(key, ours.get(key), theirs[key], their_file, file=file.name, section=file.section)
+                    )
         return found
 
     def files_of(self, folder: Path) -> dict[str, dict[str, Any]]:

@@ -29,7 +29,7 @@ from ovdebug.traces.trace import Trace
 
 @dataclass(frozen=True, eq=False)
 class Episode:
-    """One pass, or a decoder's passes over one sequence. `expected` has each step's logits, or else each output."""
+    """One pass, or a decoder's passes over one sequence. `expected` has each step's logits, or its outputs."""
 
     passes: list[ForwardPass]
     expected: list[np.ndarray | None]
@@ -37,11 +37,13 @@ class Episode:
 
     @classmethod
     def of(cls, graph: Graph, passes: Sequence[Pass]) -> "Episode":
-        if not graph.is_stateful:
-            return cls([ForwardPass(0, passes[0].inputs)], [passes[0].outputs.get(x) for x in graph.outputs], False)
+        beams = {"beam_idx": np.zeros(1, np.int32)} if graph.is_stateful else {}
+        if not (graph.is_stateful and "logits" in graph.outputs):
+            whole = [ForwardPass(step, one.inputs | beams) for step, one in enumerate(passes)]
+            return cls(whole, [one.outputs.get(name) for one in passes for name in graph.outputs], False)
         fed, position = [], 0
         for step, one in enumerate(passes):
-            count, beams = fed_length(one.inputs), {"beam_idx": np.zeros(1, np.int32)}
+            count = fed_length(one.inputs)
             fed.append(ForwardPass(step, one.inputs | beams, count, 0, count, position, whole=True))
             position += count
         return cls(fed, [one.outputs["logits"][0, -1] for one in passes], True)

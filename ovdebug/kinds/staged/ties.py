@@ -1,5 +1,6 @@
 """Where two replies part, and how narrowly that was decided."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,18 +34,11 @@ def parting(kind: StagedKind, trusted: Flow, other: Outcome) -> Parting | None:
     A transcript leaves tokens out, such as its times. Of those, and of a stop token, the other's choice is not known,
     so it is taken to be the second best.
     """
-    passes = of_model(trusted.passes, kind.decoder or "")
     ours, theirs = trusted.outcome.tokens, other.tokens
-    if not passes or ours is None or theirs is None:
+    if ours is None or theirs is None:
         return None
-    step = first_difference(ours, theirs)
-    # How many of the reply's tokens the passes so far have given.
-    shown = 0
-    found = []
-    for one, following in zip(passes, [*passes[1:], None], strict=True):
-        row = one.outputs["logits"].reshape(-1)
-        fed = following.inputs.get("input_ids") if following else None
-        is_shown = shown < len(ours) and (fed is None or fed.reshape(-1).tolist() == [ours[shown]])
+    step, found = first_difference(ours, theirs), []
+    for row, shown, is_shown in _choices(kind, trusted):
         if is_shown and shown == step and step < len(theirs):
             found.append(Parting(step, abs(float(row[ours[step]] - row[theirs[step]])), row))
         elif shown == step or (step is None and not is_shown):
@@ -53,5 +47,19 @@ def parting(kind: StagedKind, trusted: Flow, other: Outcome) -> Parting | None:
         if kind.summed_tokens and (shown == step or step is None):
             lead = np.logaddexp.reduce(row[-kind.summed_tokens :]) - row[: -kind.summed_tokens].max()
             found.append(Parting(shown, abs(float(lead)), row))
-        shown += is_shown
     return min(found, key=lambda one: one.lead, default=None)
+
+
+def reply_logits(kind: StagedKind, flow: Flow) -> list[np.ndarray]:
+    """Return the logits from which each token of the reply was chosen."""
+    return [row for row, _, is_shown in _choices(kind, flow) if is_shown]
+
+
+def _choices(kind: StagedKind, flow: Flow) -> Iterator[tuple[np.ndarray, int, bool]]:
+    """Yield each pass's logits, how many of the reply's tokens came before it, and whether it gives the next."""
+    passes, tokens, shown = of_model(flow.passes, kind.decoder or ""), flow.outcome.tokens or [], 0
+    for one, following in zip(passes, [*passes[1:], None], strict=False):
+        fed = following.inputs.get("input_ids") if following else None
+        is_shown = shown < len(tokens) and (fed is None or fed.reshape(-1).tolist() == [tokens[shown]])
+        yield one.outputs["logits"].reshape(-1), shown, is_shown
+        shown += is_shown

@@ -13,6 +13,7 @@ from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
 from ovdebug.experiments.data import STEPPER, Native, Setup, Workload
 from ovdebug.experiments.describing import Describer, defaults
+from ovdebug.experiments.documents import digest
 from ovdebug.experiments.lab import Lab
 from ovdebug.experiments.reviving import Reviver
 from ovdebug.graph.ir import Graph
@@ -33,7 +34,7 @@ from ovdebug.tokens.vocabulary import Vocabulary
 from ovdebug.traces.trace import Trace
 
 FEATURES = ("scheduler_config", "draft_model", "prompt_lookup", "adapters", "CACHE_DIR", "enable_save_ov_model")
-FOLLOWING = "Reading logits with given tokens forced"
+FOLLOWING = "Reading the model's logits for these tokens"
 LOADING = "Loading the tokenizer"
 PLAIN_SCHEDULER = {"enable_prefix_caching": False, "max_num_batched_tokens": sys.maxsize}
 # What `LLMPipeline` schedules with unless it is told otherwise.
@@ -127,8 +128,18 @@ def follow_ids(
     attempt: int = 0,
     adapters: Native | None = None,
 ) -> Trace:
+    """Return a trace with the logits before each token. It may go on, where a longer reply began the same way."""
     workload = Workload.of("generate", inputs=ids, adapters=adapters)
-    return lab.run(doing, setup, workload, taps=(), follow=tokens, attempt=attempt)
+    earlier = lab.followed.setdefault(digest((setup, workload, attempt, lab.trusted)), [])
+    tokens = next((one for one, folder in earlier if leads_to(one, tokens) and folder.is_dir()), tokens)
+    trace = lab.run(doing, setup, workload, taps=(), follow=tokens, attempt=attempt)
+    earlier += [(tokens, trace.folder)] * ((tokens, trace.folder) not in earlier)
+    return trace
+
+
+def leads_to(longer: Sequence[int], tokens: Sequence[int]) -> bool:
+    """Whether a model that takes the longer reply is fed all that these tokens follow from."""
+    return len(tokens) <= len(longer) and longer[: len(tokens) - 1] == tokens[:-1]
 
 
 def logits_of(trace: Trace, steps: Sequence[object]) -> Iterator[np.ndarray]:

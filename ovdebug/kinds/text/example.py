@@ -12,7 +12,7 @@ from ovdebug.experiments.data import STEPPER, Hints, Setup, Workload
 from ovdebug.experiments.lab import Lab
 from ovdebug.graph.language import language_inputs
 from ovdebug.kinds.gap import Gap
-from ovdebug.kinds.text.baseline import Baseline, follow_ids, logits_of
+from ovdebug.kinds.text.baseline import Baseline, follow_ids, leads_to, logits_of
 from ovdebug.kinds.text.needs import MIDDLE_PIECE, Needs
 from ovdebug.kinds.text.requests import Request
 from ovdebug.kinds.text.routing import Routing, follow_routed
@@ -21,18 +21,22 @@ from ovdebug.references.reference import Reference
 from ovdebug.runners.probe import ForwardPass
 from ovdebug.runners.prompts import encode_prompt, is_templated
 from ovdebug.runners.window import Window
-from ovdebug.tokens.chat import Chat, lone_text
+from ovdebug.text import first_difference
+from ovdebug.tokens.chat import Chat, Prompt, last_text
 from ovdebug.tokens.logits import best_token
-from ovdebug.traces.event import Run
+from ovdebug.traces.event import PEAK, Run
 from ovdebug.traces.patterns import EVERY_LAYER
 from ovdebug.traces.trace import Trace
+
+# How a reference is run without its layers.
+_BARE = {"at_once": True, "with_peak": True}
 
 
 @dataclass(frozen=True, eq=False)
 class TextExample:
     """`text` is None where the reference does not have it. `origin` is the model that was recorded.
 
-    Of a long prompt, that was done with a `window`.
+    Of a long prompt, that was done with a `window`. One that `is_bare` has no layers yet.
     With `routing`, each run that is measured has its routers' ties broken that way.
     """
 
@@ -46,6 +50,9 @@ class TextExample:
     window: Window | None = None
     routing: Routing | None = None
     first_step: int = 0
+    is_bare: bool = False
+    # The user's reply as the reference has read it, where its own is known only as far as that shows it.
+    forced: "TextExample | None" = None
     probe_kind: ClassVar[str] = STEPPER
     same_input: ClassVar[str] = "With the reference's tokens forced"
 
@@ -71,6 +78,11 @@ class TextExample:
     @property
     def generation(self) -> dict[str, Any]:
         return self.reference.run.generation
+
+    @property
+    def peak(self) -> tuple[str, float] | None:
+        """Of a bare one: the layer with the largest value, and that magnitude."""
+        return self.generation.get(PEAK)
 
     @property
     def stopped(self) -> bool:
@@ -109,7 +121,7 @@ class TextExample:
         if logits[0].shape != self.logits[0].shape:
             raise OvdebugError(
                 f"The model gives {logits[0].size} logits a step and the reference {self.logits[0].size}, so "
-                "they are not the same model. Give the source that this one was exported from."
+                "they are not the same model. Give the original model that this one was exported from."
             )
         return logits, trace.run
 
@@ -133,8 +145,31 @@ class TextExample:
             lab.stop()  # What the probe has left would add to a pass of the whole prompt.
         workload = Workload.of("generate", inputs=self.prompt_ids, window=window, hints=Hints(blocks=self.needs.blocks))
         trace = origin.record(lab, workload, EVERY_LAYER, self.tokens)
-        lab.stop_source()
-        return replace(self, reference=trace, logits=[*logits_of(trace, self.tokens)], origin=origin, window=window)
+        lab.stop_original()
+        logits = [*logits_of(trace, self.tokens)]
+        return replace(self, reference=trace, logits=logits, origin=origin, window=window, is_bare=False)
+
+    def read_by(self, lab: Lab, reference: Reference, ids: list[int], tokens: list[int]) -> Trace:
+        """Return a reference's logits before each of these tokens, which this example's own trace may have."""
+        own = self.reference
+        if self.is_bare and reference == self.origin and ids == own.prompt_ids and leads_to(own.tokens, tokens):
+            return own
+        # An export then needs no other build than it has.
+        asked = _BARE if self.is_bare and reference.export else {"at_once": True}
+        return reference.record(lab, Workload.of("generate", inputs=ids, **asked), (), tokens)
+
+    def read_anew(self, lab: Lab, ids: list[int], tokens: list[int]) -> "TextExample":
+        """Return a bare example of the same reference, which is made to take these tokens."""
+        assert self.origin is not None
+        trace = self.origin.record(lab, Workload.of("generate", inputs=ids, **_BARE), (), tokens)
+        return replace(TextExample.read(trace, len(tokens), self.needs), origin=self.origin, is_bare=True)
+
+    def while_likeliest(self, steps: int) -> "TextExample":
+        """Of a reference that was made to take a reply: return its own, up to the first token that differs."""
+        best = [*map(best_token, self.logits[:steps])]
+        if (step := first_difference(best, self.tokens)) is None:
+            return self
+        return replace(self.shortened(min(step + 1, steps)), tokens=best[: step + 1], forced=self)
 
     def opening(self, lab: Lab, blocks: Sequence[str]) -> "TextExample":
         assert self.origin is not None
@@ -151,27 +186,29 @@ def rendered_by_genai_alone(baseline: Baseline, chat: Chat) -> str | None:
     return None
 
 
-def record_replies(
-    baseline: Baseline, reference: Reference, asked: Sequence[Request], taps: Sequence[str]
-) -> list[Trace]:
-    """Run the reference greedily on each request, with its own tokenizer and template."""
-    workloads = []
-    for request in asked:
-        prompt, templated = request.prompt, request.settings["apply_chat_template"]
-        text, prompt = lone_text(prompt), replace(prompt, ids=None) if isinstance(prompt, Chat) else prompt
-        if text and is_templated(baseline.tokenizer, text):
-            # A prompt that already holds the template's markers is taken as the text that the user means to feed.
-            prompt, templated = text, False
-        elif rendered_by_genai_alone(baseline, prompt) if isinstance(prompt, Chat) else not (text and text.strip()):
-            prompt = baseline.ids(request)
-        if baseline.files and reference.is_model(baseline.pipeline.model) and not isinstance(prompt, list):
-            # The model is its own reference, but its tokenizer is not.
-            theirs = baseline.files.ids(prompt, templated)
-            prompt = prompt if theirs == encode_prompt(baseline.tokenizer, prompt, templated) else theirs
-        limit = request.settings["max_new_tokens"]
-        window = baseline.window(request) if taps else None
-        # Where the model is right, its reply is the reference's, which one pass then confirms.
-        hints = Hints(request.answer.tokens if request.answer else None, baseline.needs.blocks)
-        arguments = {"apply_chat_template": templated, "max_new_tokens": limit, "window": window, "hints": hints}
-        workloads.append(Workload.of("generate", inputs=prompt, **arguments))
-    return [reference.record(baseline.lab, one, taps) for one in workloads]
+def as_the_reference_reads(baseline: Baseline, request: Request) -> tuple[Prompt, bool]:
+    """Return a request's prompt for the reference's own tokenizer, and whether that is to apply its template."""
+    prompt, templated = request.prompt, request.settings["apply_chat_template"]
+    text, prompt = last_text(prompt), replace(prompt, ids=None) if isinstance(prompt, Chat) else prompt
+    if text and is_templated(baseline.tokenizer, text):
+        # A prompt that already holds the template's markers is taken as the text that the user means to feed.
+        return text, False
+    if rendered_by_genai_alone(baseline, prompt) if isinstance(prompt, Chat) else not (text and text.strip()):
+        return baseline.ids(request), templated
+    return prompt, templated
+
+
+def record_reply(
+    baseline: Baseline, reference: Reference, request: Request, taps: Sequence[str], forced: list[int] | None = None
+) -> Trace:
+    """Run the reference on a request, with its own tokenizer and template: greedily, unless tokens are `forced`."""
+    prompt, templated = as_the_reference_reads(baseline, request)
+    if baseline.files and reference.is_model(baseline.pipeline.model) and not isinstance(prompt, list):
+        # The model is its own reference, but its tokenizer is not.
+        theirs = baseline.files.ids(prompt, templated)
+        prompt = prompt if theirs == encode_prompt(baseline.tokenizer, prompt, templated) else theirs
+    # Where the model is right, its reply is the reference's, which one pass then confirms.
+    hints = Hints(request.answer.tokens if request.answer else None, baseline.needs.blocks)
+    arguments = {"apply_chat_template": templated, "max_new_tokens": request.settings["max_new_tokens"], "hints": hints}
+    arguments |= {"window": baseline.window(request)} if taps else _BARE
+    return reference.record(baseline.lab, Workload.of("generate", inputs=prompt, **arguments), taps, forced)

@@ -15,9 +15,10 @@ from ovdebug.checks.coverage import CALL, SAMPLER, Compared, Coverage, Missed
 from ovdebug.experiments.data import Setup, Workload
 from ovdebug.experiments.describing import defaults
 from ovdebug.graph.routers import find_routers
+from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds import delivery, draws, timing
 from ovdebug.kinds.draws import Drawn, SampledRun
-from ovdebug.kinds.judge import Attempt, Feature
+from ovdebug.kinds.judge import BACKEND, Attempt, Feature
 from ovdebug.kinds.limits import exact_properties
 from ovdebug.kinds.symptoms import Broken, OtherResult, Promise, Raised, Sign, Symptom
 from ovdebug.kinds.text import captured, features, promises, stopping
@@ -137,7 +138,11 @@ class TextJudge:
     def in_f32(self, attempt: Attempt) -> tuple["TextJudge", Attempt] | None:
         if attempt.setup.emulate or (exact := exact_properties(attempt.setup)) is None:
             return None
-        return TextJudge(self.baseline.changed(**exact), self.setup, True), attempt.with_properties(**exact)
+        setup, judge = attempt.setup, TextJudge(self.baseline.changed(**exact), self.setup, True)
+        # Only these calls show a hybrid's paged form off the CPU. In f32, GenAI may take SDPA without a word.
+        is_open = asked_backend(setup.kind, setup.device, setup.properties) is None
+        paged = {BACKEND: "PA"} if is_open and not is_cpu(setup.device) and is_hybrid(self.baseline.graph) else {}
+        return judge, attempt.with_properties(**exact, **paged)
 
     def on_its_device(self, setup: Setup) -> "TextJudge":
         if setup.device == self.setup.device:

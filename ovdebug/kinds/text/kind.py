@@ -9,7 +9,7 @@ from ovdebug.checks.coverage import MODEL, SAMPLER
 from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.experiments.data import Call, Setup
 from ovdebug.experiments.lab import Lab
-from ovdebug.kinds.kind import Given, PipelineStep
+from ovdebug.kinds.kind import FlagInputs, PipelineStep
 from ovdebug.kinds.text.baseline import open_baseline
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.releases.release import FIRST_WITH_CHAT_HISTORY, Release
@@ -27,7 +27,7 @@ class TextKind:
         map(PipelineStep, (PROMPT, MODEL, SAMPLER, STOPPING, DETOKENIZER))
     )
 
-    def ask(self, given: Given, setup: Setup) -> list[Call]:
+    def ask(self, given: FlagInputs, setup: Setup) -> list[Call]:
         """Ask each prompt, or batch, twice. The second call meets whatever the first has left behind."""
         prompts = [*given.prompts]
         if given.images or given.documents or given.audio is not None:

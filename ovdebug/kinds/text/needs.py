@@ -32,6 +32,8 @@ _PASS_BYTES = 1 << 30
 MIDDLE_PIECE = 128
 # Eager attention holds its scores, their masked copy and their softmax, and an MLP about as many of its widest value.
 _COPIES = 3
+# Where both sides together take no more, neither makes way for the other.
+_ROOMY = 4e9
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +57,10 @@ class Needs:
         if is_short or not (self.graph.has_modules and self.blocks):
             return None
         return Window(FIRST, LAST, names_of(self._outline(bool(blocks))), tuple(blocks))
+
+    def is_costly(self, tokens: int) -> bool:
+        """Whether each further reading of a prompt takes long: it is long, and the model is large."""
+        return self._bytes_in_f32 > STREAMED_ABOVE and self.window(tokens) is not None
 
     def trace(self, tokens: int, steps: int, blocks: Sequence[str] = ()) -> int:
         """Return the bytes of a reference's trace."""
@@ -91,6 +97,7 @@ class Needs:
             elif bits(narrowest_weights(self.graph)) > 4 and self._weight_bytes > memory / 2:
                 ways.append("export the model with int4 weights")
             room.require_memory(f"{counted(tokens, 'token')} of this model", memory, ways)
+        lab.is_roomy = 2 * memory <= min(free, _ROOMY) and self.window(tokens) is None
         room.announce(lab, memory, 0 if reference.trace else self.require_scratch(tokens, steps, lab.scratch))
 
     def require_scratch(self, tokens: int, steps: int, scratch: Path, blocks: Sequence[str] = ()) -> int:

@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ovdebug.errors import OvdebugError
 from ovdebug.models.exports import Export, read_json
 from ovdebug.models.gguf_file import GgufFile
+from ovdebug.models.hub import is_hub_id, original_file
 from ovdebug.runners.prompts import render_prompt
 from ovdebug.tokens.chat import Chat, Prompt
 from ovdebug.tokens.clock import reads_clock
@@ -15,6 +17,14 @@ from ovdebug.tokens.templates import render
 from ovdebug.tokens.vocabulary import Vocabulary, token_ids
 
 _MARKER = "ovdebug-marker"
+
+
+def files_of(model: str) -> Export:
+    """Return where an export or an original model has those files. Of a Hugging Face id, only they are fetched."""
+    if not is_hub_id(model):
+        return Export(model, Path(model) if Path(model).is_dir() else Path(model).parent, ())
+    found = [original_file(model, name) for name in ("config.json", "tokenizer_config.json", "chat_template.jinja")]
+    return Export(model, next((one.parent for one in found if one), Path(model)), ())
 
 
 @dataclass(eq=False)
@@ -30,7 +40,7 @@ class OwnFiles:
         if self.export.gguf:
             return ["the GGUF file's metadata"]
         return ["the export's tokenizer.json"] * bool(self._tokenizer) + ["its chat template in Jinja"] * bool(
-            self._template
+            self.template
         )
 
     @property
@@ -38,7 +48,7 @@ class OwnFiles:
         return self._tokenizer is not None
 
     def ids(self, prompt: str | Chat, templated: bool) -> list[int]:
-        text = self._rendered(prompt, templated, self._template) or render_prompt(self.converted, prompt, templated)
+        text = self.rendered(prompt, templated) or render_prompt(self.converted, prompt, templated)
         start = self._gguf.get("tokenizer.ggml.bos_token_id") if self._gguf else None
         adds_start = self._gguf.get("tokenizer.ggml.add_bos_token") if self._gguf and start is not None else None
         if self._gguf and adds_start is None:
@@ -47,6 +57,9 @@ class OwnFiles:
         encoded = (self._tokenizer or self.converted).encode(text or prompt, add_special_tokens=special)
         ids: list[int] = encoded.ids if self._tokenizer else token_ids(encoded)
         return [start, *ids] if start is not None and adds_start and text is None else ids
+
+    def rendered(self, prompt: str | Chat, templated: bool) -> str | None:
+        return self._rendered(prompt, templated, self.template)
 
     def text(self, tokens: list[int]) -> str | None:
         """A converted detokenizer may also take out the spaces before punctuation, as transformers can."""
@@ -92,7 +105,7 @@ class OwnFiles:
         return read_json(self.export.folder / "tokenizer_config.json")
 
     @cached_property
-    def _template(self) -> str:
+    def template(self) -> str:
         if self._gguf:
             return str(self._gguf.get("tokenizer.chat_template") or "")
         path, listed = self.export.folder / "chat_template.jinja", self._config.get("chat_template")

@@ -1,4 +1,15 @@
-"""What a call asked for and needs no model to check: its length, where it stops, its n-grams and its grammar."""
+"""What a call asked for and needs no model to check: its length, where it stops, its n-grams and its grammar.
+
+A reply must keep to `max_new_tokens`, `max_length`, `min_new_tokens`, `ignore_eos`, `no_repeat_ngram_size` and
+`num_return_sequences`. It must end at its first stop token or stop string, and nowhere else. A stop string must be left
+out whole, unless it is asked for; white space before it may go too.
+
+A JSON schema is checked by the `jsonschema` package. Regular expressions, EBNF and structural tags become one pattern
+for the `regex` package. A reply that its limit has cut need only begin rightly. EBNF that looks ahead or has a rule
+that begins with itself is `incomplete`.
+
+Two new pipelines on the CPU must give the same reply for the same `rng_seed`, and other seeds must give other replies.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress

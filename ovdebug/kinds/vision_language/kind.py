@@ -8,14 +8,15 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ovdebug.checks.coverage import Coverage, NoOracle
-from ovdebug.experiments.data import Call, Native, Setup
+from ovdebug.experiments.data import Call, Native, Setup, Workload
 from ovdebug.experiments.describing import Describer, defaults
-from ovdebug.kinds.kind import Given, PipelineStep
+from ovdebug.kinds.kind import FlagInputs, PipelineStep
 from ovdebug.kinds.staged.data import PICTURE, CallState, Expected, Flow, Outcome, Suspect
 from ovdebug.kinds.staged.kind import Parts, SettingsFile, StagedKind, by_position, has_one_sequence, in_force
 from ovdebug.kinds.symptoms import Broken
 from ovdebug.kinds.text import promises
 from ovdebug.kinds.text.requests import Answer, Request
+from ovdebug.kinds.vision_language.original import OriginalRun
 from ovdebug.kinds.vision_language.requests import (
     LANGUAGE,
     MERGER,
@@ -27,7 +28,6 @@ from ovdebug.kinds.vision_language.requests import (
     encoded_images,
     with_tags,
 )
-from ovdebug.kinds.vision_language.source import SourceRun
 from ovdebug.models.exports import Export
 from ovdebug.models.pipelines import VISION_LANGUAGE
 from ovdebug.releases import genai
@@ -59,7 +59,7 @@ class VisionLanguage(StagedKind):
         SettingsFile(PROCESSOR, _PICTURE_KEYS, "image_processor"),
         SettingsFile("generation_config.json", ("eos_token_id",)),
     )
-    steps: ClassVar = (
+    steps: ClassVar[tuple[PipelineStep, ...]] = (
         PipelineStep(PICTURE, "the pixels that the vision encoder gets"),
         PipelineStep("vision encoder", models=(VISION, MERGER)),
         PipelineStep("prompt", "the ids of the template, the text and the image tokens"),
@@ -69,7 +69,7 @@ class VisionLanguage(StagedKind):
         PipelineStep("reply", "the reply"),
     )
 
-    def _ask(self, given: Given) -> list[Call]:
+    def _ask(self, given: FlagInputs) -> list[Call]:
         images = [as_image(one) for one in given.images]
         prompts = [with_tags(one, len(images)) if isinstance(one, Chat) else one for one in given.prompts]
         settings = {
@@ -84,14 +84,21 @@ class VisionLanguage(StagedKind):
             names = {"start_chat": "system_message", "set_chat_template": "chat_template"}
             call = call.changed(template=None, chat_template=call.arguments.get("template"))
             return by_position(call, names.get(call.method, "config"))
+        if call.arguments.get("audios"):
+            raise ValueError("it has a sound")
+        call = call.changed(audios=None)
         prompt, *others = call.arguments.get("args") or [None]
         arguments = {key: value for key, value in call.arguments.items() if key not in ("args", "streamer")}
         arguments["prompt"] = prompt or arguments.pop("history", None) or arguments.get("prompt")
         if configs := [one for one in others if isinstance(one, Native) and one.type == "GenerationConfig"]:
             arguments["generation_config"] = configs[0]
         listed = [one for one in others if isinstance(one, list | np.ndarray)]
-        if arguments.pop("videos", None) or any(len(one) for one in listed[1:]):
-            raise ValueError("it has videos")
+        videos = listed[1] if listed[1:] else arguments.get("videos", [])
+        arguments |= {"videos": videos if isinstance(videos, list) else [videos]}
+        if not arguments["videos"]:
+            del arguments["videos"]
+        elif isinstance(arguments["prompt"], Chat) or "videos_metadata" in arguments:
+            raise ValueError("it has a video in a conversation, or with metadata")
         if not isinstance(arguments["prompt"], str | Chat):
             raise ValueError("it has no prompt")
         given = next(iter(listed), arguments.pop("image", arguments.get("images", [])))
@@ -132,11 +139,14 @@ class VisionLanguage(StagedKind):
             found.append(request.changed(whole=True, chat_template=template))
         return found
 
+    def has_original(self, export: Export, workload: Workload) -> bool:
+        return not any("videos" in call.arguments for call in workload.calls)
+
     def plainly(self, request: Call, steps: int) -> Call:
         limit = min(in_force(request).get("max_new_tokens", steps), steps)
         return super().plainly(request, steps).changed(max_new_tokens=limit, stop_strings=set())
 
-    def for_the_source(self, request: Call, own: Callable[[], Flow]) -> Call:
+    def for_the_original(self, request: Call, own: Callable[[], Flow]) -> Call:
         return request.changed(fed=self.prompt_ids(own()) or None)
 
     def prompt_ids(self, flow: Flow) -> list[int]:
@@ -180,6 +190,7 @@ class VisionLanguage(StagedKind):
         prompt, images = arguments.pop("prompt"), arguments.pop("images")
         collector = TokenCollector() if has_one_sequence(arguments, pipeline.get_generation_config()) else None
         images = [to_tensor(image.data[None]) for image in images]
+        arguments |= {"videos": [*map(to_tensor, arguments["videos"])]} if "videos" in arguments else {}
         if template := arguments.pop("chat_template", None):
             pipeline.get_tokenizer().set_chat_template(template)
         clock = arguments.pop("clock", "")
@@ -214,14 +225,14 @@ class VisionLanguage(StagedKind):
     def files_of(self, folder: Any) -> dict[str, dict[str, Any]]:
         return super().files_of(folder) | {"chat_template": {"text": genai.Tokenizer(folder).chat_template}}
 
-    def source(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
+    def original(self, name: str, export: Export, setup: Setup, request: Call) -> tuple[Expected, Parts]:
         with loading(name) as options:
             import transformers
 
             kind = transformers.AutoModelForImageTextToText
             model = kind.from_pretrained(name, attn_implementation="eager", **options).eval()
             processor = transformers.AutoProcessor.from_pretrained(name, **trust())
-        return SourceRun(model, processor, request).run()
+        return OriginalRun(model, processor, request).run()
 
     def prompt(self, request: Call) -> str:
         return TAG.sub("", prompt_text(request.arguments["prompt"]))

@@ -26,10 +26,10 @@ from ovdebug.kinds.symptoms import (
     Sign,
     Symptom,
 )
-from ovdebug.models.pipelines import SPEECH, VISION_LANGUAGE
+from ovdebug.models.pipelines import SEEING, SPEECH
 from ovdebug.report.findings.promises import promise_words
 from ovdebug.report.findings.ties import TIE_ADVICE
-from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe
+from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe, token
 from ovdebug.runners.pipelines.building import TEXT_KINDS
 from ovdebug.text import counted, joined, listing
 
@@ -55,14 +55,14 @@ def _searched(facts: Searched, finding: Finding) -> Words:
     if facts.trigger is not None:
         evidence.append(f"Of the earlier calls, call {facts.trigger} alone is enough.")
     if not facts.repeats:
-        evidence.append("Run again in the same way, it did not happen.")
+        evidence.append("When the calls were repeated, the fault did not happen.")
     elif facts.needed:
         which = "it" if len(facts.needed) == 1 else "any one of them"
-        evidence.append(f"It needs {joined(facts.needed)}: without {which}, it is gone.")
+        evidence.append(f"The fault needs {joined(facts.needed)}: without {which}, it is gone.")
     if facts.innocent:
-        evidence.append(f"It stays without {_some(facts.innocent)}.")
+        evidence.append(f"The fault stays without {_some(facts.innocent)}.")
     if facts.untried:
-        evidence.append(f"It could not be tried without {_some(facts.untried)}.")
+        evidence.append(f"The calls could not be tried without {_some(facts.untried)}.")
     if facts.cure:
         outcome = {NotCompiled: "it compiles", OtherLogits: "the logits are right"}.get(type(facts.symptom.seen))
         outcome = outcome or f"the {_noun(facts)} is right"
@@ -92,7 +92,7 @@ def _some(phrases: tuple[str, ...]) -> str:
 
 
 def _noun(facts: Searched) -> str:
-    return "reply" if facts.pipeline in (*TEXT_KINDS, SPEECH, VISION_LANGUAGE) else "result"
+    return "reply" if facts.pipeline in (*TEXT_KINDS, SPEECH, *SEEING) else "result"
 
 
 def _summary(facts: Searched, finding: Finding) -> str:
@@ -171,8 +171,8 @@ def symptom_text(symptom: Symptom) -> str:
             return f"It gave {counted(tokens, 'token')}, and the baseline goes on."
         case OtherToken(took, best, lead, limit):
             return (
-                f"Token {symptom.step} is {took}. The baseline prefers {best} by {lead:.2g} logits; rounding could "
-                f"explain at most {limit:.1g}."
+                f"Token {symptom.step} is {token(took)}. The baseline prefers {token(best)} by {lead:.2g} logits; "
+                f"rounding could explain at most {limit:.1g}."
             )
         case OtherScore(claimed, actual):
             return f"It gives a beam a log-probability of {claimed:.4g}. The baseline gives it {actual:.4g}."
@@ -191,7 +191,7 @@ def symptom_text(symptom: Symptom) -> str:
 def _tie(facts: Symptom, finding: Finding) -> Words:
     seen = facts.seen
     assert isinstance(seen, OtherToken)
-    choice = f"{seen.best} leads {seen.took}" if seen.took else "the best token leads"
+    choice = f"{token(seen.best)} leads {token(seen.took)}" if seen.took else "the best token leads"
     evidence = [f"In f32, {choice} by {seen.lead:.2g} logits; rounding could explain up to {seen.limit:.1g}."]
     evidence += ["With nothing rounded, your model takes the same token."] * finding.confirmed
     return Words(f"token {facts.step} is a near tie between two choices", tuple(evidence), TIE_ADVICE)
@@ -218,7 +218,7 @@ def _script_differs(facts: ScriptDiffers, finding: Finding) -> Words:
         evidence = [f"In the script, {symptom_text(facts.seen)}", "The replay gives a result."]
     if not facts.omitted:
         return Words(summary, tuple(evidence), _RUN_AGAIN)
-    advice = "Make it from a path, and after the capture has begun. `ovdebug capture` sees the whole script."
+    advice = "Load that from a path, and after the capture has begun. `ovdebug capture` sees the whole script."
     return Words(summary, (*evidence, f"The replay lacks {listing(facts.omitted)}."), advice)
 
 
@@ -245,7 +245,8 @@ def _ignored_keyword(facts: IgnoredKeyword, finding: Finding) -> Words:
 @describe.register
 def _lost_stop(facts: LostStop, finding: Finding) -> Words:
     evidence = (
-        f"set_generation_config made {facts.token} a stop token. It is token {facts.step} of the reply, which goes on.",
+        f"set_generation_config made {token(facts.token)} a stop token.",
+        f"It is token {facts.step} of the reply, which goes on.",
         "With paged attention, a call that brings its own GenerationConfig gets the stop tokens that the pipeline was "
         "built with. With SDPA it gets those that were set.",
     )

@@ -3,7 +3,7 @@
 from ovdebug.diagnosis.code.capacity import OverCapacity
 from ovdebug.diagnosis.code.generation import NotGreedy, OtherStopTokens, ShortLimit, StopString
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.report.findings.words import Words, describe
+from ovdebug.report.findings.words import Words, describe, token
 from ovdebug.runners.prompts import settings_text
 
 _WHERE = "in generation_config.json or in the call to generate"
@@ -14,7 +14,8 @@ def _not_greedy(facts: NotGreedy, finding: Finding) -> Words:
     theirs = settings_text(facts.theirs) or "none of these"
     evidence = [f"The model has {settings_text(facts.ours)}; the reference has {theirs}."]
     if facts.took:
-        evidence.append(f"Token {facts.step} is {facts.took[0]}, although {facts.took[1]} has the highest logit.")
+        took, best = map(token, facts.took)
+        evidence.append(f"Token {facts.step} is {took}, although {best} has the highest logit.")
     if facts.step is None:
         evidence.append("It changed no token of this reply, but will change others.")
     elif facts.is_cured:
@@ -22,16 +23,20 @@ def _not_greedy(facts: NotGreedy, finding: Finding) -> Words:
     else:
         evidence.append("Without it, every token is the likeliest.")
     advice = f"Set {settings_text(facts.neutral)} {_WHERE}, or give both sides the same."
-    return Words(f"{' and '.join(facts.neutral)} can pass over the likeliest token", tuple(evidence), advice)
+    return Words(
+        f"{' and '.join(facts.neutral)} can keep the likeliest token from being chosen", tuple(evidence), advice
+    )
 
 
 @describe.register
 def _stop_tokens(facts: OtherStopTokens, finding: Finding) -> Words:
-    ours, wanted = (" ".join(labels.values()) or "no token" for labels in (facts.ours, facts.wanted))
+    ours, wanted = (", ".join(map(token, labels.values())) or "no token" for labels in (facts.ours, facts.wanted))
     evidence = [f"The model stops at {ours}; it should stop at {wanted}."]
     if facts.seen:
         step, label = facts.seen
-        evidence.append(f"Token {step} is {label}, and the reply {'went on' if facts.went_on else 'stopped there'}.")
+        evidence.append(
+            f"Token {step} is {token(label)}, and the reply {'went on' if facts.went_on else 'stopped there'}."
+        )
     advice = "Unset ignore_eos" if finding.setting == "ignore_eos" else f"Set eos_token_id to {[*facts.wanted]}"
     return Words("the stop tokens differ", tuple(evidence), f"{advice} {_WHERE}.")
 

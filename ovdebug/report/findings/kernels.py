@@ -22,7 +22,7 @@ _NOT_ALONE = (
 
 @describe.register
 def _ops(facts: FaultyOps, finding: Finding) -> Words:
-    gap = f"The untouched model on {facts.device} in {facts.precision}, against the CPU in f32: {facts.gap}."
+    gap = f"Your model on {facts.device} in {facts.precision}, against the CPU in f32: {facts.gap}."
     types = [op.type for op in finding.op or ()]
     return Words(_summary(facts, types), (gap, *_search(facts)), _advice(facts))
 
@@ -53,9 +53,14 @@ def _summary(facts: FaultyOps, types: list[str]) -> str:
 
 def _search(facts: FaultyOps) -> list[str]:
     lines = [_cuts(facts.cuts)] if facts.cuts else []
-    lines += [*(_alone(facts.alone) if facts.alone else [_NOT_ALONE]), *_kernels(facts)]
+    lines += _alone(facts.alone) if facts.alone else [_NOT_ALONE]
+    if facts.in_f32:
+        lines.append(
+            f"On that device in f32, the whole model is {'right' if facts.in_f32[1] else 'wrong'}: {facts.in_f32[0]}."
+        )
+    lines += _kernels(facts)
     if cure := facts.cure:
-        lines.append(f"With {cure.edit}: {cure.gap}. As a control, {cure.proof.control}: {cure.control}.")
+        lines.append(f"With {cure.edit}: {cure.gap}. As a control, {cure.proof.control} without that: {cure.control}.")
     return lines
 
 
@@ -65,16 +70,16 @@ def _cuts(cuts: CutEffect) -> str:
         added = f"With {counted(cuts.count, 'debug output')} between modules"
     return {
         "gone": f"{added}, the fault is gone. That needs the one after {names}.",
-        "changed": f"{added}: {cuts.gap}. Adding them caused this error. The untouched model does not have it.",
+        "changed": f"{added}: {cuts.gap}. Adding them caused this error. The unchanged model does not have it.",
         "behind all": f"{added}, the fault stays, also with the CPU's values at all of them.",
         "found": f"{added}, the fault stays. With the CPU's values after {names}: {cuts.gap}.",
     }[cuts.fault]
 
 
 def _alone(alone: OpsAlone) -> list[str]:
-    lines = [f"With only {listing([*map(short_name, alone.ops)], 8)}, fed the CPU's values: {alone.gap}."]
+    lines = [f"With only {listing([*map(short_name, alone.ops)], 8)} on the device, fed correct inputs: {alone.gap}."]
     if len(alone.ops) > 1:
-        lines[0] += " No op can be left out."
+        lines[0] += " The fault needs each of these ops."
     if alone.further:
         lines.append(f"These are also wrong alone: {listing([*map(short_name, alone.further)])}.")
     if alone.over:
@@ -84,7 +89,7 @@ def _alone(alone: OpsAlone) -> list[str]:
     if alone.varies:
         lines.append("A second run gives other values, which suggests uninitialised memory or a race.")
     if alone.is_right_in_f32 is not None:
-        lines.append(f"On the same device in f32 they are {'right' if alone.is_right_in_f32 else 'wrong too'}.")
+        lines.append(f"Alone on the same device in f32, they are {'right' if alone.is_right_in_f32 else 'wrong too'}.")
     return lines
 
 
@@ -104,7 +109,7 @@ def _advice(facts: FaultyOps) -> str:
     ways = " or ".join(dict.fromkeys(f"{key}={value}" for key, value in facts.workarounds))
     lines = [f"Pass {ways}."] if ways else []
     if facts.cure:
-        lines.append(f"{'Or: ' if ways else ''}--fix DIR writes a copy of the model with that edit.")
+        lines.append(f"{'Or: ' if ways else ''}Use the copy that --fix writes, which has {facts.cure.edit}.")
     if not (facts.alone and facts.alone.kind == FaultKind.OVERFLOW):
-        lines.append("Write a reproducer with --reproducer DIR, and report it to OpenVINO.")
+        lines.append("To report it to OpenVINO, add --reproducer DIR.")
     return " ".join(lines) or "Rescale the weights so that this value fits."

@@ -14,7 +14,7 @@ from ovdebug.diagnosis.elsewhere.loops import (
 )
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.report.findings.calls import symptom_text
-from ovdebug.report.findings.words import REPORT_IT, Words, describe
+from ovdebug.report.findings.words import REPORT_IT, Words, describe, token
 from ovdebug.subjects.replies import Misfed, Slip
 from ovdebug.text import counted, first_difference, joined
 
@@ -31,20 +31,24 @@ _SHOWN = 6
 @describe.register
 def _wrongly_fed(facts: WronglyFed, finding: Finding) -> Words:
     mistake, (got, right) = facts.mistake, facts.tokens
-    effect = f"Its logits are off by {facts.error:.2g}" if math.isfinite(facts.error) else "Its logits are not finite"
+    effect = (
+        f"The likeliest tokens' scores are off by up to {facts.error:.2g} logits"
+        if math.isfinite(facts.error)
+        else "The logits are not finite"
+    )
     effect = f"{effect} against the same tokens in a fresh request."
     if got is None:
         effect = f"That inference fails{f': {mistake.error}' if mistake.error else ''}."
     elif got != right:
-        effect += f" The likeliest token is {got}, and should be {right}."
-    cure = ["With that corrected, and nothing else, the logits are right."] * finding.confirmed
+        effect += f" The likeliest token is {token(got)}, and should be {token(right)}."
+    cure = ["With only that corrected, the logits are right. Repeated unchanged, they stay wrong."] * finding.confirmed
     cached, count = counted(mistake.cached, "token"), len(mistake.tokens)
     if mistake.slip == Slip.NOT_RESET:
         seen = f"A new prompt of {counted(count, 'token')} is fed while the state still holds {cached} of the last one."
         return Words(
             "the state is not reset between two prompts",
             (seen, effect, *cure),
-            "Call request.reset_state() before each prompt.",
+            "Call request.reset_state() once before each prompt, outside the loop over its tokens.",
         )
     if mistake.slip == Slip.RESET_IN_REPLY:
         seen = f"After {cached}, the next one is fed alone to an empty state."
@@ -88,8 +92,8 @@ def _part(values: list[int], start: int) -> str:
 def _wrongly_read(facts: WronglyRead, finding: Finding) -> Words:
     row, column = facts.mistake.place
     evidence = (
-        f"It takes {facts.took}, the likeliest token in logits[{row}, {column}].",
-        f"At that sequence's last token the likeliest is {facts.best}, by {facts.lead:.2g} logits.",
+        f"It takes {token(facts.took)}, the likeliest token in logits[{row}, {column}].",
+        f"At that sequence's last token the likeliest is {token(facts.best)}, by {facts.lead:.2g} logits.",
     )
     if facts.mistake.slip == Slip.RIGHT_PADDING:
         return Words(f"{_PADDING}, so the next token is read at the padding", evidence, _PAD_LEFT)
@@ -111,7 +115,7 @@ def _late_read(facts: LateRead, finding: Finding) -> Words:
 @describe.register
 def _other_logits(facts: OtherLogits, finding: Finding) -> Words:
     off = (
-        f"are off by {facts.error:.2g}; rounding could explain {facts.limit:.1g}"
+        f"are off by up to {facts.error:.2g}; rounding could explain {facts.limit:.1g}"
         if math.isfinite(facts.error)
         else "are not finite"
     )
@@ -126,7 +130,7 @@ def _other_logits(facts: OtherLogits, finding: Finding) -> Words:
         evidence = (seen, "Compiled anew and fed the same, the model is right.")
         return Words("the compiled model in CACHE_DIR is wrong", evidence, "Empty that folder, or leave CACHE_DIR out.")
     where = "also" if finding.origin == "export" else "but not"
-    evidence = (seen, f"Its inputs are right. Fed the same here, the model errs again, {where} on the CPU in f32.")
+    evidence = (seen, f"Its inputs are right. Fed the same here, the model is wrong again, {where} on the CPU in f32.")
     if facts.is_batch:
         return Words(
             "a row of a batch gets other logits than alone", evidence, f"Feed one sequence at a time. {REPORT_IT}"

@@ -33,7 +33,7 @@ def _module(facts: FaultyModule, finding: Finding) -> Words:
 
 
 def _error(error: ModuleError, weight: WeightVerdict | None) -> list[str]:
-    direct = [f"Its weight against the reference's: {weight.detail}."] if weight else []
+    direct = [f"Its weight differs: {weight.detail}."] if weight else []
     if error.explains is None:
         return [*direct, f"This input does not show that: the module adds an error of only {error.size:.2g}."]
     what, size = error.explains
@@ -43,12 +43,12 @@ def _error(error: ModuleError, weight: WeightVerdict | None) -> list[str]:
         )
         return [f"With the reference's weights in place of the rounded ones, {still}.", *direct]
     reason = {
-        "weights": f"its weights ({error.weight_type}) explain {size:.2g}",
-        "siblings": f"other blocks have {size:.1g}",
-        "precision": f"its precision explains under {size:.1g}",
+        "weights": f"the rounding of its weights ({error.weight_type}) explains {size:.2g}",
+        "siblings": f"in the other layers, it is off by {size:.1g}",
+        "precision": f"rounding could explain at most {size:.1g}",
     }[what]
     name = error.name or "its output"
-    lines = [f"On the reference's inputs, {name} is off by {error.size:.2g} (relative L2); {reason}.", *direct]
+    lines = [f"Fed the reference's inputs, {name} is off by {error.size:.2g} (relative L2); {reason}.", *direct]
     if error.factor is not None and not weight:
         lines.append(f"The output is the reference's times {error.factor:.4g}.")
     if error.channel is not None:
@@ -81,14 +81,14 @@ def _details(facts: FaultyModule, finding: Finding) -> list[str]:
 
 def _experiment(facts: FaultyModule, finding: Finding) -> list[str]:
     is_export = finding.origin == "export"
-    change = "Correcting this module" if is_export else "Using the reference's values there"
+    change = "Removing this module's error" if is_export else "Using the reference's values there"
     if facts.is_compressed:
         change += ", with the other weights' rounding undone,"
-    lines = [f"{change} turns {facts.gap} into {facts.alone}."]
+    lines = [f"Against the reference, the model has {facts.gap}.", f"{change} gives {facts.alone}."]
     if facts.every:
         lines.append(f"With every suspect module corrected: {facts.every}.")
     others = "all healthy layers" if is_export else "the layers before it"
-    return [*lines, f"With {others} corrected instead: {facts.control}."]
+    return [*lines, f"As a control, doing that to {others} instead gives {facts.control}."]
 
 
 def _advice(facts: FaultyModule, finding: Finding) -> str:
@@ -96,10 +96,10 @@ def _advice(facts: FaultyModule, finding: Finding) -> str:
         return "Export with --weight-format fp32, and compress that."
     if facts.table:
         return "Export with --weight-format fp32, or with int8 weights, which leaves this table in f32."
-    reproducer = "a reproducer with --reproducer DIR and report it to"
-    advice = f"This is against the same IR on the CPU in f32. Write {reproducer} OpenVINO."
+    reproducer = "again with --reproducer DIR, and report it to"
+    advice = f"The same IR is right on the CPU in f32. Run this {reproducer} OpenVINO."
     if finding.origin == "export":
-        advice = f"{_EXPORT_AGAIN} If the fault stays, write {reproducer} optimum-intel."
+        advice = f"{_EXPORT_AGAIN} If the fault stays, run this {reproducer} optimum-intel."
     if facts.widespread and facts.weight and facts.weight.status == "wrong" and "times" not in facts.weight.detail:
         return f"{_CHECKPOINT} If not: {advice[0].lower()}{advice[1:]}"
     return advice

@@ -5,7 +5,7 @@ from typing import Any
 from ovdebug.diagnosis.elsewhere.hypotheses import Guess
 from ovdebug.diagnosis.elsewhere.pasted import EndsEarly, Explained, Misfit, Suspected, TooLong
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.report.findings.words import Words, describe
+from ovdebug.report.findings.words import Words, describe, token
 from ovdebug.text import counted, joined
 
 _THERE = "Run `ovdebug diagnose` with this prompt on that machine, with its --device."
@@ -70,15 +70,14 @@ _PARTS = {
 
 
 def _seen(facts: Misfit) -> str:
-    choice, start = facts.choice, f"Token {facts.step} is {facts.took}."
+    choice, start = facts.choice, f"Token {facts.step} is {token(facts.took)}."
     if not facts.sampler.do_sample:
         limit = f"rounding could explain at most {choice.slack:.1g}"
         limit = limit if choice.rule else "more such tokens follow than rounding explains"
-        return f"{start} The model prefers {facts.best} by {choice.lead:.2g} logits; {limit}."
+        return f"{start} The model prefers {token(facts.best)} by {choice.lead:.2g} logits; {limit}."
     if choice.rule and choice.rule != "do_sample":
-        return (
-            f"{start} {choice.rule}={getattr(facts.sampler, choice.rule)} rules it out; the likeliest is {facts.best}."
-        )
+        setting = f"{choice.rule}={getattr(facts.sampler, choice.rule)}"
+        return f"{start} {setting} rules it out; the likeliest is {token(facts.best)}."
     return f"{start} Its chance is {choice.chance:.1g}, and from there on the reply is too unlikely for these settings."
 
 
@@ -86,13 +85,11 @@ def _seen(facts: Misfit) -> str:
 def _unexplained(facts: Misfit, finding: Finding) -> Words:
     evidence = [_seen(facts), f"None of {facts.tried} variants of the prompt and the settings gives the whole reply."]
     if facts.step:
-        evidence.insert(
-            1, f"The {counted(facts.step, 'token')} before it {'is' if facts.step == 1 else 'are'} the model's own."
-        )
+        evidence.insert(1, f"The model gives the {counted(facts.step, 'token')} before it.")
     sampled = "If it was sampled, give the settings, such as --generation do_sample=true --generation temperature=0.7."
     same = "Check that this is the same export and the whole prompt."
     advice = " ".join([same, *[sampled] * (not facts.sampler.do_sample), f"Else: {_THERE}"])
-    return Words(f"the reply stops being this model's at token {facts.step}", tuple(evidence), advice)
+    return Words(f"this model does not give that reply, from token {facts.step} on", tuple(evidence), advice)
 
 
 @describe.register
@@ -101,14 +98,16 @@ def _explained(facts: Explained, finding: Finding) -> Words:
     values |= {"part": _PARTS[values["part"]].format(**values)} if "part" in values else {}
     summary, condition, advice = (one.format(**values) for one in _GUESSES[facts.guess])
     if facts.guess == Guess.NAN:
-        rest = f"Then {values['label']} comes {values['count']} times. That is token 0, which NaN logits give."
-        return Words(summary, (f"The reply is the model's own for {counted(facts.count, 'token')}.", rest), advice)
-    evidence = [_seen(facts.misfit), f"{condition[0].upper()}{condition[1:]}, the whole reply is the model's own."]
+        rest = f"Then {token(values['label'])} comes {values['count']} times. NaN logits give that token."
+        return Words(summary, (f"The model gives the reply's first {counted(facts.count, 'token')}.", rest), advice)
+    evidence = [_seen(facts.misfit), f"The model gives this whole reply {condition}."]
     if facts.rivals:
         others = [_GUESSES[one][0].format(setting="penalty") for one in facts.rivals]
         evidence.append(f"It fits as well if {joined(others, 'or')}. A longer reply may tell them apart.")
     elif facts.misfit.tried > 1:
-        evidence.append(f"Of {facts.misfit.tried} variants of the prompt and the settings, no other kind fits as well.")
+        evidence.append(
+            f"{facts.misfit.tried} variants of the prompt and the settings were tried. No other fits as well."
+        )
     return Words(summary, tuple(evidence), advice)
 
 
@@ -117,7 +116,8 @@ def _suspected(facts: Suspected, finding: Finding) -> Words:
     summary, condition, _ = (one.format(**facts.values) for one in _GUESSES[facts.guess])
     choice, step = facts.misfit.choice, facts.misfit.step
     evidence = (
-        f"It is {facts.misfit.took}, {choice.lead:.2g} logits behind {facts.misfit.best}. Rounding can do that.",
+        f"It is {token(facts.misfit.took)}, {choice.lead:.2g} logits behind {token(facts.misfit.best)}. "
+        "Rounding can do that.",
         f"It could also be that {summary}: {condition}, the reply fits better.",
     )
     advice = "To tell which, give a longer reply, or its precision, such as --property INFERENCE_PRECISION_HINT=f32."
@@ -133,9 +133,9 @@ def _too_long(facts: TooLong, finding: Finding) -> Words:
 @describe.register
 def _ends_early(facts: EndsEarly, finding: Finding) -> Words:
     ahead = f"{facts.lead:.2g} logits ahead of any stop token"
-    evidence = [f"After {counted(facts.count, 'token')} the model goes on with {facts.best}, {ahead}."]
+    evidence = [f"After {counted(facts.count, 'token')} the model goes on with {token(facts.best)}, {ahead}."]
     evidence += [f"The server counted {facts.said} tokens, so the others leave no text."] * bool(facts.said)
-    evidence += [f"NaN logits give token 0, {facts.hidden}, which leaves none."] * bool(facts.hidden)
+    evidence += [f"NaN logits give {token(facts.hidden)}, which leaves none."] * bool(facts.hidden)
     if finding.cause == "overflow":
         return Words(f"the logits seem to be NaN from token {facts.count} on", tuple(evidence), _GUESSES[Guess.NAN][2])
     advice = f"Look for another stop token, a stop string or a limit. {_THERE}"

@@ -1,8 +1,10 @@
 """What narrow types cost: overflows, rounded weights and runtime settings."""
 
+from dataclasses import replace
+
 from ovdebug.checks.precision import F16_MAX, PRECISION, SCALE, bits
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.diagnosis.model.compression import RoundingUndone, WeightRounding
+from ovdebug.diagnosis.model.compression import RoundedAlike, RoundingUndone, WeightRounding
 from ovdebug.diagnosis.model.overflow import FirstNonFinite, OverflowRisk
 from ovdebug.diagnosis.model.settings import CostlySetting
 from ovdebug.diagnosis.tolerating import Allowed
@@ -61,13 +63,11 @@ def _rounding(facts: WeightRounding, finding: Finding) -> Words:
     weights = " and ".join(f"{count} {kind}" for kind, count in facts.types)
     evidence = [
         on_the_same_input(facts.gap),
-        f"The {weights} weights each add an error of {min(facts.errors):.2g} to {max(facts.errors):.2g}"
-        + (f", typically {facts.ratio:.2f} times what their scales predict." if facts.ratio else "."),
+        f"The {weights} weight tensors each add a relative error of {min(facts.errors):.2g} to {max(facts.errors):.2g}"
+        + (f", typically {facts.ratio:.2f} times what their format predicts." if facts.ratio else "."),
     ]
     if facts.compared:
-        evidence.append(
-            f"{facts.compared} rounded weights were compared with the reference's: all are within half a step."
-        )
+        evidence.append(f"{facts.compared} of them were compared with the reference's: all are rounded correctly.")
     if flips := facts.flips:
         evidence.append(
             f"Their rounding changes the experts in {counted(len(flips), 'choice')} of a router. The first, at "
@@ -84,7 +84,10 @@ def _rounding(facts: WeightRounding, finding: Finding) -> Words:
 @amend.register
 def _allowed(facts: Allowed, words: Words, finding: Finding) -> Words:
     limit = f"--max-kl {facts.limit:g}" if facts.is_kl else f"the error of {facts.limit:g} that rounding may have"
-    return words.adding(f"That is {'within' if finding.is_tolerated else 'more than'} {limit}.")
+    if not finding.is_tolerated:
+        return words.adding(f"Your model's difference from the reference is more than {limit}.")
+    advice = f"Nothing, if the quality is good enough. {words.advice}"
+    return replace(words.adding(f"Your model's difference from the reference is within {limit}."), advice=advice)
 
 
 def _wider(facts: WeightRounding) -> str:
@@ -94,18 +97,23 @@ def _wider(facts: WeightRounding) -> str:
     narrowest = min(bits(kind) for kind, _ in facts.types)
     wider = "int8" if narrowest < 8 else "fp16" if narrowest < 16 else "fp32"
     recipe = ", or let `ovdebug recipe` find the weights that are worth more bits"
-    return f"Export with {wider} weights{recipe if narrowest < 8 and facts.cost.kl is not None else ''}."
+    return f"To lose less, export with {wider} weights{recipe if narrowest < 8 and facts.cost.kl is not None else ''}."
 
 
 @amend.register
 def _undone(facts: RoundingUndone, words: Words, finding: Finding) -> Words:
-    extent = f", over tokens {facts.steps[0]} to {facts.steps[-1]}" if facts.steps else ""
+    extent = f" for tokens {facts.steps[0]} to {facts.steps[-1]}" if facts.steps else ""
     words = words.adding(
-        f"With the weights' rounding undone{extent}: {facts.after}. With everything else corrected instead: "
+        f"Undoing the weights' rounding{extent} gives {facts.after}. As a control, correcting everything else gives "
         f"{facts.control}."
     )
     by_blocks = "In the middle of the prompt, that removed each block's whole error, whatever its cause."
     return words.adding(by_blocks) if facts.by_blocks else words
+
+
+@amend.register
+def _rounded_alike(facts: RoundedAlike, words: Words, finding: Finding) -> Words:
+    return words.adding(f"Given the same rounded weights, the original model agrees with yours: {facts.gap}.")
 
 
 @describe.register

@@ -5,7 +5,7 @@ from ovdebug.diagnosis.code.processing import OtherPictureSize, WrongCode, Wrong
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.report.findings.ties import TIE_ADVICE, near_tie_at
 from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe
-from ovdebug.text import listing
+from ovdebug.text import joined, listing
 
 # Two values that take this many characters are left out of a summary.
 _LONG_VALUES = 60
@@ -14,15 +14,18 @@ _LONG_VALUES = 60
 @describe.register
 def _setting(facts: WrongSetting, finding: Finding) -> Words:
     suspect, setting = facts.suspect, facts.suspect.setting
-    those = "that value" if len(facts.every) == 1 else f"the reference's {listing([*dict.fromkeys(facts.every)])}"
+    those = (
+        "that value" if len(facts.every) == 1 else f"the reference's {joined([*dict.fromkeys(facts.every)])} together"
+    )
     evidence = (
         both_values(suspect),
-        f"As it is, {facts.what}: {facts.step[0]}. With that value: {facts.step[1]}.",
-        f"Your result against the reference's: {facts.result[0]}. With {those}: {facts.result[1]}.",
+        f"That stage as it runs now: {facts.step[0]}. With the reference's value: {facts.step[1]}.",
+        f"Your final result against the reference's: {facts.result[0]}. With {those}: {facts.result[1]}.",
     )
-    advice = f"Pass {setting}={suspect.theirs!r:.120}."
+    value = f"PoolingType.{suspect.theirs}" if setting == "pooling_type" else f"{suspect.theirs!r:.120}"
+    advice = "" if setting == "chat_template" else f"Pass {setting}={value}."
     if finding.origin == "genai":
-        advice = f"GenAI does not read {suspect.source}. {advice}"
+        advice = f"GenAI does not read {suspect.their_file}. {advice}"
     elif suspect.file:
         advice = f"Put the reference's {setting} into {suspect.file}. --fix DIR writes a copy of the model with it."
     values = f"is {suspect.ours!r}, not {suspect.theirs!r}"
@@ -43,7 +46,7 @@ def _picture_size(facts: OtherPictureSize, finding: Finding) -> Words:
 @describe.register
 def _code(facts: WrongCode, finding: Finding) -> Words:
     evidence = [f"With each model's outputs replaced by the reference's, {facts.what}: {facts.difference}."]
-    advice = "No setting explains it. Report it to openvino.genai with `ovdebug env`."
+    advice = "No setting explains it. Report it to openvino.genai."
     if facts.lacking:
         evidence.append(f"The original model's {listing(facts.lacking)}.")
         advice = "GenAI cannot do that. Make up for it in your own code or in the settings, and report it."

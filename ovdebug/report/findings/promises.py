@@ -4,7 +4,7 @@ from ovdebug.checks.sampler import Sampler
 from ovdebug.diagnosis.calls.check import SamplingOff
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.kinds.symptoms import Broken, Promise
-from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe
+from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe, token
 from ovdebug.text import joined
 
 _CUT = "Cut the text yourself, with text.split({stop!r})[0]."
@@ -23,7 +23,7 @@ _WORDS = {
     ),
     Promise.PAST_STOP_TOKEN: (
         "the reply goes on after a stop token",
-        "Token {step} of {count} is the stop token {token}.",
+        "Token {step} of {count} is the stop token with the id {token}.",
         "Cut the reply there yourself.",
     ),
     Promise.PAST_STOP_STRING: (
@@ -147,7 +147,7 @@ def _of_the_sampler(facts: Broken) -> Words:
         values["rule"] != "do_sample"
     )
     evidence = [
-        f"{whose} {values['step']} is {seen.took}. Under your settings it is choice number {values['rank']}, "
-        f"{seen.lead:.2g} logits behind {seen.best}; {rule}rounding could explain at most {seen.limit:.1g}."
+        f"{whose} {values['step']} is {token(seen.took)}. Under your settings it is choice number {values['rank']}, "
+        f"{seen.lead:.2g} logits behind {token(seen.best)}; {rule}rounding could explain at most {seen.limit:.1g}."
     ]
     return Words(summary, (*evidence, *([f"Every token fits if {fits}."] if fits else ())), advice)

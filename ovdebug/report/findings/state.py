@@ -3,16 +3,32 @@
 import math
 from dataclasses import replace
 
+from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.cache import CachedDecoding, WrongAtOnce
 from ovdebug.diagnosis.model.check import BACKEND
 from ovdebug.diagnosis.model.length import FromLength
 from ovdebug.diagnosis.model.paging import CuredByPrefixCaching, FirstModule, LostState, PagedGap, WrongRotation
+from ovdebug.diagnosis.model.read_back import WrongReadBack
 from ovdebug.diagnosis.model.repetition import Unrepeatable
 from ovdebug.diagnosis.model.settings import UnexplainedBySettings
+from ovdebug.diagnosis.steps.shortening import InTheStart
 from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe, words_for
 
 _USE_SDPA = f'Pass {BACKEND}="SDPA"'
+
+
+@describe.register
+def _read_back(facts: WrongReadBack, finding: Finding) -> Words:
+    cure = f"Pass {PRECISION}={facts.other}" if finding.confirmed else "On this device, do not read or trim the state"
+    return Words(
+        f"query_state gives wrong values for {facts.name}, although the outputs are right",
+        (
+            f"After {facts.inferences} inferences, against the CPU in f32: {facts.gap}.",
+            f"With {PRECISION}={facts.other}: {facts.in_other}.",
+        ),
+        f"{cure}. {REPORT_IT}",
+    )
 
 
 @describe.register
@@ -59,6 +75,12 @@ def _from_length(facts: FromLength, words: Words, finding: Finding) -> Words:
     return replace(words, summary=f"{words.summary}, beyond the model's {what} of {value:,} tokens")
 
 
+@amend.register
+def _in_the_start(facts: InTheStart, words: Words, finding: Finding) -> Words:
+    start = f"The first {facts.tokens:,} of the prompt's {facts.total:,} tokens show it, and the figures are for those."
+    return words.adding(start)
+
+
 @describe.register
 def _at_once(facts: WrongAtOnce, finding: Finding) -> Words:
     return Words(
@@ -80,7 +102,7 @@ def _not_a_setting(facts: UnexplainedBySettings, finding: Finding) -> Words:
         words = Words(
             "paged attention is further from the reference than SDPA",
             (f"With paged attention: {gap}.", f"With SDPA: {other}."),
-            f"{_USE_SDPA}, and report it with `ovdebug env`.",
+            f"{_USE_SDPA}, and report it with the output of `ovdebug env`.",
         )
         if finding.origin:
             return words
@@ -100,7 +122,7 @@ def _paged(facts: PagedGap, finding: Finding) -> Words:
     return Words(
         "paged attention computes other values than SDPA",
         (f"In f32, against the IR as it is on disk, paged attention has {facts.paged}, and SDPA {facts.plain}.",),
-        f"{_USE_SDPA}, and report it with `ovdebug env`.",
+        f"{_USE_SDPA}, and report it with the output of `ovdebug env`.",
     )
 
 
@@ -123,7 +145,7 @@ def _rotation(facts: WrongRotation, words: Words, finding: Finding) -> Words:
             "The export makes its rotary angles from the shapes of its inputs, not from position_ids. Paged attention "
             "puts tokens on the batch axis, where those shapes no longer count them.",
         ),
-        f"{_USE_SDPA}, and report it to optimum-intel with `ovdebug env`.",
+        f"{_USE_SDPA}, and report it to optimum-intel.",
     )
 
 
@@ -139,5 +161,5 @@ def _prefix_caching(facts: CuredByPrefixCaching, words: Words, finding: Finding)
     return Words(
         f"without prefix caching, {words.summary}",
         (*words.evidence, f"With enable_prefix_caching=True in the SchedulerConfig: {facts.gap}."),
-        "Set enable_prefix_caching=True in the SchedulerConfig, and report it with `ovdebug env`.",
+        "Set enable_prefix_caching=True in the SchedulerConfig, and report it with the output of `ovdebug env`.",
     )

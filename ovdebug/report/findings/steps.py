@@ -17,7 +17,9 @@ from ovdebug.text import listing
 def _crashed(facts: WorkerCrashed, finding: Finding) -> Words:
     step = "" if facts.step is None else f", at step {facts.step}"
     evidence = (f"The worker died of {facts.how}{step}.", *(f"It printed: {line}" for line in facts.last_words))
-    advice = "Check the model's files and the free memory. If it happens again, report it with `ovdebug env`."
+    advice = (
+        "Check the model's files and the free memory. If it happens again, report it with the output of `ovdebug env`."
+    )
     return Words(f"the process crashes: {facts.doing[0].lower()}{facts.doing[1:]}", evidence, advice)
 
 

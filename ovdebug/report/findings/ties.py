@@ -4,10 +4,10 @@ from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.near_ties import GenerateError, NearTie, PartedReplies, UnexplainedGap
 from ovdebug.diagnosis.model.routing import RouterTie
 from ovdebug.kinds.gap import Gap
-from ovdebug.report.findings.words import Words, describe
+from ovdebug.report.findings.words import Words, describe, token
 from ovdebug.text import counted, joined
 
-TIE_ADVICE = "A near tie is not a bug. Feed both sides the same tokens, and compare their logits, not their texts."
+TIE_ADVICE = "Nothing: a near tie is not a bug. In your own tests, feed both sides the same tokens, and compare logits."
 
 
 def on_the_same_input(gap: Gap) -> str:
@@ -20,7 +20,7 @@ def near_tie_at(step: int) -> str:
 
 @describe.register
 def _near_tie(facts: NearTie, finding: Finding) -> Words:
-    lead = f"The reference prefers {facts.theirs} to {facts.ours} by {facts.lead:.2g} logits"
+    lead = f"The reference prefers {token(facts.theirs)} to {token(facts.ours)} by {facts.lead:.2g} logits"
     evidence = [f"{lead}; two healthy runs in f32 differ by up to {facts.limit:.1g}."]
     if finding.origin == "plugin":
         evidence = [
@@ -53,7 +53,7 @@ def _unexplained(facts: UnexplainedGap, finding: Finding) -> Words:
         evidence.append("No layer adds more error than rounding explains.")
     elif facts.has_layers is not None:
         evidence.append("The reference has no layers to compare.")
-    advice = "Try other inputs, and report it with `ovdebug env`."
+    advice = "Try other inputs, and report it with the output of `ovdebug env`."
     if not facts.is_complete:
         advice = "Pass --reference with the original model, or a trace with every layer (`ovdebug run --record DIR`)."
     summary = f"the {'outputs' if gap.kl is None else 'logits'} differ, and no experiment says why"

@@ -1,16 +1,26 @@
 """Faults between text and ids: the template, the tokenizer and the detokenizer."""
 
+from dataclasses import replace
+
 from ovdebug.diagnosis.code.detokenizer import OtherText
 from ovdebug.diagnosis.code.inputs import IdsPattern, InGenai, LostTurn, OtherIds, StrayToken, TruncatedPrompt
+from ovdebug.diagnosis.code.template_file import TemplateInUse
 from ovdebug.diagnosis.code.tokenizer_release import NewerTokenizer
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe
+from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe, token
 
 _CONVERT = "Convert the tokenizer again from the original model (`convert_tokenizer ORIGINAL --with-detokenizer`)."
-_TEMPLATE = (
-    "Give the export the original model's chat template, or render the prompt yourself and set "
-    "apply_chat_template=False."
-)
+_SET = "Give GenAI the original model's chat template, with set_chat_template."
+# The advice by where the template comes from.
+_TEMPLATES = {
+    "script": "Correct the template that the script sets.",
+    "gguf": f"{_SET} GenAI reads its own from the GGUF file.",
+    "tokenizer": f"{_SET} Editing the export's chat_template.jinja changes nothing: GenAI reads the template inside "
+    "openvino_tokenizer.xml. Or correct the export for good, with openvino-tokenizers' command `convert_tokenizer "
+    "ORIGINAL_MODEL --with-detokenizer -o EXPORT_FOLDER`.",
+    "file": f"{_SET} Or save it as chat_template.jinja in the model's folder.",
+    "outside": "Save the original model's chat template as chat_template.jinja in the model's folder.",
+}
 _ONE_BOS = "Let either the tokenizer or the template add it, as the original model does."
 # The summary and the advice.
 _PATTERNS = {
@@ -18,12 +28,12 @@ _PATTERNS = {
         "the chat template is applied twice",
         "The prompt has the template already: set apply_chat_template=False.",
     ),
-    IdsPattern.NO_TEMPLATE: ("the chat template is not applied", _TEMPLATE),
+    IdsPattern.NO_TEMPLATE: ("the chat template is not applied", ""),
     IdsPattern.EXTRA_TEMPLATE: (
         "the chat template is applied, but not for the reference",
         "Set apply_chat_template=False.",
     ),
-    IdsPattern.OTHER_TEMPLATE: ("the text around the prompt differs: another chat template", _TEMPLATE),
+    IdsPattern.OTHER_TEMPLATE: ("the prompt gets another chat template than the reference's", ""),
     IdsPattern.BOS_DOUBLED: ("the start token (BOS) is doubled", _ONE_BOS),
     IdsPattern.BOS_ADDED: ("the start token (BOS) is added, and the reference has none", _ONE_BOS),
     IdsPattern.BOS_MISSING: ("the start token (BOS) is missing", f"Check the template. {_CONVERT}"),
@@ -32,15 +42,15 @@ _PATTERNS = {
     IdsPattern.SPACE_DROPPED: ("the tokenizer drops white space", _CONVERT),
     IdsPattern.SPACE_AROUND: (
         "white space differs around the prompt, by the tokenizer or the template",
-        f"{_CONVERT} {_TEMPLATE}",
+        _CONVERT,
     ),
     IdsPattern.TRUNCATED: ("the prompt is truncated", f"{_CONVERT} Set no maximum length."),
-    IdsPattern.OTHER_SYSTEM: ("the model is given another system turn", _TEMPLATE),
-    IdsPattern.ADDED_SYSTEM: ("the model is given an added system turn", _TEMPLATE),
-    IdsPattern.NO_SYSTEM: ("the model is given no system turn", _TEMPLATE),
+    IdsPattern.OTHER_SYSTEM: ("the model is given another system turn", ""),
+    IdsPattern.ADDED_SYSTEM: ("the model is given an added system turn", ""),
+    IdsPattern.NO_SYSTEM: ("the model is given no system turn", ""),
     IdsPattern.NO_ANSWER_START: (
         "the prompt lacks the template's start of an answer",
-        "Pass add_generation_prompt=True to apply_chat_template, or give the export the original model's template.",
+        "If you call apply_chat_template yourself, pass add_generation_prompt=True.",
     ),
     IdsPattern.OTHER: ("the prompt's ids differ", f"Check that the tokenizer is the original model's. {_CONVERT}"),
 }
@@ -56,15 +66,28 @@ def _other_ids(facts: OtherIds, finding: Finding) -> Words:
         cause = Words(
             summary, (), "The template adds it: encode its text with add_special_tokens=False." if is_own else advice
         )
-    ours, theirs = (" ".join(labels) or "nothing more" for labels in facts.labels)
+    if facts.pattern == IdsPattern.TEMPLATE_TWICE and (facts.in_chat or facts.start):
+        advice = f"Set apply_chat_template=False, and take {facts.start} off its start, since the tokenizer adds that."
+        advice = "A chat always applies the template, so give it the plain text." if facts.in_chat else advice
+        cause = replace(cause, advice=f"The prompt has the template already. {advice}")
+    ours, theirs = (_ids(labels) for labels in facts.labels)
     evidence = (
         f"The model is fed {facts.lengths[0]} ids and the reference {facts.lengths[1]}. "
         f"They differ from position {facts.at}.",
-        f"model: {ours}",
-        f"reference: {theirs}",
-        f"Fed the reference's ids, the model gives {facts.gap}.",
+        f"From there, the model gets: {ours}",
+        f"From there, the reference gets: {theirs}",
+        f"Fed the reference's ids, the model gives {facts.gap}."
+        if facts.gap or not finding.proof
+        else f"After {finding.proof.undoing}, the ids are the same.",
     )
     return Words(cause.summary, (*evidence, *cause.evidence), cause.advice)
+
+
+def _ids(labels: list[str]) -> str:
+    if not labels:
+        return "nothing more"
+    numbers, texts = zip(*(label[:-1].split("[", 1) for label in labels), strict=True)
+    return f"'{''.join(texts)}' (ids {' '.join(numbers)})"
 
 
 @amend.register
@@ -86,8 +109,15 @@ def _lost_turn(facts: LostTurn, finding: Finding) -> Words:
         f"Message {facts.place} ({facts.role}) is missing from the prompt, whatever it says. "
         f"The prompt has {facts.kept} of the other {facts.others}."
     )
-    advice = "Fix the template that the script sets." if finding.origin == "application" else _TEMPLATE
-    return Words(f"the chat template loses {what}", (evidence,), advice)
+    return Words(f"the chat template loses {what}", (evidence,), "")
+
+
+@amend.register
+def _template_in_use(facts: TemplateInUse, words: Words, finding: Finding) -> Words:
+    if facts.place == "outside" and finding.origin == "application":
+        own = "Make the prompt's ids with the tokenizer's apply_chat_template."
+        return replace(words, advice=words.advice or own)
+    return replace(words, advice=f"{_TEMPLATES[facts.place]} {'' if facts.right else words.advice}".strip())
 
 
 @describe.register
@@ -95,12 +125,12 @@ def _stray(facts: StrayToken, finding: Finding) -> Words:
     if facts.row is None:
         return Words(
             _PATTERNS[IdsPattern.BOS_DOUBLED][0],
-            (f"Both sides are fed {facts.label} twice at the start.",),
+            (f"Both sides are fed {token(facts.label)} twice at the start.",),
             "Leave it out of the prompt or the template, or encode without special tokens.",
         )
     return Words(
         "a batch's padding is fed as tokens",
-        (f"Row {facts.row} of the batch holds {facts.label} at one end, and no mask hides it.",),
+        (f"Row {facts.row} of the batch holds {token(facts.label)} at one end, and no mask hides it.",),
         "Pass the tokenizer's attention_mask, which is 0 at the padding."
         if facts.is_own_mask
         else "Give generate the TokenizedInputs that the tokenizer returns, with their attention_mask.",
@@ -120,8 +150,8 @@ def _other_text(facts: OtherText, finding: Finding) -> Words:
         "the same ids are decoded to other text",
         (
             f"The reference's {facts.tokens} tokens were given to both decoders.",
-            f"model: {facts.ours!r}",
-            f"reference: {facts.theirs!r}",
+            f"Yours gives: {facts.ours!r}",
+            f"The reference's gives: {facts.theirs!r}",
         ),
         "Convert the detokenizer again from the original model (`convert_tokenizer ORIGINAL --with-detokenizer`), "
         "with its skip_special_tokens and clean_up_tokenization_spaces.",

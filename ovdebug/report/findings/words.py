@@ -5,7 +5,7 @@ from functools import singledispatch
 
 from ovdebug.diagnosis.findings import Finding, Quoted
 
-REPORT_IT = "Report it with `ovdebug env`."
+REPORT_IT = "Report it, with the output of `ovdebug env`."
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,14 @@ class Words:
 
     def adding(self, *evidence: str) -> "Words":
         return replace(self, evidence=(*self.evidence, *evidence))
+
+
+def token(label: str | None) -> str:
+    """Word a token's `id[text]` for a sentence."""
+    if label is None:
+        return "not known"
+    number, _, text = label.partition("[")
+    return f"'{text[:-1]}' (id {number})"
 
 
 @singledispatch
@@ -50,7 +58,7 @@ def grounds(finding: Finding) -> tuple[str, ...]:
     if proof is None or proof.holds:
         return evidence
     if not proof.before > proof.healthy:
-        return *evidence, "The symptom is within the healthy level to begin with."
+        return *evidence, "Not confirmed: on this input, the error is too small to test."
     if not proof.after <= proof.healthy:
-        return *evidence, f"The symptom stays after {proof.undoing}."
-    return *evidence, f"The symptom also goes with the control, {proof.control}."
+        return *evidence, f"Not confirmed: the error stays after {proof.undoing}."
+    return *evidence, f"Not confirmed: {proof.control} removes the error too, so that test proves nothing."

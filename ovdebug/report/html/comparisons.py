@@ -27,13 +27,15 @@ from ovdebug.traces.results import Diff, Pair
 from ovdebug.traces.trace import Trace, TraceEntry
 
 _ALTERNATIVES = 5
+# The most rows and columns of a map of differences.
+_MAP = 64, 64
 
 
 def files_page(result: Comparison, paths: tuple[Path, Path], views: tuple[View, View]) -> Page:
     head, *evidence = (line.strip() for line in str(result).splitlines())
     described, shape = profile(*views), views[0].shape
     layer = LayerRow(paths[0].name, np.array([]), None, None, None, False, "The whole tensor.", described)
-    grid = thumbnail(shape, partial(differences, *views)) if described and not result.problem else None
+    grid = thumbnail(shape, partial(differences, *views), _MAP) if described and not result.problem else None
     return Page(
         subject=str(paths[0]),
         fine=bool(result),

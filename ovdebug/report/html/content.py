@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ovdebug.diagnosis.result import Exhibit, StageResult, StepDetail, Trial
+from ovdebug.diagnosis.result import Exhibit, StageResult, StepDetail, TokenFit, Trial
 from ovdebug.report.html.picture import Picture
 from ovdebug.report.html.profile import Profile
 from ovdebug.sweep.result import ConditionResult
@@ -21,6 +21,18 @@ class Statement:
     badges: Sequence[str] = ()
     evidence: Sequence[str] = ()
     advice: str | None = None
+    whose: str | None = None
+    python: str | None = None
+    # What stands before any statement but the first.
+    label: str = "Also found"
+
+
+@dataclass(frozen=True, slots=True)
+class CoverageRow:
+    steps: str
+    calls: str
+    status: str
+    why: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +44,7 @@ class Text:
     measured: int
     decoded: str | None
     ended: str | None = None
+    fits: Sequence[TokenFit] = ()
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -75,3 +88,5 @@ class Page:
     # The model that has the layers, of several.
     layers_of: str | None = None
     conditions: Sequence[ConditionResult] = ()
+    coverage: Sequence[CoverageRow] = ()
+    terms: dict[str, str] = field(default_factory=dict)

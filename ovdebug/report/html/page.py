@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 from markupsafe import Markup
 
-from ovdebug.diagnosis.result import StepDetail
+from ovdebug.diagnosis.result import StepDetail, TokenFit
 from ovdebug.files import StrPath, write_text
 from ovdebug.report.html.content import LayerRow, Page
 from ovdebug.report.html.rendering import KL_SHADES, figure, templates
@@ -58,6 +58,7 @@ def _data(page: Page) -> dict[str, Any]:
     return {
         "sides": page.sides,
         "choices": {step: _choice(detail) for step, detail in page.choices.items()},
+        "fits": [_fit(one) for text in page.texts[:1] for one in text.fits],
         "layers": [*map(_layer, page.layers)],
         "steps": [[page.steps[start], page.steps[min(start + shared, len(page.steps)) - 1]] for start in starts],
         "errors": {kind: _packed(np.array(rows), starts) for kind, rows in maps.items()} if page.steps else {},
@@ -68,6 +69,13 @@ def _data(page: Page) -> dict[str, Any]:
 def _choice(detail: StepDetail) -> list[Any]:
     tops = detail.actual, detail.expected
     return [figure(detail.kl), *([[one.token_id, one.text, f"{one.probability:.1%}"] for one in top] for top in tops)]
+
+
+def _fit(fit: TokenFit) -> str:
+    if not fit.lead:
+        return "This is the model's likeliest token."
+    lead = f"The model prefers '{fit.best}' by {fit.lead:.2g} logits; rounding could explain at most {fit.slack:.1g}."
+    return lead + (f" {fit.rule} rules this token out." if fit.rule and fit.rule != "do_sample" else "")
 
 
 def _layer(layer: LayerRow) -> dict[str, Any]:

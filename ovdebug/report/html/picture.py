@@ -23,7 +23,7 @@ class Cell:
 
 @dataclass(frozen=True, slots=True)
 class Picture:
-    """`rows` and `columns` have the index at which each row and each column of cells begins."""
+    """`rows` has the indices that each row of cells covers, and `columns` the index at which each column begins."""
 
     cells: list[list[Cell]]
     rows: list[str]
@@ -49,7 +49,7 @@ def picture(grid: np.ndarray, shape: Sequence[int]) -> Picture:
         parts.append("a cell shows the largest of several")
     if not finite.all():
         parts.append("a cross is NaN or Inf")
-    rows, columns = (edges.tolist() for edges in cell_edges(shape))
+    rows, columns = (edges.tolist() for edges in cell_edges(shape, grid.shape))
     cells = [
         [
             Cell(value, colour(value), _span(top * width + left, (bottom - 1) * width + right - 1, shape))
@@ -57,7 +57,7 @@ def picture(grid: np.ndarray, shape: Sequence[int]) -> Picture:
         ]
         for values, (top, bottom) in zip(grid.tolist(), pairwise(rows), strict=True)
     ]
-    labels = [_row_label(top * width, shape) for top in rows[:-1]]
+    labels = [_row_label(top * width, (bottom - 1) * width, shape) for top, bottom in pairwise(rows)]
     return Picture(cells, labels, [*map(str, columns[:-1])], "; ".join(parts))
 
 
@@ -69,7 +69,12 @@ def _span(first: int, last: int, shape: Sequence[int]) -> str:
     return f"{_index(first, shape)}" if first == last else f"{_index(first, shape)} to {_index(last, shape)}"
 
 
-def _row_label(flat: int, shape: Sequence[int]) -> str:
-    """Return a row's index, with a colon for the axis that runs across."""
+def _row_label(first: int, last: int, shape: Sequence[int]) -> str:
+    """Return the indices of these rows, with a colon for the axis that runs across."""
     across = max((axis for axis, size in enumerate(shape) if size != 1), default=None)
-    return f"[{', '.join(':' if axis == across else str(one) for axis, one in enumerate(_index(flat, shape)))}]"
+    top, bottom = (
+        [":" if axis == across else str(x) for axis, x in enumerate(_index(at, shape))] for at in (first, last)
+    )
+    if sum(a != b for a, b in zip(top, bottom, strict=True)) > 1:
+        return f"[{', '.join(top)}] to [{', '.join(bottom)}]"
+    return f"[{', '.join(a if a == b else f'{a}-{b}' for a, b in zip(top, bottom, strict=True))}]"

@@ -15,7 +15,7 @@ from ovdebug.errors import OvdebugError, OvdebugWarning
 from ovdebug.files import native_path
 from ovdebug.graph.inline import extension
 from ovdebug.models.exports import MAIN_IR
-from ovdebug.models.pipelines import EMBEDDING, RERANK, SPEECH, STAGED, VISION_LANGUAGE
+from ovdebug.models.pipelines import EMBEDDING, OMNI, RERANK, SPEECH, STAGED, VISION_LANGUAGE
 from ovdebug.releases import genai
 from ovdebug.runners.devices import NPU_LIMITS, executing_devices, is_npu
 from ovdebug.traces.event import Run
@@ -48,7 +48,7 @@ def asked_backend(kind: str, device: str, properties: Mapping[str, Any]) -> str 
     backend = properties.get("ATTENTION_BACKEND")
     if backend not in (None, "PA", "SDPA"):
         raise OvdebugError(f"ATTENTION_BACKEND is {backend!r}. Choose PA or SDPA.")
-    if kind == "ContinuousBatchingPipeline":
+    if kind in ("ContinuousBatchingPipeline", OMNI):
         return "PA"
     # A draft model that is only data tells its device. One that GenAI has loaded does not.
     draft = getattr(properties.get("draft_model"), "fields", {}).get("device")

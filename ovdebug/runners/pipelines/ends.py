@@ -15,9 +15,12 @@ from ovdebug.graph.ir import Graph, Port
 from ovdebug.graph.language import fed_length
 from ovdebug.graph.xml_model import XmlModel
 from ovdebug.models.exports import Export, part_name
+from ovdebug.models.pipelines import OMNI
 from ovdebug.releases import genai
 from ovdebug.runners.pipelines import building, shadow
 from ovdebug.runners.request import declared
+
+_VISUAL = "visual_pos_masks"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,15 +43,21 @@ def numbered(passes: Sequence[Pass]) -> dict[tuple[str, int], Pass]:
 
 
 def episodes(passes: Sequence[Pass], stateful: bool) -> list[list[Pass]]:
-    """Group one model's passes by the sequence that they add to. Whisper starts anew with its first token."""
+    """Group one model's passes by the sequence that they add to."""
     found: list[list[Pass]] = []
     for one in passes:
-        ids, first = (side.inputs.get("input_ids") for side in (one, passes[0]))
-        restarts = ids is not None and first is not None and ids[0, 0] == first[0, 0]
-        if not (stateful and found) or restarts or fed_length(one.inputs) > 1:
+        if not (stateful and found) or _starts_anew(one, passes[0]):
             found.append([])
         found[-1].append(one)
     return found
+
+
+def _starts_anew(one: Pass, first: Pass) -> bool:
+    """Whisper starts anew with its first token. SpeechT5 is fed all of its frames again at each step."""
+    if "speaker_embeddings" in one.inputs:
+        return fed_length(one.inputs) == 1
+    ids, start = (side.inputs.get("input_ids") for side in (one, first))
+    return fed_length(one.inputs) > 1 or (ids is not None and start is not None and bool(ids[0, 0] == start[0, 0]))
 
 
 class Ends:
@@ -69,19 +78,23 @@ class Ends:
         """Yield the pipeline, on the CPU and with SDPA."""
         construct = construct or partial(building.construct, getattr(genai, kind), kind, "CPU")
         building.register_tap()
-        twin = shadow.shadow_of(self._export.loadable)
+        copy = shadow.shadow_of(self._export.loadable)
         try:
             for name, graph in self._graphs.items():
                 assert graph.path is not None
                 xml, board = XmlModel(graph.path), self._boards[name]
-                changed, watched = ([xml.end(Port(graph.inputs[x], 0)) for x in some] for some in _inputs(graph))
+                ends = {x: xml.end(Port(node, 0)) for x, node in graph.inputs.items()}
+                if kind == OMNI and _VISUAL in ends:
+                    # With SDPA, GenAI gives a prompt without a picture one column of it, and so gets no logits.
+                    ends[_VISUAL] = xml.widen(ends[_VISUAL], ends["position_ids"])
+                changed, watched = ([ends[x] for x in some] for some in _inputs(graph))
                 xml.tap(changed, board.key(0), observed=watched)
                 for number, node in enumerate(graph.outputs.values(), start=1):
                     xml.tap([xml.end(node.inputs[0])], board.key(number))
-                xml.write(twin / graph.path.relative_to(self._export.folder))
-            yield construct(twin, building.tapped_properties(kind, "SDPA", properties, False)[0])
+                xml.write(copy / graph.path.relative_to(self._export.folder))
+            yield construct(copy, building.tapped_properties(kind, "SDPA", properties, False)[0])
         finally:
-            shadow.remove(twin)
+            shadow.remove(copy)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -142,7 +155,9 @@ class Ends:
 def _inputs(graph: Graph) -> tuple[list[str], list[str]]:
     """Return the inputs that pass through the tap, and those that it only sees.
 
-    The plugin fuses attention with its cache only if `beam_idx` and an encoder's states reach it directly.
+    The plugin fuses attention with its cache only if `beam_idx` and an encoder's states reach it directly. Where a
+    decoder reads its mask's shape, the plugin reads that of the tap's first output, so the mask comes first.
     """
     watched = [name for name in graph.inputs if name == "encoder_hidden_states" and graph.is_stateful]
-    return [name for name in graph.inputs if name not in ("beam_idx", *watched)], watched
+    changed = [name for name in graph.inputs if name not in ("beam_idx", *watched)]
+    return sorted(changed, key=lambda name: not (graph.is_stateful and name.endswith("attention_mask"))), watched

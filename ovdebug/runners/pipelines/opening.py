@@ -1,4 +1,31 @@
-"""`open_pipeline`."""
+"""`open_pipeline`.
+
+- The backend is the one that GenAI would use untapped; taps that it cannot take are an error.
+- `pipe.notes`, the warnings and a trace state what was changed: prefix caching is off except for a hybrid, prompts are
+  not split, and pipelines other than those for text and VLMs run with `NUM_STREAMS=0`. `prefix_caching=True` keeps the
+  cache; then only logits can be assigned.
+- `verify=True` repeats the first call without taps, and leaves the outcome in `pipe.tap_check`.
+- Hooks run on a worker thread. Their exceptions, and Ctrl-C, come out of `generate` with their own type.
+- Beams have `rows.beam` and `rows.parent_beam` under SDPA. Under paged attention their ancestry is unknown, and
+  `sequence` is None.
+- Whisper's sequences are its 30-second pieces. Its language detection comes first, with `sequence` None.
+- Chats, `ChatHistory`, batches, adapters, grammars, eviction and GGUF files all work. So do `AUTO` and `HETERO` where
+  they stand for the CPU alone. `CACHE_DIR` is left out of a tapped build.
+- With a `draft_model` or `prompt_lookup`, a pass holds tokens that are taken back. The pipeline then runs untapped, and
+  a stepper replays the tokens that were kept, as on a GPU. A replay takes no adapters and no assignment, and gives
+  events for `generate` only.
+- KV events show values as they enter the cache. The stepper shows them as the cache holds them.
+
+A pipeline or a stepper frees its taps and its compiled model with the last reference to it, not at the end of its
+`with` block. A closed stepper can be started again. The mapping of the original weights goes at Python's next full
+collection.
+
+- A tapped pipeline is built from a folder `.ovdebug-*` of links, in the temporary folder or else beside the model's. It
+  is removed once neither the pipeline nor its tokenizer maps a file in it, or else at exit. What a killed process
+  leaves, or Windows refuses to remove at exit, goes when a pipeline is tapped an hour or more later.
+- OpenVINO 2026.4 itself keeps a thread and its kernel cache for every model with SDPA that it has compiled: about 3 MiB
+  for SmolLM2-135M. `CPU_RUNTIME_CACHE_CAPACITY=0` prevents that, and makes steps slower.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A scratch twin of an export, whose XML can be replaced while its weights stay where they are."""
+"""A scratch copy of an export, whose XML can be replaced while its weights stay where they are."""
 
 import shutil
 import tempfile
@@ -20,7 +20,7 @@ def shadow_of(folder: Path, stem: str | None = None) -> Path:
     files = [x for x in (*folder.iterdir(), *nested) if x.is_file() and x.suffix.lower() in (".bin", *_SETTINGS)]
     files = [path for path in files if stem in (None, path.stem)]
     failure = None
-    # A hard link needs no privilege on Windows, but cannot cross drives. Then the twin goes beside the original.
+    # A hard link needs no privilege on Windows, but cannot cross drives. Then the copy goes beside the original.
     for parent in (None, folder.resolve().parent):
         shadow = None
         try:
@@ -40,7 +40,7 @@ def shadow_of(folder: Path, stem: str | None = None) -> Path:
 
 
 def remove(shadow: Path) -> None:
-    """Remove a twin, as soon as whatever was built from it has let go of its weights."""
+    """Remove a copy, as soon as whatever was built from it has let go of its weights."""
     scratch.discard(shadow)
 
 

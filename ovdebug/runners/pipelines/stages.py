@@ -32,7 +32,7 @@ _REFUSAL = "The pipeline has finished and this is a replay, so an edit cannot re
 
 
 class StagesSession(TappedSession):
-    """The pipeline runs untapped. A twin on the CPU makes the same calls, and says what each model is fed."""
+    """The pipeline runs untapped. A copy on the CPU makes the same calls, and says what each model is fed."""
 
     def build(self, construct: building.Constructor, kind: str, properties: Mapping[str, Any]) -> Any:
         device = self._device
@@ -58,7 +58,7 @@ class StagesSession(TappedSession):
         self._kind, self._properties = kind, own
         self._ends, self._kept = Ends(self._export), ExitStack()
         settings = {key: value for key, value in own.items() if key.islower()} | FULL_PRECISION
-        self._twin = self._kept.enter_context(self._ends.pipeline(kind, settings))
+        self._on_cpu = self._kept.enter_context(self._ends.pipeline(kind, settings))
         self._runners: dict[str, Decoder | TappedRequest] = {}
         self._histories: dict[int, tuple[Any, Any]] = {}
         for model in self._models:
@@ -75,12 +75,12 @@ class StagesSession(TappedSession):
             raise OvdebugError(f"Beams cannot be replayed on {self._device}. Tap this call on the CPU.")
         self._begin(pipeline, call)
         if hasattr(pipeline, "set_generation_config"):
-            self._twin.set_generation_config(pipeline.get_generation_config())
+            self._on_cpu.set_generation_config(pipeline.get_generation_config())
         if hasattr(pipeline, "set_chat_template"):
-            self._twin.get_tokenizer().set_chat_template(pipeline.get_tokenizer().chat_template)
+            self._on_cpu.get_tokenizer().set_chat_template(pipeline.get_tokenizer().chat_template)
         self._ends.passes.clear()
         if call.has_history:
-            # A history holds the pictures of the pipeline that it was given to, so the twin needs one of its own.
+            # A history holds the pictures of the pipeline that it was given to, so the copy needs one of its own.
             _, history = self._histories.setdefault(id(call.inputs), (call.inputs, genai.ChatHistory()))
             call = call.with_inputs(brought_to(history, call.inputs.get_messages()))
         with self._ends.listening():
@@ -90,8 +90,8 @@ class StagesSession(TappedSession):
         return result
 
     def tell(self, call: LiveCall) -> None:
-        """Make a call in the twin."""
-        getattr(self._twin, call.method)(*call.args, **call.kwargs)
+        """Make a call in the copy."""
+        getattr(self._on_cpu, call.method)(*call.args, **call.kwargs)
 
     def _replay(self, passes: list[Pass]) -> None:
         models = {part_name(model.path): model for model in self._models}

@@ -10,7 +10,7 @@ from ovdebug.errors import OvdebugError, require_hf
 from ovdebug.files import StrPath
 from ovdebug.models.checkpoint import size_in_f32
 from ovdebug.models.hub import OWN_CODE, TRUST_IT
-from ovdebug.models.references import is_source
+from ovdebug.models.references import is_original
 from ovdebug.releases.processes import here
 from ovdebug.tensors.convert import to_numpy
 from ovdebug.text import nearest
@@ -40,7 +40,7 @@ def loading(name: StrPath) -> Iterator[dict[str, Any]]:
     import torch
     import transformers
 
-    if not is_source(name):
+    if not is_original(name):
         raise OvdebugError(f"{name} is neither a Hugging Face id nor a folder that transformers saved.")
     transformers.utils.logging.disable_progress_bar()
     try:
@@ -63,6 +63,31 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300].rstrip(".")
 
 
+def load_tokenizer(name: str) -> Any:
+    with loading(name):
+        import transformers
+
+        return transformers.AutoTokenizer.from_pretrained(name, **trust())
+
+
+def encode_with(tokenizer: Any, prompt: str | Chat, chat_template: bool) -> list[int]:
+    """Return a prompt's ids. A text is a user's turn where the model has a chat template."""
+    if isinstance(prompt, str) and not (chat_template and tokenizer.chat_template):
+        return tokenizer.encode(prompt)
+    chat = prompt if isinstance(prompt, Chat) else Chat([{"role": "user", "content": prompt}])
+    # The context is the template's variables. Those that are arguments of transformers' own are not handed on.
+    own = tokenizer.apply_chat_template.__code__
+    context = {key: value for key, value in chat.extra_context.items() if key not in own.co_varnames[: own.co_argcount]}
+    context |= {"strftime_now": moment_of(chat.clock).strftime} if chat.clock else {}
+    try:
+        options = {"tools": chat.tools or None, "add_generation_prompt": True, "return_dict": False}
+        return list(tokenizer.apply_chat_template(chat.messages, **options, **context))
+    except Exception as error:  # A template raises what it likes.
+        raise OvdebugError(
+            f"The chat template of {tokenizer.name_or_path} failed: {first_line(error)}. Check the messages."
+        ) from error
+
+
 class Transformers:
     """A causal language model of transformers, from a Hugging Face id or a folder.
 
@@ -81,7 +106,7 @@ class Transformers:
             streamed = streamed and can_stream(self.name)
             load = load_streamed if streamed else transformers.AutoModelForCausalLM.from_pretrained
             self.model = load(self.name, **options).eval()
-            self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.name, **trust())
+        self.tokenizer = load_tokenizer(self.name)
         config = self.model.generation_config
         stops = config.eos_token_id if config.eos_token_id is not None else self.tokenizer.eos_token_id
         stops = [] if stops is None else [stops] if isinstance(stops, int) else stops
@@ -96,23 +121,7 @@ class Transformers:
         return cls(name, streamed=size > STREAMED_ABOVE)
 
     def encode(self, prompt: str | Chat, chat_template: bool = True) -> list[int]:
-        """Return a prompt's ids. A text is a user's turn where the model has a chat template."""
-        if isinstance(prompt, str) and not (chat_template and self.tokenizer.chat_template):
-            return self.tokenizer.encode(prompt)
-        chat = prompt if isinstance(prompt, Chat) else Chat([{"role": "user", "content": prompt}])
-        # The context is the template's variables. Those that are arguments of transformers' own are not handed on.
-        own = self.tokenizer.apply_chat_template.__code__
-        context = {
-            key: value for key, value in chat.extra_context.items() if key not in own.co_varnames[: own.co_argcount]
-        }
-        context |= {"strftime_now": moment_of(chat.clock).strftime} if chat.clock else {}
-        try:
-            options = {"tools": chat.tools or None, "add_generation_prompt": True, "return_dict": False}
-            return list(self.tokenizer.apply_chat_template(chat.messages, **options, **context))
-        except Exception as error:  # A template raises what it likes.
-            raise OvdebugError(
-                f"The chat template of {self.name} failed: {first_line(error)}. Check the messages."
-            ) from error
+        return encode_with(self.tokenizer, prompt, chat_template)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=True)

@@ -2,8 +2,9 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from ovdebug.traces.patterns import (
     routing_name,
     select,
 )
+
+_HUGE = float(np.finfo(np.float32).max)
 
 
 class ModuleTaps:
@@ -153,6 +156,24 @@ class ModuleTaps:
             return output
 
         return hook
+
+
+@contextmanager
+def noting_peak(root: Any, note: Callable[[str, float], object]) -> Iterator[None]:
+    """Tell `note` of each module whose output has a larger magnitude than any before. NaN counts as the largest."""
+    largest = 0.0
+
+    def hook(name: str, _: Any, args: Any, output: Any) -> None:
+        nonlocal largest
+        values = next((one for _, one in named_tensors(output) if _is_float(one) and one.numel()), None)
+        if values is not None and (peak := max(abs(x.nan_to_num(_HUGE).item()) for x in values.aminmax())) > largest:
+            note(name, largest := peak)
+
+    with ExitStack() as stack:
+        for name, module in root.named_modules():
+            if name:
+                stack.enter_context(module.register_forward_hook(partial(hook, name)))
+        yield
 
 
 @contextmanager

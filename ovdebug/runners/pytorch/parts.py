@@ -1,4 +1,4 @@
-"""The part of a source that one IR was made of: its layers and its weights, under the IR's names."""
+"""The part of an original that one IR was made of: its layers and its weights, under the IR's names."""
 
 import inspect
 import re
@@ -24,7 +24,7 @@ _WRAPPERS = ("model", "language_model", "vision_model", "text_model")
 
 
 @dataclass(frozen=True)
-class SourcePart:
+class OriginalPart:
     """The IR's module paths start at `root`. `replay` runs some passes again, one each time that it is asked."""
 
     root: Any
@@ -46,7 +46,7 @@ class SourcePart:
             with taps.attached():
                 next(running)
             for name, values in one.outputs.items():
-                # An IR without module paths has only its last op in common with the source.
+                # An IR without module paths has only its last op in common with the original.
                 last = [x.name for x in layers if x.port == graph.outputs[name].inputs[0] and not graph.has_modules]
                 for layer in last:
                     hook(Event("layer", layer, step, values.copy(), run))

@@ -12,7 +12,7 @@ from ovdebug.traces.event import Hook
 from ovdebug.traces.patterns import Patterns
 
 
-def infer_source(
+def infer_original(
     name: str, inputs: Mapping[str, np.ndarray], outputs: Collection[str], taps: Patterns, hooks: Iterable[Hook]
 ) -> None:
     """Give the hooks the events of the model that the checkpoint was saved as, or of its base if that was exported."""
@@ -24,7 +24,7 @@ def infer_source(
         model = getattr(transformers, saved_as[0]).from_pretrained(name, **options).eval()
     if "last_hidden_state" in outputs:
         model = model.base_model
-    # Only a language model's pipeline reorders a cache, so the source has no such input.
+    # Only a language model's pipeline reorders a cache, so the original has no such input.
     given = {key: values for key, values in inputs.items() if key != "beam_idx"}
     tensors = {key: torch.tensor(x if x.dtype.kind in "iub" else x.astype(np.float32)) for key, x in given.items()}
     with torch.no_grad(), watch_module(model, *hooks, taps=taps):
@@ -33,5 +33,5 @@ def infer_source(
         except (TypeError, ValueError, RuntimeError, IndexError) as error:
             raise OvdebugError(
                 f"{name} does not run on {listing(list(tensors))}: {first_line(error)}. "
-                "Give the source that this IR was exported from, or another IR."
+                "Give the original model that this IR was exported from, or another IR."
             ) from error

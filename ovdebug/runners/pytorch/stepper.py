@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -15,11 +16,11 @@ from ovdebug.runners.following import follow
 from ovdebug.runners.pytorch.caches import fault_of, held, unsliding_cache
 from ovdebug.runners.pytorch.guessing import by_token, reads_alike_at_once
 from ovdebug.runners.pytorch.language import Transformers, first_line
-from ovdebug.runners.pytorch.modules import ModuleTaps
+from ovdebug.runners.pytorch.modules import ModuleTaps, noting_peak
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.logits import best_token
 from ovdebug.tokens.vocabulary import token_ids
-from ovdebug.traces.event import Hook, Rows, Run, Tokens, as_hooks, finish
+from ovdebug.traces.event import PEAK, Hook, Rows, Run, Tokens, as_hooks, finish
 from ovdebug.traces.patterns import EVERY_LAYER, KV_PARTS, KV_PREFIX, Patterns, as_patterns, kv_name, matches
 
 
@@ -28,21 +29,21 @@ class Taken(NamedTuple):
     logits: np.ndarray
 
 
-class SourceStepper:
+class OriginalStepper:
     """Keeps its KV cache between steps. After a rewind or a failed step it reads the earlier tokens again."""
 
     def __init__(
-        self, source: Transformers, taps: Patterns = (), hooks: Hook | Iterable[Hook] = (), head_rows: int = 0
+        self, original: Transformers, taps: Patterns = (), hooks: Hook | Iterable[Hook] = (), head_rows: int = 0
     ) -> None:
-        self.source, self._patterns, self._hooks = source, as_patterns(taps), as_hooks(hooks)
+        self.original, self._patterns, self._hooks = original, as_patterns(taps), as_hooks(hooks)
         self.run = Run(
-            "transformers", -1, source.name, "CPU", properties={"dtype": "f32"}, generation=source.generation
+            "transformers", -1, original.name, "CPU", properties={"dtype": "f32"}, generation=original.generation
         )
-        self._layers = ModuleTaps(source.model, taps, self._hooks, self.run, is_language=True)
+        self._layers = ModuleTaps(original.model, taps, self._hooks, self.run, is_language=True)
         self._taps_states = any(pattern.startswith(KV_PREFIX) for pattern in self._patterns)
-        self._caches = (fault := fault_of(source.model)) is None
+        self._caches = (fault := fault_of(original.model)) is None
         if fault:
-            note = f"transformers' own cache {fault} in {source.name}, so each step reads all tokens again."
+            note = f"transformers' own cache {fault} in {original.name}, so each step reads all tokens again."
             self.run.notes.append(note)
             warnings.warn(note + " It shows no states." * self._taps_states, OvdebugWarning, stacklevel=2)
         self._sequence = Tokens([])
@@ -58,8 +59,8 @@ class SourceStepper:
     def tokens(self) -> list[int]:
         return list(self._sequence.tokens)
 
-    def start(self, prompt: Any, *, chat_template: bool = True) -> "SourceStepper":
-        ids = self.source.encode(prompt, chat_template) if isinstance(prompt, str | Chat) else token_ids(prompt)
+    def start(self, prompt: Any, *, chat_template: bool = True) -> "OriginalStepper":
+        ids = self.original.encode(prompt, chat_template) if isinstance(prompt, str | Chat) else token_ids(prompt)
         if not ids or (isinstance(prompt, str) and not prompt.strip()):
             raise OvdebugError("The prompt is empty. Give some text or ids.")
         self._check(ids, len(ids))
@@ -91,7 +92,7 @@ class SourceStepper:
 
         All steps that the guess has right cost one pass, which reads the weights once.
         """
-        model, length = self.source.model, len(self.prompt_ids)
+        model, length = self.original.model, len(self.prompt_ids)
         fed = list(guess[: limit - 1])
         # A token's axis is the one whose size is not what it was for the prompt.
         while fed and len(fed) in (length, self.head_rows):
@@ -106,14 +107,22 @@ class SourceStepper:
             else:
                 self.step(guess[len(tokens)] if forced else None)
 
+    def noting_peak(self) -> AbstractContextManager[None]:
+        """Within it, the run records its largest value."""
+
+        def note(name: str, peak: float) -> None:
+            self.run.generation = self.run.generation | {PEAK: (name, peak)}
+
+        return noting_peak(self.original.model, note)
+
     def close(self) -> None:
-        self.run.text = self.source.decode(self.tokens)
+        self.run.text = self.original.decode(self.tokens)
         finish(self._hooks)
 
     def _has_ended(self) -> bool:
         tokens = self._sequence.tokens
         has_stopped = bool(tokens) and tokens[-1] in self.run.generation["stop_token_ids"]
-        return has_stopped or len(self.prompt_ids) + len(tokens) > self.source.positions
+        return has_stopped or len(self.prompt_ids) + len(tokens) > self.original.positions
 
     def _guarded(self, work: Callable[[], Any]) -> Any:
         self._layers.raised = None
@@ -123,7 +132,7 @@ class SourceStepper:
             if error is self._layers.raised:
                 raise
             raise OvdebugError(
-                f"transformers fails to run {self.source.name}: {type(error).__name__}: {first_line(error)}. "
+                f"transformers fails to run {self.original.name}: {type(error).__name__}: {first_line(error)}. "
                 "Try the version of transformers that its config.json names, or an fp32 export as the reference."
             ) from error
 
@@ -162,7 +171,7 @@ class SourceStepper:
         layers.next_step(len(self._sequence.tokens), Rows(0, tuple(positions), tuple(fed)))
         with torch.no_grad():
             if cache is None and self._caches:
-                cache = unsliding_cache(self.source.model) if self._taps_states else None
+                cache = unsliding_cache(self.original.model) if self._taps_states else None
                 if earlier:
                     cache = self._call(1, input_ids=torch.tensor([earlier]), past_key_values=cache).past_key_values
             inputs = {"input_ids": torch.tensor([fed]), "position_ids": torch.tensor([positions])}
@@ -184,11 +193,11 @@ class SourceStepper:
     def _call(self, logits_to_keep: int, **inputs: Any) -> Any:
         """Call the model with those arguments that it takes."""
         inputs |= {"use_cache": self._caches, "logits_to_keep": logits_to_keep}
-        taken = inspect.signature(self.source.model.forward).parameters
-        return self.source.model(**{name: value for name, value in inputs.items() if name in taken})
+        taken = inspect.signature(self.original.model.forward).parameters
+        return self.original.model(**{name: value for name, value in inputs.items() if name in taken})
 
     def _send_states(self, cache: Any, count: int) -> None:
-        blocks = self.source.model.config.get_text_config().num_hidden_layers if self._taps_states else 0
+        blocks = self.original.model.config.get_text_config().num_hidden_layers if self._taps_states else 0
         for index, part, values in held(cache, blocks):
             if not matches(name := kv_name(index, part), self._patterns):
                 continue
@@ -203,11 +212,11 @@ class SourceStepper:
         self._layers.run = self.run
 
     def _check(self, ids: Sequence[int], length: int) -> None:
-        name, size = self.source.name, self.source.model.get_input_embeddings().num_embeddings
+        name, size = self.original.name, self.original.model.get_input_embeddings().num_embeddings
         if outside := [token for token in ids if not 0 <= token < size]:
             raise OvdebugError(f"The id {outside[0]} is outside the vocabulary of {name}, 0 to {size - 1}.")
-        if length > self.source.positions:
-            raise OvdebugError(f"{name} has {self.source.positions} positions, too few for {length} tokens.")
+        if length > self.original.positions:
+            raise OvdebugError(f"{name} has {self.original.positions} positions, too few for {length} tokens.")
 
 
 def run_transformers(
@@ -222,7 +231,7 @@ def run_transformers(
 ) -> Run:
     """Run a Hugging Face id or folder in f32, freely or with the tokens `force`, and give the hooks its events."""
     all_hooks, forced = as_hooks(hooks), None if force is None else token_ids(force)
-    stepper = SourceStepper(Transformers.to_run(model), taps, all_hooks).start(prompt, chat_template=chat_template)
+    stepper = OriginalStepper(Transformers.to_run(model), taps, all_hooks).start(prompt, chat_template=chat_template)
     for _ in stepper.generate(max_new_tokens) if forced is None else follow(stepper, stepper.prompt_ids, forced):
         pass
     stepper.close()

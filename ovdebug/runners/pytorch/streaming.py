@@ -1,4 +1,26 @@
-"""Running a source in f32 while its matrices stay in the checkpoint, and are read a few rows at a time."""
+"""Running an original in f32 while its matrices stay in the checkpoint, and are read a few rows at a time.
+
+An original model of over 1 GiB in f32 is never loaded. Each matrix is mapped from its safetensors file when it is
+needed, and widened to f32 a few rows at a time. The model's code is transformers' own, so the results are the same. The
+original model runs in a process of its own. Unless both sides together need at most 4 GB, the model's process ends
+before it. `run --check`, the debugger and `run_transformers` stream it too.
+
+Each pass reads all weights, so the model's reply serves as a guess: one pass after the prompt's confirms every token
+that it has right. From the first wrong one on, the original model takes a pass for each token, so that the reply shown
+is its own. That ends after 32 tokens, or `-n` if that is less. The model's whole reply takes one more pass.
+
+After a prompt of over 128 tokens, the reference of so large a model reads only your reply. Its own is then shown up to
+the first token that differs.
+
+Limits:
+
+- Memory grows with the square of the prompt, since eager attention holds three sets of scores: 6.4 GB for 32 heads and
+  4,096 tokens.
+- A hybrid, or a sequence past the original length of a scaled rotary table, takes a pass for each token. One pass would
+  compute something else.
+- A quantised checkpoint is unpacked by code of its own, and so is loaded whole. The estimate does not know that.
+- The original models of other pipelines, of plain IRs and of `recipe` are loaded whole.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -61,6 +83,8 @@ def load_streamed(name: str, **options: Any) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     config = config if isinstance(config, kind.config_class) else config.get_text_config()
+    # It reads only the experts that are chosen. The others would take a whole stack of them in f32.
+    config._experts_implementation = "eager"
     weights = {key: _tensor(saved) for key, saved in saved_tensors(name).items()}
     model = kind.from_pretrained(None, config=config, state_dict=weights, **options)
     with suppress(OSError):  # Without that file, the settings are those of config.json.
@@ -86,10 +110,10 @@ def _tensor(saved: SavedTensor) -> Any:
 
 
 def _linear(values: Any, weight: Streamed, bias: Any = None) -> Any:
-    matrix, step = weight.read(slice(None)), max(_TILE // weight.shape[1], 1)
-    result = torch.empty(*values.shape[:-1], len(matrix))
-    for start in range(0, len(matrix), step):
-        result[..., start : start + step] = values @ matrix[start : start + step].float().T
+    count, step = weight.shape[0], max(_TILE // weight.shape[1], 1)
+    result = torch.empty(*values.shape[:-1], count)
+    for rows in (slice(start, start + step) for start in range(0, count, step)):
+        result[..., rows] = values @ weight.read(rows).float().T
     return result if bias is None else result.add_(bias)
 
 

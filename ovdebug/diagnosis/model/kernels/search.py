@@ -1,4 +1,20 @@
-"""The whole search on one input: a region, its faulty ops, their kernels, and a cure."""
+"""The whole search on one input: a region, its faulty ops, their kernels, and a cure.
+
+An extra output undoes the fusion that is at fault, and can make an error of its own. So the search starts from the
+untouched model, and uses few cuts.
+
+1. The untouched model must be wrong against the same IR on the CPU in f32, with nothing quantised at run time.
+2. A cut behind each block finds the first wrong one. If those cuts cure the fault, halving finds the one that does. If
+   they make a NaN or twice the error, they are set aside, and the whole model goes to the next step.
+3. The block's ops run alone, on the CPU's values. Ops are dropped, by halves and then singly, while the rest stays
+   wrong. A smaller set counts only if its wrong values, given to the CPU, explain the error of the whole block.
+4. Edits are tried on the untouched model. One that cures it confirms the finding.
+
+A pipeline with paged attention is cut in its paged form. Ops that run alone have plain attention. Where they are right
+that way, cuts between modules narrow the block down, and the finding names a module with all of its ops.
+
+An op that ranks, compares or rounds floats, and is right in f32, is not blamed: the finding is then the precision.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -8,11 +24,11 @@ from pathlib import Path
 from ovdebug.checks.precision import CLEARLY_MORE, SCALE, SUMMED_IN_F16
 from ovdebug.diagnosis.model.check import BACKEND, ModelCheck, TextCheck
 from ovdebug.diagnosis.model.kernels import cures
+from ovdebug.diagnosis.model.kernels.edited_copies import edited_copy
 from ovdebug.diagnosis.model.kernels.faults import Fault, FaultKind, isolate
 from ovdebug.diagnosis.model.kernels.isolation import Isolation
 from ovdebug.diagnosis.model.kernels.jobs import find_kernels, find_peaks
 from ovdebug.diagnosis.model.kernels.regions import Cutter, Region
-from ovdebug.diagnosis.model.kernels.twins import edited_twin
 from ovdebug.diagnosis.proof import AGAIN, Proof, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import IR, Setup
@@ -71,7 +87,7 @@ class KernelSearch:
         # A part has none of the model's runtime options, so it is given what they came to.
         scale = check.run.properties.get(SCALE, "0")
         self._device = replace(own, kind=IR).changed(
-            **unquantised(own.device, own.properties), **({SCALE: scale} if float(scale) > 0 else {})
+            **unquantised(own.device, own.properties, own.release), **({SCALE: scale} if float(scale) > 0 else {})
         )
         # What a GPU's sums in f16 would cost this model without the fault cannot be measured. Far less than it, then.
         summed = min(SUMMED_IN_F16, check.gap.worst / _FAR_LESS) / CLEARLY_MORE
@@ -83,7 +99,7 @@ class KernelSearch:
 
     def locate(self) -> Location | None:
         check, parts = self._check, self._parts
-        example = check.example if check.is_self else check.example.against_itself(self._lab, self._probe.model)
+        example = check.own_example
         cutter = Cutter(self._lab, parts, self._probe, example, check.gap, self._rough.agreement)
         region = cutter.by_blocks()
         if not region.ops:
@@ -168,7 +184,7 @@ class KernelSearch:
     def _edited(self, edit: Edit) -> str:
         if edit not in self._models:
             is_plain = not isinstance(self._check, TextCheck)
-            self._models[edit] = str(edited_twin(self._lab, self._parts, edit, self._probe.release, is_plain))
+            self._models[edit] = str(edited_copy(self._lab, self._parts, edit, self._probe.release, is_plain))
         return self._models[edit]
 
 

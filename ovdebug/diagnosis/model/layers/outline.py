@@ -1,4 +1,31 @@
-"""Own errors in a long prompt's middle, for which the reference has only an outline of the model."""
+"""Own errors in a long prompt's middle, for which the reference has only an outline of the model.
+
+Layers are recorded only where the weights or the logits are wrong, and those of an 8B Llama take 13 MB a token. Of a
+long prompt, the first 64 tokens are therefore tried, then 256, and so on up to half of it. The shortest start that is
+wrong too has its layers measured, and a confirmed cause there ends the diagnosis.
+
+Otherwise, of a prompt of over 128 tokens whose layers would take over 64 MB, the reference records less:
+
+What is recorded of which tokens:
+- The prompt's first 16, which hold a model's huge values; its last 32; the reply: Every module, as for a short prompt.
+- The middle of the prompt: Each block's output and routing, all before the first block, and the last norm. With rounded
+  weights, what the keys and values are made of, too.
+
+The reference's head runs for the prompt's last 32 tokens only. Every weight is still compared with its original model,
+and every module is watched for NaN and for its range at every token.
+
+Where a module or a block is off, the reference runs again and records every module of up to three such blocks, for all
+tokens. The verdict says which blocks were compared only in outline.
+
+Without compression, a token in the middle is off if its block's error is more than the types explain. A first block may
+have far more error than the later ones, whose outputs are mostly the residual that they were given. So a block is
+opened only if one of its tokens also has three times its usual error.
+
+An IR without module paths has no blocks, and is recorded whole.
+
+The layers are measured on pieces of the prompt. One more pass reads it at once, without cuts. If that gives other
+logits, the verdict is `unknown`, and says so.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 

@@ -1,4 +1,25 @@
-"""Which own errors are more than a layer's precision and its siblings explain."""
+"""Which own errors are more than a layer's precision and its siblings explain.
+
+In one pass, `diagnose` replaces every module's output with the reference's, after noting what it computed. That
+difference is the module's *own* error, free of what it inherited. Inputs that are no module's output are replaced too,
+so residual adds belong to their block and attention to `self_attn`. A plain IR's value counts as one token.
+
+Rounding errors are normal, and of a million of them none is likely to be 6.5 deviations off.
+
+When each kind of op is a suspect:
+- Any with a weight: The weight is `wrong`.
+- Not quantised: A token's error is over the limit of its types, which is 5e-4 in f32. Or it is over 3.5e-5, the same as
+  a random walk, and 6.5 times the median of its siblings in other blocks.
+- A quantised matrix or embedding: A token's error, one channel's or the gain is 6.5 deviations beyond the prediction.
+
+A stored weight is off by up to half a step, evenly, so an output's variance is the sum of `input² * scale² / 12`. This
+needs no original weights. On SmolLM2 int4, whose healthy modules err by up to 0.2, the median module measures 1.00
+times its prediction.
+
+Modules that may trade a scale are judged together: the first keeps its own values, and the second must then be right,
+but for the variance that reaches it from the first. A suspect whose correction makes the logits clearly worse holds
+something else than its namesake, and is set aside with a note.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,30 @@
-"""The own errors that a compressed model still has with the reference's weights. Rounding explains none of them."""
+"""The own errors that a compressed model still has with the reference's weights. Rounding explains none of them.
+
+Rounding would hide a fault in a block's output. So each block of an fp16, int8 or int4 model also runs alone, in f32,
+with the reference's weights in place of its own and the outline as its input. A healthy block then has only the error
+of f32. This takes one pass over the prompt, no disk, and three times the memory of one block in f32. For SmolLM2 int4
+and 897 tokens, that pass is 10 of the diagnosis's 77 seconds, on two shared cores.
+
+  With the reference's weights           Limit for each token  Healthy SmolLM2 int4, 1,309 tokens
+  A block is opened                      3.5e-5                2.2e-6 at worst
+  A module of an opened block is blamed  5e-4
+
+So one token that is 1% off is named in an int4 matrix whose rounding is 10%. Such a finding is not confirmed: an
+experiment takes out a module's fault and its rounding together, and cannot tell which of them mattered.
+
+A constant that has no partner in the reference stays as it is, so each limit is at least 43 times the median error at
+the prompt's ends. A second test runs with the model's own weights. It opens a block if five of nine tokens in a row
+have three times its usual error, or if one token has 6.5 times the usual errors of its modules together.
+
+In the middle, a fault of a few tokens can still count as rounding - why:
+- In a block with a codebook, with quantised activations, or with a weight that has no partner: That rounding stays, so
+  only the second test applies.
+- In a kernel for compressed weights, or in a device's 16-bit arithmetic: The blocks run on the CPU with f32 weights.
+- In the embedding, or in a rotary table of f16: They keep their own rounding, and are judged as at the ends.
+
+The head is not compared in the middle. In an experiment, a block in outline loses its error in the middle only if all
+its faulty and rounded modules do. It then loses all of it.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,7 +42,7 @@ from ovdebug.experiments.data import Setup
 from ovdebug.graph.ir import Graph, block
 from ovdebug.graph.layers import Point
 from ovdebug.graph.originals import Originals
-from ovdebug.models.references import Source, is_source
+from ovdebug.models.references import OriginalModel, is_original
 from ovdebug.runners.blocks import UnroundedBlocks
 from ovdebug.runners.probe import ForwardPass, key
 
@@ -45,7 +71,7 @@ def measure_unrounded(
     """The job. `original` is the model that has the weights. Without any `blocks`, it measures all."""
     bench.release()
     graph = Graph.read(bench.export(setup.model).xml)
-    originals = Originals(Source(original) if is_source(original) else bench.export(original))
+    originals = Originals(OriginalModel(original) if is_original(original) else bench.export(original))
     runner = UnroundedBlocks(graph, originals, recording.open(), passes)
     segments = find_segments(graph, runner.points)
     meter = OwnError({point: replace(one, quantised=()) for point, one in segments.items()}, ())

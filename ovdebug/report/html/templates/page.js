@@ -6,6 +6,8 @@ const F16_MAX = 65504;
 const LEFT = 52, TOP = 22;
 // How many pixels from a marked layer a click still means it: above the heat map, and in the charts.
 const MARK_REACH = 24, BAR_REACH = 5;
+// An accumulated error of so many times the own one is called inherited.
+const INHERITED = 10;
 const MEASURES = { own: "own error", accumulated: "accumulated error", excess: "own error over its limit" };
 // The decades that the colours span. They are fixed, so that a healthy model looks it.
 const SCALES = { own: [-4, 0], accumulated: [-4, 0], excess: [Math.log10(0.5), Math.log10(4)] };
@@ -43,14 +45,15 @@ function revealStep(step) {
 
 function pickToken(button) {
   const step = button.dataset.step, choice = data.choices[step];
-  const alike = [...document.querySelectorAll(`button[data-step="${step}"]:not(.unmeasured)`)];
+  const alike = [...document.querySelectorAll(`button[data-step="${step}"]:not(.unmeasured, .fit)`)];
   const measured = alike.includes(button);
   for (const one of document.querySelectorAll(".picked")) one.classList.remove("picked");
   for (const one of measured ? alike : [button]) one.classList.add("picked");
   revealStep(step);
   if (!measured) {
     const why = "Not measured: at this step the two sides were not fed the same tokens, or have no logits to compare.";
-    $("token").replaceChildren(make("h2", {}, `step ${step}`), hint(why));
+    const said = button.classList.contains("fit") ? make("p", {}, data.fits[step]) : hint(why);
+    $("token").replaceChildren(make("h2", {}, `step ${step}: '${button.textContent}'`), said);
     return;
   }
   const [kl, ...tops] = choice;
@@ -208,16 +211,27 @@ function cellText(layer, step) {
 }
 
 function showCell({ layer, step }) {
-  $("cell").textContent = layer ? `${layer.name}, ${cellText(layer, step)}` : "";
+  const isHovered = Boolean(layer) && (layer !== view.layer || step !== view.step);
+  const start = isHovered ? "Under the pointer (click to pick): " : "";
+  $("cell").classList.toggle("hovered", isHovered);
+  $("cell").textContent = layer ? `${start}${layer.name}, ${cellText(layer, step)}` : "";
+}
+
+// A button that picks a layer, also one that the search hides.
+function link(layer) {
+  const button = make("button", {}, layer.name);
+  button.onclick = () => {
+    if (!view.shown.includes(layer)) {
+      $("filter").value = "";
+      draw();
+    }
+    choose(layer);
+  };
+  return button;
 }
 
 // Names the marked layer and the largest error among the layers that are shown.
 function showLeads() {
-  const link = (layer) => {
-    const button = make("button", {}, layer.name);
-    button.onclick = () => choose(layer);
-    return button;
-  };
   const parts = [], top = view.shown.length ? largest() : null, mark = firstMarked();
   if (top && !Number.isNaN(worstError(view.measure, top))) {
     const size = worstError(view.measure, top), scope = view.shown.length < layers.length ? " of those shown" : "";
@@ -225,6 +239,8 @@ function showLeads() {
     parts.push(make("span", { id: "largest" }, `Largest ${MEASURES[view.measure]}${scope}: ${figure(size)}`, ...place, "."), " ");
   }
   if (mark && mark !== top) parts.push(make("span", {}, "\u25bc marks ", link(mark), "."));
+  const hidden = layers[data.focus] ?? layers.find((layer) => layer.flagged);
+  if (!mark && hidden && view.shown.length) parts.push(make("span", { id: "hidden" }, "The search hides \u25bc ", link(hidden), "."));
   $("leads").replaceChildren(...parts);
 }
 
@@ -235,6 +251,11 @@ function showLayer() {
   }
   const { layer } = view, { profile } = layer, parts = [make("h2", {}, layer.name)];
   if (steps.length) parts.push(make("p", { id: "picked-error" }, `Error at ${cellText(layer, view.step)}`));
+  if (errors.own && error("accumulated", layer, view.step) > INHERITED * Math.max(error("own", layer, view.step), 1e-4)) {
+    const mark = layers.find((one) => one.flagged && one.index < layer.index);
+    const from = mark ? [", such as ", link(mark)] : [];
+    parts.push(make("p", { id: "inherited" }, "Nearly all of this error comes from earlier layers", ...from, ". The values below do not show it."));
+  }
   const facts = [
     Number.isNaN(layer.limit) ? "" : `Limit of own error ${figure(layer.limit)}. `,
     layer.peak > 0 ? `Largest magnitude ${figure(layer.peak, 3)}, f16 headroom ${headroom(layer)}. ` : "",
@@ -243,6 +264,7 @@ function showLayer() {
   if (profile) {
     const names = ["type", "min", "max", "mean", "std", "NaN", "Inf"];
     const rows = names.map((name, i) => [name, ...profile.statistics.map((side) => side[i])]);
+    if (errors.own) parts.push(make("h3", {}, "Fed the reference's inputs"));
     parts.push(table(["", ...data.sides], rows.filter((cells, i) => i < 5 || cells[1] !== "0" || cells[2] !== "0")));
     if (profile.worst.length) parts.push(make("h3", {}, "Worst values"), table(["at", ...data.sides, "gap"], profile.worst));
     if (profile.counts.length) {
@@ -264,6 +286,7 @@ function pick(layer, step = layer ? worstStep(view.measure, layer) : 0) {
 function choose(layer, step) {
   pick(layer, step);
   view.chosen = { layer, step: view.step };
+  $("map").focus({ preventScroll: true });
 }
 
 function firstMarked() {
@@ -271,11 +294,12 @@ function firstMarked() {
 }
 
 // Text is found anywhere in a name. With a star it is a tap pattern, of a whole name or else of its end.
+// A last ".*" takes all that is inside a module, so that a search for a block hides none of its parts.
 function search(text) {
   const wanted = text.trim().toLowerCase();
   if (!wanted.includes("*")) return layers.filter((layer) => layer.name.toLowerCase().includes(wanted));
   const translated = (part) => (part === "*" ? "[^.]*" : part[0] === "*" ? ".*" : part.replace(/\W/g, "\\$&"));
-  const body = wanted.split(/(\*+)/).map(translated).join("");
+  const body = wanted.replace(/\.\*$/, ".**").split(/(\*+)/).map(translated).join("");
   const unlessInput = wanted.endsWith(":input") ? "" : "(?!.*:input$)";
   // The last form finds something while a pattern is still being typed.
   for (const form of [`^${unlessInput}${body}$`, `^${unlessInput}.*[./]${body}$`, body]) {
@@ -329,7 +353,7 @@ function startLayers() {
   }
   $("map").onkeydown = (event) => {
     const move = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] }[event.key];
-    if (!move || !view.shown.length) return;
+    if (!move || !view.shown.length || event.altKey || event.ctrlKey || event.metaKey) return;
     event.preventDefault();
     const place = clamp(view.shown.indexOf(view.layer) + move[0], 0, view.shown.length - 1);
     choose(view.shown[place], clamp(view.step + move[1], 0, steps.length - 1));
@@ -343,7 +367,7 @@ const tokens = [...document.querySelectorAll("button[data-step]")];
 for (const button of tokens) button.onclick = () => pickToken(button);
 if (tokens.length) {
   const kl = (button) => Number(data.choices[button.dataset.step]?.[0]);
-  const measured = tokens.filter((button) => !button.classList.contains("unmeasured"));
+  const measured = tokens.filter((button) => !button.matches(".unmeasured, .fit"));
   pickToken(document.querySelector("button.parted") ?? (measured.length ? worstOf(measured, kl) : tokens[0]));
 }
 if (steps.length) startLayers();
