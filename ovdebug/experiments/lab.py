@@ -69,8 +69,8 @@ class Lab:
         self.keeps_answers = True
         # Whether the job is so small that the model and its original can both stay loaded.
         self.is_roomy = False
-        # The tokens that each build has been made to take after a prompt, with the folders of their traces.
-        self.followed: dict[str, list[tuple[list[int], Path]]] = {}
+        # How each build was given a prompt's ids, the tokens that it was made to take then, and that trace's folder.
+        self.followed: dict[str, list[tuple[Workload, list[int], Path]]] = {}
         self._results: dict[str, tuple[Any, list[str]]] = {}
         self._traces: dict[Path, str] = {}
         self._workers: dict[Release | None, Channel] = {}

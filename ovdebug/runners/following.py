@@ -9,11 +9,11 @@ from ovdebug.tensors.convert import to_tensor
 from ovdebug.traces.event import Event
 
 
-def follow(model: Any, ids: Sequence[int], tokens: Sequence[int | None], **arguments: Any) -> Iterator[np.ndarray]:
+def follow(model: Any, ids: Any, tokens: Sequence[int | None], **arguments: Any) -> Iterator[np.ndarray]:
     """Feed the ids, take each token in turn, and yield the logits of each step that runs. None takes the likeliest.
 
-    `model` is a stepper, or a tapped pipeline whose `generate` gets the `arguments`. A stepper that has taken the
-    first of these tokens already keeps those steps, but never the last.
+    `model` is a stepper, or a tapped pipeline whose `generate` gets the `arguments`, and which takes a text too. A
+    stepper that has taken the first of these tokens already keeps those steps, but never the last.
     """
     if not hasattr(model, "rewind"):
         yield from _follow_in_pipeline(model, ids, tokens, arguments)
@@ -27,7 +27,7 @@ def follow(model: Any, ids: Sequence[int], tokens: Sequence[int | None], **argum
 
 
 def _follow_in_pipeline(
-    pipeline: Any, ids: Sequence[int], tokens: Sequence[int | None], arguments: dict[str, Any]
+    pipeline: Any, prompt: Sequence[int] | str, tokens: Sequence[int | None], arguments: dict[str, Any]
 ) -> list[np.ndarray]:
     from openvino_genai import GenerationConfig
 
@@ -43,5 +43,5 @@ def _follow_in_pipeline(
 
     with pipeline.also_calling(force):
         config = GenerationConfig(max_new_tokens=len(tokens), ignore_eos=True, **arguments)
-        pipeline.generate(to_tensor([list(ids)], "i64"), config)
+        pipeline.generate(prompt if isinstance(prompt, str) else to_tensor([list(prompt)], "i64"), config)
     return rows

@@ -165,3 +165,11 @@ def test_there_a_fault_of_decoding_is_still_named(reference, tiny, costly, tmp_p
     broken = plants.edit_graph(tiny, tmp_path / "m", plants.behind_output(ACTIVATION, plants.only_in_decode(2)))
     result, _ = diagnose(broken, models.tiny(variant=reference), LONG, **F32)
     assert causes(result)[0] == ("layer", ACTIVATION, True)
+
+
+def test_the_baseline_reads_a_prompt_once_for_both_its_ids_and_its_logits(tiny):
+    result, said = diagnose(tiny, models.tiny(**ORIGINAL), LONG, **F32)
+    assert result.healthy
+    assert (count("Reading the model's logits", said), count("Running the baseline", said)) == (1, 0)
+    turn = genai.Tokenizer(tiny).apply_chat_template([{"role": "user", "content": LONG}], True)
+    assert [*result.actual.prompt_ids] == genai.Tokenizer(tiny).encode(turn, False).input_ids.data[0].tolist()

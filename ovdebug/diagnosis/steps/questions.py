@@ -109,9 +109,6 @@ def open_check(
     request = replace(request, settings=request.settings | meant)
     limits = {key for key in ("max_new_tokens", "max_length") if settings[key] != baseline.own[key]}
     outputs, run = example.measure(baseline.lab, baseline.follower, FOLLOWING)
-    fed = baseline.ids(request)
-    if baseline.tapped and isinstance(request.prompt, str):
-        fed = baseline.generate(request, **GREEDY, max_new_tokens=1).prompt_ids or fed
     check = TextCheck(
         lab=baseline.lab,
         subject=baseline.follower,
@@ -122,7 +119,7 @@ def open_check(
         baseline=baseline,
         request=request,
         answer=(own and _own_answer(baseline, own, request)) or baseline.answer(request),
-        fed_ids=fed,
+        fed_ids=baseline.fed_ids(request),
         # A lone prompt's limit is ovdebug's, not the user's.
         given=frozenset(given | limits if subject.observed else given - {"max_new_tokens"}),
         unused=subject.observed.unused if subject.observed else frozenset(),

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
+from ovdebug.experiments.channel import WorkerDied
 from ovdebug.experiments.data import STEPPER, Native, Setup, Workload
 from ovdebug.experiments.describing import Describer, defaults
 from ovdebug.experiments.documents import digest
@@ -59,6 +60,8 @@ class Baseline:
     release: Release | None
     # None is for a tokenizer of the script's own.
     files: OwnFiles | None
+    # The ids that GenAI has fed for a text, with and without the template.
+    _fed: dict[tuple[str, bool], list[int]] = field(default_factory=dict, init=False)
 
     @property
     def tapped(self) -> bool:
@@ -82,6 +85,23 @@ class Baseline:
             return encode_prompt(self.tokenizer, prompt, templated)
         tokenizing = replace(self.pipeline, properties={}).changed(tokenizer=self.pipeline.properties.get("tokenizer"))
         return self.lab.compute("Encoding a prompt", _encode, tokenizing, prompt, templated)
+
+    def fed_ids(self, request: Request, tokens: Sequence[int] = (0,)) -> list[int]:
+        """Return the ids that GenAI itself feeds, where a tap can show them. It is made to take `tokens` after them."""
+        if not (self.tapped and isinstance(text := request.prompt, str)):
+            return self.ids(request)
+        if (key := (text, request.settings["apply_chat_template"])) not in self._fed:
+            workload = Workload.of("generate", inputs=text, apply_chat_template=key[1])
+            self._fed[key] = []
+            try:
+                trace = self.lab.run(FOLLOWING, self.follower, workload, taps=(), follow=[*tokens])
+            except WorkerDied:
+                raise
+            except OvdebugError:  # A text that GenAI cannot answer shows in the user's own call.
+                return self.ids(request)
+            self._fed[key] = trace.prompt_ids
+            _followed(self.lab, self.follower, _after(trace.prompt_ids), 0).append((workload, [*tokens], trace.folder))
+        return self._fed[key] or self.ids(request)
 
     def window(self, request: Request) -> Window | None:
         """Return what a reference records of a request's prompt."""
@@ -110,6 +130,8 @@ class Baseline:
             # A stepper has no adapters, so off the CPU the CPU's pipeline follows.
             setup = setup if self.tapped else Setup("LLMPipeline", setup.model, "CPU", FULL_PRECISION)
             setup = setup.changed(adapters=self.adapters)
+        else:
+            self.fed_ids(request, tokens)  # One reading of the prompt then gives both its ids and these logits.
         return follow_ids(self.lab, FOLLOWING, setup, ids, tokens, adapters=request.adapters)
 
 
@@ -129,12 +151,21 @@ def follow_ids(
     adapters: Native | None = None,
 ) -> Trace:
     """Return a trace with the logits before each token. It may go on, where a longer reply began the same way."""
-    workload = Workload.of("generate", inputs=ids, adapters=adapters)
-    earlier = lab.followed.setdefault(digest((setup, workload, attempt, lab.trusted)), [])
-    tokens = next((one for one, folder in earlier if leads_to(one, tokens) and folder.is_dir()), tokens)
+    earlier = _followed(lab, setup, workload := _after(ids, adapters), attempt)
+    fitting = ((asked, one) for asked, one, folder in earlier if leads_to(one, tokens) and folder.is_dir())
+    workload, tokens = next(fitting, (workload, tokens))
     trace = lab.run(doing, setup, workload, taps=(), follow=tokens, attempt=attempt)
-    earlier += [(tokens, trace.folder)] * ((tokens, trace.folder) not in earlier)
+    if all(folder != trace.folder for *_, folder in earlier):
+        earlier.append((workload, tokens, trace.folder))
     return trace
+
+
+def _after(ids: list[int], adapters: Native | None = None) -> Workload:
+    return Workload.of("generate", inputs=ids, adapters=adapters)
+
+
+def _followed(lab: Lab, setup: Setup, workload: Workload, attempt: int) -> list[tuple[Workload, list[int], Path]]:
+    return lab.followed.setdefault(digest((setup, workload, attempt, lab.trusted)), [])
 
 
 def leads_to(longer: Sequence[int], tokens: Sequence[int]) -> bool:
