@@ -42,7 +42,12 @@ def diagnose(label, export, original, prompt, *flags, **variables):
     cost = process(
         "-m", "ovdebug", "diagnose", export, "--reference", original, "-p", prompt, "-n", 32, *flags, **variables
     )
-    print(f"<!-- {label}, {cost.seconds:.0f} s: {cost.output.splitlines()[0]} -->")
+    return profiled(label, cost)
+
+
+def profiled(label, cost):
+    steps = "; ".join(f"{step} {seconds:.1f}" for step, seconds in cost.steps.items())
+    print(f"<!-- {label}, {cost.seconds:.0f} s: {cost.output.splitlines()[0]}\n     {steps} -->", flush=True)
     return cost
 
 
@@ -79,7 +84,7 @@ def replaying(scratch):
     arguments = script, hub.export(models.SMOLLM), PROMPT
     process("-m", "ovdebug", "capture", scratch / "case", *arguments)
     ours = partial(process, "-m", "ovdebug", "diagnose", scratch / "case")
-    times = in_turns(ROUNDS, script=partial(process, *arguments), ours=ours)
+    times = in_turns(ROUNDS, script=partial(process, *arguments), ours=lambda: profiled("A captured script", ours()))
     report("`diagnose` of a captured script, s", times["ours"], "the script", times["script"], "3", 3)
 
 

@@ -8,6 +8,8 @@ import sys
 import tempfile
 import time
 import tracemalloc
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +46,7 @@ class Cost:
     private: float  # resident MiB that no file backs
     scratch: float  # MB in the temporary folder, without links to the model's own files
     output: str
+    steps: Counter  # seconds from each line of progress to the next
 
 
 def written_in(folder):
@@ -66,7 +69,9 @@ def process(*arguments, **variables):
 def _sampled(arguments, variables):
     start, peak, private, written, samples = time.perf_counter(), 0, 0, 0, itertools.count()
     command = [sys.executable, *map(str, arguments)]
-    with psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, env=variables) as child:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "errors": "replace"}
+    with psutil.Popen(command, env=variables, **pipes) as child, ThreadPoolExecutor() as readers:
+        output, steps = readers.submit(child.stdout.read), readers.submit(_timed, child.stderr)
         while child.poll() is None:
             with suppress(psutil.NoSuchProcess):
                 sizes = [one.memory_info() for one in (child, *child.children(recursive=True))]
@@ -75,10 +80,19 @@ def _sampled(arguments, variables):
             with suppress(OSError):
                 written = max(written, 0 if next(samples) % 10 else written_in(variables["TMPDIR"]))
             time.sleep(0.03)
-        seconds, output = time.perf_counter() - start, child.stdout.read()
+        seconds = time.perf_counter() - start
     if child.returncode not in (0, 1):
         raise RuntimeError(f"{command} failed")
-    return Cost(seconds, peak / MIB, private / MIB, written / 1e6, output)
+    return Cost(seconds, peak / MIB, private / MIB, written / 1e6, output.result(), steps.result())
+
+
+def _timed(lines):
+    steps, step, since = Counter(), "Starting", time.perf_counter()
+    for line in itertools.chain(lines, ["The end ..."]):
+        if line.rstrip().endswith(" ...") and "%" not in line:
+            steps[step] += (now := time.perf_counter()) - since
+            step, since = line.rstrip().removesuffix(" ..."), now
+    return steps
 
 
 def report(work, ours, baseline, theirs, target, limit=None):
