@@ -87,6 +87,7 @@ class Diagnoser:
             entries = subject.observed.entries if subject.observed else ()
             self.lab.patience.ends_hangs |= any(one.ending == "hung" for one in entries)
             self._blank = Diagnosis(subject.name, "none was reached", subject.setup.device, versions=versions())
+            known = len(self.results)
             try:
                 if steps := self._open(subject):
                     self._examine(steps)
@@ -98,6 +99,8 @@ class Diagnoser:
                 facts = WorkerCrashed(death.doing, death.how, death.step, tuple(death.last_words))
                 self.results.append(self._with(Finding("crash", facts)))
                 return
+            finally:
+                self.results[known:] = [_built_by(subject, one) for one in self.results[known:]]
 
     def result(self, ended: Missed | None = None) -> Diagnosis:
         """What no check has spoken for is missed, so nothing passes by giving nothing, or that has `ended` early."""
@@ -112,23 +115,13 @@ class Diagnoser:
         lacking = Missed.NOT_REACHED if all(one.expected for one in result.findings) else Missed.AFTER_FAULT
         coverage = completed([*self.coverage, *([Coverage(MODEL, ended)] if ended else [])], expected, ended or lacking)
         remarks = dict.fromkeys([*result.remarks, *lab.warnings, *([_KEPT] if lab.kept else [])])
-        findings = tuple(replace(one, setup=self._setup_of(one)) for one in result.findings)
-        result = replace(result, findings=findings, coverage=coverage, remarks=tuple(remarks))
+        result = replace(result, coverage=coverage, remarks=tuple(remarks))
         if any(subject.observed for subject in self.subjects):
             is_judged = (Missed.NOT_REPLAYED, Missed.AFTER_FAULT, Missed.NOT_REACHED, ended)
             calls = {one.call for one in coverage if one.step == CALL and one.reason not in is_judged} - {None}
             result = replace(result, calls_checked=len(calls))
         release = self.subjects[0].setup.release if self.subjects else None
         return result if release is None else self._under(release, result)
-
-    def _setup_of(self, finding: Finding) -> Setup | None:
-        """GenAI only stands in for a loop of the user's own, and a pasted reply has no script."""
-        subject = next((one for one in self.subjects if finding.call in (None, *one.numbers)), None)
-        if subject is None or not (subject.observed and subject.observed.replies):
-            return subject.setup if subject else None
-        if not isinstance(reply := subject.observed.replies[0], Looped):
-            return None
-        return replace(subject.setup.changed(**{BACKEND: None}), kind=IR if reply.settings is None else OPTIMUM)
 
     def _open(self, subject: Subject) -> Steps[Any] | None:
         """Return None where the tokenizer is found to crash this release."""
@@ -269,6 +262,15 @@ class Diagnoser:
         theirs = {key: value for key, value in result.versions.items() if not key.startswith("openvino")}
         reference = result.reference + f", with OpenVINO {trusted}" * is_ir
         return replace(result, release=release.name, reference=reference, versions=theirs | self._versions)
+
+
+def _built_by(subject: Subject, result: Diagnosis) -> Diagnosis:
+    """Give the findings what the user's Python builds. GenAI only stands in for a loop, and a pasted reply has none."""
+    setup: Setup | None = subject.setup
+    if reply := next(iter(subject.observed.replies if subject.observed else ()), None):
+        own = subject.setup.changed(**{BACKEND: None})
+        setup = replace(own, kind=IR if reply.settings is None else OPTIMUM) if isinstance(reply, Looped) else None
+    return replace(result, findings=tuple(replace(one, setup=setup) for one in result.findings))
 
 
 def _versions(bench: Bench, setup: Setup) -> dict[str, str]:

@@ -122,6 +122,11 @@ class Finding:
         return tuple(rendered("words", self).evidence)
 
     @property
+    def grounds(self) -> tuple[str, ...]:
+        """The evidence, and why its experiment did not confirm it."""
+        return (*self.evidence, doubt) if self.proof and (doubt := self.proof.doubt) else self.evidence
+
+    @property
     def advice(self) -> str:
         return str(rendered("words", self).advice)
 

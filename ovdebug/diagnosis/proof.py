@@ -28,6 +28,17 @@ class Proof:
     def holds(self) -> bool:
         return self.after <= self.healthy < self.before and self.after_control > self.healthy
 
+    @property
+    def doubt(self) -> str | None:
+        """Why it does not hold."""
+        if self.holds:
+            return None
+        if not self.before > self.healthy:
+            return "Not confirmed: on this input, the error is too small to test."
+        if not self.after <= self.healthy:
+            return f"Not confirmed: the error stays after {self.undoing}."
+        return f"Not confirmed: {self.control} removes the error too, so that test proves nothing."
+
 
 def test(
     measure: Callable[[Run], float], original: Run, change: tuple[str, Run], control: tuple[str, Run], limit: float = 0

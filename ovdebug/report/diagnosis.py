@@ -8,7 +8,7 @@ from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.result import Diagnosis, Reply, Trial
 from ovdebug.report import coverage, verdicts
 from ovdebug.report.causes import CAUSES, ORIGINS
-from ovdebug.report.findings.words import Words, grounds, words_for
+from ovdebug.report.findings.words import Words, words_for
 from ovdebug.report.glossary import terms_in
 from ovdebug.report.tables import table, wrap
 from ovdebug.text import listing, visible
@@ -131,7 +131,7 @@ def _action(finding: Finding, indent: str, lay_out: _Layout = wrap) -> str:
 
 
 def _evidence(finding: Finding, indent: str, lay_out: _Layout = wrap) -> str:
-    lines = [lay_out(line, f"{indent}  - ", f"{indent}    ") for line in grounds(finding)]
+    lines = [lay_out(line, f"{indent}  - ", f"{indent}    ") for line in finding.grounds]
     return "\n".join([f"{indent}Evidence:", *lines]) if lines else ""
 
 

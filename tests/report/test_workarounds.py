@@ -165,6 +165,15 @@ def test_a_chat_as_ids_and_a_batch_one_by_one_give_the_plain_reply(tiny):
     assert pasted(unstopped, prompt=PROMPT, **names)["result"] == reply(short(tiny))
 
 
+def test_a_finding_of_a_second_pipeline_has_that_pipeline_s_properties(tiny, tmp_path):
+    text = genai.Tokenizer(tiny).apply_chat_template([{"role": "user", "content": PROMPT}], True)
+    with od.capture(tmp_path / "case"):
+        reply(genai.LLMPipeline(tiny, "CPU", **F32))
+        reply(genai.LLMPipeline(tiny, "CPU", INFERENCE_NUM_THREADS=1, **F32), text)
+    finding = od.diagnose(tmp_path / "case").findings[0]
+    assert (finding.cause, finding.setup.properties["INFERENCE_NUM_THREADS"]) == ("input", 1)
+
+
 def test_what_was_not_seen_to_work_has_no_python():
     failed = Finding("state", Quoted("", (), ""), fix={"properties": {"A": 1}}, setup=Setup("LLMPipeline", ""))
     assert failed.python is None and with_fix(failed.setup, **failed.fix).python

@@ -66,7 +66,7 @@ class Reporter:
         facts = {"ops": types, "kernel": finding.kernel, "setting": finding.setting}
         found = [f"{finding.cause}, {'confirmed by experiment' if finding.confirmed else 'not confirmed'}"]
         if not self.private:
-            found = [f"{found[0]}: {finding.summary}", *(f"  - {line}" for line in finding.evidence)]
+            found = [f"{found[0]}: {finding.summary}", *(f"  - {line}" for line in finding.grounds)]
         settings = {key: value for key, value in result.properties.items() if not self.private or key in FULL_PRECISION}
         run = {"model": None if self.private else result.model, "device": result.device, "backend": result.backend}
         devices = {f"{name} {key}": value for name, known in machine["devices"].items() for key, value in known.items()}

@@ -50,15 +50,3 @@ def words_for(finding: Finding) -> Words:
     for facts in finding.also:
         words = amend(facts, words, finding)
     return words
-
-
-def grounds(finding: Finding) -> tuple[str, ...]:
-    """Return the evidence, and why the experiment did not confirm it."""
-    evidence, proof = words_for(finding).evidence, finding.proof
-    if proof is None or proof.holds:
-        return evidence
-    if not proof.before > proof.healthy:
-        return *evidence, "Not confirmed: on this input, the error is too small to test."
-    if not proof.after <= proof.healthy:
-        return *evidence, f"Not confirmed: the error stays after {proof.undoing}."
-    return *evidence, f"Not confirmed: {proof.control} removes the error too, so that test proves nothing."

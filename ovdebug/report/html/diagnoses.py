@@ -9,7 +9,6 @@ from ovdebug.diagnosis.result import Diagnosis, LayerDetail
 from ovdebug.report import sweep, verdicts
 from ovdebug.report.coverage import calls_text
 from ovdebug.report.diagnosis import what_to_do, whose_fault
-from ovdebug.report.findings.words import grounds
 from ovdebug.report.glossary import terms_in
 from ovdebug.report.html.content import SIDES, CoverageRow, LayerRow, Page, Statement, Text
 from ovdebug.report.html.profile import profile
@@ -70,7 +69,7 @@ def _statement(finding: Finding) -> Statement:
     badges = [finding.cause, "confirmed" if finding.confirmed else "not confirmed"]
     action = what_to_do(finding), whose_fault(finding), finding.python
     label = "Not a fault" if finding.expected else "Also found"
-    return Statement(finding.summary, badges, grounds(finding), *action, label)
+    return Statement(finding.summary, badges, finding.grounds, *action, label)
 
 
 def _terms(statements: list[Statement]) -> dict[str, str]:
