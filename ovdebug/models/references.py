@@ -46,7 +46,7 @@ def resolve_reference(
 def describe_reference(reference: Trace | Export | OriginalModel) -> str:
     if isinstance(reference, Trace):
         return f"the {'trace' if reference.recorded else 'tensor files in'} {reference.folder}"
-    how = "in transformers, f32" if isinstance(reference, OriginalModel) else "on CPU, full precision"
+    how = "in PyTorch, f32" if isinstance(reference, OriginalModel) else "on CPU, full precision"
     return f"{reference.name} {how}"
 
 

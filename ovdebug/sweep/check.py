@@ -22,6 +22,7 @@ from ovdebug.kinds.registry import KINDS
 from ovdebug.kinds.text.judge import TextJudge
 from ovdebug.models.exports import Export
 from ovdebug.models.hub import Progress
+from ovdebug.models.pipelines import TALKER_IR
 from ovdebug.references.models import ExportReference
 from ovdebug.references.opening import reference_of
 from ovdebug.releases.choosing import choose_release
@@ -140,6 +141,8 @@ def _in_the_lab(
         _tidy(out, findings, was_there)
     names = [name for one in hunt.results.values() for name in (one.name, *one.features)]
     notes = [*hunt.triage.notes, *(f"No condition has {text!r} in its name." for text in scope.unused(names))]
+    if Path(setup.model, TALKER_IR).is_file():
+        notes.append("Only the text was checked, in a VLMPipeline. `ovdebug diagnose` examines the speech too.")
     result = CheckResult(
         asked.name,
         setup.device,

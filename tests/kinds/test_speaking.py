@@ -182,6 +182,11 @@ def test_the_positions_that_omni_gives_a_picture_are_named(tmp_path):
 
 
 @pytest.mark.slow
+def test_a_check_of_omni_says_that_it_leaves_the_speech_out(tmp_path):
+    result = od.check(staged_models.tiny("omni"), budget=1, out=tmp_path / "out")
+    assert "Only the text was checked" in str(result)
+
+
 def test_an_omni_call_with_a_sound_is_refused(tmp_path):
     sound = od.to_tensor(np.sin(np.arange(16_000, dtype=np.float32)))
     case = captured(tmp_path / "case", lambda x: converse(x, audios=[sound]), staged_models.tiny("omni"))

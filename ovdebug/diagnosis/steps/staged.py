@@ -48,7 +48,7 @@ from ovdebug.kinds.staged import jobs, ties
 from ovdebug.kinds.staged.data import Flow, Outcome
 from ovdebug.kinds.staged.judge import StagedJudge, StagedRequest
 from ovdebug.kinds.staged.kind import in_force
-from ovdebug.models.pipelines import DIFFUSING, SEEING, pipeline_of
+from ovdebug.models.pipelines import SEEING, pipeline_of
 from ovdebug.references.models import ExportReference
 from ovdebug.runners.prompts import settings_text
 from ovdebug.text import first_difference, visible
@@ -74,10 +74,7 @@ class StagedSteps(Steps[StagedJudge]):
             self._skipped = [Coverage.of(MODEL, Missed.ORIGINAL_NOT_RUN, name=given.name)]
             self.reference = ExportReference(export)
         room.require_for_models(self.lab, export.irs, not self.reference.export)
-        described = self.reference.description
-        if kind.pipeline in DIFFUSING:
-            described = described.replace(" in transformers,", " in diffusers,")
-        self.blank = replace(self.blank, reference=described)
+        self.blank = replace(self.blank, reference=self.reference.description)
         return []
 
     def key(self, index: int) -> str:
