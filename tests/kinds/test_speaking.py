@@ -187,6 +187,7 @@ def test_a_check_of_omni_says_that_it_leaves_the_speech_out(tmp_path):
     assert "Only the text was checked" in str(result)
 
 
+@pytest.mark.slow
 def test_an_omni_call_with_a_sound_is_refused(tmp_path):
     sound = od.to_tensor(np.sin(np.arange(16_000, dtype=np.float32)))
     case = captured(tmp_path / "case", lambda x: converse(x, audios=[sound]), staged_models.tiny("omni"))
