@@ -44,7 +44,7 @@ def test_the_next_question_gets_the_same_answer_without_the_reference(tiny, cach
     broken, original = plants.scaled(tiny, tmp_path / "m", UP, 1.2), tiny.parent / "original"
     (first, reused), (second, again) = diagnose(broken, original), diagnose(broken, original)
     assert (first.findings[0].layer, first.findings[0].confirmed, reused) == (UP, True, [])
-    assert again == ["Comparing", "Running", "Running", "Measuring", "Trying"]
+    assert again == ["Comparing", "Running", "Measuring", "Trying"]
     assert (str(second), len(second.layers)) == (str(first), len(first.layers))
     healthy, reused = diagnose(tiny, original)
     assert (healthy.healthy, reused) == (True, ["Running"])
