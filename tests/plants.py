@@ -254,6 +254,18 @@ def with_damaged_detokenizer(export, folder):
     return edit_graph(export, folder, edit, "openvino_detokenizer")
 
 
+def with_masked_token(export, folder, token):
+    """Return a copy whose tokenizer's attention mask hides a token, as if that were padding."""
+    import openvino_tokenizers  # noqa: F401 - registers the tokenizer's ops
+
+    def edit(model):
+        ids, mask = (model.output(name).get_node().input(0) for name in ("input_ids", "attention_mask"))
+        masked = ops.convert(ops.not_equal(ids.get_source_output(), np.int64(token)), "i64")
+        mask.replace_source_output(masked.output(0))
+
+    return edit_graph(export, folder, edit, "openvino_tokenizer")
+
+
 def two_steps(path, factor):
     """Write an IR that scales its four inputs and drops the negative ones."""
     x = ops.parameter([4], np.float32, name="x")

@@ -46,8 +46,17 @@ def encode_prompt(tokenizer: Any, prompt: Prompt, chat_template: bool = True) ->
         return prompt
     if isinstance(prompt, Chat) and prompt.ids is not None:
         return prompt.ids
+    return token_ids(_encoded(tokenizer, prompt, chat_template))
+
+
+def is_partly_masked(tokenizer: Any, text: str, chat_template: bool) -> bool:
+    """Whether the tokenizer's attention mask hides some tokens, so that a text is another input than its ids."""
+    return not _encoded(tokenizer, text, chat_template).attention_mask.data.all()
+
+
+def _encoded(tokenizer: Any, prompt: str | Chat, chat_template: bool) -> Any:
     rendered = render_prompt(tokenizer, prompt, chat_template)
-    return token_ids(tokenizer.encode(prompt if rendered is None else rendered, add_special_tokens=rendered is None))
+    return tokenizer.encode(prompt if rendered is None else rendered, add_special_tokens=rendered is None)
 
 
 def is_templated(tokenizer: Any, prompt: str) -> bool:

@@ -173,3 +173,11 @@ def test_the_baseline_reads_a_prompt_once_for_both_its_ids_and_its_logits(tiny):
     assert (count("Reading the model's logits", said), count("Running the baseline", said)) == (1, 0)
     turn = genai.Tokenizer(tiny).apply_chat_template([{"role": "user", "content": LONG}], True)
     assert [*result.actual.prompt_ids] == genai.Tokenizer(tiny).encode(turn, False).input_ids.data[0].tolist()
+
+
+def test_a_text_with_a_masked_token_is_not_taken_for_a_repeat_of_its_ids(tiny, tmp_path):
+    tokenizer, sdpa = genai.Tokenizer(tiny), F32 | {"ATTENTION_BACKEND": "SDPA"}
+    masking = plants.with_masked_token(tiny, tmp_path / "m", tokenizer.get_vocab()[b"<|end|>"])
+    assert genai.Tokenizer(masking).encode("a<|end|>", False).attention_mask.data[0].tolist()[-2:] == [1, 0]
+    result = od.diagnose(masking, PROMPT, tiny, max_new_tokens=1, **sdpa)
+    assert not result.healthy and not any(one.confirmed for one in result.findings)

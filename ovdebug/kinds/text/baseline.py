@@ -28,7 +28,7 @@ from ovdebug.models.gguf import FIRST_THAT_SAVES, convert_gguf, is_gguf
 from ovdebug.releases.release import Release
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, has_taps
 from ovdebug.runners.pipelines.building import asked_backend
-from ovdebug.runners.prompts import encode_prompt
+from ovdebug.runners.prompts import encode_prompt, is_partly_masked
 from ovdebug.runners.window import Window
 from ovdebug.tokens.chat import Chat
 from ovdebug.tokens.vocabulary import Vocabulary
@@ -100,7 +100,9 @@ class Baseline:
             except OvdebugError:  # A text that GenAI cannot answer shows in the user's own call.
                 return self.ids(request)
             self._fed[key] = trace.prompt_ids
-            _followed(self.lab, self.follower, _after(trace.prompt_ids), 0).append((workload, [*tokens], trace.folder))
+            if not is_partly_masked(self.tokenizer, *key):
+                earlier = _followed(self.lab, self.follower, _after(trace.prompt_ids), 0)
+                earlier.append((workload, [*tokens], trace.folder))
         return self._fed[key] or self.ids(request)
 
     def window(self, request: Request) -> Window | None:
