@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ovdebug.diagnosis.findings import Finding
-from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.kinds.text.baseline import Baseline
 from ovdebug.runners.devices import is_npu, npu_limits
 

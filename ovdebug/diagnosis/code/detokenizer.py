@@ -6,7 +6,7 @@ from operator import ne
 
 from ovdebug.checks.coverage import Coverage, NoOracle
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import test
 from ovdebug.text import first_difference
 

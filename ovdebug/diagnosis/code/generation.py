@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
-from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.kinds.text.kind import STOPPING
 from ovdebug.kinds.text.own_files import OwnFiles

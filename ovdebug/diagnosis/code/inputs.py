@@ -9,7 +9,7 @@ from typing import Any
 
 from ovdebug.diagnosis.code import template_file
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
-from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.errors import OvdebugError
 from ovdebug.kinds.gap import Gap

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.model.layers.suspects import Verdict
 from ovdebug.diagnosis.model.overflow import f32_peaks
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.result import LayerDetail, Reply, StepDetail
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.requests import Answer, Request

@@ -5,15 +5,17 @@ from typing import Any
 
 from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.findings import Finding, Op, Rank
-from ovdebug.diagnosis.model.check import BACKEND, ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.model.kernels.faults import Fault, FaultKind
 from ovdebug.diagnosis.model.kernels.regions import CutEffect
 from ovdebug.diagnosis.model.kernels.search import Cure, KernelSearch, Location
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import Proof
 from ovdebug.errors import OvdebugError
 from ovdebug.graph.ir import common_module
 from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.judge import BACKEND
 from ovdebug.runners.devices import is_npu
 from ovdebug.runners.kernels import Kernel
 

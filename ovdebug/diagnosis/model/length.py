@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.experiments.data import REFERENCE, Setup, Workload
 from ovdebug.kinds.gap import Gap
 from ovdebug.kinds.text.baseline import follow_ids, logits_of

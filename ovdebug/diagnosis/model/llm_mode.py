@@ -28,9 +28,10 @@ import numpy as np
 from ovdebug.checks.coverage import MODEL, Coverage, Missed
 from ovdebug.checks.precision import PRECISION, token_limit
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.model.paging import FirstModule
 from ovdebug.diagnosis.model.routing import is_tie_at
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.diagnosis.search import OnTheCpu, SearchTask, search
 from ovdebug.errors import OvdebugError

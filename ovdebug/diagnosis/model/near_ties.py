@@ -9,7 +9,8 @@ from ovdebug.checks.coverage import Missed
 from ovdebug.checks.logits import logit_error, tie_limit
 from ovdebug.checks.precision import AGREEMENT, CACHE, PRECISION
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
-from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
 from ovdebug.kinds.limits import is_coarse

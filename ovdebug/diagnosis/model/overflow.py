@@ -6,9 +6,10 @@ from math import inf
 
 from ovdebug.checks.precision import F16_MAX, GROUP, PRECISION, SCALE, noise, output_limit
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
-from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.model.layers.probed import ProbedLayers
 from ovdebug.diagnosis.model.layers.survey import NonFinite
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.kinds.gap import Gap
 from ovdebug.runners.devices import has_taps, is_npu

@@ -8,7 +8,8 @@ from ovdebug.checks.judge import WHOLE_PARTS
 from ovdebug.checks.precision import AGREEMENT, LEAST_NOISE, token_limit
 from ovdebug.checks.rows import row_errors
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.model.check import BACKEND, ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.bench import Bench
@@ -18,6 +19,7 @@ from ovdebug.graph.language import reads_positions
 from ovdebug.graph.layers import Layer, find_layers, outer_modules
 from ovdebug.graph.states import find_states, is_hybrid
 from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.judge import BACKEND
 from ovdebug.kinds.text.baseline import logits_of
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.runners.devices import FULL_PRECISION, unquantised

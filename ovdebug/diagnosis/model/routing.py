@@ -18,7 +18,8 @@ import numpy as np
 from ovdebug.checks.precision import token_limit
 from ovdebug.checks.routing import Flip
 from ovdebug.diagnosis.findings import Finding, Rank
-from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import Proof, test
 from ovdebug.experiments.data import REFERENCE, Setup, Workload
 from ovdebug.graph.routers import find_routers

@@ -7,9 +7,11 @@ from typing import Literal
 from ovdebug.checks.precision import CACHE, PRECISION, SUMMED_IN_F16
 from ovdebug.diagnosis.findings import Finding, Origin, Rank
 from ovdebug.diagnosis.model import llm_mode
-from ovdebug.diagnosis.model.check import BACKEND, Change, ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import Change, ModelCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.graph.states import is_hybrid
 from ovdebug.kinds.gap import TOLERABLE_LOSS, Gap
+from ovdebug.kinds.judge import BACKEND
 from ovdebug.kinds.limits import is_coarse
 from ovdebug.runners.devices import is_npu
 

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 
 from ovdebug.checks.coverage import MODEL, Compared, Coverage
 from ovdebug.checks.precision import F16_MAX, F32_AGREEMENT
-from ovdebug.diagnosis.model.check import SoundExport, TextCheck
+from ovdebug.diagnosis.model.check import SoundExport
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.errors import BuildFailed
 from ovdebug.experiments.data import STEPPER, Setup
 from ovdebug.graph.weight_check import WeightVerdict

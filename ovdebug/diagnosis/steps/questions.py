@@ -8,7 +8,7 @@ from typing import Any
 from ovdebug.checks.coverage import MODEL, Compared, Coverage, Missed, NoOracle
 from ovdebug.diagnosis.code import capacity, detokenizer, generation, inputs
 from ovdebug.diagnosis.model import repetition
-from ovdebug.diagnosis.model.check import TextCheck
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.documents import digest
 from ovdebug.graph.language import vocabulary_size

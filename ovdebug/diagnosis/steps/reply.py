@@ -36,8 +36,9 @@ from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.code import detokenizer
 from ovdebug.diagnosis.findings import Finding, InF32, Rank
 from ovdebug.diagnosis.model import details, faulty_modules, llm_mode
-from ovdebug.diagnosis.model.check import ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.model.examining import Reproduce, examine_model
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import AGAIN, test
 from ovdebug.diagnosis.result import Diagnosis
 from ovdebug.errors import OvdebugError

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from ovdebug.diagnosis.model import length, soundness
-from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.model.examining import Reproduce, examine_model
 from ovdebug.diagnosis.model.soundness import Oracle
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.result import Diagnosis
 
 # The first start that is tried, how many times longer each next one is, and the tokens that are decoded after it.

@@ -17,10 +17,10 @@ from ovdebug.diagnosis.elsewhere.pasted import PastedCheck
 from ovdebug.diagnosis.findings import Finding, Rank
 from ovdebug.diagnosis.model import details, length, soundness
 from ovdebug.diagnosis.model.cache import depends_on_split
-from ovdebug.diagnosis.model.check import TextCheck
 from ovdebug.diagnosis.model.examining import examine_model
 from ovdebug.diagnosis.model.near_ties import PartedReplies
 from ovdebug.diagnosis.model.soundness import Oracle, Reading, find_oracle
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.result import Diagnosis, Reply
 from ovdebug.diagnosis.steps import shortening
 from ovdebug.diagnosis.steps.questions import open_check, question_key, question_of, text_examples

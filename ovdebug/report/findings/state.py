@@ -6,13 +6,13 @@ from dataclasses import replace
 from ovdebug.checks.precision import PRECISION
 from ovdebug.diagnosis.findings import Finding
 from ovdebug.diagnosis.model.cache import CachedDecoding, WrongAtOnce
-from ovdebug.diagnosis.model.check import BACKEND
 from ovdebug.diagnosis.model.length import FromLength
 from ovdebug.diagnosis.model.paging import CuredByPrefixCaching, FirstModule, LostState, PagedGap, WrongRotation
 from ovdebug.diagnosis.model.read_back import WrongReadBack
 from ovdebug.diagnosis.model.repetition import Unrepeatable
 from ovdebug.diagnosis.model.settings import UnexplainedBySettings
 from ovdebug.diagnosis.steps.shortening import InTheStart
+from ovdebug.kinds.judge import BACKEND
 from ovdebug.report.findings.words import REPORT_IT, Words, amend, describe, words_for
 
 _USE_SDPA = f'Pass {BACKEND}="SDPA"'

@@ -22,13 +22,14 @@ from itertools import islice
 from pathlib import Path
 
 from ovdebug.checks.precision import CLEARLY_MORE, SCALE, SUMMED_IN_F16
-from ovdebug.diagnosis.model.check import BACKEND, ModelCheck, TextCheck
+from ovdebug.diagnosis.model.check import ModelCheck
 from ovdebug.diagnosis.model.kernels import cures
 from ovdebug.diagnosis.model.kernels.edited_copies import edited_copy
 from ovdebug.diagnosis.model.kernels.faults import Fault, FaultKind, isolate
 from ovdebug.diagnosis.model.kernels.isolation import Isolation
 from ovdebug.diagnosis.model.kernels.jobs import find_kernels, find_peaks
 from ovdebug.diagnosis.model.kernels.regions import Cutter, Region
+from ovdebug.diagnosis.model.text_check import TextCheck
 from ovdebug.diagnosis.proof import AGAIN, Proof, test
 from ovdebug.errors import OvdebugError
 from ovdebug.experiments.data import IR, Setup
@@ -36,6 +37,7 @@ from ovdebug.graph.edits import Edit
 from ovdebug.graph.extraction import Parts
 from ovdebug.graph.ir import Graph, Node, within
 from ovdebug.kinds.gap import Gap
+from ovdebug.kinds.judge import BACKEND
 from ovdebug.kinds.text.example import TextExample
 from ovdebug.runners.devices import FULL_PRECISION, PIPELINE_PROPERTIES, unquantised
 from ovdebug.runners.kernels import Kernel
