@@ -100,7 +100,8 @@ class Baseline:
             except OvdebugError:  # A text that GenAI cannot answer shows in the user's own call.
                 return self.ids(request)
             self._fed[key] = trace.prompt_ids
-            if not is_partly_masked(self.tokenizer, *key):
+            # Only the installed release's mask can be seen here.
+            if self.pipeline.release is None and not is_partly_masked(self.tokenizer, *key):
                 earlier = _followed(self.lab, self.follower, _after(trace.prompt_ids), 0)
                 earlier.append((workload, [*tokens], trace.folder))
         return self._fed[key] or self.ids(request)
