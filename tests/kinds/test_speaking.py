@@ -183,7 +183,7 @@ def test_the_positions_that_omni_gives_a_picture_are_named(tmp_path):
 
 @pytest.mark.slow
 def test_a_check_of_omni_says_that_it_leaves_the_speech_out(tmp_path):
-    result = od.check(staged_models.tiny("omni"), budget=1, out=tmp_path / "out")
+    result = od.check_model(staged_models.tiny("omni"), budget=1, out=tmp_path / "out")
     assert "Only the text was checked" in str(result)
 
 
