@@ -80,7 +80,7 @@ def require_scratch(what: str, needed: float, scratch: Path, ways: Sequence[str]
 
 def announce(lab: Lab, memory: float, disk: float) -> None:
     if max(memory, disk) > _LARGE:
-        space = f" and {byte_size(disk)} of scratch space" if disk else ""
+        space = f" and up to {byte_size(disk)} of scratch space" if disk else ""
         lab.announce(f"This needs about {byte_size(memory)} of memory{space}")
 
 
